@@ -1,0 +1,25 @@
+"""Decides what runs next, in device time. It is given `now` and does no I/O."""
+
+from headway.scheduling.cost import CostModel
+from headway.scheduling.events import Cancelled, Event, Failed, Finished, Output, Rejected
+from headway.scheduling.jobs import Batch, Job, Result, Slice, Tenant, Tier
+from headway.scheduling.plan import ModelPlan
+from headway.scheduling.scheduler import Scheduler
+
+__all__ = [
+    "Batch",
+    "Cancelled",
+    "CostModel",
+    "Event",
+    "Failed",
+    "Finished",
+    "Job",
+    "ModelPlan",
+    "Output",
+    "Rejected",
+    "Result",
+    "Scheduler",
+    "Slice",
+    "Tenant",
+    "Tier",
+]

@@ -1,0 +1,41 @@
+"""How long a request would wait, and how long it may."""
+
+from headway.scheduling.jobs import Tier
+from headway.scheduling.shares import Flow, SizeClass
+
+# With no limit set, a request may wait in proportion to its size: ingestion queues, it is not
+# refused. Sixteen requests of one class fit, even if the last is half the size of the others.
+PATIENCE = 32
+MIN_WAIT_MS, MAX_WAIT_MS = 5_000, 300_000
+MAX_JOBS = 250_000  # bounds memory on a device so fast that waits do not
+
+
+def wait_limit_ms(tier: Tier, alone_ms: float) -> float:
+    """The longest predicted wait for a request that takes `alone_ms` on an idle device."""
+    if tier.max_queue_ms is not None:
+        return tier.max_queue_ms
+    return min(max(PATIENCE * alone_ms, MIN_WAIT_MS), MAX_WAIT_MS)
+
+
+def queue_timeout_ms(tier: Tier, alone_ms: float) -> float:
+    """When an admitted request that has not started is given up.
+
+    A set limit is strict. The default leaves room for a wrong prediction, since a refusal after a
+    long wait is the worst of answers.
+    """
+    return wait_limit_ms(tier, alone_ms) * (2 if tier.max_queue_ms is None else 1)
+
+
+def work_ahead_ms(flow: Flow, size_class: SizeClass, total_weight: float, total_ms: float) -> float:
+    """Device time that passes before the last job of a class has been served."""
+    # Its sibling classes get as much time as it does, for as long as they have work.
+    own_ms = sum(min(other.backlog_ms, size_class.backlog_ms) for other in flow.waiting)
+    others_ms = total_ms - sum(other.backlog_ms for other in flow.waiting)
+    return min(own_ms * total_weight / flow.weight, own_ms + others_ms)
+
+
+def is_crowded(flow: Flow, total_weight: float, total_jobs: int) -> bool:
+    """Past `MAX_JOBS`, flows that hold more than their share are refused; at twice that, all."""
+    if total_jobs < MAX_JOBS:
+        return False
+    return total_jobs >= 2 * MAX_JOBS or flow.unfinished > MAX_JOBS * flow.weight / total_weight / 2

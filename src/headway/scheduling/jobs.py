@@ -1,0 +1,66 @@
+"""Who asks, how urgently, and for how much work. No text and no tensors."""
+
+import sys
+from dataclasses import dataclass
+from math import inf
+from typing import NamedTuple
+
+
+@dataclass(frozen=True, slots=True)
+class Tier:
+    name: str
+    weight: float = 1
+    window_ms: float = 0  # longest wait for batchmates
+    first_output_ms: float = inf
+    gap_ms: float = inf
+    max_queue_ms: float | None = None  # None: it grows with the request
+    max_batch_size: int = sys.maxsize
+
+
+@dataclass(frozen=True, slots=True)
+class Tenant:
+    name: str
+    weight: float = 1
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    """One input of a request. It gives an output whenever `done` catches up with `tokens`."""
+
+    id: int
+    tenant: Tenant
+    tier: Tier
+    model: str
+    tokens: int
+    done: int = 0
+    due_ms: float = inf  # of its next output; the scheduler sets it
+
+    @property
+    def pending(self) -> int:
+        return self.tokens - self.done
+
+
+class Slice(NamedTuple):
+    """The tokens of one job that a batch computes."""
+
+    job: Job
+    start: int
+    tokens: int
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Batch:
+    model: str
+    slices: tuple[Slice, ...]
+    tokens: int  # padding included
+    attention: int  # pairs of a token and one that it attends to
+    predicted_ms: float
+
+
+class Result(NamedTuple):
+    """What running one slice gave."""
+
+    output: bytes = b""
+    error: str | None = None
+    grown: int = 0  # tokens added to the job, which then goes on
+    due_ms: float | None = None  # for a job that sets its own pace; default: its tier's gap

@@ -1,0 +1,50 @@
+"""What the scheduler knows about a model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from headway.scheduling.cost import CostModel
+
+FIXED_COST_SHARE = 0.02  # past this a larger batch gains too little to be worth its wait
+LONGEST_BATCH_MS = 1000
+MIN_BUDGET, MAX_BUDGET = 256, 16_384
+
+
+@dataclass(frozen=True, slots=True)
+class ModelPlan:
+    name: str
+    cost: CostModel
+    max_tokens: int
+    max_rows: int = 256
+    padded: bool = False  # every row costs as much as the longest
+    divisible: bool = False  # a job may be computed a part at a time
+
+    def bucket(self, tokens: int) -> int:
+        """Jobs share a batch only within a bucket: eight to a doubling, at least 4 tokens wide."""
+        if not self.padded:
+            return 0
+        width = max(4, 1 << max((tokens - 1).bit_length() - 4, 0))
+        return -(-tokens // width) * width
+
+    def price_ms(self, tokens: int, context: int = 0) -> float:
+        """What a job costs in a full batch: its own work and its part of the fixed cost."""
+        part = max(tokens / self.max_tokens, 1 / self.max_rows)
+        if not self.divisible:
+            part = min(part, 1)
+        own_ms = self.cost.marginal_ms(tokens, tokens * (context + tokens))
+        return own_ms + part * self.cost.fixed_ms
+
+    def request_ms(self, lengths: Sequence[int]) -> float:
+        """What a new request costs when it is batched with nothing else."""
+        return self.cost.fixed_ms + sum(map(self.price_ms, lengths))
+
+    @property
+    def full_batch_ms(self) -> float:
+        return self.cost.predict_ms(self.max_tokens, self.max_tokens)
+
+
+def default_budget(cost: CostModel) -> int:
+    """The fewest tokens that make the fixed cost negligible, in steps of 256."""
+    batch_ms = min(cost.fixed_ms / FIXED_COST_SHARE, LONGEST_BATCH_MS)
+    steps = round(batch_ms / cost.token_ms / MIN_BUDGET)
+    return min(max(steps, 1) * MIN_BUDGET, MAX_BUDGET)

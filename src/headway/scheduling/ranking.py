@@ -1,0 +1,47 @@
+"""A priority queue that can be read in order and changed in the middle."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+Key = tuple[float, ...]
+
+
+class Ranking(Generic[T]):
+    """Items in the order of their keys, which must be unique.
+
+    Sorted lists: moving a hundred thousand pointers costs less than a heap's lazy deletions do.
+    """
+
+    __slots__ = ("_items", "_key_of", "_keys")
+
+    def __init__(self) -> None:
+        self._keys: list[Key] = []
+        self._items: list[T] = []
+        self._key_of: dict[T, Key] = {}
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __iter__(self) -> Iterator[T]:
+        return iter(self._items)
+
+    def first(self) -> T:
+        return self._items[0]
+
+    def first_key(self) -> Key:
+        return self._keys[0]
+
+    def put(self, item: T, key: Key) -> None:
+        self.discard(item)
+        at = bisect_left(self._keys, key)
+        self._keys.insert(at, key)
+        self._items.insert(at, item)
+        self._key_of[item] = key
+
+    def discard(self, item: T) -> None:
+        key = self._key_of.pop(item, None)
+        if key is not None:
+            at = 0 if self._items[0] is item else bisect_left(self._keys, key)
+            del self._keys[at], self._items[at]

@@ -1,0 +1,176 @@
+"""Fair shares of device time: among flows by weight, and within a flow among sizes of request."""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from itertools import count
+from math import ceil, exp, log2
+
+from headway.scheduling.jobs import Tenant, Tier
+from headway.scheduling.plan import ModelPlan
+from headway.scheduling.ranking import Ranking
+
+LEAD_MS = 250  # how far a flow or a class may get ahead of the least served, in its own time
+CREDIT_MS = 1000  # how far behind a flow may stay while all of its jobs are running
+LIGHT_LOAD = 0.4  # of the device
+LOAD_MEMORY_MS = 2000
+FORGET_MS = 10 * LOAD_MEMORY_MS
+
+
+@dataclass(eq=False, slots=True)
+class SizeClass:
+    """One flow's requests to one model that cost about the same."""
+
+    size: int  # they cost at most 2 ** size ms
+    fits_batch: bool
+    light: bool = False
+    load_ms: float = 0  # recent arrivals, priced unbatched
+    served_ms: float = 0
+    waiting: int = 0
+    backlog_ms: float = 0
+
+
+@dataclass(eq=False, slots=True)
+class Flow:
+    """One tenant's work in one tier."""
+
+    tenant: Tenant
+    tier: Tier
+    serial: int
+    weight: float = 0  # zero while it has no work
+    served: float = 0  # device time over weight
+    unfinished: int = 0
+    classes: dict[tuple[int, str], SizeClass] = field(default_factory=dict)
+    waiting: list[SizeClass] = field(default_factory=list)
+    class_clock_ms: float = 0  # where its least served class stands
+    load_at_ms: float = 0
+
+
+def size_of(plan: ModelPlan, cost_ms: float) -> int:
+    """Classes double from twice the fixed cost; below that, sizes are not worth telling apart."""
+    return ceil(log2(max(cost_ms, 2 * plan.cost.fixed_ms)))
+
+
+class Shares:
+    """Start-time fair queueing with some slack, which leaves room for deadlines and batching."""
+
+    def __init__(self, lanes: int) -> None:
+        self.lanes = lanes
+        self.clock = 0.0  # where the least served waiting flow stands; it never goes back
+        self.total_weight = 0.0
+        self._tenants: dict[str, dict[str, Flow]] = {}
+        self._waiting: Ranking[Flow] = Ranking()  # least served first
+        self._ahead: Ranking[Flow] = Ranking()  # by the clock at which each is eligible again
+        self._idle_since: OrderedDict[Flow, float] = OrderedDict()
+        self._serials = count()
+
+    def __len__(self) -> int:
+        return sum(map(len, self._tenants.values()))
+
+    def flow(self, tenant: Tenant, tier: Tier, now: float) -> Flow:
+        self._forget_idle(now)
+        flows = self._tenants.setdefault(tenant.name, {})
+        if tier.name not in flows:
+            flows[tier.name] = Flow(tenant, tier, next(self._serials), load_at_ms=now)
+            self._idle_since[flows[tier.name]] = now
+        return flows[tier.name]
+
+    def classify(self, flow: Flow, plan: ModelPlan, cost_ms: float, now: float) -> SizeClass:
+        """Notes the arrival of a request, and returns its class."""
+        size = size_of(plan, cost_ms)
+        key = (size, plan.name)
+        if key not in flow.classes:
+            flow.classes[key] = SizeClass(size, fits_batch=2 ** (size - 1) < plan.full_batch_ms)
+        decay = exp((flow.load_at_ms - now) / LOAD_MEMORY_MS)
+        flow.load_at_ms = now
+        for other in flow.classes.values():
+            other.load_ms *= decay
+        flow.classes[key].load_ms += cost_ms
+        self._mark_light(flow)
+        return flow.classes[key]
+
+    def begin(self, flow: Flow, jobs: int) -> None:
+        flow.unfinished += jobs
+        if flow.unfinished == jobs:
+            del self._idle_since[flow]
+            flow.served = max(flow.served, self.clock)  # idleness earns nothing
+            self._reweigh(flow.tenant)
+
+    def end(self, flow: Flow, now: float) -> None:
+        flow.unfinished -= 1
+        if not flow.unfinished:
+            self._idle_since[flow] = now
+            self._reweigh(flow.tenant)
+
+    def enter(self, flow: Flow, size_class: SizeClass, cost_ms: float) -> None:
+        """A job starts to wait."""
+        if not flow.waiting:
+            flow.served = max(flow.served, self.clock - CREDIT_MS / flow.weight)
+        if not size_class.waiting:
+            size_class.served_ms = max(size_class.served_ms, flow.class_clock_ms)
+            flow.waiting.append(size_class)
+        size_class.waiting += 1
+        size_class.backlog_ms += cost_ms
+
+    def leave(self, flow: Flow, size_class: SizeClass, cost_ms: float) -> None:
+        size_class.waiting -= 1
+        size_class.backlog_ms -= cost_ms
+        if not size_class.waiting:
+            size_class.backlog_ms = 0
+            flow.waiting.remove(size_class)
+
+    def charge(self, flow: Flow, size_class: SizeClass, ms: float) -> None:
+        flow.served += ms / flow.weight
+        size_class.served_ms += ms
+
+    def eligible(self, flow: Flow) -> bool:
+        return flow.served - LEAD_MS / flow.weight <= self.clock
+
+    def update(self, changed: list[Flow]) -> list[Flow]:
+        """Takes in what happened to some flows. Returns others that became eligible by it."""
+        for flow in changed:
+            self._ahead.discard(flow)
+            if flow.waiting:
+                self._waiting.put(flow, (flow.served, flow.serial))
+                least_ms = min([size_class.served_ms for size_class in flow.waiting])
+                flow.class_clock_ms = max(flow.class_clock_ms, least_ms)
+            else:
+                self._waiting.discard(flow)
+        if self._waiting:
+            self.clock = max(self.clock, self._waiting.first_key()[0])
+        released = []
+        while self._ahead and self._ahead.first_key()[0] <= self.clock:
+            released.append(self._ahead.first())
+            self._ahead.discard(released[-1])
+        for flow in changed + released:
+            if flow.waiting and not self.eligible(flow):
+                self._ahead.put(flow, (flow.served - LEAD_MS / flow.weight, flow.serial))
+        return released
+
+    def _mark_light(self, flow: Flow) -> None:
+        """Smaller classes count toward the load, or a flow could be light many times over.
+
+        So does the next larger one, or the fringe of a flood would pass for light work.
+        """
+        classes = flow.classes.values()
+        for judged in classes:
+            load_ms = sum([other.load_ms for other in classes if other.size <= judged.size + 1])
+            judged.light = judged.fits_batch and load_ms < LIGHT_LOAD * LOAD_MEMORY_MS * self.lanes
+
+    def _reweigh(self, tenant: Tenant) -> None:
+        """A tenant weighs as its highest busy tier does, so more tiers buy it no more time."""
+        flows = self._tenants[tenant.name].values()
+        busy = [flow.tier.weight for flow in flows if flow.unfinished]
+        scale = tenant.weight * max(busy) / sum(busy) if busy else 0
+        for flow in flows:
+            weight = scale * flow.tier.weight if flow.unfinished else 0
+            self.total_weight += weight - flow.weight
+            flow.weight = weight
+
+    def _forget_idle(self, now: float) -> None:
+        """Tenants named by a header are countless, so their flows must not pile up."""
+        while self._idle_since and next(iter(self._idle_since.values())) < now - FORGET_MS:
+            flow, _ = self._idle_since.popitem(last=False)
+            flows = self._tenants[flow.tenant.name]
+            del flows[flow.tier.name]
+            if not flows:
+                del self._tenants[flow.tenant.name]

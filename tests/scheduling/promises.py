@@ -1,0 +1,300 @@
+"""The scheduler's promises, each a check of one seeded scenario. See docs/scheduling.md."""
+
+from dataclasses import replace
+from itertools import combinations, pairwise
+from statistics import median
+
+from headway.scheduling import Cancelled, Failed, Finished, Rejected, Tenant
+from tests.scheduling.simulation import (
+    BULK,
+    CHAT,
+    INTERACTIVE,
+    LARGE,
+    PADDED,
+    SMALL,
+    STANDARD,
+    TIERS,
+    VOICE,
+    Simulation,
+    generating,
+    percentile,
+    speaking,
+    tenants,
+)
+
+CAPPED = replace(STANDARD, name="capped", window_ms=20, max_batch_size=3)
+LEAD_MS = 250
+
+
+def _mixed_traffic(sim, per_second, seconds, tiers):
+    requests = []
+    for tenant in tenants(3):
+        for plan in sim.plans.values():
+            tier = sim.random.choice(tiers)
+            lengths = sim.texts(sim.random.choice([1, 1, 4, 12]), 3, sim.random.choice([30, 400]))
+            requests.append(sim.poisson(tenant, tier, plan, lengths, per_second, 0, seconds * 1000))
+    return requests
+
+
+def _batch_may_leave_at(sim, jobs):
+    """For each set of jobs that may share a batch: when it is full or a window among them ends."""
+    pools = {}
+    for job in jobs:
+        pools.setdefault((job.model, sim.plans[job.model].bucket(job.tokens)), []).append(job)
+    times = {}
+    for key, pool in pools.items():
+        plan = sim.plans[key[0]]
+        rows = min(plan.max_rows, *(job.tier.max_batch_size for job in pool))
+        full = len(pool) >= rows or sum(job.tokens for job in pool) >= plan.max_tokens
+        ends = min(sim.request_of[job.id].arrived + job.tier.window_ms for job in pool)
+        times[key] = 0 if full else ends
+    return times
+
+
+def window(seed):
+    """A batch leaves when it is full or a window ends: no sooner, and on a free lane no later."""
+    sim = Simulation(seed, [SMALL, LARGE, PADDED], watch=True)
+    _mixed_traffic(sim, 0.2, 60, [*TIERS, BULK, CAPPED])
+    sim.poisson(Tenant("full"), BULK, SMALL, sim.texts(70, 3, 8), 0.2, 0, 60_000)
+    sim.run()
+    assert not sim.waiting
+    for dispatch in sim.dispatches:
+        job = dispatch.batch.slices[0].job
+        pool = (job.model, sim.plans[job.model].bucket(job.tokens))
+        assert _batch_may_leave_at(sim, dispatch.waiting)[pool] <= dispatch.at
+    for _, until, waiting in sim.idle_spans:
+        assert all(until <= when for when in _batch_may_leave_at(sim, waiting).values())
+
+
+def budget(seed):
+    """No batch passes its budgets, padding included; only a lone indivisible input may."""
+    sim = Simulation(seed, [SMALL, LARGE, PADDED, CHAT])
+    _mixed_traffic(sim, 0.3, 15, [*TIERS, CAPPED])
+    sim.submit(Tenant("rows"), BULK, SMALL, [2] * 300)
+    sim.submit(Tenant("rows"), CAPPED, SMALL, [2] * 20)
+    sim.submit(Tenant("padding"), BULK, PADDED, [6] * 200 + [5, 8, 200, 6] * 30)
+    oversized = sim.submit(Tenant("long"), STANDARD, LARGE, [400, 10])
+    sim.run()
+    assert oversized.served
+    for dispatch in sim.dispatches:
+        plan, slices = sim.plans[dispatch.batch.model], dispatch.batch.slices
+        sizes = [piece.tokens for piece in slices]
+        tokens = len(sizes) * max(sizes) if plan.padded else sum(sizes)
+        assert dispatch.batch.tokens == tokens
+        assert tokens <= plan.max_tokens or (len(sizes) == 1 and not plan.divisible)
+        assert len(sizes) <= min(plan.max_rows, *(s.job.tier.max_batch_size for s in slices))
+        if plan.padded:
+            assert max(sizes) - min(sizes) < max(4, max(sizes) / 8)
+
+
+def fair_shares(seed):
+    """Backlogged flows get device time by weight, whatever their models, sizes and numbers."""
+    sim = Simulation(seed, [SMALL, LARGE, PADDED])
+    weights = {}
+    for index in range(4):
+        tenant = Tenant(f"t{index}", sim.random.choice([1, 2, 3]))
+        tiers = sim.random.sample(TIERS, 2 if index == 0 else sim.random.choice([1, 2]))
+        if index == 0:
+            tiers = [STANDARD, replace(STANDARD, name="twin")]
+        for tier in tiers:
+            plan = sim.random.choice([SMALL, LARGE, PADDED])
+            lengths = sim.texts(60, *sim.random.choice([(20, 40), (100, 250)]))
+            sim.flood(tenant, tier, plan, lengths, clients=sim.random.randint(6, 12))
+            part = tier.weight / sum(t.weight for t in tiers)
+            weights[tenant.name, tier.name] = tenant.weight * max(t.weight for t in tiers) * part
+    sim.run(until=120_000)
+    _assert_in_proportion(sim, sim.device_ms, weights)
+    assert sum(sim.device_ms.values()) > 0.99 * 120_000 * sim.lanes
+
+
+def _assert_in_proportion(sim, device_ms, weights):
+    slack_ms = LEAD_MS + (sim.lanes + 1) * 350  # the lead, and batches not yet counted
+    for a, b in combinations(weights, 2):
+        gap = abs(device_ms[a] / weights[a] - device_ms[b] / weights[b])
+        assert gap <= slack_ms / weights[a] + slack_ms / weights[b]
+    assert all(device_ms[flow] > 0 for flow in weights)
+
+
+def no_banked_credit(seed):
+    """A flow that was idle or nearly so for a minute returns to its share and no more."""
+    sim = Simulation(seed, [SMALL])
+    early, late = tenants(2)
+    sim.flood(early, BULK, SMALL, sim.texts(30, 100, 250), clients=6)
+    sim.poisson(late, BULK, SMALL, sim.texts(1, 5, 10), 0.5, 0, 60_000)
+    sim.flood(late, BULK, SMALL, sim.texts(30, 100, 250), clients=6, start=60_000)
+    sim.run(until=60_000)
+    before = sim.device_ms.copy()
+    sim.run(until=80_000)
+    _assert_in_proportion(sim, sim.device_ms - before, {("t0", "bulk"): 1, ("t1", "bulk"): 1})
+
+
+def targets(seed):
+    """A flow under half its share meets its target beside floods of every shape."""
+    sim = Simulation(seed, [SMALL, LARGE, PADDED])
+    rivals = tenants(6)
+    shapes = [(1, 5, 20), (1, 200, 250), (40, 100, 250), (4, 20, 60)]
+    for rival in rivals:
+        plan = sim.random.choice([SMALL, LARGE, PADDED])
+        sim.flood(rival, INTERACTIVE, plan, sim.texts(*sim.random.choice(shapes)), clients=48)
+    rate = 0.45 / (len(rivals) + 1) * sim.lanes * 1000 / SMALL.cost.predict_ms(25, 625)
+    queries = sim.poisson(Tenant("q"), INTERACTIVE, SMALL, sim.texts(1, 5, 25), rate, 3000, 30_000)
+    sim.run(until=31_000)
+    latencies = [query.latency for query in queries]
+    assert all(query.served for query in queries)
+    assert max(latencies) <= INTERACTIVE.first_output_ms
+    assert percentile(latencies, 0.95) <= 100
+
+
+def deadlines(seed):
+    """Work too large to be light still goes before a crowd that has lost its own targets."""
+    plan = replace(SMALL, max_tokens=256)
+    sim = Simulation(seed, [plan])
+    for rival in tenants(20):
+        sim.flood(rival, replace(STANDARD, max_queue_ms=1e9), plan, sim.texts(30, 100, 250), 3)
+    victim, requests = Tenant("victim"), []
+    for when in range(20_000, 80_000, 15_000):
+        sim.at(when, lambda: requests.append(sim.submit(victim, STANDARD, plan, [200] * 4)))
+    sim.run(until=80_000)
+    assert max(request.latency for request in requests) <= 6 * plan.full_batch_ms
+
+
+def small_before_large(seed):
+    """Inside one flow, queries pass ingestion, which keeps most of its rate."""
+
+    def scenario(flood, queries):
+        sim = Simulation(seed, [SMALL])
+        anyone = Tenant("anyone")
+        inputs = sim.random.choice([1, 16, 100])
+        if flood:
+            sim.flood(anyone, INTERACTIVE, SMALL, sim.texts(inputs, 200, 256), 32 // inputs + 4)
+        rate = 10 if queries else 1e-9
+        sent = sim.poisson(anyone, INTERACTIVE, SMALL, sim.texts(1, 5, 25), rate, 2000, 30_000)
+        sim.run(until=31_000)
+        tokens = sum(s.tokens for d in sim.dispatches for s in d.batch.slices if s.tokens >= 200)
+        return [query.latency for query in sent], tokens
+
+    (idle, _), (_, solo) = scenario(False, True), scenario(True, False)
+    flooded, beside = scenario(True, True)
+    assert percentile(flooded, 0.95) <= 4 * median(idle)
+    assert beside >= 0.85 * solo
+
+
+def large_not_starved(seed):
+    """A large request gets its class's share beside endless small ones of its own flow."""
+    sim = Simulation(seed, [SMALL])
+    anyone = Tenant("anyone")
+    sim.flood(anyone, INTERACTIVE, SMALL, sim.texts(1, 8, 12), clients=200)
+    sim.run(until=2000)
+    large = sim.submit(anyone, INTERACTIVE, SMALL, [250] * 80)
+    sim.run(until=25_000)
+    alone_ms = 20 * SMALL.cost.predict_ms(1000, 250_000) / sim.lanes
+    assert large.latency <= 3 * alone_ms
+
+
+def large_does_not_block(seed):
+    """A request too large to be light is not held until an older, larger one is done."""
+    sim = Simulation(seed, [SMALL])
+    anyone, tier = Tenant("anyone"), sim.random.choice(TIERS)
+    sim.submit(anyone, tier, SMALL, [250] * 2000)
+    sim.run(until=100)
+    medium = sim.submit(anyone, tier, SMALL, [250] * 16)
+    sim.run()
+    assert medium.latency <= 3 * 4 * SMALL.full_batch_ms
+
+
+def pauses_are_bounded(seed):
+    """A batch that is set aside still ends, however much light work keeps arriving."""
+    sim = Simulation(seed, [SMALL], lanes=1)
+    sim.flood(Tenant("bulk"), BULK, SMALL, sim.texts(40, 200, 250), clients=4)
+    for tenant in tenants(8):
+        sim.poisson(tenant, INTERACTIVE, SMALL, sim.texts(1, 5, 25), 25, 100, 20_000)
+    sim.run(until=25_000)
+    paused = {dispatch.interrupted for dispatch in sim.dispatches}
+    spans = [(d.ended - d.at, d.batch.predicted_ms) for d in sim.dispatches if d.batch in paused]
+    assert spans
+    assert all(ms <= 2.6 * predicted for ms, predicted in spans if ms < 1e9)
+
+
+def nothing_leaks(seed):
+    """Through refusals, failures and cancellations every job ends once, and nothing is left."""
+    sim = Simulation(seed, [SMALL, PADDED, CHAT, VOICE], failure_rate=0.01)
+    strict = replace(STANDARD, name="strict", max_queue_ms=100)
+    groups = _mixed_traffic(sim, 0.5, 15, [*TIERS, strict])
+    one = sim.texts(1, 20, 200)
+    groups += [
+        sim.poisson(Tenant("a"), strict, SMALL, sim.texts(8, 100, 200), 5, 0, 15_000),
+        sim.poisson(Tenant("b"), INTERACTIVE, CHAT, one, 1, 0, 15_000, script=generating(20)),
+        sim.poisson(Tenant("c"), STANDARD, VOICE, one, 1, 0, 15_000, script=speaking(5)),
+    ]
+    cancelled_at = {}
+
+    def hang_up():
+        requests = [request for group in groups for request in group if not request.endings]
+        for request in sim.random.sample(requests, min(len(requests), 2)):
+            sim.cancel(request)
+            for job in request.jobs:
+                cancelled_at.setdefault(job.id, sim.now)
+
+    for when in range(0, 15_000, 300):
+        sim.at(when, hang_up)
+    sim.run()
+
+    assert sim.endings.keys() == sim.request_of.keys()
+    assert all(len(endings) == 1 for endings in sim.endings.values())
+    kinds = {type(endings[0]) for endings in sim.endings.values()}
+    assert kinds == {Finished, Rejected, Cancelled, Failed}
+    assert all(isinstance(sim.endings[job][0], Cancelled) for job in cancelled_at)
+    for dispatch in sim.dispatches:
+        assert all(dispatch.at <= cancelled_at.get(s.job.id, 1e18) for s in dispatch.batch.slices)
+    scheduler = sim.scheduler
+    assert len(scheduler) == 0
+    assert not scheduler._runs
+    assert not scheduler._backlog._pools
+    assert not scheduler._backlog._queues
+    scheduler.retry_after_ms(Tenant("new"), BULK, "small", [1], sim.now + 60_000)
+    assert len(scheduler._shares) == 1
+
+
+def growing_jobs(seed):
+    """Chat fits: a prompt is cut into chunks, and streams keep their gap beside a flood."""
+    sim = Simulation(seed, [SMALL, CHAT])
+    sim.flood(Tenant("ingest"), BULK, SMALL, sim.texts(40, 200, 250), clients=4)
+    sim.run(until=1000)
+    prompts = [sim.random.randint(70, 200) for _ in range(2)]
+    streams = [
+        sim.submit(Tenant("chat"), INTERACTIVE, CHAT, [prompt], script=generating(100))
+        for prompt in prompts
+    ]
+    sim.run(until=30_000)
+    for stream, prompt in zip(streams, prompts, strict=True):
+        job = stream.jobs[0]
+        slices = [s for d in sim.dispatches for s in d.batch.slices if s.job is job]
+        assert stream.served
+        assert len(stream.outputs) == 100
+        assert len(slices) > 100
+        assert all(a.start + a.tokens == b.start for a, b in pairwise(slices))
+        assert job.done == job.tokens == prompt + 99
+        gaps = [b - a for a, b in pairwise(stream.outputs)]
+        assert percentile(gaps, 0.9) <= INTERACTIVE.gap_ms
+
+
+def paced_jobs(seed):
+    """Speech fits: no stream runs dry, and one that is well ahead yields to one that is not."""
+    sim = Simulation(seed, [SMALL, replace(VOICE, max_rows=1)], lanes=1)
+    sim.flood(Tenant("ingest"), STANDARD, SMALL, sim.texts(40, 200, 250), clients=4)
+    streams = []
+
+    def speak():
+        streams.append(sim.submit(Tenant("voice"), INTERACTIVE, VOICE, [100], script=speaking(60)))
+
+    for index in range(5):
+        sim.at(1000 + 2000 * index + sim.random.uniform(0, 500), speak)
+    sim.run(until=40_000)
+    for stream in streams:
+        assert stream.served
+        assert stream.outputs[0] - stream.arrived <= INTERACTIVE.first_output_ms
+        assert all(at <= stream.outputs[0] + sent * 1000 for sent, at in enumerate(stream.outputs))
+    # The newest stream catches up with the first before the first gets any further ahead.
+    newest = streams[-1]
+    behind = [at for at in streams[0].outputs if newest.outputs[1] < at < newest.outputs[5]]
+    assert not behind

@@ -1,0 +1,132 @@
+"""Each promise holds on many seeds, and breaks when a rule that keeps it is taken out."""
+
+from math import inf
+
+import pytest
+
+from headway.scheduling import backlog, forming, plan, scheduler, shares
+from tests.scheduling import promises
+
+SEEDS = range(8)
+Scheduler, Shares = scheduler.Scheduler, shares.Shares
+real_rank, real_add, real_cancel = backlog.rank, forming.Draft._add, Scheduler.cancel
+
+
+def rank_by_deadline(queue, eligible, now):
+    job = queue.tickets.first().job
+    rank = real_rank(queue, eligible, now)
+    return rank if rank[0] == backlog.AHEAD else (backlog.PATIENT, job.due_ms, 0, job.id)
+
+
+def rank_without_deadlines(queue, eligible, now):
+    rank = real_rank(queue, eligible, now)
+    return (backlog.PATIENT, queue.flow.served, *rank[2:]) if rank[0] == backlog.DUE else rank
+
+
+def rank_smallest_first(queue, eligible, now):
+    return (backlog.PATIENT, queue.size_class.size, 0, queue.tickets.first().job.id)
+
+
+def rank_oldest_first(queue, eligible, now):
+    return (backlog.PATIENT, 0, 0, queue.tickets.first().job.id)
+
+
+def window_only(pool):
+    return min(ticket.window_end_ms for ticket in pool.tickets)
+
+
+def add_without_token_budget(draft, job):
+    model = draft._plan
+    draft._plan = plan.ModelPlan(model.name, model.cost, 10**9, model.max_rows, model.padded)
+    return real_add(draft, job)
+
+
+def add_without_row_budget(draft, job):
+    draft._max_rows = 10**9
+    return real_add(draft, job)
+
+
+def weigh_flows_separately(self, tenant):
+    for flow in self._tenants[tenant.name].values():
+        flow.weight = tenant.weight * flow.tier.weight
+    self.total_weight = sum(f.weight for flows in self._tenants.values() for f in flows.values())
+
+
+def charge_by_rows(self, batch):
+    return [10.0] * len(batch.slices)
+
+
+def begin_with_credit(self, flow, jobs, real=Shares.begin):
+    served = flow.served
+    real(self, flow, jobs)
+    flow.served = served
+
+
+def cancel_waiting_only(self, ids, now):
+    return real_cancel(self, [i for i in ids if i in self._tickets and self._tickets[i].queue], now)
+
+
+def never(*_):
+    return False
+
+
+# promise: {rule taken out: [(owner, attribute, replacement), ...]}
+BREAKAGES = {
+    promises.window: {
+        "waiting for batchmates": [(backlog.Pool, "ready_ms", lambda pool: -inf)],
+        "leaving when full": [(backlog.Pool, "ready_ms", window_only)],
+        "waking up": [(Scheduler, "wakeup_ms", lambda self: inf)],
+    },
+    promises.budget: {
+        "tokens": [(forming.Draft, "_add", add_without_token_budget)],
+        "rows": [(forming.Draft, "_add", add_without_row_budget)],
+        "buckets": [(plan.ModelPlan, "bucket", lambda model, tokens: 0)],
+    },
+    promises.fair_shares: {
+        "eligibility": [(backlog, "rank", rank_oldest_first)],
+        "one weight for a tenant": [(Shares, "_reweigh", weigh_flows_separately)],
+        "charging in device time": [(Scheduler, "_apportion", charge_by_rows)],
+    },
+    promises.no_banked_credit: {
+        "catching up": [(Shares, "begin", begin_with_credit), (shares, "CREDIT_MS", inf)],
+    },
+    promises.targets: {
+        "light work first": [(backlog, "rank", rank_by_deadline)],
+        "pausing": [(Scheduler, "should_pause", never)],
+    },
+    promises.deadlines: {
+        "deadline order": [(backlog, "rank", rank_without_deadlines)],
+        "ignoring lost deadlines": [(backlog, "rank", rank_by_deadline)],
+    },
+    promises.small_before_large: {
+        "size classes": [(shares, "size_of", lambda model, cost_ms: 20)],
+        "light work first": [(shares, "LIGHT_LOAD", 0)],
+        "pausing": [(Scheduler, "should_pause", never)],
+    },
+    promises.large_not_starved: {"shares among classes": [(backlog, "rank", rank_smallest_first)]},
+    promises.large_does_not_block: {"size classes": [(shares, "size_of", lambda *_: 20)]},
+    promises.pauses_are_bounded: {"the limit": [(scheduler._Run, "pause_left_ms", inf)]},
+    promises.nothing_leaks: {
+        "cancelling running jobs": [(Scheduler, "cancel", cancel_waiting_only)],
+        "forgetting idle flows": [(shares, "FORGET_MS", inf)],
+    },
+    promises.growing_jobs: {"chunks": [(forming.Draft, "_chunk", lambda _, job: job.pending)]},
+    promises.paced_jobs: {"deadlines": [(backlog, "rank", rank_oldest_first)]},
+}
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("promise", BREAKAGES)
+def test_promise_holds(promise, seed):
+    promise(seed)
+
+
+@pytest.mark.parametrize(
+    ("promise", "rule"), [(promise, rule) for promise, rules in BREAKAGES.items() for rule in rules]
+)
+def test_promise_breaks_without_its_rule(promise, rule, monkeypatch):
+    for owner, attribute, replacement in BREAKAGES[promise][rule]:
+        monkeypatch.setattr(owner, attribute, replacement)
+    with pytest.raises(AssertionError) as failure:
+        list(map(promise, SEEDS))
+    assert failure.traceback[-1].path.name == "promises.py"
