@@ -28,7 +28,8 @@ class Ticket:
     size_class: SizeClass
     request_ms: float
     window_end_ms: float
-    cost_ms: float = 0
+    cost_ms: float = 0  # predicted, for what is pending
+    used_ms: float = 0
     queue: "Queue | None" = None  # None while it runs
     cancelled: bool = False
 

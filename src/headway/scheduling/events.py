@@ -13,6 +13,7 @@ class Output(_Event, frozen=True):
 
 class Finished(_Event, frozen=True):
     output: bytes
+    device_ms: float  # its part of the measured time of every batch that it was in
 
 
 class Rejected(_Event, frozen=True):

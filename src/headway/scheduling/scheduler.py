@@ -141,6 +141,7 @@ class Scheduler:
         error = measured_ms / batch.predicted_ms - 1
         for ticket, charge_ms in zip(run.tickets, run.charges_ms, strict=True):
             self._shares.charge(ticket.flow, ticket.size_class, charge_ms * error)
+            ticket.used_ms += charge_ms * (1 + error)
         events = [
             self._advance(ticket, piece.tokens, result, now)
             for ticket, piece, result in zip(run.tickets, batch.slices, results, strict=True)
@@ -159,7 +160,7 @@ class Scheduler:
             return Failed(job.id, result.error)
         if not job.pending and not result.grown:
             self._end(ticket, now)
-            return Finished(job.id, result.output)
+            return Finished(job.id, result.output, ticket.used_ms / self.lanes)
         ticket.window_end_ms = now
         if job.pending:
             self._backlog.add(ticket, plan)

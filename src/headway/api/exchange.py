@@ -1,0 +1,156 @@
+"""What every route does: know its caller, read its body, notice a hang-up, answer in its family."""
+
+import asyncio
+import codecs
+import logging
+import math
+import re
+import secrets
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from time import monotonic
+from typing import TypeVar
+from urllib.parse import quote
+
+import msgspec
+from fastapi import Request, Response
+from starlette.requests import ClientDisconnect
+
+from headway.api.encoding import json_response
+from headway.errors import Cause, RequestError
+from headway.gateway.catalog import Model
+from headway.gateway.gateway import Gateway, Outcome
+from headway.gateway.text import Item
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+CLIENT_GONE = 499  # never delivered
+SERVICE_TIERS = {"priority": "interactive", "flex": "bulk"}
+REQUEST_ID = re.compile(r"[\w.:/=+-]{1,200}", re.ASCII)
+
+ErrorShape = Callable[[RequestError], tuple[int, Mapping[str, object]]]  # its status and body
+
+
+class Exchange:
+    """One request of a known caller, and the headers that its response has earned so far."""
+
+    def __init__(self, request: Request, gateway: Gateway, headers: dict[str, str]) -> None:
+        self.request, self.gateway, self.headers = request, gateway, headers
+        scheme, _, key = request.headers.get("authorization", "").partition(" ")
+        self._caller = gateway.tenants.identify(
+            key.strip() if scheme.lower() == "bearer" else None,
+            request.headers.get("x-headway-tenant"),
+        )
+
+    async def read(self, shape: type[T]) -> T:
+        """The body, whatever its content type says: curl's default is a form."""
+        return decode(await self._body(), shape)
+
+    def model(self, asked: str | None) -> Model:
+        model = self.gateway.catalog.find(asked)
+        self.headers["x-headway-model"] = quote(model.name, safe="/@:")
+        return model
+
+    async def run(
+        self, model: Model, items: Sequence[Item], service_tier: str | None = None
+    ) -> Outcome:
+        asked = self.request.headers.get("x-headway-tier") or SERVICE_TIERS.get(service_tier or "")
+        tier = self._caller.tier(asked)
+        self.headers["x-headway-tier"] = tier.name
+        outcome = await self._unless_hung_up(
+            self.gateway.run(self._caller.tenant, tier, model, items)
+        )
+        self.headers["x-tokenization-time"] = _whole_ms(outcome.tokenize_s)
+        self.headers["x-queue-time"] = _whole_ms(outcome.queue_s)
+        self.headers["x-inference-time"] = _whole_ms(outcome.inference_s)
+        self.headers["x-headway-device-time"] = f"{outcome.device_ms:.2f}"
+        return outcome
+
+    async def _body(self) -> bytearray:
+        limit = self.gateway.config.server.max_body_bytes
+        declared, body = int(self.request.headers.get("content-length", 0)), bytearray()
+        if declared <= limit:
+            async for chunk in self.request.stream():
+                body += chunk
+                if len(body) > limit:
+                    break
+        if max(declared, len(body)) > limit:
+            raise RequestError(Cause.TOO_LARGE, f"The body is larger than {limit:,} bytes.")
+        return body
+
+    async def _unless_hung_up(self, work: Awaitable[T]) -> T:
+        """Once the body is read, all that a connection can still say is that it has closed."""
+        task, hang_up = asyncio.ensure_future(work), asyncio.ensure_future(self.request.receive())
+        hang_up.add_done_callback(lambda _: task.cancel())
+        try:
+            return await task
+        except asyncio.CancelledError:
+            if hang_up.done():
+                raise ClientDisconnect from None
+            raise
+        finally:
+            hang_up.cancel()
+
+
+@dataclass(frozen=True)
+class Route:
+    method: str
+    path: str
+    handler: Callable[[Exchange], Awaitable[Response]]
+    errors: ErrorShape
+    body: type | None = None  # for the OpenAPI description
+
+    async def respond(self, request: Request, gateway: Gateway) -> Response:
+        began, headers = monotonic(), {"x-request-id": request_id(request)}
+        try:
+            response = await self.handler(Exchange(request, gateway, headers))
+        except RequestError as error:
+            response = error_response(error, self.errors)
+        except ClientDisconnect:
+            response = Response(status_code=CLIENT_GONE)
+        except Exception:
+            log.exception("request %s hit a bug", headers["x-request-id"])
+            message = "The server failed. Its log has the details, under this request's id."
+            response = error_response(RequestError(Cause.INTERNAL, message), self.errors)
+        headers["x-total-time"] = _whole_ms(monotonic() - began)
+        response.raw_headers += [(name.encode(), value.encode()) for name, value in headers.items()]
+        return response
+
+
+def decode(body: bytes | bytearray, shape: type[T]) -> T:
+    try:
+        return msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=shape)
+    except msgspec.ValidationError as error:
+        field = re.search(r"(?:`\$\.|field `)(\w+)", str(error))
+        message = f"The request is not valid: {str(error)[:300]}."
+        raise RequestError(Cause.INVALID, message, param=field[1] if field else None) from None
+    except msgspec.DecodeError as error:
+        problem = str(error).removeprefix("JSON is malformed: ")
+        if "surrogate" not in problem and re.search(rb"\\u[dD][89abAB]..[^\\]", body[-16:]):
+            problem = "a lone surrogate"  # this near the end, the parser blames truncation
+    except UnicodeDecodeError:
+        problem = "it is not UTF-8, or holds a lone surrogate"
+    except RecursionError:
+        problem = "it is nested too deeply"
+    raise RequestError(Cause.MALFORMED, f"The body is not valid JSON: {problem}.")
+
+
+def request_id(request: Request) -> str:
+    given = request.headers.get("x-request-id", "")
+    return given if REQUEST_ID.fullmatch(given) else f"req_{secrets.token_hex(12)}"
+
+
+def error_response(error: RequestError, shape: ErrorShape) -> Response:
+    status, body = shape(error)
+    response = json_response(body, status)
+    if error.retry_after_ms is not None:
+        response.headers["retry-after"] = str(math.ceil(error.retry_after_ms / 1000))
+        response.headers["retry-after-ms"] = str(math.ceil(error.retry_after_ms))
+    if error.cause is Cause.UNAUTHORIZED:
+        response.headers["www-authenticate"] = "Bearer"
+    return response
+
+
+def _whole_ms(seconds: float) -> str:
+    return str(round(seconds * 1000))

@@ -1,0 +1,12 @@
+"""OpenAI's routes."""
+
+from headway.api.exchange import Route
+from headway.api.openai.embeddings import EmbeddingRequest, create_embeddings
+from headway.api.openai.errors import openai_error
+from headway.api.openai.models import list_models, retrieve_model
+
+ROUTES = [
+    Route("POST", "/v1/embeddings", create_embeddings, openai_error, EmbeddingRequest),
+    Route("GET", "/v1/models", list_models, openai_error),
+    Route("GET", "/v1/models/{model:path}", retrieve_model, openai_error),
+]

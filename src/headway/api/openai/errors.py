@@ -1,0 +1,25 @@
+"""Errors as OpenAI's clients expect them."""
+
+from headway.errors import Cause, RequestError
+
+INVALID = "invalid_request_error"
+KINDS: dict[Cause, tuple[int, str, str | None]] = {  # status, type, code
+    Cause.MALFORMED: (400, INVALID, None),
+    Cause.INVALID: (400, INVALID, None),
+    Cause.EMPTY: (400, INVALID, None),
+    Cause.TOO_LARGE: (413, INVALID, "request_too_large"),
+    Cause.UNAUTHORIZED: (401, INVALID, "invalid_api_key"),
+    Cause.UNKNOWN_MODEL: (404, INVALID, "model_not_found"),
+    Cause.NO_ROUTE: (404, INVALID, "unknown_url"),
+    Cause.WRONG_METHOD: (405, INVALID, "method_not_allowed"),
+    Cause.OVERLOADED: (429, "rate_limit_error", "rate_limit_exceeded"),
+    Cause.UNAVAILABLE: (503, "server_error", "model_unavailable"),
+    Cause.MODEL_FAILED: (500, "server_error", "model_failed"),
+    Cause.INTERNAL: (500, "server_error", None),
+}
+
+
+def openai_error(error: RequestError) -> tuple[int, dict[str, object]]:
+    status, kind, code = KINDS[error.cause]
+    details = {"message": error.message, "type": kind, "param": error.param, "code": code}
+    return status, {"error": details}

@@ -1,0 +1,25 @@
+"""`/v1/models`."""
+
+from fastapi import Response
+
+from headway.api.encoding import json_response
+from headway.api.exchange import Exchange
+from headway.gateway.catalog import Catalog
+
+
+async def list_models(exchange: Exchange) -> Response:
+    """Lists every name that a request may give, aliases included."""
+    catalog = exchange.gateway.catalog
+    names = [alias for alias, name in catalog.names.items() if catalog.states[name] != "failed"]
+    return json_response({"object": "list", "data": [_describe(name, catalog) for name in names]})
+
+
+async def retrieve_model(exchange: Exchange) -> Response:
+    """Describes one model."""
+    catalog, name = exchange.gateway.catalog, exchange.request.path_params["model"]
+    catalog.resolve(name)
+    return json_response(_describe(name, catalog))
+
+
+def _describe(name: str, catalog: Catalog) -> dict[str, object]:
+    return {"id": name, "object": "model", "created": catalog.created, "owned_by": "headway"}

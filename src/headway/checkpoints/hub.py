@@ -1,0 +1,94 @@
+"""From a SOURCE (a folder, `id` or `id@revision`) to a folder on disk."""
+
+import logging
+from pathlib import Path
+
+from huggingface_hub import constants, errors, model_info, snapshot_download
+from huggingface_hub.utils._validators import validate_repo_id
+
+from headway.errors import SetupError, one_line
+
+log = logging.getLogger(__name__)
+
+HUB_TIMEOUT_S = 10
+# Repositories hold the same weights in several formats, so files are asked for by name.
+WANTED = [
+    "config.json",
+    "config_sentence_transformers.json",
+    "modules.json",
+    "sentence_*_config.json",
+    "[0-9]*_*/config.json",
+    "[0-9]*_*/model.safetensors",
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "model-*-of-*.safetensors",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+]
+
+
+def fetch(source: str) -> Path:
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        return folder.resolve()
+    repo, _, revision = source.partition("@")
+    try:
+        validate_repo_id(repo)
+    except errors.HFValidationError:
+        raise SetupError(f"{source} is neither a folder nor a Hugging Face id") from None
+    try:
+        # Asked first, because a download waits without limit on a network that drops packets.
+        model_info(repo, revision=revision or None, timeout=HUB_TIMEOUT_S)
+        return _snapshot(repo, revision, offline=False)
+    except Exception as error:
+        problem = _explain(error, repo, revision)
+    try:
+        folder = _snapshot(repo, revision, offline=True)
+    except OSError:
+        raise SetupError(problem) from None
+    if not constants.HF_HUB_OFFLINE:
+        log.warning("using the cached copy of %s: the Hub did not serve it", source)
+    return folder
+
+
+def _snapshot(repo: str, revision: str, *, offline: bool) -> Path:
+    def download(patterns: list[str]) -> Path:
+        options = {"revision": revision or None, "allow_patterns": patterns}
+        return Path(snapshot_download(repo, local_files_only=offline, **options))  # type: ignore[call-overload]
+
+    folder = download(WANTED)
+    older_forms = _older_forms(folder)
+    return download(older_forms) if older_forms else folder
+
+
+def _older_forms(folder: Path) -> list[str]:
+    """What to ask for in place of the files that the repository turned out to lack."""
+    patterns = []
+    if not (folder / "tokenizer.json").exists():
+        patterns += ["vocab.txt", "vocab.json", "merges.txt", "added_tokens.json", "*.model"]
+    for module in (folder, *folder.glob("*_Dense"), *folder.glob("*_LayerNorm")):
+        if not any(module.glob("*.safetensors")):
+            patterns.append((module / "pytorch_model.bin").relative_to(folder).as_posix())
+    return patterns
+
+
+def _explain(error: BaseException, repo: str, revision: str) -> str:
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__
+    match error:
+        case errors.GatedRepoError():
+            return f"{repo} is gated: accept its terms on the Hub, and set HF_TOKEN to your token"
+        case errors.RevisionNotFoundError():
+            return f"{repo} has no revision {revision!r}"
+        case errors.HfHubHTTPError() if error.response.status_code in (401, 403, 404):
+            wanted = f"{repo}@{revision}" if revision else repo
+            return (
+                f"{wanted} is not a folder, and the Hub does not serve it "
+                f"(HTTP {error.response.status_code}): check the name, "
+                "or set HF_TOKEN if it is private"
+            )
+        case errors.OfflineModeIsEnabled():
+            return f"{repo} is not in the cache, and HF_HUB_OFFLINE is set"
+        case _:
+            return f"{repo} is not in the cache and could not be downloaded ({one_line(error)})"

@@ -1,0 +1,48 @@
+"""The `headway` command. Commands import what they need when they run, so that help is quick."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from headway import __version__
+from headway.cli.check import check
+from headway.cli.serve import serve
+from headway.errors import SetupError, log_to_terminal
+
+app = typer.Typer(
+    help="A multi-tenant inference server.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(serve)
+app.command()(check)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"headway {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its pool would fight the model for cores
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    log_to_terminal()
+
+
+def main() -> None:
+    try:
+        app(prog_name="headway")
+    except SetupError as error:
+        for line in str(error).splitlines():
+            print(f"headway: {line}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,17 @@
+"""`headway check`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def check(file: Annotated[Path, typer.Argument(help="A TOML configuration.")]) -> None:
+    """Validate a configuration, without loading its models."""
+    from headway.config import build_config, read_config
+
+    config = build_config(read_config(file))
+    print(f"{file} is valid.")
+    print(f"models:  {', '.join(config.models) or 'none named'}")
+    print(f"tiers:   {', '.join(config.all_tiers)}")
+    print(f"tenants: {', '.join(config.tenants) or 'named by the x-headway-tenant header'}")

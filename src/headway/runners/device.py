@@ -1,0 +1,73 @@
+"""The device that a worker computes on, and how its cores are divided into lanes."""
+
+import math
+import os
+import platform
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import torch
+
+from headway.config import WorkerConfig
+from headway.errors import SetupError
+
+# More lanes would each have fewer threads, and slow a lone request on a large model.
+MAX_DEFAULT_LANES = 4
+
+
+@dataclass(frozen=True)
+class Device:
+    torch_device: torch.device
+    lanes: int
+    lane_threads: int
+
+    @classmethod
+    def choose(cls, config: WorkerConfig) -> Self:
+        best = "cuda" if torch.cuda.is_available() else "cpu"
+        device = torch.device(best if config.device == "auto" else config.device)
+        if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+            found = torch.cuda.device_count()
+            raise SetupError(f"there is no device {device}: torch {torch.__version__} sees {found}")
+        threads = config.threads or usable_cores()
+        even = max(n for n in range(1, MAX_DEFAULT_LANES + 1) if threads % n == 0)
+        lanes = config.lanes or (even if device.type == "cpu" else 1)
+        return cls(device, lanes, max(threads // lanes, 1))
+
+    def __str__(self) -> str:
+        if self.torch_device.type != "cpu":
+            return str(self.torch_device)
+        return f"cpu, lanes × threads: {self.lanes} × {self.lane_threads}"
+
+    def claim_threads(self) -> None:
+        """Sizes the calling thread's pool. Under OpenMP each thread has its own."""
+        torch.get_num_threads()  # its first call on a thread resets the count, so get it over with
+        torch.set_num_threads(self.lane_threads)
+
+    def dtype(self, name: str) -> torch.dtype:
+        if name == "auto":
+            return torch.float16 if self.torch_device.type == "cuda" else torch.float32
+        dtype: torch.dtype = getattr(torch, name)
+        return dtype
+
+    def fingerprint(self) -> str:
+        """Changes when measured costs would."""
+        if self.torch_device.type == "cuda":
+            hardware = torch.cuda.get_device_name(self.torch_device)
+        else:
+            hardware = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+        return f"{self}, {hardware}, torch {torch.__version__}"
+
+
+def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """A container sees every core of its host, but is throttled if it runs a thread on each."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        try:
+            quota, period = map(int, " ".join((cgroup / n).read_text() for n in names).split())
+        except (OSError, ValueError):  # another cgroup version, or "max"
+            continue
+        if quota > 0:
+            return min(cores, max(math.floor(quota / period), 1))
+    return cores

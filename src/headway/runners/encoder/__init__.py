@@ -1,0 +1,1 @@
+"""Encoders: a transformer, then pooling."""

@@ -1,0 +1,90 @@
+"""Reading a checkpoint's tensors."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+from torch.nn import functional
+
+from headway.checkpoints.files import read_json
+from headway.errors import SetupError
+
+OLD_NAMES = {"gamma": "weight", "beta": "bias"}
+
+
+@dataclass(frozen=True, slots=True)
+class Linear:
+    weight: Tensor  # (in, out): transposed ahead of time
+    bias: Tensor
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.addmm(self.bias, x, self.weight)
+
+    def plus(self, residual: Tensor, x: Tensor) -> Tensor:
+        """`residual + self(x)`, in one pass fewer."""
+        return (residual + self.bias).addmm_(x, self.weight)
+
+
+@dataclass(frozen=True, slots=True)
+class Norm:
+    weight: Tensor
+    bias: Tensor
+    epsilon: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return functional.layer_norm(x, self.weight.shape, self.weight, self.bias, self.epsilon)
+
+
+class Weights:
+    """Hands out copies on the device, so that nothing depends on the files once it is dropped."""
+
+    def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
+        self._folder, self._device, self._dtype = folder, device, dtype
+        self._tensors = {_modern(name): tensor for name, tensor in _read(folder).items()}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def tensor(self, name: str) -> Tensor:
+        return self._place(self._stored(name))
+
+    def linear(self, *names: str) -> Linear:
+        """Several names are fused into one layer."""
+        weight = torch.cat([self._stored(f"{name}.weight") for name in names])
+        if f"{names[0]}.bias" in self:
+            bias = torch.cat([self._stored(f"{name}.bias") for name in names])
+        else:
+            bias = torch.zeros(len(weight))
+        return Linear(self._place(weight.t()), self._place(bias))
+
+    def norm(self, name: str, epsilon: float) -> Norm:
+        return Norm(self.tensor(f"{name}.weight"), self.tensor(f"{name}.bias"), epsilon)
+
+    def _stored(self, name: str) -> Tensor:
+        if name not in self:
+            raise SetupError(f"the weights in {self._folder} lack {name}")
+        return self._tensors[name]
+
+    def _place(self, tensor: Tensor) -> Tensor:
+        return torch.empty(tensor.shape, device=self._device, dtype=self._dtype).copy_(tensor)
+
+
+def _modern(name: str) -> str:
+    """Drops the name of the base model, which checkpoints with a head put first."""
+    parts = name.split(".")
+    if parts[0] in ("bert", "roberta"):
+        del parts[0]
+    return ".".join([*parts[:-1], OLD_NAMES.get(parts[-1], parts[-1])])
+
+
+def _read(folder: Path) -> dict[str, Tensor]:
+    if (folder / "model.safetensors").exists():
+        return load_file(folder / "model.safetensors")
+    if (folder / "model.safetensors.index.json").exists():
+        shards = set(read_json(folder / "model.safetensors.index.json")["weight_map"].values())
+        return {name: t for shard in shards for name, t in load_file(folder / shard).items()}
+    if (folder / "pytorch_model.bin").exists():
+        return dict(torch.load(folder / "pytorch_model.bin", "cpu", weights_only=True))
+    raise SetupError(f"{folder} has no model.safetensors")

@@ -1,0 +1,91 @@
+"""The front process from start to stop."""
+
+import asyncio
+import errno
+import gc
+import json
+import shlex
+import signal
+import socket
+
+import uvicorn
+
+from headway.api.app import create_app
+from headway.config import Config
+from headway.errors import SetupError
+from headway.gateway.gateway import Gateway
+from headway.worker.client import WorkerClient
+
+BACKLOG = 4096
+KEEP_ALIVE_S = 75  # longer than load balancers' usual 60, so that they are the ones to close
+
+
+async def serve(config: Config) -> None:
+    """Answers probes at once, loads the models, and serves until a signal asks it to stop."""
+    listener = _listen(config.server.host, config.server.port)
+    worker = await WorkerClient.start(config.worker, config.server.state_dir)
+    gateway = Gateway(config, worker)
+    http = _http_server(gateway)
+    serving = asyncio.create_task(http.serve([listener]))
+    running = asyncio.create_task(_load_and_watch(gateway, listener))
+    try:
+        await asyncio.wait([serving, running], return_when=asyncio.FIRST_COMPLETED)
+        if running.done():
+            running.result()
+    finally:
+        running.cancel()
+        http.should_exit = True
+        await serving
+        await worker.stop()
+
+
+async def _load_and_watch(gateway: Gateway, listener: socket.socket) -> None:
+    await gateway.catalog.load(gateway.worker, gateway.config.all_tiers)
+    gc.freeze()  # or every full collection walks all that start-up made
+    print(_greeting(gateway, listener), flush=True)
+    await asyncio.wait([gateway.worker.listening])
+    raise SetupError(f"the worker process stopped with status {await gateway.worker.stop()}")
+
+
+def _http_server(gateway: Gateway) -> uvicorn.Server:
+    settings = uvicorn.Config(
+        create_app(gateway),
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=BACKLOG,
+        timeout_keep_alive=KEEP_ALIVE_S,
+        timeout_graceful_shutdown=gateway.config.server.drain_timeout_s,
+    )
+    server = uvicorn.Server(settings)
+    # Having drained, uvicorn raises the signal again, which would otherwise kill the process.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+    return server
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=BACKLOG)
+    except (OSError, TypeError) as error:  # TypeError: a host name that cannot be encoded
+        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+            raise SetupError(f"port {port} is in use; choose another with --port") from None
+        raise SetupError(f"cannot listen on {host} port {port}: {error}") from None
+
+
+def _greeting(gateway: Gateway, listener: socket.socket) -> str:
+    host, port, *_ = listener.getsockname()
+    address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    local = f"localhost:{port}" if host in ("0.0.0.0", "::") else address
+    model = next(name for name, state in gateway.catalog.states.items() if state == "ready")
+    key = ' -H "Authorization: Bearer $KEY"' if gateway.tenants.need_keys else ""
+    body = shlex.quote(json.dumps({"model": model, "input": "Hello"}))
+    return (
+        f"Headway is ready at http://{address}\n"
+        f"Try: curl http://{local}/v1/embeddings{key} -H 'Content-Type: application/json' -d {body}"
+    )

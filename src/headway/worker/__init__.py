@@ -1,0 +1,1 @@
+"""The worker joins the scheduler to the runners, in a process of its own."""

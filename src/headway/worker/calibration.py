@@ -1,0 +1,104 @@
+"""Measuring a model's cost at start-up, and keeping it for the next start."""
+
+import hashlib
+import logging
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+
+import msgspec
+
+from headway.runners import Input, Runner, pack_ids
+from headway.scheduling import CostModel
+from headway.scheduling.plan import MAX_BUDGET
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+SHORT = 16  # tokens
+LONG_ENOUGH_MS = 120  # larger batches than one that takes this long tell nothing new
+REPEAT_WITHIN_MS = 400
+STILL_TRUE = 1.5  # a stored cost is used while within this factor of a fresh measurement
+
+
+class Profile(msgspec.Struct):
+    version: int
+    setting: str
+    cost: CostModel | None = None
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+def cost_of(runner: Runner, setting: str, state_dir: Path) -> CostModel:
+    """Warms the model up too. `setting` names all that the cost depends on."""
+    name = hashlib.sha256(setting.encode()).hexdigest()[:16]
+    path = state_dir / "costs" / f"{name}.json"
+    stored = _read(path, setting)
+    _time_ms(runner, 1, min(SHORT, runner.max_length))
+    if stored.cost is not None and _still_true(stored.cost, runner):
+        return stored.cost
+    cost = CostModel.fit(list(_samples(runner)))
+    if stored.version == FORMAT_VERSION:
+        _write(path, Profile(FORMAT_VERSION, setting, cost))
+    return cost
+
+
+def _samples(runner: Runner) -> Iterator[tuple[int, int, float]]:
+    """Ever larger batches, of short rows and of long ones so that attention can be told apart."""
+    tokens = 4
+    while tokens <= MAX_BUDGET:
+        lengths = {min(tokens, runner.max_length, length) for length in (SHORT, tokens)}
+        samples = [_sample(runner, tokens // length, length) for length in lengths]
+        yield from samples
+        if tokens > SHORT and max(ms for _, _, ms in samples) > LONG_ENOUGH_MS:
+            return
+        tokens *= 4
+
+
+def _sample(runner: Runner, rows: int, length: int) -> tuple[int, int, float]:
+    times = [_time_ms(runner, rows, length)]
+    while len(times) < 5 and sum(times) < REPEAT_WITHIN_MS:
+        times.append(_time_ms(runner, rows, length))
+    return rows * length, rows * length * length, median(times)
+
+
+def _still_true(cost: CostModel, runner: Runner) -> bool:
+    checks = [_sample(runner, rows, min(SHORT, runner.max_length)) for rows in (1, 8)]
+    return all(1 / STILL_TRUE < ms / cost.predict_ms(t, a) < STILL_TRUE for t, a, ms in checks)
+
+
+def _time_ms(runner: Runner, rows: int, length: int) -> float:
+    inputs = [Input(pack_ids([5] * length))] * rows
+    started = time.perf_counter()
+    for _ in runner.run(inputs):
+        pass
+    return (time.perf_counter() - started) * 1000
+
+
+def _read(path: Path, setting: str) -> Profile:
+    """A missing or damaged file is measured again. So is a newer one, which is left as it is."""
+    try:
+        data = path.read_bytes()
+        version = msgspec.json.decode(data, type=_Versioned).version
+        if version != FORMAT_VERSION:
+            return Profile(version, setting)
+        profile = msgspec.json.decode(data, type=Profile)
+        if profile.cost and min(msgspec.to_builtins(profile.cost).values()) > 0:
+            return profile
+    except (OSError, ValueError):
+        pass
+    return Profile(FORMAT_VERSION, setting)
+
+
+def _write(path: Path, profile: Profile) -> None:
+    draft = path.with_suffix(f".{os.getpid()}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(msgspec.json.format(msgspec.json.encode(profile)))
+        draft.replace(path)
+    except OSError as error:
+        log.warning("cannot keep the measured cost in %s: %s", path.parent, error.strerror)

@@ -1,0 +1,87 @@
+"""What the front and a worker say to each other, and how it is framed."""
+
+import struct
+
+from msgspec import Struct, msgpack
+
+from headway.checkpoints.encoder import EncoderSpec
+from headway.runners import Input
+from headway.scheduling import Event, ModelPlan, Tenant, Tier
+
+HEADER = struct.Struct("<Q")  # the length of the message that follows
+
+
+class _Message(Struct, frozen=True, tag=True, array_like=True):
+    pass
+
+
+class Route(Struct, frozen=True, array_like=True):
+    """Whose work it is, and for which model."""
+
+    tenant: Tenant
+    tier: Tier
+    model: str
+
+
+class Load(_Message, frozen=True):
+    """Answered by `Loaded` or `Refused`."""
+
+    id: int
+    model: str
+    spec: EncoderSpec
+    config: str  # a ModelConfig, in JSON
+
+
+class Probe(_Message, frozen=True):
+    """Would a request of about these lengths be admitted? Answered by `Verdict`."""
+
+    id: int
+    route: Route
+    lengths: list[int]
+
+
+class Submit(_Message, frozen=True):
+    """One request. Its jobs are numbered from `first_job`, and answered by events."""
+
+    first_job: int
+    route: Route
+    inputs: list[Input]
+
+
+class Cancel(_Message, frozen=True):
+    jobs: list[int]
+
+
+class Loaded(_Message, frozen=True):
+    id: int
+    plan: ModelPlan
+    lanes: int
+    device: str
+    dtype: str
+
+
+class Refused(_Message, frozen=True):
+    id: int
+    reason: str
+
+
+class Verdict(_Message, frozen=True):
+    id: int
+    retry_after_ms: float | None
+
+
+class Started(_Message, frozen=True):
+    jobs: list[int]
+
+
+Order = Load | Probe | Submit | Cancel
+Answer = Loaded | Refused | Verdict
+Report = Answer | Started | Event
+
+decode_order = msgpack.Decoder(Order).decode
+decode_reports = msgpack.Decoder(list[Report]).decode
+
+
+def frame(message: object) -> bytes:
+    body = msgpack.encode(message)
+    return HEADER.pack(len(body)) + body

@@ -1,0 +1,100 @@
+"""The worker as a child process: `python -m headway.worker.process SOCKET_FD SETTINGS STATE_DIR`.
+
+It lives exactly as long as its socket to the front, so it cannot be orphaned.
+"""
+
+import gc
+import os
+import signal
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from headway.config import WorkerConfig
+from headway.errors import SetupError, log_to_terminal, one_line
+from headway.runners.device import Device
+from headway.worker.loading import load_model
+from headway.worker.loop import Worker
+from headway.worker.messages import HEADER, Load, Order, Refused, Report, decode_order, frame
+
+LANE_NICENESS = 10
+
+
+class Channel:
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._sending = threading.Lock()
+
+    def orders(self) -> Iterator[Order]:
+        with self._socket.makefile("rb") as stream, suppress(ConnectionError):
+            while len(header := stream.read(HEADER.size)) == HEADER.size:
+                (size,) = HEADER.unpack(header)
+                if len(body := stream.read(size)) == size:
+                    yield decode_order(body)
+
+    def publish(self, reports: Sequence[Report]) -> None:
+        data = frame(reports)
+        with self._sending, suppress(ConnectionError):  # the reader notices, and exits
+            self._socket.sendall(data)
+
+
+def serve(channel: Channel, device: Device, state_dir: Path) -> None:
+    worker = Worker(device.lanes, channel.publish)
+
+    def load(order: Load) -> None:
+        try:
+            runner, loaded = load_model(order, device, state_dir)
+        except Exception as error:
+            channel.publish([Refused(order.id, one_line(error))])
+        else:
+            gc.collect()
+            gc.freeze()  # or every full collection walks torch's objects, for tens of ms
+            worker.add_model(loaded.plan, runner)
+            channel.publish([loaded])
+
+    for _ in range(device.lanes):
+        _start_computing(device, worker.run_lane)
+    for order in channel.orders():
+        if isinstance(order, Load):
+            _start_computing(device, load, order)
+        else:
+            worker.handle(order)
+
+
+def _start_computing(device: Device, work: Callable[..., None], *arguments: object) -> None:
+    def run() -> None:
+        # Lanes fill every core. Lowering them lets a newcomer be read and queued without delay.
+        if sys.platform == "linux":  # where niceness belongs to a thread
+            os.nice(LANE_NICENESS)
+        device.claim_threads()
+        try:
+            work(*arguments)
+        except BaseException:  # a lost lane would hang its requests; a lost worker fails them
+            traceback.print_exc()
+            os._exit(1)
+
+    threading.Thread(target=run, daemon=True).start()
+
+
+def main(descriptor: str, settings: str, state_dir: str) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the front drains first, then hangs up
+    sys.setswitchinterval(0.0005)  # lanes take the GIL back after every kernel
+    log_to_terminal()
+    channel = Channel(int(descriptor))
+    try:
+        device = Device.choose(WorkerConfig.model_validate_json(settings))
+    except SetupError as error:
+        for order in channel.orders():
+            if isinstance(order, Load):
+                channel.publish([Refused(order.id, str(error))])
+    else:
+        serve(channel, device, Path(state_dir))
+    os._exit(0)  # lanes may be inside a kernel, where tearing the interpreter down crashes
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
