@@ -1,40 +1,16 @@
 """Reading a checkpoint's tensors."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
-from torch.nn import functional
 
 from headway.checkpoints.files import read_json
 from headway.errors import SetupError
+from headway.runners.kernels import Linear, Norm, make_linear
 
 OLD_NAMES = {"gamma": "weight", "beta": "bias"}
-
-
-@dataclass(frozen=True, slots=True)
-class Linear:
-    weight: Tensor  # (in, out): transposed ahead of time
-    bias: Tensor
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return torch.addmm(self.bias, x, self.weight)
-
-    def plus(self, residual: Tensor, x: Tensor) -> Tensor:
-        """`residual + self(x)`, in one pass fewer."""
-        return (residual + self.bias).addmm_(x, self.weight)
-
-
-@dataclass(frozen=True, slots=True)
-class Norm:
-    weight: Tensor
-    bias: Tensor
-    epsilon: float
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return functional.layer_norm(x, self.weight.shape, self.weight, self.bias, self.epsilon)
 
 
 class Weights:
@@ -57,7 +33,7 @@ class Weights:
             bias = torch.cat([self._stored(f"{name}.bias") for name in names])
         else:
             bias = torch.zeros(len(weight))
-        return Linear(self._place(weight.t()), self._place(bias))
+        return make_linear(self._place(weight), self._place(bias))
 
     def norm(self, name: str, epsilon: float) -> Norm:
         return Norm(self.tensor(f"{name}.weight"), self.tensor(f"{name}.bias"), epsilon)

@@ -13,7 +13,8 @@ from torch.nn import functional
 from headway.checkpoints.encoder import first_position
 from headway.runners import Steps
 from headway.runners.encoder.packing import Packed
-from headway.runners.weights import Linear, Norm, Weights
+from headway.runners.kernels import Linear, Norm
+from headway.runners.weights import Weights
 
 MODEL_TYPES = {"bert", "roberta", "xlm-roberta", "camembert"}
 # In place: the widest tensor of a layer is not allocated twice.
@@ -69,11 +70,11 @@ class Bert:
         for layer in self._layers:
             qkv = layer.qkv(x)
             yield
-            x = layer.attention_norm(layer.out.plus(x, self._attend(qkv, batch)))
+            x = layer.attention_norm(layer.out(self._attend(qkv, batch), residual=x))
             yield
             wide = self._activation(layer.up(x))
             yield
-            x = layer.output_norm(layer.down.plus(x, wide))
+            x = layer.output_norm(layer.down(wide, residual=x))
             yield
         return x
 

@@ -1,0 +1,6 @@
+from headway.runners import Floats
+
+def supports(width: int, /) -> bool: ...
+def linear(
+    x: Floats, panels: Floats, bias: Floats, residual: Floats | None, out: Floats, threads: int, /
+) -> None: ...
