@@ -13,7 +13,7 @@ from torch.nn import functional
 from headway.checkpoints.encoder import first_position
 from headway.runners import Steps
 from headway.runners.encoder.packing import Packed
-from headway.runners.kernels import Linear, Norm
+from headway.runners.kernels import Linear, Norm, attention
 from headway.runners.weights import Weights
 
 MODEL_TYPES = {"bert", "roberta", "xlm-roberta", "camembert"}
@@ -68,9 +68,9 @@ class Bert:
         """The state of every token. It may be paused after each matrix product."""
         x = self._embed(batch)
         for layer in self._layers:
-            qkv = layer.qkv(x)
+            qkv = layer.qkv(x).view(len(x), 3, self._heads, -1)
             yield
-            x = layer.attention_norm(layer.out(self._attend(qkv, batch), residual=x))
+            x = layer.attention_norm(layer.out(attention(qkv, batch.bounds), residual=x))
             yield
             wide = self._activation(layer.up(x))
             yield
@@ -85,21 +85,12 @@ class Bert:
 
     def _position_ids(self, batch: Packed) -> np.ndarray:
         if not self._first_position:
-            return np.arange(len(batch.ids)) - np.repeat(batch.starts, batch.lengths)  # type: ignore[no-any-return]
+            return np.arange(len(batch.ids)) - np.repeat(batch.bounds[:-1], batch.lengths)  # type: ignore[no-any-return]
         # RoBERTa gives no position to its padding token, even where a text spells it out.
         padding = self._first_position - 1
         real = batch.ids != padding
         seen = np.cumsum(real)
-        return (seen - np.repeat((seen - real)[batch.starts], batch.lengths)) * real + padding  # type: ignore[no-any-return]
-
-    def _attend(self, qkv: Tensor, batch: Packed) -> Tensor:
-        parts = []
-        for group in batch.groups(qkv):
-            rows, length, _ = group.shape
-            q, k, v = group.view(rows, length, 3, self._heads, -1).permute(2, 0, 3, 1, 4).unbind()
-            attended = functional.scaled_dot_product_attention(q, k, v)
-            parts.append(attended.transpose(1, 2).reshape(rows * length, -1))
-        return torch.cat(parts) if len(parts) > 1 else parts[0]
+        return (seen - np.repeat((seen - real)[batch.bounds[:-1]], batch.lengths)) * real + padding  # type: ignore[no-any-return]
 
 
 def _read_layer(weights: Weights, name: str, epsilon: float) -> Layer:

@@ -6,70 +6,72 @@
  * that layout anew on every call, which for a few rows costs more than the arithmetic does.
  */
 
-#define PANEL (2 * LANES)
+typedef float VECTOR __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
-typedef float NAME(vector) __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-
-/* Up to TILE_ROWS rows of one panel. `rows` is a constant once inlined, so the sums stay in
- * registers. Meanwhile it walks `ahead` through its part of the next panel, which is then in the
- * cache by the time it is needed. */
-static inline __attribute__((always_inline, target(TARGET))) void
-NAME(tile)(const Linear *p, long row, long column, int rows, const char *ahead, long stride)
+/* sums[r] += x[r] @ panel, where x[r][k] is at x[r * row_step + k * depth_step].
+ *
+ * `rows` is a constant once this is inlined, so the sums stay in registers. Meanwhile it walks
+ * through memory from `ahead`, to have that in the cache when its turn comes. */
+INLINE void NAME(accumulate)(VECTOR sums[][2], int rows, const float *x, long row_step,
+                             long depth_step, const VECTOR *panel, long depth, const char *ahead,
+                             long ahead_step)
 {
-    const long depth = p->depth;
-    const float *x = p->x + row * depth;
-    const NAME(vector) *weight = (const void *)(p->weight + column * depth);
-    const NAME(vector) *bias = (const void *)(p->bias + column);
-    NAME(vector) left[TILE_ROWS], right[TILE_ROWS];
+    for (long k = 0; k < depth; k++, panel += 2, x += depth_step) {
+        if (ahead)
+            __builtin_prefetch(ahead + k * ahead_step, 0, 2);
+        for (int r = 0; r < rows; r++) {
+            sums[r][0] += x[r * row_step] * panel[0];
+            sums[r][1] += x[r * row_step] * panel[1];
+        }
+    }
+}
+
+INLINE void NAME(tile)(const Linear *p, long row, long column, int rows, const char *ahead,
+                       long ahead_step)
+{
+    const VECTOR *bias = (const VECTOR *)(p->bias + column);
+    VECTOR sums[TILE_ROWS][2];
 
     for (int r = 0; r < rows; r++) {
-        left[r] = bias[0];
-        right[r] = bias[1];
+        sums[r][0] = bias[0];
+        sums[r][1] = bias[1];
         __builtin_prefetch(p->out + (row + r) * p->columns + column, 1);
         if (p->residual)
             __builtin_prefetch(p->residual + (row + r) * p->columns + column);
     }
-    for (long k = 0; k < depth; k++, weight += 2, ahead += stride) {
-        __builtin_prefetch(ahead, 0, 2);
-        for (int r = 0; r < rows; r++) {
-            left[r] += x[r * depth + k] * weight[0];
-            right[r] += x[r * depth + k] * weight[1];
-        }
-    }
+    if (!ahead)
+        __builtin_unreachable(); /* keeps that test out of the inner loop */
+    NAME(accumulate)(sums, rows, p->x + row * p->depth, p->depth, 1,
+                     (const VECTOR *)(p->weight + column * p->depth), p->depth, ahead, ahead_step);
     for (int r = 0; r < rows; r++) {
         const long at = (row + r) * p->columns + column;
-        NAME(vector) *out = (void *)(p->out + at);
+        VECTOR *out = (VECTOR *)(p->out + at);
         if (p->residual) {
-            const NAME(vector) *residual = (const void *)(p->residual + at);
-            left[r] += residual[0];
-            right[r] += residual[1];
+            const VECTOR *residual = (const VECTOR *)(p->residual + at);
+            sums[r][0] += residual[0];
+            sums[r][1] += residual[1];
         }
-        out[0] = left[r];
-        out[1] = right[r];
+        out[0] = sums[r][0];
+        out[1] = sums[r][1];
     }
 }
 
+/* Some rows of one panel. Each tile fetches its part of the next panel. */
 static __attribute__((target(TARGET))) void
 NAME(panel)(const Linear *p, long row, long end, long column)
 {
     const long tiles = (end - row + TILE_ROWS - 1) / TILE_ROWS;
-    const long stride = (PANEL * sizeof(float) + tiles - 1) / tiles;
-    const long next = (column + PANEL) % p->columns;
-    const char *ahead = (const char *)(p->weight + next * p->depth);
+    const long step = (PANEL * sizeof(float) + tiles - 1) / tiles;
+    const char *ahead = (const char *)(p->weight + (column + PANEL) % p->columns * p->depth);
 
-    for (; row < end; row += TILE_ROWS, ahead += stride * p->depth) {
+    for (; row < end; row += TILE_ROWS, ahead += step * p->depth) {
         switch (end - row) {
-        case 1: NAME(tile)(p, row, column, 1, ahead, stride); break;
-        case 2: NAME(tile)(p, row, column, 2, ahead, stride); break;
-        case 3: NAME(tile)(p, row, column, 3, ahead, stride); break;
-        case 4: NAME(tile)(p, row, column, 4, ahead, stride); break;
-        case 5: NAME(tile)(p, row, column, 5, ahead, stride); break;
-        default: NAME(tile)(p, row, column, TILE_ROWS, ahead, stride);
+        case 1: NAME(tile)(p, row, column, 1, ahead, step); break;
+        case 2: NAME(tile)(p, row, column, 2, ahead, step); break;
+        case 3: NAME(tile)(p, row, column, 3, ahead, step); break;
+        case 4: NAME(tile)(p, row, column, 4, ahead, step); break;
+        case 5: NAME(tile)(p, row, column, 5, ahead, step); break;
+        default: NAME(tile)(p, row, column, TILE_ROWS, ahead, step);
         }
     }
 }
-
-#undef PANEL
-#undef NAME
-#undef TARGET
-#undef LANES

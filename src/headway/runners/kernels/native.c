@@ -1,67 +1,41 @@
-/* The CPU kernels' boundary: it checks shapes, picks an instruction set and lets go of the GIL. */
+/* The kernels' boundary with Python: it checks types and shapes, and lets go of the GIL. */
 
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
-#include <string.h>
 
-#define TILE_ROWS 6               /* twelve sums, two weights and an input fill 16 registers */
-#define BLOCK_BYTES (192 * 1024)  /* of x: it stays in the L2 cache while every panel passes */
-#define MIN_BLOCK_TILES 8         /* or the weight is read from memory too often */
+#include "kernels.h"
+
+#define COUNT(array) (sizeof(array) / sizeof(*(array)))
 
 typedef struct {
-    const float *x, *weight, *bias, *residual;
-    float *out;
-    long rows, depth, columns;
-} Linear;
+    const char *format;
+    int dimensions, writable, optional;
+    PyObject *object;
+    Py_buffer view; /* all zero for an optional array that is None */
+} Array;
 
-typedef void Panel(const Linear *p, long row, long end, long column);
-
-#if defined(__x86_64__)
-#define NAME(name) name##_avx2
-#define TARGET "avx2,fma"
-#define LANES 8
-#include "linear.h"
-
-#define NAME(name) name##_avx512
-#define TARGET "avx512f,fma"
-#define LANES 16
-#include "linear.h"
-#endif
-
-/* The kernel for panels of this width, if this processor can run it. */
-static Panel *kernel_for(long width)
+static int acquire(Array *arrays, size_t count)
 {
-#if defined(__x86_64__)
-    if (width == 32 && __builtin_cpu_supports("avx512f"))
-        return panel_avx512;
-    if (width == 16 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-        return panel_avx2;
-#endif
-    return NULL;
-}
-
-static void run_linear(const Linear *p, Panel *panel, long width, int threads)
-{
-    long tiles = BLOCK_BYTES / (TILE_ROWS * p->depth * sizeof(float));
-    const long block = TILE_ROWS * (tiles > MIN_BLOCK_TILES ? tiles : MIN_BLOCK_TILES);
-
-#pragma omp parallel num_threads(threads) if (threads > 1)
-    for (long row = 0; row < p->rows; row += block) {
-        const long end = row + block < p->rows ? row + block : p->rows;
-#pragma omp for schedule(static) nowait
-        for (long column = 0; column < p->columns; column += width)
-            panel(p, row, end, column);
+    for (Array *a = arrays; a < arrays + count; a++) {
+        const int flags = PyBUF_C_CONTIGUOUS | PyBUF_FORMAT | (a->writable ? PyBUF_WRITABLE : 0);
+        if (a->optional && a->object == Py_None)
+            continue;
+        if (PyObject_GetBuffer(a->object, &a->view, flags) < 0)
+            return 0;
+        if (a->view.ndim != a->dimensions || strcmp(a->view.format, a->format) != 0) {
+            PyErr_Format(PyExc_ValueError, "an array must be of type '%s' in %d dimensions",
+                         a->format, a->dimensions);
+            return 0;
+        }
     }
+    return 1;
 }
 
-static int view_floats(PyObject *array, Py_buffer *view, int dimensions, int flags)
+static PyObject *release(Array *arrays, size_t count)
 {
-    if (PyObject_GetBuffer(array, view, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT | flags) < 0)
-        return 0;
-    if (view->ndim == dimensions && strcmp(view->format, "f") == 0)
-        return 1;
-    PyErr_Format(PyExc_ValueError, "expected float32 in %d dimensions", dimensions);
-    return 0;
+    for (Array *a = arrays; a < arrays + count; a++)
+        PyBuffer_Release(&a->view);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
 static int has_shape(const Py_buffer *view, long rows, long columns)
@@ -69,51 +43,97 @@ static int has_shape(const Py_buffer *view, long rows, long columns)
     return view->shape[0] == rows && view->shape[1] == columns;
 }
 
+static void checked_linear(Py_buffer *x, Py_buffer *panels, Py_buffer *bias, Py_buffer *residual,
+                           Py_buffer *out, int threads)
+{
+    const Kernels *kernels = kernels_for(panels->shape[2]);
+    const Linear p = {x->buf, panels->buf, bias->buf, residual->buf, out->buf,
+                      x->shape[0], panels->shape[1], panels->shape[0] * panels->shape[2]};
+
+    if (!kernels || threads < 1 || p.depth < 1 || bias->shape[0] != p.columns ||
+        !has_shape(x, p.rows, p.depth) || !has_shape(out, p.rows, p.columns) ||
+        (residual->obj && !has_shape(residual, p.rows, p.columns))) {
+        PyErr_SetString(PyExc_ValueError, "the shapes of a linear layer do not agree");
+        return;
+    }
+    Py_BEGIN_ALLOW_THREADS
+    run_linear(kernels, &p, threads);
+    Py_END_ALLOW_THREADS
+}
+
 static PyObject *linear(PyObject *module, PyObject *arguments)
 {
-    PyObject *given[5], *result = NULL;
-    Py_buffer x = {0}, weight = {0}, bias = {0}, residual = {0}, out = {0};
+    Array a[] = {{"f", 2}, {"f", 3}, {"f", 1}, {"f", 2, .optional = 1}, {"f", 2, .writable = 1}};
     int threads;
 
-    if (!PyArg_ParseTuple(arguments, "OOOOOi", given, given + 1, given + 2, given + 3, given + 4,
-                          &threads))
-        return NULL;
-    if (view_floats(given[0], &x, 2, 0) && view_floats(given[1], &weight, 3, 0) &&
-        view_floats(given[2], &bias, 1, 0) &&
-        (given[3] == Py_None || view_floats(given[3], &residual, 2, 0)) &&
-        view_floats(given[4], &out, 2, PyBUF_WRITABLE)) {
-        const long width = weight.shape[2];
-        const Linear p = {x.buf, weight.buf, bias.buf, residual.buf, out.buf,
-                          x.shape[0], weight.shape[1], weight.shape[0] * width};
-        Panel *panel = kernel_for(width);
+    if (PyArg_ParseTuple(arguments, "OOOOOi", &a[0].object, &a[1].object, &a[2].object,
+                         &a[3].object, &a[4].object, &threads) &&
+        acquire(a, COUNT(a)))
+        checked_linear(&a[0].view, &a[1].view, &a[2].view, &a[3].view, &a[4].view, threads);
+    return release(a, COUNT(a));
+}
 
-        if (!panel || threads < 1 || p.depth < 1 || bias.shape[0] != p.columns ||
-            !has_shape(&x, p.rows, p.depth) || !has_shape(&out, p.rows, p.columns) ||
-            (residual.obj && !has_shape(&residual, p.rows, p.columns))) {
-            PyErr_SetString(PyExc_ValueError, "the shapes of a linear layer do not agree");
-        } else {
-            Py_BEGIN_ALLOW_THREADS
-            run_linear(&p, panel, width, threads);
-            Py_END_ALLOW_THREADS
-            result = Py_NewRef(Py_None);
-        }
+/* The longest of the sequences, or 0 unless they cover the tokens exactly. */
+static long longest_sequence(const long *bounds, long sequences, long tokens)
+{
+    long longest = 0;
+
+    if (sequences < 1 || bounds[0] != 0 || bounds[sequences] != tokens)
+        return 0;
+    for (long i = 0; i < sequences; i++) {
+        if (bounds[i + 1] <= bounds[i])
+            return 0;
+        if (bounds[i + 1] - bounds[i] > longest)
+            longest = bounds[i + 1] - bounds[i];
     }
-    PyBuffer_Release(&x);
-    PyBuffer_Release(&weight);
-    PyBuffer_Release(&bias);
-    PyBuffer_Release(&residual);
-    PyBuffer_Release(&out);
-    return result;
+    return longest;
+}
+
+static void checked_attention(Py_buffer *qkv, Py_buffer *bounds, Py_buffer *relative,
+                              Py_buffer *out, long width, int threads)
+{
+    const Kernels *kernels = kernels_for(width);
+    const long tokens = qkv->shape[0], sequences = bounds->shape[0] - 1;
+    const Attention a = {qkv->buf, bounds->buf, relative->buf, out->buf, sequences,
+                         longest_sequence(bounds->buf, sequences, tokens), qkv->shape[2],
+                         qkv->shape[3], relative->obj ? (relative->shape[1] + 1) / 2 : 0};
+    int done;
+
+    if (!kernels || threads < 1 || !a.longest || qkv->shape[1] != 3 || a.head_size < 1 ||
+        a.head_size % ATTENTION_ROWS || !has_shape(out, tokens, a.heads * a.head_size) ||
+        (relative->obj && (a.reach < a.longest || !has_shape(relative, a.heads, 2 * a.reach - 1)))) {
+        PyErr_SetString(PyExc_ValueError, "the shapes of an attention do not agree");
+        return;
+    }
+    Py_BEGIN_ALLOW_THREADS
+    done = run_attention(kernels, &a, threads);
+    Py_END_ALLOW_THREADS
+    if (!done)
+        PyErr_NoMemory();
+}
+
+static PyObject *attention(PyObject *module, PyObject *arguments)
+{
+    Array a[] = {{"f", 4}, {"l", 1}, {"f", 2, .optional = 1}, {"f", 2, .writable = 1}};
+    long width;
+    int threads;
+
+    if (PyArg_ParseTuple(arguments, "OOOOli", &a[0].object, &a[1].object, &a[2].object,
+                         &a[3].object, &width, &threads) &&
+        acquire(a, COUNT(a)))
+        checked_attention(&a[0].view, &a[1].view, &a[2].view, &a[3].view, width, threads);
+    return release(a, COUNT(a));
 }
 
 static PyObject *supports(PyObject *module, PyObject *width)
 {
     const long asked = PyLong_AsLong(width);
-    return PyErr_Occurred() ? NULL : PyBool_FromLong(kernel_for(asked) != NULL);
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(kernels_for(asked) != NULL);
 }
 
 static PyMethodDef methods[] = {
-    {"linear", linear, METH_VARARGS, "linear(x, panels, bias, residual or None, out, threads)"},
+    {"linear", linear, METH_VARARGS, "linear(x, panels, bias, residual, out, threads)"},
+    {"attention", attention, METH_VARARGS, "attention(qkv, bounds, relative, out, width, threads)"},
     {"supports", supports, METH_O, "Whether this processor can run panels of the given width."},
     {NULL},
 };

@@ -1,0 +1,117 @@
+"""Sending embedding requests, as the OpenAI client would, and summing rounds up."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+from itertools import cycle
+from statistics import median
+
+import aiohttp
+import orjson
+import uvloop
+
+from benchmarks.workload import MODEL, poisson_gaps_s
+
+
+@dataclass(frozen=True)
+class Reply:
+    sent: float
+    answered: float
+    tokens: int
+    device_ms: float
+
+    @property
+    def ms(self):
+        return 1000 * (self.answered - self.sent)
+
+
+class Client:
+    def __init__(self, session, url, key=None):
+        self._session, self._url = session, url
+        self._headers = {"content-type": "application/json", "authorization": f"Bearer {key}"}
+
+    def with_key(self, key):
+        return Client(self._session, self._url, key)
+
+    async def post(self, path, body):
+        url, data = self._url + path, orjson.dumps(body)
+        async with self._session.post(url, data=data, headers=self._headers) as response:
+            content = await response.read()
+            if response.status != 200:
+                raise RuntimeError(f"{response.status}: {content[:300]}")
+            return orjson.loads(content), response.headers
+
+    async def embed(self, texts, planned=None):
+        sent = planned or time.perf_counter()
+        body = {"model": MODEL, "input": [t.text for t in texts], "encoding_format": "base64"}
+        reply, headers = await self.post("/v1/embeddings", body)
+        assert len(reply["data"]) == len(texts)
+        device_ms = float(headers.get("x-headway-device-time", 0))
+        return Reply(sent, time.perf_counter(), sum(t.tokens for t in texts), device_ms)
+
+    async def drain(self, requests, clients):
+        """Sends every request, `clients` at a time. Returns tokens a second."""
+        waiting, began, tokens = iter(requests), time.perf_counter(), []
+
+        async def client():
+            for texts in waiting:
+                tokens.append((await self.embed(texts)).tokens)
+
+        await asyncio.gather(*(client() for _ in range(clients)))
+        return sum(tokens) / (time.perf_counter() - began)
+
+    async def flood(self, requests, clients, until):
+        """Keeps `clients` requests outstanding until the time `until`."""
+        waiting, replies = cycle(requests), []
+
+        async def client():
+            while time.perf_counter() < until:
+                replies.append(await self.embed(next(waiting)))
+
+        await asyncio.gather(*(client() for _ in range(clients)))
+        return replies
+
+    async def queries(self, texts, per_second, delay_s=0.0):
+        """Poisson arrivals, each timed from when it should have been sent."""
+        planned, tasks = time.perf_counter() + delay_s, []
+        for text, gap_s in zip(texts, poisson_gaps_s(len(texts), per_second), strict=True):
+            planned += gap_s
+            await asyncio.sleep(planned - time.perf_counter())
+            sent = min(planned, time.perf_counter())
+            tasks.append(asyncio.create_task(self.embed([text], sent)))
+        return await asyncio.gather(*tasks)
+
+
+def drive(server, scenario):
+    """Runs `scenario(client)` with only this server awake."""
+
+    async def run(url):
+        connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=1200)
+        async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
+            return await scenario(Client(session, url))
+
+    with server.awake() as url:
+        return uvloop.run(run(url))
+
+
+def requests_of(size, texts):
+    return [texts[start : start + size] for start in range(0, len(texts), size)]
+
+
+def compare(title, unit, contenders, rounds):
+    """Measures each in turn, round after round. Ratios are of the first to each other."""
+    figures = {name: [] for name in contenders}
+    for number in range(-1, rounds):  # the first round only warms up
+        for name in list(contenders)[:: -1 if number % 2 else 1]:
+            figure = contenders[name](number + 1)
+            figures[name] += [figure] if number >= 0 else []
+    print(f"\n{title}")
+    ours = next(iter(figures.values()))
+    for name, theirs in figures.items():
+        ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
+        ratio = "" if theirs is ours else f"  ratio {spread(ratios, '.2f')}"
+        print(f"  {name:<34}{spread(theirs, ',.1f')} {unit}{ratio}", flush=True)
+
+
+def spread(values, style):
+    return f"{median(values):{style}} ({min(values):{style}} to {max(values):{style}})"

@@ -1,0 +1,126 @@
+"""Starting Headway and its peers on loopback."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import venv
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import psutil
+from huggingface_hub import snapshot_download
+
+from benchmarks.workload import MODEL
+
+PEERS = Path(__file__).parent.parent / ".peers"
+INFINITY = ["infinity-emb[torch,optimum,server,logging]==0.0.78", "torch==2.13.0"]
+QUIET = {"DO_NOT_TRACK": "1", "INFINITY_ANONYMOUS_USAGE_STATS": "0", "ORT_DISABLE_TELEMETRY": "1"}
+START_TIMEOUT_S = 300
+
+
+class Server:
+    """Suspended except inside `awake`, so that only the one being measured uses the machine."""
+
+    def __init__(self, process, port):
+        self.url = f"http://127.0.0.1:{port}"
+        self._root = psutil.Process(process.pid)
+
+    @property
+    def processes(self):
+        return [self._root, *self._root.children(recursive=True)]
+
+    @contextmanager
+    def awake(self):
+        self.each(psutil.Process.resume)
+        time.sleep(0.5)
+        try:
+            yield self.url
+        finally:
+            self.each(psutil.Process.suspend)
+
+    def each(self, action):
+        for process in self.processes:
+            action(process)
+
+    def pss_mb(self):
+        return sum(process.memory_full_info().pss for process in self.processes) / 1e6
+
+
+@contextmanager
+def headway(*arguments, config=""):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "headway.toml").write_text(config)
+        command = [sys.executable, "-m", "headway", "serve", "--state-dir", "state", *arguments]
+        with _serve([*command, "--config", "headway.toml"], folder) as server:
+            yield server
+
+
+@contextmanager
+def infinity(tuned):
+    command = [_install_infinity(), "v2", "--host", "127.0.0.1", "--url-prefix", "/v1"]
+    command += ["--served-model-name", MODEL, "--log-level", "warning"]
+    with tempfile.TemporaryDirectory() as folder:
+        if tuned:
+            _copy_onnx_export(Path(folder))
+            command += ["--model-id", ".", "--engine", "optimum", "--batch-size", "4"]
+            command += ["--pooling-method", "mean"]
+        else:
+            command += ["--model-id", MODEL]
+        with _serve(command, folder) as server:
+            yield server
+
+
+def _install_infinity():
+    home = PEERS / "infinity"
+    if not (home / "bin/infinity_emb").exists():
+        venv.create(home, with_pip=True)
+        subprocess.run([home / "bin/pip", "install", "--quiet", *INFINITY], check=True)
+    return home / "bin/infinity_emb"
+
+
+def _copy_onnx_export(folder):
+    """Infinity finds an ONNX file only at the top of the folder that it is started in."""
+    patterns = ["*.json", "vocab.txt", "onnx/model.onnx"]
+    export = Path(snapshot_download("Xenova/all-MiniLM-L6-v2", allow_patterns=patterns))
+    for pattern in patterns:
+        for file in export.glob(pattern):
+            shutil.copy(file, folder)
+
+
+@contextmanager
+def _serve(command, folder):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    log = Path(folder, "log")
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            [*command, "--port", str(port)],
+            cwd=folder,
+            env=os.environ | QUIET,
+            stdout=output,
+            stderr=output,
+        )
+    server = Server(process, port)
+    try:
+        _wait_until_healthy(server.url, process, log)
+        server.each(psutil.Process.suspend)
+        yield server
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            server.each(psutil.Process.kill)
+        process.wait()
+
+
+def _wait_until_healthy(url, process, log):
+    deadline = time.monotonic() + START_TIMEOUT_S
+    while process.poll() is None and time.monotonic() < deadline:
+        with suppress(httpx.TransportError):
+            if httpx.get(f"{url}/health").is_success:
+                return
+        time.sleep(1)
+    raise RuntimeError(f"the server did not start:\n{log.read_text()}")

@@ -1,0 +1,112 @@
+/* Attention of one head over one sequence. Included after linear.h, for the same instruction set.
+ *
+ * Each lane of a vector belongs to one query, so the softmax never has to sum across a vector.
+ */
+
+typedef int NAME(integers) __attribute__((vector_size(4 * LANES)));
+
+INLINE VECTOR NAME(larger)(VECTOR a, VECTOR b)
+{
+    const NAME(integers) pick = a < b;
+    return (VECTOR)((pick & (NAME(integers))b) | (~pick & (NAME(integers))a));
+}
+
+/* 2 to the x, for x <= 0, to float precision. */
+INLINE VECTOR NAME(exp2)(VECTOR x)
+{
+    x = NAME(larger)(x, (VECTOR){0} - 80); /* as good as nothing, yet not a slow subnormal */
+    const NAME(integers) whole = __builtin_convertvector(x - 0.5f, NAME(integers));
+    const VECTOR r = x - __builtin_convertvector(whole, VECTOR);
+    const VECTOR tail = 0.055504109f + r * (0.009618129f + r * (0.001333356f + r * 0.000154035f));
+    return (VECTOR)((whole + 127) << 23) * (1 + r * (0.69314718f + r * (0.24022651f + r * tail)));
+}
+
+/* out[r] = x[r] @ panel, for a multiple of ATTENTION_ROWS rows. */
+INLINE void NAME(product)(VECTOR out[][2], long rows, const float *x, long row_step,
+                          long depth_step, const VECTOR *panel, long depth)
+{
+    for (long row = 0; row < rows; row += ATTENTION_ROWS) {
+        VECTOR sums[ATTENTION_ROWS][2] = {0};
+        NAME(accumulate)(sums, ATTENTION_ROWS, x + row * row_step, row_step, depth_step, panel,
+                         depth, NULL, 0);
+        for (int r = 0; r < ATTENTION_ROWS; r++) {
+            out[row + r][0] = sums[r][0];
+            out[row + r][1] = sums[r][1];
+        }
+    }
+}
+
+/* to[column][row] = from[row][column], four by four wherever it can. */
+INLINE void NAME(transpose)(float *to, long to_step, const float *from, long from_step, long rows,
+                            long columns)
+{
+    for (long row = 0; row < rows; row += 4) {
+        for (long column = 0; column < columns; column += 4) {
+            const float *in = from + row * from_step + column;
+            float *out = to + column * to_step + row;
+            if (row + 4 <= rows && column + 4 <= columns) {
+                __m128 q[4];
+                for (int i = 0; i < 4; i++)
+                    q[i] = _mm_loadu_ps(in + i * from_step);
+                _MM_TRANSPOSE4_PS(q[0], q[1], q[2], q[3]);
+                for (int i = 0; i < 4; i++)
+                    _mm_storeu_ps(out + i * to_step, q[i]);
+            } else {
+                for (long i = 0; i < 4 && row + i < rows; i++)
+                    for (long j = 0; j < 4 && column + j < columns; j++)
+                        out[j * to_step + i] = in[i * from_step + j];
+            }
+        }
+    }
+}
+
+/* Over every other vector of `scores`. Returns their sum, which the caller divides by. */
+INLINE VECTOR NAME(softmax)(VECTOR *scores, long keys)
+{
+    VECTOR top = scores[0], sum = {0};
+
+    for (long j = 1; j < keys; j++)
+        top = NAME(larger)(top, scores[2 * j]);
+    for (long j = 0; j < keys; j++)
+        sum += scores[2 * j] = NAME(exp2)(scores[2 * j] - top);
+    return sum;
+}
+
+/* `scratch` holds attention_scratch(length, head size) floats. */
+static __attribute__((target(TARGET))) void
+NAME(attend)(const Attention *a, long start, long length, long head, float *scratch)
+{
+    const long size = a->head_size, width = a->heads * size;
+    const long padded = (length + ATTENTION_ROWS - 1) / ATTENTION_ROWS * ATTENTION_ROWS;
+    const float *qkv = a->qkv + start * 3 * width + head * size, scale = LOG2_E / sqrtf(size);
+    float *panel = scratch, *scores = panel + size * PANEL;
+    float *keys = scores + padded * PANEL, *values = keys + padded * size;
+
+    for (long j = 0; j < length; j++) { /* copied, because rows so far apart evict each other */
+        memcpy(keys + j * size, qkv + (3 * j + 1) * width, size * sizeof(float));
+        memcpy(values + j * size, qkv + (3 * j + 2) * width, size * sizeof(float));
+    }
+    memset(keys + length * size, 0, (padded - length) * size * sizeof(float));
+
+    for (long first = 0; first < length; first += PANEL) {
+        const long count = length - first < PANEL ? length - first : PANEL;
+        memset(panel, 0, size * PANEL * sizeof(float));
+        NAME(transpose)(panel, PANEL, qkv + first * 3 * width, 3 * width, count, size);
+        for (long k = 0; k < 2 * size; k++)
+            ((VECTOR *)panel)[k] *= scale;
+        NAME(product)((void *)scores, padded, keys, size, 1, (VECTOR *)panel, size);
+        if (a->relative) {
+            const float *bias = a->relative + head * (2 * a->reach - 1) + a->reach - 1 - first;
+            for (long j = 0; j < length; j++)
+                for (long i = 0; i < count; i++)
+                    scores[j * PANEL + i] += bias[j - i] * LOG2_E;
+        }
+        const VECTOR factors[2] = {1 / NAME(softmax)((VECTOR *)scores, length),
+                                   1 / NAME(softmax)((VECTOR *)scores + 1, length)};
+        NAME(product)((void *)panel, size, values, 1, size, (VECTOR *)scores, length);
+        for (long k = 0; k < 2 * size; k++)
+            ((VECTOR *)panel)[k] *= factors[k % 2];
+        NAME(transpose)(a->out + (start + first) * width + head * size, width, panel, PANEL, size,
+                        count);
+    }
+}
