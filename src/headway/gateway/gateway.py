@@ -54,11 +54,11 @@ class Gateway:
             inputs = model.text.encode(items)
         else:
             # Asked first, so that a flood is refused before it costs any tokenizing.
-            await self.worker.probe(route, list(map(model.text.estimate, items)))
+            estimates = list(map(model.text.estimate, items))
+            await self.worker.probe(route, estimates, _timeout_ms(tier, model, estimates))
             inputs = await self._tokenize(model, items, size)
         lengths = [item.tokens for item in inputs]
-        alone_ms = model.loaded.plan.request_ms(lengths) / model.loaded.lanes
-        call = await self.worker.run(route, inputs, queue_timeout_ms(tier, alone_ms))
+        call = await self.worker.run(route, inputs, _timeout_ms(tier, model, lengths))
         started = call.started or call.ended
         times = (call.submitted - began, started - call.submitted, call.ended - started)
         return Outcome(call.outputs, sum(lengths), *times, call.device_ms)
@@ -87,6 +87,10 @@ class Gateway:
         finally:
             self._untokenized -= size
         return inputs
+
+
+def _timeout_ms(tier: Tier, model: Model, lengths: list[int]) -> float:
+    return queue_timeout_ms(tier, model.loaded.plan.request_ms(lengths) / model.loaded.lanes)
 
 
 def _size(item: Item) -> int:

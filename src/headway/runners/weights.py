@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -57,10 +58,17 @@ def _modern(name: str) -> str:
 
 def _read(folder: Path) -> dict[str, Tensor]:
     if (folder / "model.safetensors").exists():
-        return load_file(folder / "model.safetensors")
+        return _read_file(folder / "model.safetensors")
     if (folder / "model.safetensors.index.json").exists():
         shards = set(read_json(folder / "model.safetensors.index.json")["weight_map"].values())
-        return {name: t for shard in shards for name, t in load_file(folder / shard).items()}
+        return {name: t for shard in shards for name, t in _read_file(folder / shard).items()}
     if (folder / "pytorch_model.bin").exists():
         return dict(torch.load(folder / "pytorch_model.bin", "cpu", weights_only=True))
     raise SetupError(f"{folder} has no model.safetensors")
+
+
+def _read_file(path: Path) -> dict[str, Tensor]:
+    try:
+        return load_file(path)
+    except SafetensorError as error:
+        raise SetupError(f"{path} is cut short, or is a Git LFS pointer ({error})") from None

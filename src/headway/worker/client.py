@@ -79,9 +79,13 @@ class WorkerClient:
         assert isinstance(answer, Loaded)
         return answer
 
-    async def probe(self, route: Route, lengths: list[int]) -> None:
+    async def probe(self, route: Route, lengths: list[int], queue_timeout_ms: float) -> None:
         """Raises if a request of about these lengths would be refused."""
-        answer = await self._ask(messages.Probe(self._take_ids(1).start, route, lengths))
+        try:
+            async with asyncio.timeout(queue_timeout_ms / 1000):
+                answer = await self._ask(messages.Probe(self._take_ids(1).start, route, lengths))
+        except TimeoutError:
+            raise _not_started(queue_timeout_ms) from None
         if isinstance(answer, Verdict) and answer.retry_after_ms is not None:
             raise _queue_full(answer.retry_after_ms)
 
@@ -177,7 +181,11 @@ def _record(call: Call, event: Event) -> None:
 
 def _expire(call: Call, timeout_ms: float) -> None:
     if call.started is None:
-        call.fail(overloaded(f"The request did not start within {timeout_ms:,.0f} ms.", timeout_ms))
+        call.fail(_not_started(timeout_ms))
+
+
+def _not_started(timeout_ms: float) -> RequestError:
+    return overloaded(f"The request did not start within {timeout_ms:,.0f} ms.", timeout_ms)
 
 
 def _queue_full(retry_after_ms: float) -> RequestError:

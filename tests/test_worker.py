@@ -1,0 +1,123 @@
+"""The worker's loop and its calibration, with runners that do as the test says."""
+
+import json
+import queue
+import threading
+from dataclasses import astuple, replace
+from itertools import islice
+
+import numpy as np
+import pytest
+
+from headway.config import BUILT_IN_TIERS
+from headway.runners import Input, pack_ids
+from headway.scheduling import Cancelled, CostModel, Failed, Finished, ModelPlan, Tenant
+from headway.worker import calibration
+from headway.worker.loop import Worker
+from headway.worker.messages import Cancel, Route, Started, Submit
+
+BAD, HELD = 13, 14
+
+
+class Echo:
+    """Returns each input's first id. It raises on BAD, and stops at a pause point on HELD."""
+
+    padded, max_length = False, 256
+
+    def __init__(self):
+        self.seen, self.holding, self.release = [], threading.Event(), threading.Event()
+
+    def run(self, inputs):
+        firsts = [int(item.array()[0]) for item in inputs]
+        self.seen += firsts
+        if HELD in firsts:
+            self.holding.set()
+            assert self.release.wait(60)
+        yield
+        if BAD in firsts:
+            raise ValueError("unlucky")
+        return [np.float32([first]) for first in firsts]
+
+
+class Bench:
+    def __init__(self):
+        self.runner, self._reports = Echo(), queue.Queue()
+        self.worker = Worker(1, lambda reports: [self._reports.put(r) for r in reports])
+        # So slow on paper that the real time which a test takes plays no part.
+        self.worker.add_model(ModelPlan("m", CostModel(100, 1000, 1e-9), 1024), self.runner)
+        threading.Thread(target=self.worker.run_lane, daemon=True).start()
+
+    def submit(self, first_job, ids, tokens=1, tier="bulk"):
+        tier = replace(BUILT_IN_TIERS[tier], first_output_ms=1e9)
+        inputs = [Input(pack_ids([first] * tokens)) for first in ids]
+        self.worker.handle(Submit(first_job, Route(Tenant("t"), tier, "m"), inputs))
+
+    def events(self, count):
+        reports = iter(lambda: self._reports.get(timeout=60), None)
+        return list(
+            islice((report for report in reports if not isinstance(report, Started)), count)
+        )
+
+
+def test_an_input_that_raises_fails_alone():
+    bench = Bench()
+    bench.submit(0, [1, 2, BAD, 4, 5])
+    events = bench.events(5)
+    assert [type(event) for event in events] == [Finished, Finished, Failed, Finished, Finished]
+    assert events[2].error == "ValueError: unlucky"
+    assert np.frombuffer(events[3].output, np.float32) == [4]
+
+
+def test_a_query_interrupts_a_batch_and_cancelled_work_never_runs():
+    bench = Bench()
+    bench.submit(0, [HELD] * 4, tokens=256)
+    assert bench.runner.holding.wait(60)
+    bench.submit(4, [7], tokens=256)
+    bench.submit(5, [8], tier="interactive")
+    bench.worker.handle(Cancel([4, 3]))
+    bench.runner.release.set()
+    ends = [(event.job, type(event)) for event in bench.events(6)]
+    assert ends[:2] == [(4, Cancelled), (5, Finished)]
+    assert ends[2:] == [(0, Finished), (1, Finished), (2, Finished), (3, Cancelled)]
+    assert 7 not in bench.runner.seen
+    assert not bench.worker._inputs
+
+
+@pytest.fixture
+def device(monkeypatch):
+    """A device whose true cost the test sets."""
+    true = CostModel(4, 0.25, 1e-4)
+    monkeypatch.setattr(
+        calibration, "_time_ms", lambda _, rows, n: true.predict_ms(rows * n, rows * n * n)
+    )
+    return true
+
+
+def test_a_cost_is_fitted_kept_and_measured_again_when_untrue(tmp_path, device):
+    fitted = calibration.cost_of(Echo(), "setting", tmp_path)
+    assert astuple(fitted) == pytest.approx(astuple(device))
+    device.token_ms *= 1.2
+    assert calibration.cost_of(Echo(), "setting", tmp_path) == fitted
+    assert calibration.cost_of(Echo(), "another setting", tmp_path) != fitted
+    device.token_ms *= 2
+    assert calibration.cost_of(Echo(), "setting", tmp_path).token_ms == pytest.approx(0.6)
+
+
+def test_the_stored_format(tmp_path, device):
+    calibration.cost_of(Echo(), "setting", tmp_path)
+    [path] = tmp_path.glob("costs/*")
+    cost = {"fixed_ms": 4.5, "token_ms": 0.26, "pair_ms": 0.0001}
+    path.write_text(json.dumps({"version": 1, "setting": "setting", "cost": cost}))
+    assert calibration.cost_of(Echo(), "setting", tmp_path) == CostModel(**cost)
+    path.write_text('{"version": 2, "cost": "in a newer form"}')
+    assert calibration.cost_of(Echo(), "setting", tmp_path).fixed_ms == pytest.approx(4)
+    assert "newer form" in path.read_text()
+    path.write_text("{damaged")
+    calibration.cost_of(Echo(), "setting", tmp_path)
+    assert json.loads(path.read_text())["version"] == 1
+
+
+def test_a_state_folder_that_cannot_be_written_is_no_obstacle(tmp_path, device, caplog):
+    (tmp_path / "file").touch()
+    assert calibration.cost_of(Echo(), "setting", tmp_path / "file").fixed_ms == pytest.approx(4)
+    assert "cannot keep" in caplog.text
