@@ -28,6 +28,7 @@ class Reply:
 class Client:
     def __init__(self, session, url, key=None):
         self._session, self._url = session, url
+        self.padding = 0  # tokens, as the server reports them
         self._headers = {"content-type": "application/json", "authorization": f"Bearer {key}"}
 
     def with_key(self, key):
@@ -46,6 +47,7 @@ class Client:
         body = {"model": MODEL, "input": [t.text for t in texts], "encoding_format": "base64"}
         reply, headers = await self.post("/v1/embeddings", body)
         assert len(reply["data"]) == len(texts)
+        self.padding += int(headers.get("x-headway-padding-tokens", 0))
         device_ms = float(headers.get("x-headway-device-time", 0))
         return Reply(sent, time.perf_counter(), sum(t.tokens for t in texts), device_ms)
 
@@ -98,8 +100,8 @@ def requests_of(size, texts):
     return [texts[start : start + size] for start in range(0, len(texts), size)]
 
 
-def compare(title, unit, contenders, rounds):
-    """Measures each in turn, round after round. Ratios are of the first to each other."""
+def compare(title, unit, contenders, rounds, first_is_baseline=False):
+    """Measures each in turn, round after round. Ratios are between the first and each other."""
     figures = {name: [] for name in contenders}
     for number in range(-1, rounds):  # the first round only warms up
         for name in list(contenders)[:: -1 if number % 2 else 1]:
@@ -108,7 +110,7 @@ def compare(title, unit, contenders, rounds):
     print(f"\n{title}")
     ours = next(iter(figures.values()))
     for name, theirs in figures.items():
-        ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
+        ratios = [b / a if first_is_baseline else a / b for a, b in zip(ours, theirs, strict=True)]
         ratio = "" if theirs is ours else f"  ratio {spread(ratios, '.2f')}"
         print(f"  {name:<34}{spread(theirs, ',.1f')} {unit}{ratio}", flush=True)
 

@@ -21,7 +21,8 @@ def save_transformer(folder, kind="bert", head=transformers.AutoModel, tokens=MI
     tokenizer = transformers.AutoTokenizer.from_pretrained(tokens, model_max_length=64)
     settings = {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id} | settings
     torch.manual_seed(0)
-    model = head.from_config(transformers.AutoConfig.for_model(kind, **SIZES | settings))
+    config = transformers.AutoConfig.for_model(kind, **SIZES | settings)
+    model = getattr(head, "from_config", head)(config)
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.ndim == 1:  # biases start at zero and norms at one, which hides mistakes

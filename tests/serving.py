@@ -72,7 +72,7 @@ class Server:
 
 
 @contextmanager
-def serving(folder, *arguments, config=None, env=None, wait=True):
+def serving(folder, *arguments, config=None, env=None, wait=True, cwd=None):
     folder.mkdir(exist_ok=True)
     arguments = [*map(str, arguments)]
     if config is not None:
@@ -82,6 +82,7 @@ def serving(folder, *arguments, config=None, env=None, wait=True):
     with (folder / "log").open("w") as log:
         process = subprocess.Popen(
             [HEADWAY, "serve", *arguments],
+            cwd=cwd,
             stdout=log,
             stderr=log,
             env=os.environ | defaults | (env or {}),

@@ -50,7 +50,7 @@ def test_files_as_editors_save_them(tmp_path, encoding, newline):
         ("[server]\nprot = 1", "server.prot: unknown key; did you mean port?"),
         (GOOD + "wieght = 1", "tenants.a.wieght: unknown key; did you mean weight?"),
         ("[tiers.a]\nzzz = 1", "tiers.a.zzz: unknown key; use one of weight, window_ms"),
-        ("[models.a]", "models.a.source: missing"),
+        ("[models.a]", "models.a: source is missing"),
         ('[models]\nsource = "a"', "settings go under [models.NAME]"),
         ('[[models]]\nsource = "a"', "models: must be a table, like [models.NAME]"),
         ("[tenants.a]\nweight = 0", "tenants.a.weight: must be greater than"),
@@ -148,3 +148,36 @@ def test_cores_follow_the_cgroup_quota(tmp_path):
     assert usable_cores(tmp_path) == unlimited
     (tmp_path / "cpu.max").write_text("50000 100000\n")
     assert usable_cores(tmp_path) == 1
+
+
+def test_a_command_line_written_for_tei(configured, caplog):
+    config = configured(
+        *("--model-id", "org/a", "--hostname", "127.0.0.2", "-p", 81, "--pooling", "last-token"),
+        *("--max-client-batch-size", 64, "--payload-limit", 5000, "--max-batch-requests", 4),
+        *("--max-concurrent-requests", 512, "--auto-truncate", "--json-output", "--uds-path=/x"),
+    )
+    server, model = config.server, config.models["org/a"]
+    assert (server.host, server.port, server.max_inputs) == ("127.0.0.2", 81, 64)
+    assert (server.max_body_bytes, model.max_batch_size) == (5000, 4)
+    assert (model.pooling, model.truncate) == ("last_token", True)
+    assert "--max-concurrent-requests has no effect" in caplog.text
+    assert not configured("--auto-truncate", "false").models[DEFAULT_MODEL].truncate
+
+
+def test_an_environment_written_for_tei(configured):
+    tei = {"MODEL_ID": "org/a", "REVISION": "v1", "PORT": "81", "HOSTNAME": "127.0.0.2"}
+    config = configured(**tei, AUTO_TRUNCATE="false", MAX_BATCH_TOKENS="99", API_KEY="k")
+    server, model = config.server, config.models["org/a"]
+    assert (server.host, server.port, server.api_keys) == ("127.0.0.2", 81, ["k"])
+    assert (model.source, model.truncate, model.max_batch_tokens) == ("org/a@v1", False, 99)
+    assert configured(**tei, HEADWAY_PORT="82").server.port == 82
+    assert configured(**tei, HEADWAY_PORT="tcp://127.0.0.1:80").server.port == 81
+    assert list(configured("org/b", "org/c", **tei).models) == ["org/b", "org/c"]
+
+
+def test_teis_defaults(configured):
+    config = configured("--tei", "org/a")
+    server, model = config.server, config.models["org/a"]
+    assert (server.host, server.port, server.cors_origins) == ("0.0.0.0", 3000, ["*"])
+    assert (model.aliases, model.normalize, model.default_pooling) == (["*"], True, "cls")
+    assert configured("--tei", "--port", 1).server.port == 1

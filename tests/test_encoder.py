@@ -1,5 +1,6 @@
 """Every architecture and sentence-transformers module, on small random checkpoints."""
 
+import itertools
 import json
 import shutil
 
@@ -8,47 +9,34 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer, SparseEncoder
 from sentence_transformers.sentence_transformer import modules
 
-from headway.checkpoints.encoder import read_spec
-from headway.config import ModelConfig
 from headway.errors import SetupError
-from headway.gateway.text import TextEncoder
-from headway.gateway.vectors import vectors
-from headway.runners.encoder.runner import EncoderRunner
+from headway.gateway.text import Reading
+from headway.runners import finish
 from headway.runners.kernels import cpu
 from tests.checkpoints import save_embedder, save_transformer
+from tests.running import InProcess
 from tests.serving import cosines
 from tests.texts import TEXTS
 
 ROBERTA = "FacebookAI/roberta-base"
+MPNET = "sentence-transformers/all-mpnet-base-v2"
 XLM_R = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+MODERN_BERT = {"kind": "modernbert", "local_attention": 8, "global_attn_every_n_layers": 2}
+QWEN = {"kind": "qwen3", "num_key_value_heads": 1, "head_dim": 32, "tokens": ROBERTA}
 
 
-def prepare(folder, texts, dtype=torch.float32):
-    spec = read_spec(folder)
-    inputs = TextEncoder(spec, ModelConfig(source=str(folder))).encode(texts)
-    return spec, EncoderRunner(spec, torch.device("cpu"), dtype), inputs
+def embed(folder, **settings):
+    return InProcess(folder, **settings).embed(TEXTS)
 
 
-def finish(steps):
-    try:
-        while True:
-            next(steps)
-    except StopIteration as end:
-        return end.value
-
-
-def embed(folder, dtype=torch.float32):
-    spec, runner, inputs = prepare(folder, TEXTS, dtype)
-    outputs = [output.tobytes() for output in finish(runner.run(inputs))]
-    return vectors(outputs, spec.dimensions, normalize=spec.normalize)
-
-
-def assert_matches(folder):
+def assert_matches(folder, padded=False):
     expected = SentenceTransformer(str(folder), device="cpu").encode(TEXTS)
-    np.testing.assert_allclose(embed(folder), expected, atol=2e-4)
+    model = InProcess(folder)
+    assert model.runner.padded == padded
+    np.testing.assert_allclose(model.embed(TEXTS), expected, atol=2e-4)
 
 
 @pytest.mark.parametrize("kernels", ["c", "torch"])
@@ -60,6 +48,8 @@ def assert_matches(folder):
         {"kind": "bert", "hidden_act": "relu", "layer_norm_eps": 0.1},
         {"kind": "roberta", "tokens": ROBERTA, "type_vocab_size": 1},
         {"kind": "xlm-roberta", "tokens": XLM_R, "type_vocab_size": 1},
+        {"kind": "distilbert", "hidden_dim": 96},
+        {"kind": "mpnet", "tokens": MPNET},
     ],
     ids=str,
 )
@@ -110,17 +100,19 @@ def test_the_length_limit_and_case_come_from_the_settings(tmp_path):
     folder = save_embedder(tmp_path / "model", kind="roberta", tokens=ROBERTA)
     settings = {"max_seq_length": 9, "do_lower_case": True}
     (folder / "sentence_bert_config.json").write_text(json.dumps(settings))
-    assert read_spec(folder).max_length == 9
+    assert InProcess(folder).spec.max_length == 9
     assert_matches(folder)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_half_precision(tiny, dtype):
-    assert cosines(embed(tiny, dtype), embed(tiny)).min() > 0.995
+    assert cosines(embed(tiny, dtype=dtype), embed(tiny)).min() > 0.995
 
 
-def test_a_paused_batch_is_not_disturbed(tmp_path):
-    _, runner, inputs = prepare(save_embedder(tmp_path / "model", num_hidden_layers=3), TEXTS)
+@pytest.mark.parametrize("runner", [None, "transformers"])
+def test_a_paused_batch_is_not_disturbed(tmp_path, runner):
+    model = InProcess(save_embedder(tmp_path / "model", num_hidden_layers=3), runner=runner)
+    runner, inputs = model.runner, model.inputs(TEXTS)
     expected, steps = finish(runner.run(inputs)), runner.run(inputs)
     for _ in range(12):
         next(steps)
@@ -135,3 +127,97 @@ def test_a_checkpoint_cannot_name_code_to_run(tmp_path):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"activation_function": "os.abort"}))
     with pytest.raises(SetupError, match=r"os\.abort"):
         embed(folder)
+
+
+@pytest.mark.parametrize(
+    ("pooling", "settings"),
+    [
+        ("cls", MODERN_BERT),
+        (
+            "mean",
+            {"kind": "deberta-v2", "relative_attention": True, "pos_att_type": ["p2c", "c2p"]},
+        ),
+        ("lasttoken", QWEN),
+        ("max", {"kind": "electra", "embedding_size": 32}),
+        ("mean", {"kind": "t5", "d_kv": 32, "d_ff": 96, "head": transformers.T5EncoderModel}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else value["kind"],
+)
+def test_other_architectures(tmp_path, pooling, settings):
+    folder = save_embedder(tmp_path / "model", [modules.Pooling(64, pooling)], **settings)
+    assert_matches(folder, padded=True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "padded"),
+    [
+        ({"kind": "bert"}, False),
+        ({"kind": "bert", "num_labels": 3}, False),
+        ({"kind": "roberta", "tokens": ROBERTA, "type_vocab_size": 1}, False),
+        ({"kind": "mpnet", "tokens": MPNET}, False),
+        ({"kind": "distilbert", "hidden_dim": 96}, False),
+        ({"kind": "electra", "embedding_size": 32}, True),
+        (MODERN_BERT, True),
+        (QWEN, True),
+    ],
+    ids=lambda value: value["kind"] if isinstance(value, dict) else "",
+)
+def test_scoring_heads(tmp_path, settings, padded):
+    head = transformers.AutoModelForSequenceClassification
+    folder = save_transformer(tmp_path, head=head, **{"num_labels": 1} | settings)
+    pairs = [(TEXTS[0], text) for text in TEXTS] + [(TEXTS[7], TEXTS[0]), (TEXTS[0], "")]
+    expected = CrossEncoder(str(folder), activation_fn=torch.nn.Identity()).predict(pairs)
+    model = InProcess(folder)
+    assert model.runner.padded == padded
+    np.testing.assert_allclose(model.run(pairs), expected.reshape(len(pairs), -1), atol=2e-4)
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize("length", [21, 22])
+def test_pairs_are_truncated_as_the_tokenizer_would(tiny, side, length):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny, truncation_side=side)
+    model, sizes = InProcess(tiny, max_context_tokens=length), [1, 8, 9, 10, 11, 17, 18, 19]
+    for first, second in itertools.product(sizes, sizes):
+        pair = (" ".join(map(str, range(first))), " ".join(map(str, range(50, 50 + second))))
+        expected = tokenizer(*pair, truncation=True, max_length=length)
+        [ours] = model.inputs([pair], Reading(keep_end=side == "left"))
+        assert ours.array().tolist() == expected["input_ids"]
+        assert ours.second_segment == sum(expected["token_type_ids"])
+
+
+@pytest.mark.parametrize(("strategy", "activation"), [("max", "relu"), ("sum", "log1p_relu")])
+def test_splade(tmp_path, strategy, activation):
+    plain = save_transformer(tmp_path / "plain", head=transformers.AutoModelForMaskedLM)
+    reference = SparseEncoder(str(plain), device="cpu")
+    reference[1].pooling_strategy, reference[1].activation_function = strategy, activation
+    reference.save(str(tmp_path / "model"), create_model_card=False)
+    expected = reference.encode(TEXTS, convert_to_sparse_tensor=False).numpy()
+    weights = np.zeros_like(expected)
+    for row, (terms, values) in zip(weights, InProcess(tmp_path / "model").run(TEXTS), strict=True):
+        row[terms.astype(int)] = values
+    np.testing.assert_allclose(weights, expected, atol=1e-3)
+
+
+def test_a_pooling_and_a_dense_module_can_be_chosen(tmp_path, tiny):
+    for pooling, theirs in [("cls", "cls"), ("max", "max"), ("last_token", "lasttoken")]:
+        folder = save_embedder(
+            tmp_path / pooling, [modules.Pooling(64, theirs), modules.Normalize()]
+        )
+        np.testing.assert_allclose(embed(tiny, pooling=pooling), embed(folder), atol=1e-5)
+    folder = save_embedder(tmp_path / "dense", [modules.Pooling(64), modules.Dense(64, 8)])
+    (folder / "2_Dense_16").mkdir()
+    modules.Dense(64, 16).save(str(folder / "2_Dense_16"))
+    assert embed(folder, dense_path="2_Dense_16").shape[1] == 16
+
+
+def test_what_would_give_meaningless_outputs_is_refused(tmp_path, tiny):
+    chat = save_transformer(tmp_path / "chat", head=transformers.AutoModelForCausalLM, **QWEN)
+    with pytest.raises(SetupError, match="Qwen3ForCausalLM"):
+        embed(chat)
+    assert embed(chat, pooling="last_token").shape[1] == 64
+    with pytest.raises(SetupError, match="weights lack cls"):
+        embed(tiny, pooling="splade")
+    no_tokenizer = shutil.copytree(tiny, tmp_path / "bare")
+    (no_tokenizer / "tokenizer.json").unlink()
+    with pytest.raises(SetupError, match="no tokenizer"):
+        embed(no_tokenizer)

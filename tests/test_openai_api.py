@@ -208,7 +208,7 @@ def test_a_body_with_a_byte_order_mark_and_unknown_fields(server):
         (b'{"input": null}', 400, "input"),
         (b'{"input": 5}', 400, "input"),
         (b'{"input": [1.5]}', 400, "input"),
-        (b'{"input": ["a", 1]}', 400, "only strings"),
+        (b'{"input": ["a", 1]}', 400, "only strings and"),
         (b'{"input": ""}', 400, "empty"),
         (b'{"input": ["a", ""]}', 400, "Input 1 is empty"),
         (b'{"input": [[]]}', 400, "empty"),

@@ -16,11 +16,12 @@ MODELS = [
     "intfloat/e5-small-v2",
     "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
 ]
+MPNET = "sentence-transformers/all-mpnet-base-v2"
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with serving(tmp_path_factory.mktemp("server"), *MODELS) as server:
+    with serving(tmp_path_factory.mktemp("server"), *MODELS, MPNET) as server:
         yield server
 
 
@@ -29,7 +30,7 @@ def reference(model):
     return SentenceTransformer(model, device="cpu").encode(TEXTS, batch_size=1)
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", [*MODELS, MPNET])
 def test_each_text_alone(server, model):
     vectors = np.concatenate([server.embed(text, model) for text in TEXTS])
     assert cosines(vectors, reference(model)).min() > 0.9999

@@ -9,6 +9,7 @@ from itertools import islice
 import numpy as np
 import pytest
 
+from headway.checkpoints.encoder import EncoderSpec
 from headway.config import BUILT_IN_TIERS
 from headway.runners import Input, pack_ids
 from headway.scheduling import Cancelled, CostModel, Failed, Finished, ModelPlan, Tenant
@@ -22,7 +23,7 @@ BAD, HELD = 13, 14
 class Echo:
     """Returns each input's first id. It raises on BAD, and stops at a pause point on HELD."""
 
-    padded, max_length = False, 256
+    padded, spec = False, EncoderSpec("embed", 256)
 
     def __init__(self):
         self.seen, self.holding, self.release = [], threading.Event(), threading.Event()
@@ -44,12 +45,12 @@ class Bench:
         self.runner, self._reports = Echo(), queue.Queue()
         self.worker = Worker(1, lambda reports: [self._reports.put(r) for r in reports])
         # So slow on paper that the real time which a test takes plays no part.
-        self.worker.add_model(ModelPlan("m", CostModel(100, 1000, 1e-9), 1024), self.runner)
+        self.worker.add_model(ModelPlan("m", CostModel(1, 100, 1e-9), 1024), self.runner)
         threading.Thread(target=self.worker.run_lane, daemon=True).start()
 
     def submit(self, first_job, ids, tokens=1, tier="bulk"):
         tier = replace(BUILT_IN_TIERS[tier], first_output_ms=1e9)
-        inputs = [Input(pack_ids([first] * tokens)) for first in ids]
+        inputs = [Input(tokens, pack_ids([first] * tokens)) for first in ids]
         self.worker.handle(Submit(first_job, Route(Tenant("t"), tier, "m"), inputs))
 
     def events(self, count):

@@ -17,6 +17,7 @@ class Cause(Enum):
     TOO_LARGE = auto()
     UNAUTHORIZED = auto()
     UNKNOWN_MODEL = auto()
+    WRONG_MODEL = auto()  # it cannot do what the route asks
     NO_ROUTE = auto()
     WRONG_METHOD = auto()
     OVERLOADED = auto()

@@ -18,6 +18,12 @@ from headway.worker.client import WorkerClient
 
 BACKLOG = 4096
 KEEP_ALIVE_S = 75  # longer than load balancers' usual 60, so that they are the ones to close
+EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
+    "embed": ("/v1/embeddings", {"input": "Hello"}),
+    "sparse": ("/embed_sparse", {"inputs": "Hello"}),
+    "rerank": ("/rerank", {"query": "Who purrs?", "texts": ["Dogs bark.", "Cats purr."]}),
+    "classify": ("/predict", {"inputs": "I love this"}),
+}
 
 
 async def serve(config: Config) -> None:
@@ -82,10 +88,11 @@ def _greeting(gateway: Gateway, listener: socket.socket) -> str:
     host, port, *_ = listener.getsockname()
     address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     local = f"localhost:{port}" if host in ("0.0.0.0", "::") else address
-    model = next(name for name, state in gateway.catalog.states.items() if state == "ready")
+    names = [name for name, state in gateway.catalog.states.items() if state == "ready"]
+    path, example = EXAMPLES[gateway.catalog.find(names[0]).spec.task]
     key = ' -H "Authorization: Bearer $KEY"' if gateway.tenants.need_keys else ""
-    body = shlex.quote(json.dumps({"model": model, "input": "Hello"}))
+    body = shlex.quote(json.dumps({"model": names[0], **example}))
     return (
         f"Headway is ready at http://{address}\n"
-        f"Try: curl http://{local}/v1/embeddings{key} -H 'Content-Type: application/json' -d {body}"
+        f"Try: curl http://{local}{path}{key} -H 'Content-Type: application/json' -d {body}"
     )

@@ -1,94 +1,101 @@
 """The HTTP application: every family's routes, the probes and the OpenAPI description."""
 
-import re
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
-
-import msgspec
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headway import __version__
-from headway.api import openai
+from headway.api import cohere, openai, tei
+from headway.api.description import describe
 from headway.api.encoding import json_response
-from headway.api.exchange import Route, error_response, request_id
+from headway.api.exchange import PATH_MODEL, Route, error_response, request_id
 from headway.api.openai.errors import openai_error
 from headway.errors import Cause, RequestError, quoted
 from headway.gateway.gateway import Gateway
 
-ROUTES = [*openai.ROUTES]
+ROUTES = {"OpenAI": openai.ROUTES, "TEI": tei.ROUTES, "Cohere and Jina": cohere.ROUTES}
+MODEL_PREFIX = "/models/"
 
 
-def create_app(gateway: Gateway) -> FastAPI:
+def create_app(gateway: Gateway) -> ASGIApp:
     app = FastAPI(
         title="Headway",
         version=__version__,
         redoc_url=None,
-        redirect_slashes=False,
         telemetry={"tracing": False, "metrics": False, "logs": False},
         exception_handlers={HTTPException: _no_such_route},
     )
-    _add_routes(app, ROUTES, gateway)
+    app.router.redirect_slashes = False
 
-    @app.get("/health")
+    @app.get("/health", tags=["Operating"])
+    @app.get("/ping", include_in_schema=False)
+    @app.get("/", include_in_schema=False)
     async def health() -> Response:
         """200 once every required model is warm, and 503 until then."""
-        body = {
-            "status": "ok" if gateway.healthy else "unavailable",
-            "models": gateway.catalog.states,
-        }
-        return json_response(body, 200 if gateway.healthy else 503)
+        body = {"status": "ok", "models": gateway.catalog.states}
+        if gateway.healthy:
+            return json_response(body)
+        trouble = {"status": "unavailable", "error": "unhealthy", "error_type": "Unhealthy"}
+        return json_response(body | trouble, 503)
 
-    @app.get("/health/live")
+    @app.get("/health/live", tags=["Operating"])
     async def live() -> Response:
         """200 for as long as the server answers at all."""
         return json_response({"status": "ok"})
 
-    _describe_bodies(app, ROUTES)
-    return app
-
-
-def _add_routes(app: FastAPI, routes: Sequence[Route], gateway: Gateway) -> None:
-    def endpoint(route: Route) -> Callable[[Request], Awaitable[Response]]:
-        async def respond(request: Request) -> Response:
-            return await route.respond(request, gateway)
-
-        return respond
-
-    for route in routes:
-        app.add_api_route(
-            route.path,
-            endpoint(route),
-            methods=[route.method],
-            name=route.handler.__name__,
-            description=route.handler.__doc__,
-        )
-
-
-def _describe_bodies(app: FastAPI, routes: Sequence[Route]) -> None:
-    """Routes parse their own bodies, several times faster, so FastAPI has to be told of them."""
-    schemas, components = msgspec.json.schema_components(
-        [route.body for route in routes], ref_template="#/components/schemas/{name}"
-    )
     description = app.openapi()
-    bearer = {"bearer": {"type": "http", "scheme": "bearer"}}
-    description["components"] = {"schemas": components, "securitySchemes": bearer}
-    for route, schema in zip(routes, schemas, strict=True):
-        path = route.path.replace(":path", "")
-        operation: dict[str, Any] = description["paths"][path][route.method.lower()]
-        operation["security"] = [{"bearer": []}, {}]
-        operation["parameters"] = [
-            {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
-            for name in re.findall(r"{(\w+)}", path)
-        ]
-        if route.body is not None:
-            content = {"application/json": {"schema": schema}}
-            operation["requestBody"] = {"required": True, "content": content}
+    describe(description, ROUTES)
+    app.openapi = lambda: description  # type: ignore[method-assign]
+    served: ASGIApp = _Router(app, gateway)
+    if origins := gateway.config.server.cors_origins:
+        served = CORSMiddleware(served, origins, ["GET", "POST"], ["*"], expose_headers=["*"])
+    return served
+
+
+class _Router:
+    """Takes `/models/NAME` off a path, and answers a family's routes by one look-up.
+
+    They need nothing of FastAPI's, and on a small machine its layers cost the model time.
+    """
+
+    def __init__(self, rest: FastAPI, gateway: Gateway) -> None:
+        self._rest, self._gateway = rest, gateway
+        routes = [route for family in ROUTES.values() for route in family]
+        self._routes = {(route.method, route.path): route for route in routes}
+        self._names = sorted(gateway.catalog.names, key=len, reverse=True)  # they may hold slashes
+        for route in routes:  # for paths with parameters, and for the answer to a wrong method
+            self._add(route)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"].startswith(MODEL_PREFIX):
+            scope = self._without_model(scope)
+        route = self._routes.get((scope["method"], scope["path"]))
+        if route is None or "{" in route.path:
+            return await self._rest(scope, receive, send)
+        response = await route.respond(Request(scope, receive), self._gateway)
+        return await response(scope, receive, send)
+
+    def _add(self, route: Route) -> None:
+        async def respond(request: Request) -> Response:
+            return await route.respond(request, self._gateway)
+
+        self._rest.router.add_route(route.path, respond, [route.method])
+
+    def _without_model(self, scope: Scope) -> Scope:
+        rest = scope["path"].removeprefix(MODEL_PREFIX)
+        name = next((name for name in self._names if f"{rest}/".startswith(f"{name}/")), None)
+        if name is None:  # its route will say that there is no such model
+            paths = [path for _, path in self._routes if rest.endswith(path)]
+            name = rest.removesuffix(max(paths, key=len, default=""))
+        return {**scope, "path": rest.removeprefix(name) or "/", PATH_MODEL: name}
 
 
 async def _no_such_route(request: Request, error: HTTPException) -> Response:
     cause = Cause.WRONG_METHOD if error.status_code == 405 else Cause.NO_ROUTE
-    message = f"There is no route {request.method} {quoted(request.scope['path'])}. See /docs."
-    response = error_response(RequestError(cause, message), openai_error)
+    path = request.scope["path"]
+    message = f"There is no route {request.method} {quoted(path)}. See /docs."
+    shapes = (route.errors for family in ROUTES.values() for route in family if route.path == path)
+    response = error_response(RequestError(cause, message), next(shapes, openai_error))
     response.headers.update({**(error.headers or {}), "x-request-id": request_id(request)})
     return response

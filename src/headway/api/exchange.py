@@ -17,14 +17,16 @@ from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 
 from headway.api.encoding import json_response
+from headway.checkpoints.encoder import Task
 from headway.errors import Cause, RequestError
 from headway.gateway.catalog import Model
 from headway.gateway.gateway import Gateway, Outcome
-from headway.gateway.text import Item
+from headway.gateway.text import Item, Reading, length_of
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
+PATH_MODEL = "headway.model"  # in the scope of a request under /models/NAME/
 CLIENT_GONE = 499  # never delivered
 SERVICE_TIERS = {"priority": "interactive", "flex": "bulk"}
 REQUEST_ID = re.compile(r"[\w.:/=+-]{1,200}", re.ASCII)
@@ -33,38 +35,50 @@ ErrorShape = Callable[[RequestError], tuple[int, Mapping[str, object]]]  # its s
 
 
 class Exchange:
-    """One request of a known caller, and the headers that its response has earned so far."""
+    """One request, and the headers that its response has earned so far."""
 
-    def __init__(self, request: Request, gateway: Gateway, headers: dict[str, str]) -> None:
-        self.request, self.gateway, self.headers = request, gateway, headers
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        self._caller = gateway.tenants.identify(
+    def __init__(self, request: Request, gateway: Gateway, errors: ErrorShape) -> None:
+        self.request, self.gateway, self.errors = request, gateway, errors
+        self.headers = {"x-request-id": request_id(request)}
+        self._content: bytes | None = None
+
+    def authenticate(self) -> None:
+        scheme, _, key = self.request.headers.get("authorization", "").partition(" ")
+        self._caller = self.gateway.tenants.identify(
             key.strip() if scheme.lower() == "bearer" else None,
-            request.headers.get("x-headway-tenant"),
+            self.request.headers.get("x-headway-tenant"),
         )
 
     async def read(self, shape: type[T]) -> T:
         """The body, whatever its content type says: curl's default is a form."""
-        return decode(await self._body(), shape)
+        if self._content is None:
+            self._content = bytes(await self._body()).removeprefix(codecs.BOM_UTF8)
+        return decode(self._content, shape)
 
-    def model(self, asked: str | None) -> Model:
-        model = self.gateway.catalog.find(asked)
+    def model(self, asked: str | None, *tasks: Task) -> Model:
+        """A model named in the path wins over one named in the body."""
+        model = self.gateway.catalog.find(self.request.scope.get(PATH_MODEL) or asked, *tasks)
         self.headers["x-headway-model"] = quote(model.name, safe="/@:")
         return model
 
     async def run(
-        self, model: Model, items: Sequence[Item], service_tier: str | None = None
+        self, model: Model, items: Sequence[Item], reading: Reading, service_tier: str | None = None
     ) -> Outcome:
         asked = self.request.headers.get("x-headway-tier") or SERVICE_TIERS.get(service_tier or "")
         tier = self._caller.tier(asked)
         self.headers["x-headway-tier"] = tier.name
-        outcome = await self._unless_hung_up(
-            self.gateway.run(self._caller.tenant, tier, model, items)
-        )
-        self.headers["x-tokenization-time"] = _whole_ms(outcome.tokenize_s)
-        self.headers["x-queue-time"] = _whole_ms(outcome.queue_s)
-        self.headers["x-inference-time"] = _whole_ms(outcome.inference_s)
-        self.headers["x-headway-device-time"] = f"{outcome.device_ms:.2f}"
+        work = self.gateway.run(self._caller.tenant, tier, model, items, reading)
+        outcome = await self._unless_hung_up(work)
+        self.headers |= {
+            "x-compute-type": "cpu" if model.loaded.device.startswith("cpu") else "gpu+optimized",
+            "x-compute-characters": str(sum(map(length_of, items))),
+            "x-compute-tokens": str(outcome.tokens),
+            "x-tokenization-time": _whole_ms(outcome.tokenize_s),
+            "x-queue-time": _whole_ms(outcome.queue_s),
+            "x-inference-time": _whole_ms(outcome.inference_s),
+            "x-headway-device-time": f"{outcome.device_ms:.2f}",
+            "x-headway-padding-tokens": str(outcome.padding),
+        }
         return outcome
 
     async def _body(self) -> bytearray:
@@ -102,25 +116,27 @@ class Route:
     body: type | None = None  # for the OpenAPI description
 
     async def respond(self, request: Request, gateway: Gateway) -> Response:
-        began, headers = monotonic(), {"x-request-id": request_id(request)}
+        began, exchange = monotonic(), Exchange(request, gateway, self.errors)
         try:
-            response = await self.handler(Exchange(request, gateway, headers))
+            exchange.authenticate()
+            response = await self.handler(exchange)
         except RequestError as error:
-            response = error_response(error, self.errors)
+            response = error_response(error, exchange.errors)
         except ClientDisconnect:
             response = Response(status_code=CLIENT_GONE)
         except Exception:
-            log.exception("request %s hit a bug", headers["x-request-id"])
+            log.exception("request %s hit a bug", exchange.headers["x-request-id"])
             message = "The server failed. Its log has the details, under this request's id."
-            response = error_response(RequestError(Cause.INTERNAL, message), self.errors)
-        headers["x-total-time"] = _whole_ms(monotonic() - began)
+            response = error_response(RequestError(Cause.INTERNAL, message), exchange.errors)
+        headers = exchange.headers
+        headers["x-total-time"] = headers["x-compute-time"] = _whole_ms(monotonic() - began)
         response.raw_headers += [(name.encode(), value.encode()) for name, value in headers.items()]
         return response
 
 
-def decode(body: bytes | bytearray, shape: type[T]) -> T:
+def decode(body: bytes, shape: type[T]) -> T:
     try:
-        return msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=shape)
+        return msgspec.json.decode(body, type=shape)
     except msgspec.ValidationError as error:
         field = re.search(r"(?:`\$\.|field `)(\w+)", str(error))
         message = f"The request is not valid: {str(error)[:300]}."

@@ -1,12 +1,18 @@
 """What an encoder checkpoint does, from its transformers and sentence-transformers files."""
 
+import logging
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field, structs
 
 from headway.checkpoints.files import read_json
+from headway.config import ModelConfig
 from headway.errors import SetupError
+
+log = logging.getLogger(__name__)
+Task = Literal["embed", "sparse", "rerank", "classify"]
+Json = dict[str, Any]
 
 # In the order in which sentence-transformers joins them.
 POOLING_FLAGS = {
@@ -18,97 +24,157 @@ POOLING_FLAGS = {
     "pooling_mode_lasttoken": "lasttoken",
 }
 # These count positions from after the padding token's id.
-OFFSET_POSITIONS = {"roberta", "xlm-roberta", "camembert"}
+OFFSET_POSITIONS = {
+    *("roberta", "xlm-roberta", "xlm-roberta-xl", "roberta-prelayernorm", "camembert"),
+    *("mpnet", "longformer", "data2vec-text", "xmod", "luke", "ibert"),
+}
+OTHER_HEADS = ("ForCausalLM", "LMHeadModel", "ForTokenClassification", "ForQuestionAnswering")
+NO_LIMIT = 10**9  # what tokenizers write when they have none
+ASSUMED_LENGTH = 512
 
 
 class Module(Struct, frozen=True):
-    """A sentence-transformers module that comes after pooling."""
+    """A sentence-transformers module."""
 
     kind: str
     folder: str
 
 
 class EncoderSpec(Struct, frozen=True):
-    folder: str  # of the transformer
-    model_type: str
-    vocabulary: int
+    task: Task
     max_length: int  # in tokens, special ones included
-    lower_case: bool
-    pooling: list[str]
-    pools_prompt: bool
-    modules: list[Module]  # less a closing Normalize, which is the front's to apply
-    normalize: bool
-    dimensions: int
-    default_dimensions: int | None
-    prompts: dict[str, str]
-    default_prompt_name: str | None
+    folder: str = ""  # of the transformer
+    vocabulary: int | None = None
+    lower_case: bool = False
+    prompts: dict[str, str] = field(default_factory=dict)
+    default_prompt_name: str | None = None
+    # Of models that embed:
+    pooling: list[str] = field(default_factory=list)
+    pools_prompt: bool = True
+    modules: list[Module] = field(default_factory=list)  # after pooling, less a closing Normalize
+    normalize: bool = False  # which is the front's to apply, if the request wants it
+    default_dimensions: int | None = None
+    splade_sums: bool = False  # and does not take the maximum
+    splade_logs: int = 1  # how many times it applies log1p
+    # Of models that score:
+    labels: list[str] = field(default_factory=list)
+    exclusive_labels: bool = True
 
 
-def read_spec(root: Path) -> EncoderSpec:
-    modules = _read_modules(root)
-    folder = Path(modules.pop(0).folder)
+def read_spec(root: Path, asked: ModelConfig) -> EncoderSpec:
+    transformer, *modules = _read_modules(root)
+    folder = Path(transformer.folder)
     config = read_json(folder / "config.json")
+    if "model_type" not in config:
+        raise SetupError(f"{folder / 'config.json'} has no model_type")
     settings = read_json(next(folder.glob("sentence_*_config.json"), folder / "absent"), {})
     whole = read_json(root / "config_sentence_transformers.json", {})
-    pooling = {}
-    if modules and modules[0].kind == "Pooling":
-        pooling = read_json(Path(modules.pop(0).folder) / "config.json")
-    normalize = bool(modules) and modules[-1].kind == "Normalize"
-    if normalize:
-        modules.pop()
-    modes = _pooling_modes(pooling)
-    return EncoderSpec(
+    spec = EncoderSpec(
+        task="embed",
+        max_length=_max_length(folder, config, settings, asked.max_context_tokens),
         folder=str(folder),
-        model_type=config["model_type"],
-        vocabulary=config["vocab_size"],
-        max_length=_max_length(folder, config, settings),
+        vocabulary=config.get("vocab_size"),
         lower_case=settings.get("do_lower_case", False),
-        pooling=modes,
-        pools_prompt=pooling.get("include_prompt", True),
-        modules=modules,
-        normalize=normalize,
-        dimensions=_dimensions(config["hidden_size"] * len(modes), modules),
-        default_dimensions=whole.get("truncate_dim"),
         prompts={name: text or "" for name, text in (whole.get("prompts") or {}).items()},
         default_prompt_name=whole.get("default_prompt_name"),
+        default_dimensions=whole.get("truncate_dim"),
     )
+    architecture = (config.get("architectures") or [""])[0]
+    if architecture.endswith("ForSequenceClassification") and not modules:
+        return _with_labels(spec, config)
+    if architecture.endswith(OTHER_HEADS) and not modules and not asked.pooling:
+        raise SetupError(f"it is a {architecture}; to embed with it all the same, set its pooling")
+    if asked.pooling == "splade" or (modules and modules[0].kind == "SpladePooling"):
+        return _with_splade(spec, modules)
+    return _with_pooling(spec, modules, root, asked)
 
 
-def first_position(config: dict[str, Any]) -> int:
+def first_position(config: Json) -> int:
     offset = config["model_type"] in OFFSET_POSITIONS
     return int(config.get("pad_token_id", 1)) + 1 if offset else 0
 
 
 def _read_modules(root: Path) -> list[Module]:
-    """A plain transformers checkpoint is mean-pooled, as sentence-transformers does it."""
-    listed = read_json(root / "modules.json", [{"type": "Transformer", "path": ""}])
-    modules = [Module(m["type"].rpartition(".")[2], str(root / m["path"])) for m in listed]
-    if modules[0].kind != "Transformer":
-        raise SetupError(f"its first module is {modules[0].kind}; only Transformer is supported")
-    return [module for module in modules if module.kind != "Dropout"]
+    plain = [{"type": "sentence_transformers.Transformer", "path": ""}]
+    modules: list[Module] = []
+    for listed in read_json(root / "modules.json", plain):
+        kind = listed["type"].rpartition(".")[2]
+        known = {"Pooling", "SpladePooling", "Dense", "LayerNorm", "Normalize", "Dropout"}
+        allowed = known if modules else {"Transformer", "MLMTransformer"}
+        if kind not in allowed or not listed["type"].startswith("sentence_transformers."):
+            raise SetupError(f"its module {listed['type']} needs a runner of your own")
+        if kind != "Dropout":
+            modules.append(Module(kind, str(root / listed["path"])))
+    return modules
 
 
-def _pooling_modes(pooling: dict[str, Any]) -> list[str]:
-    named = pooling.get("pooling_mode")
+def _max_length(folder: Path, config: Json, settings: Json, asked: int | None) -> int:
+    positions = config.get("max_position_embeddings") or config.get("n_positions") or NO_LIMIT
+    positions -= first_position(config)
+    if asked and asked > positions:
+        raise SetupError(f"max_context_tokens is {asked}, and it has only {positions} positions")
+    tokenizer = read_json(folder / "tokenizer_config.json", {})
+    stated = asked or settings.get("max_seq_length") or tokenizer.get("model_max_length")
+    length = min(stated or positions, positions)
+    return int(length) if 0 < length < NO_LIMIT / 2 else ASSUMED_LENGTH
+
+
+def _with_labels(spec: EncoderSpec, config: Json) -> EncoderSpec:
+    named = config.get("id2label") or {}
+    count = len(named) or config.get("num_labels", 2)
+    return structs.replace(
+        spec,
+        task="rerank" if count == 1 else "classify",
+        labels=[named.get(str(index), f"LABEL_{index}") for index in range(count)],
+        exclusive_labels=config.get("problem_type") != "multi_label_classification",
+    )
+
+
+def _with_splade(spec: EncoderSpec, modules: list[Module]) -> EncoderSpec:
+    own = [module for module in modules if module.kind == "SpladePooling"]
+    settings = read_json(Path(own[0].folder) / "config.json", {}) if own else {}
+    return structs.replace(
+        spec,
+        task="sparse",
+        pooling=["splade"],
+        splade_sums=settings.get("pooling_strategy") == "sum",
+        splade_logs=2 if settings.get("activation_function") == "log1p_relu" else 1,
+    )
+
+
+def _with_pooling(
+    spec: EncoderSpec, modules: list[Module], root: Path, asked: ModelConfig
+) -> EncoderSpec:
+    pooling = [Path(m.folder) for m in modules if m.kind == "Pooling"] or root.glob("1_Pooling")
+    settings: Json = next((read_json(folder / "config.json") for folder in pooling), {})
+    modes = [asked.pooling] if asked.pooling else _pooling_modes(settings)
+    if not modes:
+        log.warning("%s names no pooling, so it gets %s", asked.source, asked.default_pooling)
+    rest = [module for module in modules if module.kind != "Pooling"]
+    normalize = bool(rest) and rest[-1].kind == "Normalize"
+    rest = rest[:-1] if normalize else rest
+    if asked.dense_path:
+        if sum(module.kind == "Dense" for module in rest) > 1:
+            raise SetupError("dense_path replaces one Dense module, and it has several")
+        rest = [Module("Dense", str(root / asked.dense_path))] + [
+            module for module in rest if module.kind != "Dense"
+        ]
+    return structs.replace(
+        spec,
+        pooling=[
+            mode.replace("last_token", "lasttoken") for mode in modes or [asked.default_pooling]
+        ],
+        pools_prompt=settings.get("include_prompt", True),
+        modules=rest,
+        normalize=normalize,
+    )
+
+
+def _pooling_modes(settings: Json) -> list[str]:
+    named = settings.get("pooling_mode")
     modes = [named] if isinstance(named, str) else named
-    modes = modes or [mode for flag, mode in POOLING_FLAGS.items() if pooling.get(flag)] or ["mean"]
+    modes = modes or [mode for flag, mode in POOLING_FLAGS.items() if settings.get(flag)]
     for mode in modes:
         if mode not in POOLING_FLAGS.values():
             raise SetupError(f"its pooling, {mode!r}, is not supported")
     return modes
-
-
-def _max_length(folder: Path, config: dict[str, Any], settings: dict[str, Any]) -> int:
-    tokenizer = read_json(folder / "tokenizer_config.json", {})
-    positions = config["max_position_embeddings"] - first_position(config)
-    asked = settings.get("max_seq_length") or tokenizer.get("model_max_length") or positions
-    return int(min(asked, positions))
-
-
-def _dimensions(pooled: int, modules: list[Module]) -> int:
-    for module in modules:
-        if module.kind == "Dense":
-            pooled = read_json(Path(module.folder) / "config.json")["out_features"]
-        elif module.kind not in ("Normalize", "LayerNorm"):
-            raise SetupError(f"its sentence-transformers module {module.kind} is not supported")
-    return pooled

@@ -17,7 +17,7 @@ WANTED = [
     "config_sentence_transformers.json",
     "modules.json",
     "sentence_*_config.json",
-    "[0-9]*_*/config.json",
+    "[0-9]*_*/*.json",
     "[0-9]*_*/model.safetensors",
     "model.safetensors",
     "model.safetensors.index.json",
@@ -28,7 +28,7 @@ WANTED = [
 ]
 
 
-def fetch(source: str) -> Path:
+def fetch(source: str, *, with_code: bool) -> Path:
     folder = Path(source).expanduser()
     if folder.is_dir():
         return folder.resolve()
@@ -37,14 +37,15 @@ def fetch(source: str) -> Path:
         validate_repo_id(repo)
     except errors.HFValidationError:
         raise SetupError(f"{source} is neither a folder nor a Hugging Face id") from None
+    wanted = [*WANTED, "*.py"] if with_code else WANTED
     try:
         # Asked first, because a download waits without limit on a network that drops packets.
         model_info(repo, revision=revision or None, timeout=HUB_TIMEOUT_S)
-        return _snapshot(repo, revision, offline=False)
+        return _snapshot(repo, revision, wanted, offline=False)
     except Exception as error:
         problem = _explain(error, repo, revision)
     try:
-        folder = _snapshot(repo, revision, offline=True)
+        folder = _snapshot(repo, revision, wanted, offline=True)
     except OSError:
         raise SetupError(problem) from None
     if not constants.HF_HUB_OFFLINE:
@@ -52,12 +53,15 @@ def fetch(source: str) -> Path:
     return folder
 
 
-def _snapshot(repo: str, revision: str, *, offline: bool) -> Path:
+def _snapshot(repo: str, revision: str, wanted: list[str], *, offline: bool) -> Path:
     def download(patterns: list[str]) -> Path:
-        options = {"revision": revision or None, "allow_patterns": patterns}
-        return Path(snapshot_download(repo, local_files_only=offline, **options))  # type: ignore[call-overload]
+        return Path(
+            snapshot_download(
+                repo, revision=revision or None, allow_patterns=patterns, local_files_only=offline
+            )
+        )
 
-    folder = download(WANTED)
+    folder = download(wanted)
     older_forms = _older_forms(folder)
     return download(older_forms) if older_forms else folder
 

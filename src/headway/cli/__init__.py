@@ -8,7 +8,7 @@ import typer
 
 from headway import __version__
 from headway.cli.check import check
-from headway.cli.serve import serve
+from headway.cli.serve import ServeCommand, serve
 from headway.errors import SetupError, log_to_terminal
 
 app = typer.Typer(
@@ -18,7 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(serve)
+app.command(cls=ServeCommand)(serve)
 app.command()(check)
 
 

@@ -100,8 +100,6 @@ def _explain(error: ErrorDetails) -> str:
     match error["type"]:
         case "extra_forbidden":
             problem = f"unknown key; {_suggest(str(where[-1]), _keys_beside(where))}"
-        case "missing":
-            problem = "missing; add it"
         case "model_type" | "dict_type":
             shape = "" if error["type"] == "model_type" else ".NAME"
             problem = f"must be a table, like [{_dotted(where)}{shape}]"

@@ -41,6 +41,12 @@ def _check_device(device: str) -> str:
     return device
 
 
+def _check_runner(runner: str) -> str:
+    if not re.fullmatch(r"transformers|[\w.]+:[\w.]+", runner):
+        raise ValueError('must be "transformers", or like "package.module:Class"')
+    return runner
+
+
 def _refuse_boolean(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("must be a number, not true or false")
@@ -67,26 +73,40 @@ class ServerConfig(Section):
     port: Annotated[int, Field(ge=0, le=65535), _Number] = 8000
     state_dir: Path = Field(default_factory=lambda: user_data_path("headway"))
     api_keys: list[Key] = []  # guard a server that has no tenants
+    cors_origins: list[Name] = []
     drain_timeout_s: Annotated[int, Field(ge=0, le=86_400), _Number] = 30
     max_body_bytes: Count = 16 * 1024 * 1024
     max_inputs: Annotated[int, Field(ge=1, le=65_536), _Number] = 2048
 
 
 class ModelConfig(Section):
-    source: Name
+    source: Name | None = None  # only a runner of one's own can do without
+    runner: Annotated[str, AfterValidator(_check_runner)] | None = None
+    trust_remote_code: bool = False
     aliases: list[Name] = []
     default: bool = False
     required: bool = True
     max_batch_tokens: Count | None = None
     max_batch_size: Count = 256
+    max_context_tokens: Count | None = None
+    truncate: bool = True
+    pooling: Literal["mean", "cls", "max", "last_token", "splade"] | None = None
+    default_pooling: Literal["mean", "cls"] = "mean"  # for a checkpoint that names none
+    dense_path: Name | None = None
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     normalize: bool | None = None  # None: as the checkpoint says
     default_prompt: str | None = None
     default_prompt_name: Name | None = None
     token_ids: Literal["model", "cl100k_base", "o200k_base"] | None = None
 
+    @property
+    def has_own_runner(self) -> bool:
+        return self.runner not in (None, "transformers")
+
     @model_validator(mode="after")
-    def _one_prompt(self) -> Self:
+    def _is_whole(self) -> Self:
+        if self.source is None and not self.has_own_runner:
+            raise ValueError('source is missing; add one, like source = "org/model"')
         if self.default_prompt is not None and self.default_prompt_name is not None:
             raise ValueError("set default_prompt or default_prompt_name, not both")
         return self

@@ -1,17 +1,17 @@
 """The way of a request from its texts to its outputs."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from time import monotonic
+from typing import TypeVar
 
 from headway.config import Config
 from headway.errors import Cause, RequestError, overloaded
 from headway.gateway.catalog import Catalog, Model
 from headway.gateway.tenants import Tenants
-from headway.gateway.text import Item
-from headway.runners import Input
+from headway.gateway.text import Item, Reading, length_of
 from headway.scheduling import Tenant, Tier
 from headway.scheduling.admission import queue_timeout_ms
 from headway.worker.client import WorkerClient
@@ -21,16 +21,25 @@ INLINE_SIZE = 2_000  # tokenizing this much takes less time than handing it to a
 CHUNK_SIZE = 16_000  # requests take turns at the tokenizer, this much at a time
 ITEM_SIZE = 50  # what an input costs to tokenize beyond its characters
 MAX_UNTOKENIZED_SIZE = 256_000_000
+MAX_TOKEN_STATES = 32_768  # each is a whole vector in the answer
+
+T = TypeVar("T")
+ItemT = TypeVar("ItemT", bound=Item)
 
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
     outputs: list[bytes]  # float32, one for each input
-    tokens: int
+    lengths: list[int]
+    padding: int
     tokenize_s: float
     queue_s: float  # until its first input started
     inference_s: float  # from then until its last was done
     device_ms: float
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.lengths)
 
 
 class Gateway:
@@ -46,47 +55,56 @@ class Gateway:
     def healthy(self) -> bool:
         return self.catalog.healthy and not self.worker.listening.done()
 
-    async def run(self, tenant: Tenant, tier: Tier, model: Model, items: Sequence[Item]) -> Outcome:
-        self._check(items)
+    async def run(
+        self, tenant: Tenant, tier: Tier, model: Model, items: Sequence[Item], reading: Reading
+    ) -> Outcome:
+        self.check(items)
         route, began = Route(tenant, tier, model.name), monotonic()
-        size = sum(map(_size, items))
-        if size <= INLINE_SIZE:
-            inputs = model.text.encode(items)
-        else:
+        if sum(map(_size, items)) > INLINE_SIZE:
             # Asked first, so that a flood is refused before it costs any tokenizing.
             estimates = list(map(model.text.estimate, items))
             await self.worker.probe(route, estimates, _timeout_ms(tier, model, estimates))
-            inputs = await self._tokenize(model, items, size)
+        inputs = await self.in_turns(lambda some: model.text.encode(some, reading), items)
         lengths = [item.tokens for item in inputs]
+        if reading.per_token and sum(lengths) > MAX_TOKEN_STATES:
+            message = f"One request may ask for the states of {MAX_TOKEN_STATES:,} tokens."
+            raise RequestError(Cause.INVALID, message)
         call = await self.worker.run(route, inputs, _timeout_ms(tier, model, lengths))
         started = call.started or call.ended
         times = (call.submitted - began, started - call.submitted, call.ended - started)
-        return Outcome(call.outputs, sum(lengths), *times, call.device_ms)
+        return Outcome(call.outputs, lengths, call.padding, *times, call.device_ms)
 
-    def _check(self, items: Sequence[Item]) -> None:
-        limit = self.config.server.max_inputs
-        if not items:
-            raise RequestError(Cause.EMPTY, "There are no inputs.", param="input")
-        if len(items) > limit:
-            message = f"There are {len(items):,} inputs; one request may have {limit:,}."
-            raise RequestError(Cause.INVALID, message, param="input")
+    def check(self, items: Sequence[Item]) -> None:
+        self.check_count(len(items))
         for index, item in enumerate(items):
-            if not item:
+            if not length_of(item):
                 raise RequestError(Cause.EMPTY, f"Input {index} is empty.", param="input")
 
-    async def _tokenize(self, model: Model, items: Sequence[Item], size: int) -> list[Input]:
+    def check_count(self, inputs: int) -> None:
+        limit = self.config.server.max_inputs
+        if not inputs:
+            raise RequestError(Cause.EMPTY, "There are no inputs.", param="input")
+        if inputs > limit:
+            message = f"There are {inputs:,} inputs; one request may have {limit:,}."
+            raise RequestError(Cause.INVALID, message, param="input")
+
+    async def in_turns(
+        self, work: Callable[[Sequence[ItemT]], list[T]], items: Sequence[ItemT]
+    ) -> list[T]:
+        """Does a tokenizer's work: a little at once, and more on its thread, a chunk at a time."""
+        size = sum(map(_size, items))
+        if size <= INLINE_SIZE:
+            return work(items)
         if self._untokenized > MAX_UNTOKENIZED_SIZE:
             raise overloaded("Too much text is waiting to be tokenized.", 5000)
-        loop, inputs = asyncio.get_running_loop(), []
+        loop, results = asyncio.get_running_loop(), []
         self._untokenized += size
         try:
             for chunk in _chunks(items):
-                inputs += await loop.run_in_executor(
-                    self._tokenizer_thread, model.text.encode, chunk
-                )
+                results += await loop.run_in_executor(self._tokenizer_thread, work, chunk)
         finally:
             self._untokenized -= size
-        return inputs
+        return results
 
 
 def _timeout_ms(tier: Tier, model: Model, lengths: list[int]) -> float:
@@ -94,10 +112,10 @@ def _timeout_ms(tier: Tier, model: Model, lengths: list[int]) -> float:
 
 
 def _size(item: Item) -> int:
-    return len(item) + ITEM_SIZE
+    return length_of(item) + ITEM_SIZE
 
 
-def _chunks(items: Sequence[Item]) -> Iterator[Sequence[Item]]:
+def _chunks(items: Sequence[ItemT]) -> Iterator[Sequence[ItemT]]:
     start = size = 0
     for end, item in enumerate(items, 1):
         size += _size(item)

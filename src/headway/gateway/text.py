@@ -1,90 +1,111 @@
-"""From text to a model's inputs."""
+"""From what a request holds to a model's inputs."""
 
 from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import dataclass
 
 import tiktoken
 
 from headway.checkpoints.encoder import EncoderSpec
-from headway.checkpoints.tokenizer import load_tokenizer
 from headway.config import ModelConfig
-from headway.errors import Cause, RequestError, SetupError, one_line
-from headway.runners import Input, pack_ids
+from headway.errors import Cause, RequestError, SetupError, one_line, quoted
+from headway.gateway.tokenizing import MAX_CHARS_READ, Ids, ModelTokenizer, truncate
+from headway.runners import CHARS_PER_TOKEN, Input, pack_ids
 
-Ids = list[int]
-Item = str | Ids
+Pair = tuple[str, str]
+Item = str | Pair | Ids
 
-CHARS_PER_TOKEN = 4  # typical of prose
-MAX_CHARS_READ = 1_000_000  # of one text, in search of enough tokens
-CUT_MARGIN = 128  # tokens next to a cut, which may differ from those of the whole text
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """How a request wants its items read."""
+
+    truncate: bool | None = None  # None: as the model is configured
+    keep_end: bool = False
+    prompt_name: str | None = None
+    own_ids: bool = False  # ids are known to be in the model's vocabulary
+    per_token: bool = False
+    second_text_tokens: int | None = None  # a limit on the second text of a pair
+
+
+def length_of(item: Item) -> int:
+    return len(item[0]) + len(item[1]) if isinstance(item, tuple) else len(item)
 
 
 class TextEncoder:
-    """Truncates and adds special tokens itself: all threads share a tokenizer's settings."""
-
-    def __init__(self, spec: EncoderSpec, config: ModelConfig) -> None:
-        self._spec = spec
-        self._tokenizer = load_tokenizer(Path(spec.folder), lower_case=spec.lower_case)
-        if self._tokenizer.get_vocab_size() > spec.vocabulary:
-            raise SetupError("its tokenizer has more tokens than the model has embeddings")
-        self._opening, self._closing = self._special_ids()
-        self._room = spec.max_length - len(self._opening) - len(self._closing)
-        self._first_read = 2 * CHARS_PER_TOKEN * (spec.max_length + CUT_MARGIN)
-        self._prompt = _default_prompt(spec, config)
-        self._takes_own_ids = config.token_ids == "model"
+    def __init__(self, spec: EncoderSpec, config: ModelConfig, tokenizer: str | None) -> None:
+        self._spec, self._config = spec, config
+        self.tokenizer = None if tokenizer is None else ModelTokenizer(tokenizer, spec)
+        self._default_prompt = _default_prompt(spec, config)
         self._foreign = _foreign_vocabulary(config.token_ids)
 
     def estimate(self, item: Item) -> int:
         """About how many tokens an item will come to, without tokenizing it."""
-        tokens = len(item) // CHARS_PER_TOKEN if isinstance(item, str) else len(item)
+        tokens = len(item) if isinstance(item, list) else length_of(item) // CHARS_PER_TOKEN
         return min(tokens + 2, self._spec.max_length)
 
-    def encode(self, items: Sequence[Item]) -> list[Input]:
-        prompt_ids = self._tokenize(self._prompt) if self._prompt else []
-        skips = bool(self._prompt) and not self._spec.pools_prompt
-        unpooled = len(self._opening) + len(prompt_ids) if skips else 0
-        inputs = []
-        for item in items:
-            if isinstance(item, list) and self._takes_own_ids:
-                body = prompt_ids + self._own_ids(item)
-            else:
-                body = self._tokenize(self._prompt + self._text_of(item))
-            ids = [*self._opening, *body[: self._room], *self._closing]
-            if not ids:
-                raise RequestError(Cause.EMPTY, "An input holds nothing that the model can read.")
-            inputs.append(Input(pack_ids(ids), min(unpooled, len(ids) - 1)))
-        return inputs
+    def prompt(self, name: str | None) -> str:
+        if name is not None and name not in self._spec.prompts:
+            message = f"There is no prompt {quoted(name)}; there are {sorted(self._spec.prompts)}."
+            raise RequestError(Cause.INVALID, message, param="prompt_name")
+        return self._default_prompt if name is None else self._spec.prompts[name]
 
-    def _tokenize(self, text: str) -> Ids:
-        """Reads only as much of a long text as it takes to fill the model."""
-        chars = self._first_read
-        while True:
-            # Unlike `encode`, this lets go of the GIL.
-            [encoding] = self._tokenizer.encode_batch_fast([text[:chars]], add_special_tokens=False)
-            if chars >= min(len(text), MAX_CHARS_READ) or len(encoding) > self._room + CUT_MARGIN:
-                ids: Ids = encoding.ids
-                return ids
-            chars = min(8 * chars, MAX_CHARS_READ)
+    def encode(self, items: Sequence[Item], reading: Reading) -> list[Input]:
+        prompt = self.prompt(reading.prompt_name)
+        cuts = self._config.truncate if reading.truncate is None else reading.truncate
+        if not reading.own_ids and self._config.token_ids != "model":
+            items = [self._text_of(item) if isinstance(item, list) else item for item in items]
+        if self.tokenizer is None:
+            return [self._as_text(item, prompt, cuts) for item in items]
+        return [self._as_ids(self.tokenizer, item, prompt, cuts, reading) for item in items]
 
-    def _special_ids(self) -> tuple[Ids, Ids]:
-        probe = self._tokenizer.encode("a")
-        own = [at for at, sequence in enumerate(probe.sequence_ids) if sequence is not None]
-        return probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
+    def _as_ids(
+        self, tokenizer: ModelTokenizer, item: Item, prompt: str, cuts: bool, reading: Reading
+    ) -> Input:
+        def read(text: str) -> Ids:
+            return tokenizer.read(text, from_end=reading.keep_end, whole=not cuts)
 
-    def _own_ids(self, ids: Ids) -> Ids:
-        """Less any special tokens around them, since they are added either way."""
-        if not 0 <= min(ids) <= max(ids) < self._spec.vocabulary:
-            message = f"Token ids must be from 0 to {self._spec.vocabulary - 1} for this model."
-            raise RequestError(Cause.INVALID, message, param="input")
-        if ids[: len(self._opening)] == self._opening:
-            ids = ids[len(self._opening) :]
-        if self._closing and ids[-len(self._closing) :] == self._closing:
-            ids = ids[: -len(self._closing)]
-        return ids
-
-    def _text_of(self, item: Item) -> str:
         if isinstance(item, str):
-            return item
+            texts = [read(prompt + item)]
+        elif isinstance(item, tuple):
+            texts = [read(prompt + item[0]), read(item[1])[: reading.second_text_tokens]]
+        else:
+            texts = [read(prompt) + tokenizer.bare(item)]
+        template = tokenizer.pair if len(texts) == 2 else tokenizer.single
+        given = template.size + sum(map(len, texts))
+        if given > self._spec.max_length:
+            if not cuts:
+                raise self._too_long(given)
+            room = self._spec.max_length - template.size
+            texts = truncate(texts, room, from_end=reading.keep_end)
+        ids = template.fill(texts)
+        if not ids:
+            raise RequestError(Cause.EMPTY, "An input holds nothing that the model can read.")
+        first = (
+            len(ids) if template.first_segment is None else template.first_segment + len(texts[0])
+        )
+        unpooled = 0
+        if prompt and not self._spec.pools_prompt and not (reading.keep_end and given > len(ids)):
+            unpooled = min(len(template.gaps[0]) + len(read(prompt)), len(ids) - 1)
+        return Input(len(ids), pack_ids(ids), len(ids) - first, unpooled, reading.per_token)
+
+    def _as_text(self, item: Item, prompt: str, cuts: bool) -> Input:
+        """For a runner that does its own tokenizing and truncating."""
+        if isinstance(item, list):
+            raise RequestError(Cause.INVALID, "This model takes text, not ids.", param="input")
+        if not cuts and length_of(item) // CHARS_PER_TOKEN > self._spec.max_length:
+            raise self._too_long(length_of(item) // CHARS_PER_TOKEN)
+        if length_of(item) > MAX_CHARS_READ:
+            message = f"An input to this model may have {MAX_CHARS_READ:,} characters."
+            raise RequestError(Cause.INVALID, message, param="input")
+        text = prompt + item if isinstance(item, str) else item
+        return Input(self.estimate(text), text=text)
+
+    def _too_long(self, given: int) -> RequestError:
+        # Clients of TEI look for these words.
+        message = f"`inputs` must have less than {self._spec.max_length} tokens. Given: {given}"
+        return RequestError(Cause.INVALID, f"Input validation error: {message}", param="input")
+
+    def _text_of(self, ids: Ids) -> str:
         if self._foreign is None:
             message = (
                 "The input is token ids, and nothing says which vocabulary they are in. Send text "
@@ -93,16 +114,19 @@ class TextEncoder:
             )
             raise RequestError(Cause.INVALID, message, param="input")
         try:
-            return self._foreign.decode(item[: MAX_CHARS_READ // CHARS_PER_TOKEN])
+            return self._foreign.decode(ids[: MAX_CHARS_READ // CHARS_PER_TOKEN])
         except (KeyError, OverflowError):
             message = f"The input holds a token id that is not in {self._foreign.name}."
             raise RequestError(Cause.INVALID, message, param="input") from None
 
 
 def _default_prompt(spec: EncoderSpec, config: ModelConfig) -> str:
-    if config.default_prompt is not None:
-        return config.default_prompt
-    name = config.default_prompt_name or spec.default_prompt_name
+    """The configured prompt is for embedding only, since a flag sets it on every model."""
+    name = spec.default_prompt_name
+    if not spec.labels:
+        if config.default_prompt is not None:
+            return config.default_prompt
+        name = config.default_prompt_name or name
     if name is not None and name not in spec.prompts:
         raise SetupError(f"it has no prompt named {name!r}; it has {sorted(spec.prompts)}")
     return "" if name is None else spec.prompts[name]

@@ -7,20 +7,24 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from headway.checkpoints.encoder import EncoderSpec
+
 T = TypeVar("T")
 Floats = NDArray[np.float32]
 Steps = Generator[None, None, T]  # a computation that yields wherever it may be paused
 
+CHARS_PER_TOKEN = 4  # typical of prose
+
 
 class Input(Struct, frozen=True, array_like=True, gc=False):
-    """One job's payload."""
+    """One job's payload: token ids, or for a runner with no tokenizer, text."""
 
-    ids: bytes  # int32, which takes a tenth of the memory of a list while it waits
-    unpooled: int = 0  # leading tokens that pooling leaves out
-
-    @property
-    def tokens(self) -> int:
-        return len(self.ids) // 4
+    tokens: int
+    ids: bytes = b""  # int32, which takes a tenth of the memory of a list while it waits
+    second_segment: int = 0  # how many tokens at the end belong to it
+    unpooled: int = 0  # how many at the start pooling leaves out
+    per_token: bool = False  # asks for every token's state
+    text: str | tuple[str, str] = ""
 
     def array(self) -> NDArray[np.int32]:
         return np.frombuffer(self.ids, np.int32)
@@ -31,8 +35,24 @@ def pack_ids(ids: Sequence[int]) -> bytes:
 
 
 class Runner(Protocol):
+    spec: EncoderSpec
     padded: bool
-    max_length: int
 
     def run(self, inputs: Sequence[Input]) -> Steps[Sequence[Floats]]:
         """One output for each input. Runs may overlap, so they must share no scratch space."""
+
+    def sample(self, tokens: int) -> Input:
+        """Some input of this length, to measure with."""
+
+    def tokenizer(self) -> str | None:
+        """A `tokenizers` description for the front, or None to be sent text."""
+
+
+def finish(steps: Steps[T]) -> T:
+    """Runs a computation without pausing."""
+    while True:
+        try:
+            next(steps)
+        except StopIteration as end:
+            result: T = end.value
+            return result

@@ -51,7 +51,7 @@ class Weights:
 def _modern(name: str) -> str:
     """Drops the name of the base model, which checkpoints with a head put first."""
     parts = name.split(".")
-    if parts[0] in ("bert", "roberta"):
+    if parts[0] in ("bert", "roberta", "distilbert", "mpnet"):
         del parts[0]
     return ".".join([*parts[:-1], OLD_NAMES.get(parts[-1], parts[-1])])
 

@@ -30,6 +30,7 @@ class Ticket:
     window_end_ms: float
     cost_ms: float = 0  # predicted, for what is pending
     used_ms: float = 0
+    padding: int = 0
     queue: "Queue | None" = None  # None while it runs
     cancelled: bool = False
 

@@ -14,6 +14,7 @@ class Output(_Event, frozen=True):
 class Finished(_Event, frozen=True):
     output: bytes
     device_ms: float  # its part of the measured time of every batch that it was in
+    padding: int  # tokens that were computed beside its own
 
 
 class Rejected(_Event, frozen=True):

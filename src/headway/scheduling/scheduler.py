@@ -142,16 +142,20 @@ class Scheduler:
         for ticket, charge_ms in zip(run.tickets, run.charges_ms, strict=True):
             self._shares.charge(ticket.flow, ticket.size_class, charge_ms * error)
             ticket.used_ms += charge_ms * (1 + error)
+        row = batch.tokens // len(batch.slices) if plan.padded else None
         events = [
-            self._advance(ticket, piece.tokens, result, now)
+            self._advance(ticket, piece.tokens, row or piece.tokens, result, now)
             for ticket, piece, result in zip(run.tickets, batch.slices, results, strict=True)
         ]
         self._backlog.rerank([ticket.flow for ticket in run.tickets], now)
         return [event for event in events if event is not None]
 
-    def _advance(self, ticket: Ticket, tokens: int, result: Result, now: float) -> Event | None:
+    def _advance(
+        self, ticket: Ticket, tokens: int, padded: int, result: Result, now: float
+    ) -> Event | None:
         job, plan = ticket.job, self._plans[ticket.job.model]
         job.done += tokens
+        ticket.padding += padded - tokens
         if ticket.cancelled:
             self._end(ticket, now)
             return Cancelled(job.id)
@@ -160,7 +164,7 @@ class Scheduler:
             return Failed(job.id, result.error)
         if not job.pending and not result.grown:
             self._end(ticket, now)
-            return Finished(job.id, result.output, ticket.used_ms / self.lanes)
+            return Finished(job.id, result.output, ticket.used_ms / self.lanes, ticket.padding)
         ticket.window_end_ms = now
         if job.pending:
             self._backlog.add(ticket, plan)

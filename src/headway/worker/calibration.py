@@ -10,7 +10,7 @@ from statistics import median
 
 import msgspec
 
-from headway.runners import Input, Runner, pack_ids
+from headway.runners import Runner, finish
 from headway.scheduling import CostModel
 from headway.scheduling.plan import MAX_BUDGET
 
@@ -34,11 +34,10 @@ class _Versioned(msgspec.Struct):
 
 
 def cost_of(runner: Runner, setting: str, state_dir: Path) -> CostModel:
-    """Warms the model up too. `setting` names all that the cost depends on."""
+    """`setting` names all that the cost depends on."""
     name = hashlib.sha256(setting.encode()).hexdigest()[:16]
     path = state_dir / "costs" / f"{name}.json"
     stored = _read(path, setting)
-    _time_ms(runner, 1, min(SHORT, runner.max_length))
     if stored.cost is not None and _still_true(stored.cost, runner):
         return stored.cost
     cost = CostModel.fit(list(_samples(runner)))
@@ -51,7 +50,7 @@ def _samples(runner: Runner) -> Iterator[tuple[int, int, float]]:
     """Ever larger batches, of short rows and of long ones so that attention can be told apart."""
     tokens = 4
     while tokens <= MAX_BUDGET:
-        lengths = {min(tokens, runner.max_length, length) for length in (SHORT, tokens)}
+        lengths = {min(tokens, runner.spec.max_length, length) for length in (SHORT, tokens)}
         samples = [_sample(runner, tokens // length, length) for length in lengths]
         yield from samples
         if tokens > SHORT and max(ms for _, _, ms in samples) > LONG_ENOUGH_MS:
@@ -67,15 +66,14 @@ def _sample(runner: Runner, rows: int, length: int) -> tuple[int, int, float]:
 
 
 def _still_true(cost: CostModel, runner: Runner) -> bool:
-    checks = [_sample(runner, rows, min(SHORT, runner.max_length)) for rows in (1, 8)]
+    checks = [_sample(runner, rows, min(SHORT, runner.spec.max_length)) for rows in (1, 8)]
     return all(1 / STILL_TRUE < ms / cost.predict_ms(t, a) < STILL_TRUE for t, a, ms in checks)
 
 
 def _time_ms(runner: Runner, rows: int, length: int) -> float:
-    inputs = [Input(pack_ids([5] * length))] * rows
+    inputs = [runner.sample(length)] * rows
     started = time.perf_counter()
-    for _ in runner.run(inputs):
-        pass
+    finish(runner.run(inputs))
     return (time.perf_counter() - started) * 1000
 
 

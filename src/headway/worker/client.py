@@ -32,6 +32,7 @@ class Call:
     started: float | None = None
     ended: float = 0
     device_ms: float = 0
+    padding: int = 0
 
     def fail(self, error: RequestError) -> None:
         if not self.done.done():
@@ -168,6 +169,7 @@ def _record(call: Call, event: Event) -> None:
     if isinstance(event, Finished):
         call.outputs[index] = event.output
         call.device_ms += event.device_ms
+        call.padding += event.padding
         call.missing -= 1
         if not call.missing and not call.done.done():
             call.ended = monotonic()

@@ -28,7 +28,7 @@ class Load(_Message, frozen=True):
 
     id: int
     model: str
-    spec: EncoderSpec
+    spec: EncoderSpec | None  # a runner of the operator's own describes itself
     config: str  # a ModelConfig, in JSON
 
 
@@ -54,7 +54,10 @@ class Cancel(_Message, frozen=True):
 
 class Loaded(_Message, frozen=True):
     id: int
+    spec: EncoderSpec
     plan: ModelPlan
+    dimensions: int
+    tokenizer: str | None
     lanes: int
     device: str
     dtype: str

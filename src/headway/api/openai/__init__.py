@@ -7,6 +7,8 @@ from headway.api.openai.models import list_models, retrieve_model
 
 ROUTES = [
     Route("POST", "/v1/embeddings", create_embeddings, openai_error, EmbeddingRequest),
+    Route("POST", "/embeddings", create_embeddings, openai_error, EmbeddingRequest),
+    Route("GET", "/models", list_models, openai_error),
     Route("GET", "/v1/models", list_models, openai_error),
     Route("GET", "/v1/models/{model:path}", retrieve_model, openai_error),
 ]

@@ -1,35 +1,37 @@
 """`/v1/embeddings`."""
 
 from base64 import b64encode
-from collections.abc import Sequence
-from typing import Literal, cast
+from typing import Literal
 
 from fastapi import Response
 from msgspec import Struct
 
 from headway.api.encoding import json_array, json_response
 from headway.api.exchange import Exchange
-from headway.errors import Cause, RequestError
-from headway.gateway.text import Item
-from headway.gateway.vectors import checked_dimensions, vectors
+from headway.api.inputs import Inputs, items_of
+from headway.gateway.outputs import checked_dimensions, vectors
+from headway.gateway.text import Reading
 from headway.runners import Floats
 
 
 class EmbeddingRequest(Struct):
-    input: str | list[str | int | list[int]]
+    input: Inputs
     model: str | None = None
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: int | None = None
     service_tier: str | None = None
     user: str | None = None
+    truncate: bool | None = None  # as on TEI's routes
 
 
 async def create_embeddings(exchange: Exchange) -> Response:
     """Embeds texts. One that is longer than the model reads is cut at the end."""
     body = await exchange.read(EmbeddingRequest)
-    model = exchange.model(body.model)
+    model = exchange.model(body.model, "embed")
     dimensions = checked_dimensions(model, body.dimensions)
-    outcome = await exchange.run(model, _items(body.input), body.service_tier)
+    outcome = await exchange.run(
+        model, items_of(body.input), Reading(body.truncate), body.service_tier
+    )
     unit = model.spec.normalize or body.dimensions is not None
     normalize = unit if model.config.normalize is None else model.config.normalize
     as_base64 = body.encoding_format == "base64"
@@ -39,18 +41,6 @@ async def create_embeddings(exchange: Exchange) -> Response:
     )
     usage = {"prompt_tokens": outcome.tokens, "total_tokens": outcome.tokens}
     return json_response({"object": "list", "data": data, "model": model.name, "usage": usage})
-
-
-def _items(given: str | list[str | int | list[int]]) -> Sequence[Item]:
-    if isinstance(given, str):
-        return [given]
-    kinds = set(map(type, given))
-    if kinds == {int}:
-        return [cast(list[int], given)]
-    if len(kinds) > 1:
-        message = "input must be a string, or a list of only strings, token ids or lists of ids."
-        raise RequestError(Cause.INVALID, message, param="input")
-    return cast(list[Item], given)
 
 
 def _base64(vector: Floats) -> str:

@@ -10,6 +10,7 @@ KINDS: dict[Cause, tuple[int, str, str | None]] = {  # status, type, code
     Cause.TOO_LARGE: (413, INVALID, "request_too_large"),
     Cause.UNAUTHORIZED: (401, INVALID, "invalid_api_key"),
     Cause.UNKNOWN_MODEL: (404, INVALID, "model_not_found"),
+    Cause.WRONG_MODEL: (400, INVALID, "model_not_supported"),
     Cause.NO_ROUTE: (404, INVALID, "unknown_url"),
     Cause.WRONG_METHOD: (405, INVALID, "method_not_allowed"),
     Cause.OVERLOADED: (429, "rate_limit_error", "rate_limit_exceeded"),

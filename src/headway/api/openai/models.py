@@ -4,14 +4,15 @@ from fastapi import Response
 
 from headway.api.encoding import json_response
 from headway.api.exchange import Exchange
-from headway.gateway.catalog import Catalog
+from headway.gateway.catalog import ANY_NAME, Catalog
 
 
 async def list_models(exchange: Exchange) -> Response:
     """Lists every name that a request may give, aliases included."""
     catalog = exchange.gateway.catalog
     names = [alias for alias, name in catalog.names.items() if catalog.states[name] != "failed"]
-    return json_response({"object": "list", "data": [_describe(name, catalog) for name in names]})
+    data = [_describe(name, catalog) for name in names if name != ANY_NAME]
+    return json_response({"object": "list", "data": data})
 
 
 async def retrieve_model(exchange: Exchange) -> Response:

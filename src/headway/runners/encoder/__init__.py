@@ -1,1 +1,1 @@
-"""Encoders: a transformer, then pooling."""
+"""Encoders: a transformer, then pooling or a scoring head."""

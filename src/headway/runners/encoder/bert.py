@@ -1,22 +1,21 @@
-"""The forward pass of BERT, RoBERTa and XLM-R over packed tokens."""
+"""The tuned path: the forward pass of BERT and its kin over packed tokens."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from headway.checkpoints.encoder import first_position
+from headway.checkpoints.encoder import EncoderSpec, Json, first_position
 from headway.runners import Steps
+from headway.runners.encoder.families import FAMILIES, Family
 from headway.runners.encoder.packing import Packed
 from headway.runners.kernels import Linear, Norm, attention
 from headway.runners.weights import Weights
 
-MODEL_TYPES = {"bert", "roberta", "xlm-roberta", "camembert"}
 # In place: the widest tensor of a layer is not allocated twice.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": torch.ops.aten.gelu_.default,
@@ -27,12 +26,14 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def supports(config: dict[str, Any]) -> bool:
+def supports(spec: EncoderSpec, config: Json) -> bool:
     return (
-        config["model_type"] in MODEL_TYPES
-        and config.get("hidden_act", "gelu") in ACTIVATIONS
+        config["model_type"] in FAMILIES
+        and spec.task != "sparse"
+        and _in_berts_terms(config).get("hidden_act", "gelu") in ACTIVATIONS
         and config.get("position_embedding_type", "absolute") == "absolute"
         and not config.get("is_decoder")
+        and not config.get("quantization_config")
         and not config.get("auto_map")  # its own code may compute anything
     )
 
@@ -50,27 +51,37 @@ class Layer:
 class Bert:
     padded = False
 
-    def __init__(self, config: dict[str, Any], weights: Weights) -> None:
+    def __init__(self, spec: EncoderSpec, config: Json, weights: Weights) -> None:
+        family, config = FAMILIES[config["model_type"]], _in_berts_terms(config)
         epsilon = config.get("layer_norm_eps", 1e-12)
         self._heads = config["num_attention_heads"]
         self._activation = ACTIVATIONS[config.get("hidden_act", "gelu")]
         self._first_position = first_position(config)
         self._words = weights.tensor("embeddings.word_embeddings.weight")
         self._positions = weights.tensor("embeddings.position_embeddings.weight")
-        self._positions += weights.tensor("embeddings.token_type_embeddings.weight")[0]
+        self._segments = weights.tensor(family.segments) if family.segments else None
         self._norm = weights.norm("embeddings.LayerNorm", epsilon)
         self._layers = [
-            _read_layer(weights, f"encoder.layer.{index}", epsilon)
+            _read_layer(weights, family, index, epsilon)
             for index in range(config["num_hidden_layers"])
         ]
+        self._relative = None
+        if family.relative_bias:
+            self._relative = _by_distance(weights.tensor(family.relative_bias), spec.max_length)
+        self._head = [weights.linear(name) for name in family.head] if spec.labels else []
+        self._head_activation = family.head_activation
 
-    def forward(self, batch: Packed) -> Steps[Tensor]:
-        """The state of every token. It may be paused after each matrix product."""
+    def states(self, batch: Packed, *, first_only: bool) -> Steps[Tensor]:
+        """Of every token, or of each input's first. It may be paused after each matrix product."""
         x = self._embed(batch)
         for layer in self._layers:
             qkv = layer.qkv(x).view(len(x), 3, self._heads, -1)
             yield
-            x = layer.attention_norm(layer.out(attention(qkv, batch.bounds), residual=x))
+            attended = attention(qkv, batch.bounds, self._relative)
+            if first_only and layer is self._layers[-1]:  # saves three quarters of a layer
+                firsts = batch.tensor(batch.bounds[:-1])
+                x, attended = x[firsts], attended[firsts]
+            x = layer.attention_norm(layer.out(attended, residual=x))
             yield
             wide = self._activation(layer.up(x))
             yield
@@ -78,27 +89,42 @@ class Bert:
             yield
         return x
 
+    def logits(self, batch: Packed) -> Steps[Tensor]:
+        inner, outer = self._head
+        firsts = yield from self.states(batch, first_only=True)
+        return outer(self._head_activation(inner(firsts)))
+
     def _embed(self, batch: Packed) -> Tensor:
         x = functional.embedding(batch.tensor(batch.ids), self._words)
-        x += functional.embedding(batch.tensor(self._position_ids(batch)), self._positions)
+        positions = batch.tensor(batch.positions(self._first_position))
+        x += functional.embedding(positions, self._positions)
+        if self._segments is not None:
+            segments = batch.segments().clip(max=len(self._segments) - 1)
+            x += functional.embedding(batch.tensor(segments), self._segments)
         return self._norm(x)
 
-    def _position_ids(self, batch: Packed) -> np.ndarray:
-        if not self._first_position:
-            return np.arange(len(batch.ids)) - np.repeat(batch.bounds[:-1], batch.lengths)  # type: ignore[no-any-return]
-        # RoBERTa gives no position to its padding token, even where a text spells it out.
-        padding = self._first_position - 1
-        real = batch.ids != padding
-        seen = np.cumsum(real)
-        return (seen - np.repeat((seen - real)[batch.bounds[:-1]], batch.lengths)) * real + padding  # type: ignore[no-any-return]
+
+def _in_berts_terms(config: Json) -> Json:
+    renamed = FAMILIES[config["model_type"]].renamed
+    return config | {berts: config[own] for own, berts in renamed.items() if own in config}
 
 
-def _read_layer(weights: Weights, name: str, epsilon: float) -> Layer:
+def _read_layer(weights: Weights, family: Family, index: int, epsilon: float) -> Layer:
+    layer = f"{family.layer}.{index}"
     return Layer(
-        qkv=weights.linear(*(f"{name}.attention.self.{x}" for x in ("query", "key", "value"))),
-        out=weights.linear(f"{name}.attention.output.dense"),
-        attention_norm=weights.norm(f"{name}.attention.output.LayerNorm", epsilon),
-        up=weights.linear(f"{name}.intermediate.dense"),
-        down=weights.linear(f"{name}.output.dense"),
-        output_norm=weights.norm(f"{name}.output.LayerNorm", epsilon),
+        qkv=weights.linear(*(f"{layer}.{name}" for name in family.qkv)),
+        out=weights.linear(f"{layer}.{family.out}"),
+        attention_norm=weights.norm(f"{layer}.{family.attention_norm}", epsilon),
+        up=weights.linear(f"{layer}.{family.up}"),
+        down=weights.linear(f"{layer}.{family.down}"),
+        output_norm=weights.norm(f"{layer}.{family.output_norm}", epsilon),
     )
+
+
+def _by_distance(bias: Tensor, reach: int) -> Tensor:
+    """MPNet learns 16 biases each way: one for each of 8 tokens, then by logarithm out to 128."""
+    offsets = torch.arange(1 - reach, reach)
+    distances = offsets.abs()
+    far = 8 + (torch.log(distances.clamp(min=8) / 8) / math.log(128 / 8) * 8).long()
+    buckets = torch.where(distances < 8, distances, far.clamp(max=15)) + 16 * (offsets > 0)
+    return bias[buckets.to(bias.device)].t().contiguous()

@@ -4,9 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from headway.runners import Input
+
+Integers = NDArray[np.integer]
 
 
 class Packed:
@@ -19,5 +22,17 @@ class Packed:
         self.ids = np.concatenate([item.array() for item in inputs])
         self.bounds = np.cumsum([0, *self.lengths])
 
-    def tensor(self, array: np.ndarray) -> Tensor:
+    def tensor(self, array: Integers) -> Tensor:
         return torch.from_numpy(array).to(self.device)
+
+    def segments(self) -> Integers:
+        runs = [(item.tokens - item.second_segment, item.second_segment) for item in self.inputs]
+        return np.repeat(np.tile([0, 1], len(runs)), np.ravel(runs))
+
+    def positions(self, first: int) -> Integers:
+        """Counted from `first`. RoBERTa's start after its padding id, and skip that token."""
+        counted = self.ids != first - 1
+        seen = np.cumsum(counted)
+        before = np.repeat((seen - counted)[self.bounds[:-1]], self.lengths)
+        positions: Integers = (seen - before) * counted + first - 1
+        return positions

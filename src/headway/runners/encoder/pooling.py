@@ -1,6 +1,6 @@
 """From the states of an input's tokens to one vector, as sentence-transformers does it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -10,7 +10,7 @@ from torch.nn import functional
 from headway.checkpoints.encoder import EncoderSpec, Module
 from headway.checkpoints.files import read_json
 from headway.errors import SetupError
-from headway.runners.encoder.packing import Packed
+from headway.runners import Input
 from headway.runners.weights import Weights
 
 Transform = Callable[[Tensor], Tensor]
@@ -33,22 +33,28 @@ POOLINGS: dict[str, Callable[[Tensor, int], Tensor]] = {
 
 
 class Pooler:
-    """Works in float32 whatever the transformer does, since sums overflow half precision."""
-
     def __init__(self, spec: EncoderSpec, device: torch.device) -> None:
         self._poolings = [POOLINGS[mode] for mode in spec.pooling]
         self._modules = [_load_module(module, device) for module in spec.modules]
 
-    def __call__(self, states: Tensor, batch: Packed) -> Tensor:
-        texts = list(zip(states.float().split_with_sizes(batch.lengths), batch.inputs, strict=True))
-        pooled = [
-            torch.stack([pool(text[item.unpooled :], item.unpooled) for text, item in texts])
-            for pool in self._poolings
-        ]
+    def __call__(self, texts: Sequence[Tensor], inputs: Sequence[Input]) -> Tensor:
+        kept = [(text[i.unpooled :], i.unpooled) for text, i in zip(texts, inputs, strict=True)]
+        pooled = [torch.stack([pool(*text) for text in kept]) for pool in self._poolings]
         vectors = torch.cat(pooled, dim=1)
         for module in self._modules:
             vectors = module(vectors)
         return vectors
+
+
+def splade(logits: Tensor, spec: EncoderSpec) -> Tensor:
+    """Two rows: the terms that have any weight, and their weights."""
+    # What follows only ever rises with the logit, so the maximum can be taken first.
+    weights = (logits if spec.splade_sums else logits.amax(0, keepdim=True)).relu()
+    for _ in range(spec.splade_logs):
+        weights = weights.log1p()
+    weights = weights.sum(0)
+    terms = weights.nonzero().flatten()
+    return torch.stack([terms.float(), weights[terms]])
 
 
 def _load_module(module: Module, device: torch.device) -> Transform:

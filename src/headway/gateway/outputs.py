@@ -1,4 +1,4 @@
-"""The last steps of an embedding, which depend on the request."""
+"""The last steps from a model's outputs to an answer, which depend on the request."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from headway.runners import Floats
 
 
 def checked_dimensions(model: Model, asked: int | None) -> int:
-    most = model.spec.dimensions
+    most = model.loaded.dimensions
     if asked is not None and not 1 <= asked <= most:
         message = f"dimensions must be from 1 to {most} for this model."
         raise RequestError(Cause.INVALID, message, param="dimensions")
@@ -19,9 +19,32 @@ def checked_dimensions(model: Model, asked: int | None) -> int:
 
 def vectors(outputs: Sequence[bytes], dimensions: int, *, normalize: bool) -> Floats:
     """Cuts first and normalizes after, so that shortened vectors are of unit length too."""
-    rows = np.frombuffer(b"".join(outputs), np.float32).reshape(len(outputs), -1)[:, :dimensions]
+    rows = matrix(b"".join(outputs), len(outputs))[:, :dimensions]
     if normalize:
         # In float64, where the square of no float32 overflows.
         norms = np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))
         rows = rows / np.maximum(norms, 1e-12)[:, None]
     return np.ascontiguousarray(rows, np.float32)
+
+
+def logits(outputs: Sequence[bytes]) -> Floats:
+    return matrix(b"".join(outputs), len(outputs))
+
+
+def probabilities(scores: Floats, *, exclusive: bool) -> Floats:
+    """A softmax over labels that exclude each other, and else a sigmoid for each."""
+    if exclusive and scores.shape[1] > 1:
+        totals = np.logaddexp.reduce(scores, axis=1, keepdims=True)
+    else:
+        totals = np.logaddexp(scores, 0)
+    shares: Floats = np.exp(scores - totals)
+    return shares
+
+
+def best_first(scores: Floats) -> list[int]:
+    """Ties stay in the order given."""
+    return list(np.argsort(-scores, kind="stable").tolist())
+
+
+def matrix(output: bytes, rows: int) -> Floats:
+    return np.frombuffer(output, np.float32).reshape(rows, -1)

@@ -1,0 +1,80 @@
+"""Reranking as Cohere and Jina offer it. One answer has the fields that clients of either read."""
+
+from typing import Annotated, Any
+
+from fastapi import Response
+from msgspec import Meta, Struct
+
+from headway.api.encoding import json_array, json_response
+from headway.api.exchange import Exchange, Route
+from headway.api.openai.errors import KINDS
+from headway.errors import Cause, RequestError, quoted
+from headway.gateway.outputs import best_first, logits, probabilities
+from headway.gateway.text import Reading
+
+Count = Annotated[int, Meta(ge=1)]
+Document = str | dict[str, Any]
+
+
+class DocumentsRequest(Struct):
+    query: str
+    documents: list[Document]
+    model: str | None = None
+    top_n: Count | None = None
+    return_documents: bool | None = False
+    rank_fields: Annotated[list[str], Meta(max_length=64)] | None = None
+    max_tokens_per_doc: Count | None = None
+    raw_scores: bool | None = False  # Infinity's
+
+
+def cohere_error(error: RequestError) -> tuple[int, dict[str, object]]:
+    return KINDS[error.cause][0], {"message": error.message, "detail": error.message}
+
+
+async def rerank(exchange: Exchange) -> Response:
+    """Scores documents against a query, best first."""
+    body = await exchange.read(DocumentsRequest)
+    model = exchange.model(body.model, "rerank")
+    if not body.query:
+        raise RequestError(Cause.EMPTY, "The query is empty.")
+    exchange.gateway.check_count(len(body.documents))
+    fields = list(dict.fromkeys(body.rank_fields or ["text"]))
+    pairs = [(body.query, _text_of(document, fields)) for document in body.documents]
+    outcome = await exchange.run(model, pairs, Reading(second_text_tokens=body.max_tokens_per_doc))
+    raw = logits(outcome.outputs)
+    scores = raw if body.raw_scores else probabilities(raw, exclusive=False)
+
+    def result(index: int) -> dict[str, object]:
+        document = body.documents[index]
+        whole = {"text": pairs[index][1]} | (document if isinstance(document, dict) else {})
+        returned = {"document": whole} if body.return_documents else {}
+        return {"index": index, "relevance_score": scores[index, 0], **returned}
+
+    version = "2" if exchange.request.scope["path"].startswith("/v2") else "1"
+    return json_response(
+        {
+            "id": exchange.headers["x-request-id"],
+            "model": model.name,
+            "results": await json_array(map(result, best_first(raw[:, 0])[: body.top_n])),
+            "usage": {"total_tokens": outcome.tokens},
+            "meta": {
+                "api_version": {"version": version},
+                "tokens": {"input_tokens": outcome.tokens},
+            },
+        }
+    )
+
+
+def _text_of(document: Document, fields: list[str]) -> str:
+    if isinstance(document, str):
+        return document
+    for name in fields:
+        if not isinstance(document.get(name), str):
+            raise RequestError(Cause.INVALID, f"A document has no text in {quoted(name)}.")
+    return "\n".join(document[name] for name in fields)
+
+
+ROUTES = [
+    Route("POST", path, rerank, cohere_error, DocumentsRequest)
+    for path in ("/v1/rerank", "/v2/rerank")
+]

@@ -1,0 +1,21 @@
+"""The shape of input that OpenAI's and TEI's embedding routes share."""
+
+from collections.abc import Sequence
+from typing import cast
+
+from headway.errors import Cause, RequestError
+from headway.gateway.text import Item
+
+Inputs = str | list[str | int | list[int]]
+
+
+def items_of(given: str | Sequence[str | int | list[int]]) -> Sequence[Item]:
+    if isinstance(given, str):
+        return [given]
+    kinds = set(map(type, given))
+    if kinds == {int}:
+        return [cast(list[int], given)]
+    if int in kinds:
+        message = "A list of inputs must hold only strings and lists of ids, or only ids."
+        raise RequestError(Cause.INVALID, message, param="input")
+    return cast(list[Item], given)

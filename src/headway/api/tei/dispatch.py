@@ -1,0 +1,31 @@
+"""`POST /`, for clients that are given one URL and nothing else."""
+
+from fastapi import Response
+from msgspec import Raw, Struct
+
+from headway.api.exchange import Exchange
+from headway.api.tei import embed, scores
+from headway.checkpoints.encoder import Task
+
+
+class Shape(Struct):
+    model: str | None = None
+    query: Raw = Raw()
+    inputs: Raw = Raw()
+    parameters: Raw = Raw()
+    raw_scores: Raw = Raw()
+
+
+async def by_shape(exchange: Exchange) -> Response:
+    """Reranks, compares, embeds or classifies: by the body's shape, and then by the model."""
+    shape = await exchange.read(Shape)
+    if shape.query:
+        return await scores.rerank(exchange)
+    if bytes(memoryview(shape.inputs)[:1]) == b"{":
+        return await embed.similarity(exchange)
+    scoring: tuple[Task, ...] = ("classify", "rerank")
+    embedding: tuple[Task, ...] = ("embed", "sparse")
+    tasks = scoring + embedding if shape.parameters or shape.raw_scores else embedding + scoring
+    handlers = {"embed": embed.embed, "sparse": embed.embed_sparse}
+    task = exchange.model(shape.model, *tasks).spec.task
+    return await handlers.get(task, scores.predict)(exchange)

@@ -1,0 +1,43 @@
+"""What TEI's routes share."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from headway.errors import Cause, RequestError
+from headway.gateway.text import Reading
+
+KINDS = {
+    Cause.MALFORMED: (400, "Validation"),
+    Cause.INVALID: (422, "Validation"),
+    Cause.EMPTY: (400, "Empty"),
+    Cause.TOO_LARGE: (413, "Validation"),
+    Cause.UNAUTHORIZED: (401, "Validation"),
+    Cause.UNKNOWN_MODEL: (404, "Validation"),
+    Cause.WRONG_MODEL: (424, "Backend"),
+    Cause.NO_ROUTE: (404, "Validation"),
+    Cause.WRONG_METHOD: (405, "Validation"),
+    Cause.OVERLOADED: (429, "Overloaded"),
+    Cause.UNAVAILABLE: (503, "Unhealthy"),
+    Cause.MODEL_FAILED: (424, "Backend"),
+    Cause.INTERNAL: (500, "Backend"),
+}
+
+
+def tei_error(error: RequestError) -> tuple[int, dict[str, object]]:
+    status, kind = KINDS[error.cause]
+    return status, {"error": error.message, "error_type": kind}
+
+
+class Options(Struct, kw_only=True):
+    model: str | None = None
+    truncate: bool | None = None
+    truncation_direction: Literal["left", "right", "Left", "Right"] | None = None
+
+    def reading(self, prompt_name: str | None = None, *, per_token: bool = False) -> Reading:
+        keep_end = self.truncation_direction in ("left", "Left")
+        return Reading(self.truncate, keep_end, prompt_name, own_ids=True, per_token=per_token)
+
+
+class PromptOptions(Options, kw_only=True):
+    prompt_name: str | None = None

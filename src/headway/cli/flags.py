@@ -1,0 +1,152 @@
+"""How the flags of `headway serve` combine with the environment and the file."""
+
+import ipaddress
+import logging
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import typer
+
+from headway.errors import SetupError
+
+if TYPE_CHECKING:
+    from headway.config import Config
+
+log = logging.getLogger(__name__)
+Table = dict[str, Any]
+
+# Flags that are named as the key that they set, by the section that it is in.
+SERVER_KEYS = {"host", "port", "state_dir", "max_body_bytes", "max_inputs", "cors_origins"}
+WORKER_KEYS = {"device", "threads", "lanes"}
+MODEL_KEYS = {
+    *("max_batch_tokens", "max_batch_size", "max_context_tokens", "truncate", "dtype", "pooling"),
+    *("dense_path", "normalize", "token_ids", "default_prompt", "default_prompt_name", "runner"),
+    "trust_remote_code",
+}
+# TEI reads these from variables with no prefix.
+TEI_VARIABLES = {
+    *("MODEL_ID", "REVISION", "SERVED_MODEL_NAME", "DTYPE", "POOLING", "DENSE_PATH", "PORT"),
+    *("MAX_BATCH_TOKENS", "MAX_BATCH_REQUESTS", "MAX_CLIENT_BATCH_SIZE", "AUTO_TRUNCATE"),
+    *("DEFAULT_PROMPT", "DEFAULT_PROMPT_NAME", "PAYLOAD_LIMIT", "API_KEY", "CORS_ALLOW_ORIGIN"),
+    *("HF_TOKEN", "HF_API_TOKEN"),
+}
+# TEI's flags for what Headway does not have, and whether each takes a value.
+TEI_ONLY = {
+    "--max-concurrent-requests": True,
+    "--tokenization-workers": True,
+    "--uds-path": True,
+    "--otlp-endpoint": True,
+    "--otlp-service-name": True,
+    "--prometheus-port": True,
+    "--json-output": False,
+    "--disable-spans": False,
+}
+TEI_SERVER = {"host": "0.0.0.0", "port": 3000, "cors_origins": ["*"]}
+TEI_MODEL = {"normalize": True, "token_ids": "model", "default_pooling": "cls"}
+
+
+def flag(*names: str, help: str, **more: Any) -> Any:
+    """An option that can also be given as HEADWAY_<FLAG>, under any of its names."""
+    long = [name.partition("/")[0][2:] for name in names if name.startswith("--")]
+    plain = [name.upper().replace("-", "_") for name in long]
+    variables = [f"HEADWAY_{name}" for name in plain] + [n for n in plain if n in TEI_VARIABLES]
+    return typer.Option(*names, envvar=variables, show_envvar=False, help=help, **more)
+
+
+def in_our_terms(arguments: list[str]) -> list[str]:
+    """Lets a command line that was written for TEI through as it is."""
+    kept, rest = [], arguments[::-1]
+    while rest:
+        argument = rest.pop()
+        name, equals, _ = argument.partition("=")
+        if name in TEI_ONLY:
+            log.warning("%s has no effect here", name)
+            if TEI_ONLY[name] and not equals and rest:
+                rest.pop()
+        elif argument == "--auto-truncate" and (not rest or rest[-1] not in ("true", "false")):
+            kept.append("--auto-truncate=true")
+        else:
+            kept.append(argument)
+    return kept
+
+
+def configure(context: typer.Context) -> "Config":
+    from headway.config import build_config, read_config
+
+    # The file is checked alone first, so that what is wrong after that is the flags' fault.
+    path = context.params["config"]
+    table = build_config(read_config(Path(path)) if path else {}).model_dump(exclude_unset=True)
+    given = _given(context)
+    table["server"] = _server(table.get("server", {}), given)
+    table["models"] = _models(table.get("models", {}), given)
+    workers = table.get("workers") or {"main": {}}
+    table["workers"] = {name: keys | _only(WORKER_KEYS, given) for name, keys in workers.items()}
+    try:
+        return build_config(table)
+    except SetupError as error:
+        problem = str(error).splitlines()[0]
+        raise typer.BadParameter(f"{problem} (from a flag or the environment)") from None
+
+
+def _given(context: typer.Context) -> Table:
+    def drop_variable(name: str) -> None:
+        source = context.get_parameter_source(name)
+        if source is not None and source.name == "ENVIRONMENT":
+            given.pop(name, None)
+
+    given = {name: value for name, value in context.params.items() if value not in (None, (), [])}
+    # Kubernetes sets HEADWAY_PORT=tcp://… beside a service named headway, and HOSTNAME always.
+    if "://" in given.get("port", ""):
+        drop_variable("port")
+        if os.environ.get("PORT", "").isdigit():
+            given.setdefault("port", os.environ["PORT"])
+    with suppress(ValueError):
+        given.setdefault("host", str(ipaddress.ip_address(os.environ.get("HOSTNAME", ""))))
+    if "sources" in given:
+        drop_variable("model_id")
+    given["sources"] = [*given.get("sources", ()), *_only({"model_id"}, given).values()]
+    if len(given["sources"]) != 1:
+        drop_variable("revision")
+        drop_variable("served_model_name")
+    if "pooling" in given:
+        given["pooling"] = given["pooling"].replace("-", "_")
+    return given
+
+
+def _server(server: Table, given: Table) -> Table:
+    keys = {"api_keys": [given["api_key"]]} if "api_key" in given else {}
+    return (TEI_SERVER if given.get("tei") else {}) | server | _only(SERVER_KEYS, given) | keys
+
+
+def _models(models: Table, given: Table) -> Table:
+    from headway.config import DEFAULT_MODEL
+
+    sources = given["sources"] or ([] if models else [DEFAULT_MODEL])
+    models = _named(sources, given) | models
+    overrides = _only(MODEL_KEYS, given)
+    if overrides.keys() & {"default_prompt", "default_prompt_name"}:
+        overrides = {"default_prompt": None, "default_prompt_name": None} | overrides
+    defaults = TEI_MODEL if given.get("tei") else {}
+    models = {name: defaults | model | overrides for name, model in models.items()}
+    if given.get("tei") and len(models) == 1:  # TEI answers whatever model a request names
+        for model in models.values():
+            model["aliases"] = [*model.get("aliases", ()), "*"]
+    return models
+
+
+def _named(sources: list[str], given: Table) -> Table:
+    if not given.keys() & {"revision", "served_model_name"}:
+        return {source: {"source": source} for source in sources}
+    if len(sources) != 1:
+        raise typer.BadParameter("--revision and --served-model-name need exactly one SOURCE")
+    [source] = sources
+    pinned = source
+    if "revision" in given and not Path(source).is_dir():
+        pinned = f"{source.partition('@')[0]}@{given['revision']}"
+    return {given.get("served_model_name", source): {"source": pinned, "aliases": [source]}}
+
+
+def _only(keys: set[str], given: Table) -> Table:
+    return {key: value for key, value in given.items() if key in keys}

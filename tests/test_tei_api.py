@@ -1,0 +1,340 @@
+"""TEI's, Cohere's and Jina's routes with real models and clients, against reference libraries."""
+
+import cohere
+import numpy as np
+import pytest
+import torch
+import transformers
+from huggingface_hub import InferenceClient
+from sentence_transformers import CrossEncoder, SentenceTransformer, SparseEncoder
+
+from tests.checkpoints import save_embedder, save_transformer
+from tests.serving import MINILM, cosines, serving
+from tests.texts import TEXTS
+
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+CONFIG = f"""
+server.cors_origins = ["https://app.example"]
+models.embed = {{{{ source = "{MINILM}", aliases = ["org/embed"], default = true }}}}
+models.rerank.source = "{RERANKER}"
+models.sentiment.source = "{CLASSIFIER}"
+models.generic = {{{{ source = "{MINILM}", runner = "transformers" }}}}
+models.strict = {{{{ source = "{{folder}}/prompted", truncate = false }}}}
+models.splade = {{{{ source = "{{folder}}/splade", pooling = "splade" }}}}
+"""
+QUERY = "How many people live in Berlin?"
+PASSAGES = [
+    "Berlin is well known for its museums.",
+    "Berlin has a population of 3,520,031 registered inhabitants.",
+    "",
+    "The quick brown fox jumps over the lazy dog. " * 80,
+]
+LONG = "hello world" * 7777
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("server")
+    save_embedder(folder / "prompted", prompts={"query": "query: "})
+    save_transformer(folder / "splade", head=transformers.AutoModelForMaskedLM)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    with serving(folder, config=CONFIG.format(folder=folder)) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def post(server):
+    def post(path, **body):
+        reply = server.http.post(path, json=body)
+        assert reply.status_code == 200, reply.text
+        return reply.json()
+
+    return post
+
+
+@pytest.fixture(scope="module")
+def embedder():
+    return SentenceTransformer(MINILM, device="cpu")
+
+
+@pytest.fixture(scope="module")
+def relevance():
+    model = CrossEncoder(RERANKER, device="cpu", activation_fn=torch.nn.Identity())
+    return lambda query, texts: model.predict([(query, text) for text in texts])
+
+
+@pytest.fixture(scope="module")
+def sentiment():
+    pipeline = transformers.pipeline("text-classification", CLASSIFIER, device="cpu")
+    return lambda inputs, **options: pipeline(inputs, top_k=None, truncation=True, **options)
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def by_index(ranks, key="score"):
+    return [rank[key] for rank in sorted(ranks, key=lambda rank: rank["index"])]
+
+
+def assert_labels(ours, theirs):
+    assert [entry["label"] for entry in ours] == [entry["label"] for entry in theirs]
+    assert [e["score"] for e in ours] == pytest.approx([e["score"] for e in theirs], abs=1e-3)
+
+
+@pytest.mark.parametrize("model", ["embed", "generic"])
+def test_embed(post, embedder, model):
+    np.testing.assert_allclose(
+        post("/embed", inputs=TEXTS, model=model), embedder.encode(TEXTS), atol=1e-4
+    )
+
+
+def test_embed_options(post, embedder):
+    [unit], [raw] = post("/embed", inputs="hello"), post("/embed", inputs="hello", normalize=False)
+    states = embedder.encode("hello", output_value="token_embeddings")
+    np.testing.assert_allclose(raw, states.mean(0), atol=1e-4)
+    [cut] = post("/embed", inputs="hello", dimensions=128)
+    np.testing.assert_allclose(cut, np.array(unit[:128]) / np.linalg.norm(unit[:128]), atol=1e-6)
+    ids = embedder.tokenizer("hello")["input_ids"]
+    np.testing.assert_allclose(post("/embed", inputs=[ids, "hello"]), [unit, unit], atol=1e-6)
+    prompted = post("/embed", inputs="a", model="strict", prompt_name="query")
+    assert prompted == post("/embed", inputs="query: a", model="strict")
+
+
+@pytest.mark.parametrize("direction", ["left", "Left", "right", "Right"])
+def test_truncation_direction(post, direction):
+    kept = "dog " if direction.lower() == "left" else "cat "
+    vectors = post("/embed", inputs="cat " * 5000 + "dog " * 5000, truncation_direction=direction)
+    assert vectors == post("/embed", inputs=kept * 254)
+
+
+def test_embed_all(post, embedder):
+    expected = embedder.encode(TEXTS[:2], output_value="token_embeddings")
+    for model in ("embed", "generic"):
+        ours = post("/embed_all", inputs=TEXTS[:2], model=model)
+        for states, theirs in zip(ours, expected, strict=True):
+            np.testing.assert_allclose(states, theirs, atol=1e-4)
+
+
+def test_embed_sparse(post, folder):
+    expected = SparseEncoder(str(folder / "splade")).encode("hello", convert_to_sparse_tensor=False)
+    [terms] = post("/embed_sparse", inputs="hello")
+    weights = np.zeros(len(expected))
+    weights[[term["index"] for term in terms]] = [term["value"] for term in terms]
+    np.testing.assert_allclose(weights, expected, atol=1e-4)
+    assert post("/models/splade", inputs="hello") == [terms]
+
+
+def test_rerank(post, relevance):
+    expected = relevance(QUERY, PASSAGES)
+    raw = post("/rerank", query=QUERY, texts=PASSAGES, raw_scores=True, return_text=True)
+    assert by_index(raw) == pytest.approx(expected, abs=1e-3)
+    assert by_index(raw, "text") == PASSAGES
+    ranks = post("/rerank", query=QUERY, texts=PASSAGES)
+    assert [rank["index"] for rank in ranks] == list(np.argsort(-expected))
+    assert by_index(ranks) == pytest.approx(sigmoid(expected), rel=1e-3)
+    assert ranks[0].keys() == {"index", "score"}
+    assert post("/", query=QUERY, texts=PASSAGES) == ranks
+
+
+def test_predict(post, sentiment, relevance):
+    for ours, theirs in zip(
+        post("/predict", inputs=[[t] for t in TEXTS]), sentiment(TEXTS), strict=True
+    ):
+        assert_labels(ours, theirs)
+    raw = post("/predict", inputs="so so", raw_scores=True)
+    assert_labels(raw, sentiment(["so so"], function_to_apply="none")[0])
+    [score] = post("/predict", inputs=[QUERY, PASSAGES[1]], model="rerank", raw_scores=True)
+    assert score["score"] == pytest.approx(relevance(QUERY, PASSAGES[1:2])[0], abs=1e-3)
+
+
+def test_two_strings_are_one_pair(post, sentiment):
+    pair = post("/predict", inputs=["a", "b"])
+    assert_labels(pair, sentiment([{"text": "a", "text_pair": "b"}])[0])
+    batch = post("/predict", inputs=[["a"], ["a", "b"]])
+    assert_labels(batch[0], post("/predict", inputs=["a"]))
+    assert_labels(batch[1], pair)
+
+
+def test_tokenize_and_decode(post, embedder):
+    [tokens] = post("/tokenize", inputs="Größe cats")
+    ids = [token["id"] for token in tokens]
+    assert ids == embedder.tokenizer("Größe cats")["input_ids"]
+    assert tokens[0] == {"id": 101, "text": "[CLS]", "special": True, "start": None, "stop": None}
+    assert tokens[-2] == {"id": ids[-2], "text": "cats", "special": False, "start": 8, "stop": 12}
+    [whole] = post("/tokenize", inputs=[LONG], add_special_tokens=False)
+    assert len(whole) == len(embedder.tokenizer.tokenize(LONG))
+    assert post("/decode", ids=ids) == ["große cats"]
+    assert post("/decode", ids=[ids], skip_special_tokens=False) == ["[CLS] große cats [SEP]"]
+
+
+def test_info(server):
+    info = server.http.get("/info").json()
+    assert (info["model_id"], info["max_input_length"]) == (MINILM, 256)
+    assert info["model_type"] == {"embedding": {"pooling": "mean"}}
+    assert len(info["model_sha"]) == 40
+    labels = server.http.get("/models/sentiment/info").json()["model_type"]["classifier"]
+    assert labels["id2label"] == {"0": "NEGATIVE", "1": "POSITIVE"}
+    assert "reranker" in server.http.get("/info?model=rerank").json()["model_type"]
+
+
+def test_headers(server):
+    body, origin = {"inputs": ["hello", "hi there"]}, {"origin": "https://app.example"}
+    headers = server.http.post("/embed", json=body, headers=origin).headers
+    assert (headers["x-compute-characters"], headers["x-compute-tokens"]) == ("13", "7")
+    for name in ("compute", "total", "tokenization", "queue", "inference"):
+        assert int(headers[f"x-{name}-time"]) >= 0
+    assert headers["access-control-allow-origin"] == "https://app.example"
+    assert headers["x-headway-padding-tokens"] == "0"
+    padded = server.http.post("/models/generic/embed", json=body).headers
+    assert (padded["x-headway-model"], padded["x-headway-padding-tokens"]) == ("generic", "1")
+
+
+def test_every_route_stands_under_a_models_name(server, post):
+    assert post("/models/org/embed/embed", inputs="a", model="strict") == post("/embed", inputs="a")
+    assert post("/models/strict/v1/embeddings", input="a", model="anything")["model"] == "strict"
+    assert post("/models/strict/", inputs="a") == post("/embed", inputs="a", model="strict")
+    for path in ("/", "/ping", "/models/rerank/health"):
+        assert server.http.get(path).status_code == 200
+
+
+def test_inference_client(server, embedder, sentiment):
+    client = InferenceClient(server.url)
+    vectors = client.feature_extraction(TEXTS[0], truncate=True, truncation_direction="right")
+    assert cosines(vectors, embedder.encode(TEXTS[:1])) > 0.9999
+    source, *others = embedder.encode(TEXTS[:4])
+    similarities = client.sentence_similarity(TEXTS[0], TEXTS[1:4])
+    assert similarities == pytest.approx(np.array(others) @ source, abs=1e-4)
+    [expected] = sentiment(["so so"])
+    assert_labels(client.text_classification("so so"), expected)
+    named = InferenceClient(f"{server.url}/models/sentiment")
+    assert_labels(named.text_classification("so so", top_k=1), expected[:1])
+
+
+def test_cohere_clients(server, relevance):
+    expected = sigmoid(relevance(QUERY, PASSAGES))
+    v2 = cohere.ClientV2("unused", base_url=server.url)
+    results = v2.rerank(model="rerank", query=QUERY, documents=PASSAGES, top_n=2).results
+    assert [result.index for result in results] == [1, 0]
+    assert [r.relevance_score for r in results] == pytest.approx(expected[[1, 0]], rel=1e-3)
+    [cut] = v2.rerank(
+        model="rerank", query=QUERY, documents=PASSAGES[1:2], max_tokens_per_doc=2
+    ).results
+    assert cut.relevance_score == pytest.approx(
+        sigmoid(relevance(QUERY, ["Berlin has"]))[0], rel=1e-3
+    )
+    v1 = cohere.Client("unused", base_url=server.url)
+    documents = [{"text": text} for text in PASSAGES]
+    best = v1.rerank(query=QUERY, documents=documents, return_documents=True).results[0]
+    assert best.document.text == PASSAGES[1]
+    with pytest.raises(cohere.NotFoundError, match="no model 'absent'"):
+        v2.rerank(model="absent", query=QUERY, documents=PASSAGES)
+
+
+def test_documents_on_rerank_as_open_webui_and_jina_send_them(post, relevance):
+    reply = post("/rerank", model="rerank", query=QUERY, documents=PASSAGES, top_n=len(PASSAGES))
+    scores = by_index(reply["results"], "relevance_score")
+    assert scores == pytest.approx(sigmoid(relevance(QUERY, PASSAGES)), rel=1e-3)
+    assert reply["usage"]["total_tokens"] > 512
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/embed", {"inputs": LONG}),
+        ("/embed", {"inputs": [LONG]}),
+        ("/", {"inputs": LONG}),
+        ("/embed_all", {"inputs": [LONG]}),
+        ("/embed_sparse", {"inputs": LONG}),
+        ("/predict", {"inputs": LONG}),
+        ("/predict", {"inputs": [[LONG], [LONG, LONG]]}),
+        ("/rerank", {"query": LONG, "texts": [LONG, "a"]}),
+        ("/similarity", {"inputs": {"source_sentence": LONG, "sentences": [LONG]}}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_long_text_is_truncated_or_refused(server, path, body):
+    reply = server.http.post(path, json=body)
+    assert reply.status_code == 200
+    assert 64 <= int(reply.headers["x-compute-tokens"]) <= 1024
+    refuse = {"parameters": {"truncate": False}} if path == "/similarity" else {"truncate": False}
+    reply = server.http.post(path, json=body | refuse)
+    assert (reply.status_code, reply.json()["error_type"]) == (422, "Validation")
+    assert "must have less than" in reply.json()["error"]
+
+
+@pytest.mark.parametrize("path", ["/rerank", "/v1/rerank", "/v2/rerank"])
+def test_long_documents_are_truncated_as_the_reference_does(post, relevance, path):
+    scores = by_index(post(path, query=QUERY, documents=[LONG])["results"], "relevance_score")
+    assert scores == pytest.approx(sigmoid(relevance(QUERY, [LONG])), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status", "kind", "says"),
+    [
+        ("/embed", {"inputs": ""}, 400, "Empty", "empty"),
+        ("/embed", {"inputs": []}, 400, "Empty", "no inputs"),
+        ("/rerank", {"query": "a", "texts": []}, 400, "Empty", "no inputs"),
+        ("/predict", {"inputs": []}, 400, "Empty", "no inputs"),
+        ("/tokenize", {"inputs": []}, 400, "Empty", "no inputs"),
+        ("/decode", {"ids": []}, 400, "Empty", "no inputs"),
+        (
+            "/similarity",
+            {"inputs": {"source_sentence": "a", "sentences": []}},
+            400,
+            "Empty",
+            "empty",
+        ),
+        ("/embed", {"inputs": "a" * 17_000_000}, 413, "Validation", "larger"),
+        ("/", {}, 422, "Validation", "inputs"),
+        ("/embed", {"inputs": ["a"] * 2049}, 422, "Validation", "2,048"),
+        ("/embed", {"inputs": "a", "prompt_name": "b"}, 422, "Validation", "no prompt"),
+        ("/embed", {"inputs": "a", "dimensions": 385}, 422, "Validation", "384"),
+        ("/embed", {"inputs": "a", "truncation_direction": "up"}, 422, "Validation", "direction"),
+        ("/embed", {"inputs": LONG, "model": "strict"}, 422, "Validation", "less than 64"),
+        ("/embed_all", {"inputs": ["a " * 300] * 129}, 422, "Validation", "32,768"),
+        ("/predict", {"inputs": ["a", "b", "c"]}, 422, "Validation", "a pair"),
+        ("/predict", {"inputs": ["a", ["b"]]}, 422, "Validation", "a pair"),
+        ("/decode", {"ids": [30522]}, 422, "Validation", "30521"),
+        ("/tokenize", {"inputs": "a" * 1_000_001}, 422, "Validation", "1,000,000"),
+        ("/embed", {"inputs": "a", "model": "rerank"}, 424, "Backend", "is a reranker"),
+        ("/embed_sparse", {"inputs": "a", "model": "embed"}, 424, "Backend", "SPLADE"),
+        ("/models/embed/predict", {"inputs": "a"}, 424, "Backend", "not a classifier"),
+        ("/models/sentiment/rerank", {"query": "a", "texts": ["b"]}, 424, "Backend", "reranker"),
+        ("/models/org/absent/embed", {"inputs": "a"}, 404, "Validation", "'org/absent'"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_errors(server, path, body, status, kind, says):
+    reply = server.http.post(path, json=body)
+    assert reply.status_code == status
+    assert reply.json().keys() == {"error", "error_type"}
+    assert reply.json()["error_type"] == kind
+    assert says in reply.json()["error"]
+
+
+@pytest.mark.parametrize("path", ["/rerank", "/v1/rerank"])
+@pytest.mark.parametrize("body", [{"documents": []}, {"documents": [{"a": 1}]}, {"top_n": 0}])
+def test_errors_in_coheres_shape(server, path, body):
+    reply = server.http.post(path, json={"query": "a", "documents": ["b"]} | body)
+    assert reply.status_code == 400
+    assert reply.json()["message"]
+
+
+def test_standing_in_for_tei_with_one_model(tmp_path):
+    head = transformers.AutoModelForSequenceClassification
+    kind = {"num_labels": 3, "problem_type": "multi_label_classification"}
+    model = save_transformer(tmp_path / "model", head=head, **kind)
+    arguments = ["--tei", "--model-id", model, "--hostname", "127.0.0.1", "--api-key", "k"]
+    with serving(tmp_path, *arguments) as server:
+        assert server.http.post("/", json={"inputs": "a"}).status_code == 401
+        server.http.headers["authorization"] = "Bearer k"
+        reply = server.http.post("/", json={"inputs": "a", "model": "anything"})
+        assert server.http.post("/embed", json={"inputs": "a"}).status_code == 424
+    pipeline = transformers.pipeline("text-classification", str(model), top_k=None)
+    assert_labels(reply.json(), pipeline(["a"])[0])
