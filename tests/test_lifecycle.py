@@ -18,7 +18,7 @@ from tests.checkpoints import save_embedder
 from tests.hub import REPO, commit_of, hub_serving
 from tests.serving import command, eventually, free_port, serving
 
-SLOW_TIER = "[tiers.slow]\nwindow_ms = 3000"
+SLOW_TIER = "[tiers.slow]\nwindow_ms = 4000"
 
 
 def fails_with(*arguments, env=None):
@@ -112,7 +112,7 @@ def test_an_optional_model_may_fail_and_an_impossible_target_is_announced(tmp_pa
         health = server.http.get("/health")
         assert health.status_code == 200
         assert health.json()["models"] == {"good": "ready", "bad": "failed"}
-        for model, status in [("bad", 503), (None, 400), ("good", 200)]:
+        for model, status in [("bad", 503), (None, 200), ("good", 200)]:
             reply = server.http.post("/v1/embeddings", json={"input": "a", "model": model})
             assert reply.status_code == status
         assert "cannot meet the instant tier's" in server.output
@@ -135,6 +135,20 @@ def test_sigterm_drains(tmp_path, tiny):
         assert "200" in reply.result()
         assert server.process.wait(30) == 0
         assert not worker.is_running()
+
+
+def test_what_outlasts_the_drain_is_told_to_retry(tmp_path, tiny):
+    config = f"server.drain_timeout_s = 0\n{SLOW_TIER}"
+    with serving(tmp_path, tiny, config=config) as server, ThreadPoolExecutor() as pool:
+        reply = waiting_request(server, pool)
+        server.process.terminate()
+        assert "503" in reply.result()
+        assert server.process.wait(30) == 0
+
+
+def test_it_does_not_open_to_everyone_by_accident(tiny):
+    assert "--allow-anonymous" in fails_with(tiny, "--host", "0.0.0.0")
+    assert "is empty" in command("serve", tiny, env={"HEADWAY_API_KEY": ""}).stderr
 
 
 def test_a_dead_worker_fails_its_requests_and_stops_the_server(tmp_path, tiny):
@@ -161,13 +175,16 @@ def test_the_worker_does_not_outlive_a_killed_front(tmp_path, tiny):
 
 
 def test_a_queue_limit_fires_while_the_worker_is_stuck(tmp_path, tiny):
+    def post(text):
+        return server.http.post("/v1/embeddings", json={"input": text}, timeout=60)
+
     with serving(tmp_path, tiny, config="tiers.interactive.max_queue_ms = 200") as server:
         [worker] = psutil.Process(server.process.pid).children()
         worker.suspend()
         try:
-            for text in ("short", "long " * 5000):
-                reply = server.http.post("/v1/embeddings", json={"input": text}, timeout=20)
-                assert (reply.status_code, reply.headers["retry-after"]) == (429, "1")
+            with ThreadPoolExecutor(50) as pool:  # enough to fill the socket to the worker
+                replies = list(pool.map(post, ["long " * 5000] + ["short " * 60] * 600))
+            assert {(r.status_code, r.headers["retry-after"]) for r in replies} == {(429, "1")}
         finally:
             worker.resume()
 

@@ -7,6 +7,8 @@ import json
 import shlex
 import signal
 import socket
+from contextlib import suppress
+from ipaddress import ip_address
 
 import uvicorn
 
@@ -28,6 +30,7 @@ EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
 
 async def serve(config: Config) -> None:
     """Answers probes at once, loads the models, and serves until a signal asks it to stop."""
+    _check_exposure(config)
     listener = _listen(config.server.host, config.server.port)
     worker = await WorkerClient.start(config.worker, config.server.state_dir)
     gateway = Gateway(config, worker)
@@ -72,6 +75,18 @@ def _http_server(gateway: Gateway) -> uvicorn.Server:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: setattr(server, "should_exit", True))
     return server
+
+
+def _check_exposure(config: Config) -> None:
+    host = config.server.host
+    if config.tenants or config.server.api_keys or config.server.allow_anonymous:
+        return
+    with suppress(ValueError):
+        if host == "localhost" or ip_address(host).is_loopback:
+            return
+    raise SetupError(
+        f"anyone who reaches {host} could call it: set keys, or pass --allow-anonymous"
+    )
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -142,17 +142,60 @@ def targets(seed):
     latencies = [query.latency for query in queries]
     assert all(query.served for query in queries)
     assert max(latencies) <= INTERACTIVE.first_output_ms
-    assert percentile(latencies, 0.95) <= 100
+    assert median(latencies) <= 40  # the tail is set by rivals whose requests are just as short
+
+
+def targets_of_larger_requests(seed):
+    """So does one whose requests take more than a batch, beside slow batches and light rivals."""
+    slow = replace(LARGE, max_tokens=1024)
+    sim = Simulation(seed, [SMALL, slow])
+    sim.flood(Tenant("ingest"), BULK, slow, sim.texts(40, 200, 250), clients=4)
+    for rival in tenants(3):
+        sim.poisson(rival, STANDARD, SMALL, sim.texts(1, 60, 120), 10, 0, 60_000)
+    victim, requests = Tenant("victim", 10), []
+    for when in range(5000, 60_000, 5000):
+        sim.at(when, lambda: requests.append(sim.submit(victim, INTERACTIVE, SMALL, [150] * 8)))
+    sim.run(until=61_000)
+    assert percentile([request.latency for request in requests], 0.8) <= INTERACTIVE.first_output_ms
+
+
+def queries_stay_first(seed):
+    """Neither a target that is out of reach nor another flow's long window slows queries."""
+    sim = Simulation(seed, [SMALL, LARGE])
+    anyone, tight = Tenant("anyone"), replace(INTERACTIVE, first_output_ms=5)
+    sim.flood(anyone, tight, SMALL, sim.texts(16, 200, 256), clients=6)
+    patient = replace(BULK, window_ms=2000)
+    trickle = sim.poisson(Tenant("trickle"), patient, LARGE, sim.texts(1, 5, 9), 1, 0, 20_000)
+    queries = sim.poisson(anyone, tight, SMALL, sim.texts(1, 5, 25), 10, 2000, 25_000)
+    sim.run(until=26_000)
+    assert percentile([query.latency for query in queries], 0.9) <= 50
+    assert max(request.latency for request in trickle) <= 4000
+
+
+def urgent_batches_are_not_held_up(seed):
+    """A batch is not filled past its jobs' deadlines, nor paused for a lower tier."""
+    plan = replace(SMALL, max_tokens=8192, max_rows=256)
+    sim = Simulation(seed, [plan], lanes=1)
+    for tenant in tenants(20):
+        sim.at(1, lambda tenant=tenant: sim.submit(tenant, STANDARD, plan, [5]))
+    urgent = sim.submit(Tenant("urgent"), INTERACTIVE, plan, [250] * 30)
+    sim.run()
+    assert sim.dispatches[0].ended <= INTERACTIVE.first_output_ms
+    assert not any(dispatch.interrupted is sim.dispatches[0].batch for dispatch in sim.dispatches)
+    assert urgent.served
 
 
 def deadlines(seed):
-    """Work too large to be light still goes before a crowd that has lost its own targets."""
+    """Work that is not light still goes before a crowd that has lost its own targets."""
     plan = replace(SMALL, max_tokens=256)
     sim = Simulation(seed, [plan])
     for rival in tenants(20):
         sim.flood(rival, replace(STANDARD, max_queue_ms=1e9), plan, sim.texts(30, 100, 250), 3)
     victim, requests = Tenant("victim"), []
     for when in range(20_000, 80_000, 15_000):
+        # A burst that is taken back at once leaves its flow counted as heavy.
+        for _ in range(6):
+            sim.at(when, lambda: sim.cancel(sim.submit(victim, STANDARD, plan, [200] * 7)))
         sim.at(when, lambda: requests.append(sim.submit(victim, STANDARD, plan, [200] * 4)))
     sim.run(until=80_000)
     assert max(request.latency for request in requests) <= 6 * plan.full_batch_ms
@@ -212,7 +255,8 @@ def pauses_are_bounded(seed):
     paused = {dispatch.interrupted for dispatch in sim.dispatches}
     spans = [(d.ended - d.at, d.batch.predicted_ms) for d in sim.dispatches if d.batch in paused]
     assert spans
-    assert all(ms <= 2.6 * predicted for ms, predicted in spans if ms < 1e9)
+    allowed_ms = 2 * (INTERACTIVE.first_output_ms + 50)  # for each of the queries' two classes
+    assert all(ms <= 1.4 * predicted + allowed_ms for ms, predicted in spans)
 
 
 def nothing_leaks(seed):

@@ -1,5 +1,6 @@
 """Each promise holds on many seeds, and breaks when a rule that keeps it is taken out."""
 
+from dataclasses import replace
 from math import inf
 
 import pytest
@@ -12,22 +13,35 @@ Scheduler, Shares = scheduler.Scheduler, shares.Shares
 real_rank, real_add, real_cancel = backlog.rank, forming.Draft._add, Scheduler.cancel
 
 
-def rank_by_deadline(queue, eligible, now):
+def rank_by_deadline(queue, excess_ms, now):
     job = queue.tickets.first().job
-    rank = real_rank(queue, eligible, now)
+    rank = real_rank(queue, excess_ms, now)
     return rank if rank[0] == backlog.AHEAD else (backlog.PATIENT, job.due_ms, 0, job.id)
 
 
-def rank_without_deadlines(queue, eligible, now):
-    rank = real_rank(queue, eligible, now)
+def rank_without_deadlines(queue, excess_ms, now):
+    rank = real_rank(queue, excess_ms, now)
     return (backlog.PATIENT, queue.flow.served, *rank[2:]) if rank[0] == backlog.DUE else rank
 
 
-def rank_smallest_first(queue, eligible, now):
+def rank_without_extra_lead(queue, excess_ms, now):
+    return real_rank(queue, inf if excess_ms > 0 else excess_ms, now)
+
+
+def rank_late_as_heavy(queue, excess_ms, now):
+    rank, late = real_rank(queue, excess_ms, now), queue.tickets.first().job.due_ms < now + 6
+    return (backlog.PATIENT, queue.flow.served, *rank[2:]) if late else rank
+
+
+def interrupt_any_tier(run, now, queue, real=scheduler._may_interrupt):
+    return real(replace(run, tier_weight=0), now, queue)
+
+
+def rank_smallest_first(queue, excess_ms, now):
     return (backlog.PATIENT, queue.size_class.size, 0, queue.tickets.first().job.id)
 
 
-def rank_oldest_first(queue, eligible, now):
+def rank_oldest_first(queue, excess_ms, now):
     return (backlog.PATIENT, 0, 0, queue.tickets.first().job.id)
 
 
@@ -94,6 +108,18 @@ BREAKAGES = {
         "light work first": [(backlog, "rank", rank_by_deadline)],
         "pausing": [(Scheduler, "should_pause", never)],
     },
+    promises.targets_of_larger_requests: {
+        "the extra lead": [(backlog, "rank", rank_without_extra_lead)],
+        "pausing": [(Scheduler, "should_pause", never)],
+    },
+    promises.queries_stay_first: {
+        "staying light when late": [(backlog, "rank", rank_late_as_heavy)],
+        "resting": [(backlog.Backlog, "_note_rest", never)],
+    },
+    promises.urgent_batches_are_not_held_up: {
+        "the deadline's limit": [(forming, "SLACK_USED", inf)],
+        "the tier's rank": [(scheduler, "_may_interrupt", interrupt_any_tier)],
+    },
     promises.deadlines: {
         "deadline order": [(backlog, "rank", rank_without_deadlines)],
         "ignoring lost deadlines": [(backlog, "rank", rank_by_deadline)],
@@ -105,7 +131,9 @@ BREAKAGES = {
     },
     promises.large_not_starved: {"shares among classes": [(backlog, "rank", rank_smallest_first)]},
     promises.large_does_not_block: {"size classes": [(shares, "size_of", lambda *_: 20)]},
-    promises.pauses_are_bounded: {"the limit": [(scheduler._Run, "pause_left_ms", inf)]},
+    promises.pauses_are_bounded: {
+        "the limit": [(scheduler._Run, "has_patience_for", lambda *_: True)]
+    },
     promises.nothing_leaks: {
         "cancelling running jobs": [(Scheduler, "cancel", cancel_waiting_only)],
         "forgetting idle flows": [(shares, "FORGET_MS", inf)],

@@ -44,7 +44,7 @@ class Exchange:
 
     def authenticate(self) -> None:
         scheme, _, key = self.request.headers.get("authorization", "").partition(" ")
-        self._caller = self.gateway.tenants.identify(
+        self.caller = self.gateway.tenants.identify(
             key.strip() if scheme.lower() == "bearer" else None,
             self.request.headers.get("x-headway-tenant"),
         )
@@ -65,9 +65,9 @@ class Exchange:
         self, model: Model, items: Sequence[Item], reading: Reading, service_tier: str | None = None
     ) -> Outcome:
         asked = self.request.headers.get("x-headway-tier") or SERVICE_TIERS.get(service_tier or "")
-        tier = self._caller.tier(asked)
+        tier = self.caller.tier(asked)
         self.headers["x-headway-tier"] = tier.name
-        work = self.gateway.run(self._caller.tenant, tier, model, items, reading)
+        work = self.gateway.run(self.caller.tenant, tier, model, items, reading)
         outcome = await self._unless_hung_up(work)
         self.headers |= {
             "x-compute-type": "cpu" if model.loaded.device.startswith("cpu") else "gpu+optimized",
@@ -124,6 +124,11 @@ class Route:
             response = error_response(error, exchange.errors)
         except ClientDisconnect:
             response = Response(status_code=CLIENT_GONE)
+        except asyncio.CancelledError:  # the time to drain has run out
+            stopping = RequestError(
+                Cause.UNAVAILABLE, "The server is stopping.", retry_after_ms=1000
+            )
+            response = error_response(stopping, exchange.errors)
         except Exception:
             log.exception("request %s hit a bug", exchange.headers["x-request-id"])
             message = "The server failed. Its log has the details, under this request's id."

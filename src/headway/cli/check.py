@@ -15,3 +15,6 @@ def check(file: Annotated[Path, typer.Argument(help="A TOML configuration.")]) -
     print(f"models:  {', '.join(config.models) or 'none named'}")
     print(f"tiers:   {', '.join(config.all_tiers)}")
     print(f"tenants: {', '.join(config.tenants) or 'named by the x-headway-tenant header'}")
+    for name, tenant in config.tenants.items():
+        if not tenant.keys:
+            print(f"note: tenants.{name} has no keys, so nothing can call as it")

@@ -18,7 +18,17 @@ log = logging.getLogger(__name__)
 Table = dict[str, Any]
 
 # Flags that are named as the key that they set, by the section that it is in.
-SERVER_KEYS = {"host", "port", "state_dir", "max_body_bytes", "max_inputs", "cors_origins"}
+SERVER_KEYS = {
+    *(
+        "host",
+        "port",
+        "allow_anonymous",
+        "cors_origins",
+        "state_dir",
+        "max_body_bytes",
+        "max_inputs",
+    )
+}
 WORKER_KEYS = {"device", "threads", "lanes"}
 MODEL_KEYS = {
     *("max_batch_tokens", "max_batch_size", "max_context_tokens", "truncate", "dtype", "pooling"),
@@ -43,7 +53,7 @@ TEI_ONLY = {
     "--json-output": False,
     "--disable-spans": False,
 }
-TEI_SERVER = {"host": "0.0.0.0", "port": 3000, "cors_origins": ["*"]}
+TEI_SERVER = {"host": "0.0.0.0", "port": 3000, "allow_anonymous": True, "cors_origins": ["*"]}
 TEI_MODEL = {"normalize": True, "token_ids": "model", "default_pooling": "cls"}
 
 
@@ -110,6 +120,8 @@ def _given(context: typer.Context) -> Table:
     if len(given["sources"]) != 1:
         drop_variable("revision")
         drop_variable("served_model_name")
+    if os.environ.get("HEADWAY_API_KEY") == "" and "api_key" not in given:  # a missing secret
+        raise typer.BadParameter("HEADWAY_API_KEY is empty; unset it to serve without a key")
     if "pooling" in given:
         given["pooling"] = given["pooling"].replace("-", "_")
     return given

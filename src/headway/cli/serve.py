@@ -35,6 +35,9 @@ def serve(
     host: Annotated[Text, flag("--host", "--hostname", help="Default: 127.0.0.1.")] = None,
     port: Annotated[Text, flag("--port", "-p", metavar="<int>", help="Default: 8000.")] = None,
     api_key: Annotated[Text, flag("--api-key", help="Ask every request for this key.")] = None,
+    allow_anonymous: Annotated[
+        Switch, flag("--allow-anonymous", help="Listen beyond loopback with no keys.")
+    ] = None,
     cors_origins: Annotated[
         list[str] | None, flag("--cors-allow-origin", help="Let pages of this origin call.")
     ] = None,

@@ -73,6 +73,7 @@ class ServerConfig(Section):
     port: Annotated[int, Field(ge=0, le=65535), _Number] = 8000
     state_dir: Path = Field(default_factory=lambda: user_data_path("headway"))
     api_keys: list[Key] = []  # guard a server that has no tenants
+    allow_anonymous: bool = False  # beyond loopback, with no keys
     cors_origins: list[Name] = []
     drain_timeout_s: Annotated[int, Field(ge=0, le=86_400), _Number] = 30
     max_body_bytes: Count = 16 * 1024 * 1024

@@ -115,7 +115,7 @@ class Catalog:
         chosen = [name for name in fitting if self.configs[name].default] or fitting
         unread = [name for name in chosen if name not in self._tasks and tasks]
         if len(chosen) > 1 and not unread:
-            message = f"Name a model, or make one of these the default: {', '.join(chosen)}."
+            message = f"Name a model, or make just one of these the default: {', '.join(chosen)}."
             raise RequestError(Cause.INVALID, message, param="model")
         return (unread or chosen)[0]
 

@@ -1,11 +1,13 @@
 """The way of a request from its texts to its outputs."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from time import monotonic
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
 from headway.config import Config
 from headway.errors import Cause, RequestError, overloaded
@@ -18,7 +20,7 @@ from headway.worker.client import WorkerClient
 from headway.worker.messages import Route
 
 INLINE_SIZE = 2_000  # tokenizing this much takes less time than handing it to a thread
-CHUNK_SIZE = 16_000  # requests take turns at the tokenizer, this much at a time
+CHUNK_SIZE = 16_000  # one turn at the tokenizer
 ITEM_SIZE = 50  # what an input costs to tokenize beyond its characters
 MAX_UNTOKENIZED_SIZE = 256_000_000
 MAX_TOKEN_STATES = 32_768  # each is a whole vector in the answer
@@ -49,6 +51,7 @@ class Gateway:
         self.catalog = Catalog(config.models)
         self.worker = worker
         self._tokenizer_thread = ThreadPoolExecutor(1, "tokenizer")
+        self._turns: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
         self._untokenized = 0
 
     @property
@@ -64,7 +67,8 @@ class Gateway:
             # Asked first, so that a flood is refused before it costs any tokenizing.
             estimates = list(map(model.text.estimate, items))
             await self.worker.probe(route, estimates, _timeout_ms(tier, model, estimates))
-        inputs = await self.in_turns(lambda some: model.text.encode(some, reading), items)
+        encode = partial(model.text.encode, reading=reading)
+        inputs = await self.in_turns((tenant, tier), encode, items)
         lengths = [item.tokens for item in inputs]
         if reading.per_token and sum(lengths) > MAX_TOKEN_STATES:
             message = f"One request may ask for the states of {MAX_TOKEN_STATES:,} tokens."
@@ -89,19 +93,24 @@ class Gateway:
             raise RequestError(Cause.INVALID, message, param="input")
 
     async def in_turns(
-        self, work: Callable[[Sequence[ItemT]], list[T]], items: Sequence[ItemT]
+        self, owner: Hashable, work: Callable[[Sequence[ItemT]], list[T]], items: Sequence[ItemT]
     ) -> list[T]:
-        """Does a tokenizer's work: a little at once, and more on its thread, a chunk at a time."""
+        """Does a tokenizer's work: a little at once, and more on its thread, a chunk at a time.
+
+        Owners take turns there, however many requests each has.
+        """
         size = sum(map(_size, items))
         if size <= INLINE_SIZE:
             return work(items)
         if self._untokenized > MAX_UNTOKENIZED_SIZE:
             raise overloaded("Too much text is waiting to be tokenized.", 5000)
         loop, results = asyncio.get_running_loop(), []
+        turn = self._turns.setdefault(owner, asyncio.Lock())
         self._untokenized += size
         try:
             for chunk in _chunks(items):
-                results += await loop.run_in_executor(self._tokenizer_thread, work, chunk)
+                async with turn:
+                    results += await loop.run_in_executor(self._tokenizer_thread, work, chunk)
         finally:
             self._untokenized -= size
         return results

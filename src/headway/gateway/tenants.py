@@ -1,12 +1,15 @@
 """Who is asking, and in which tier."""
 
 import hashlib
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from headway.config import Config, key_digest
 from headway.errors import Cause, RequestError
 from headway.scheduling import Tenant, Tier
+
+log = logging.getLogger(__name__)
 
 ANONYMOUS = "default"
 MAX_NAME_CHARS = 256
@@ -31,6 +34,8 @@ class Tenants:
         self._has_tenants = bool(config.tenants)
         self._by_key: dict[bytes, Caller] = {}
         for name, tenant in config.tenants.items():
+            if not tenant.keys:
+                log.warning("the tenant %s has no keys, so nothing can call as it", name)
             default = self._tiers[tenant.tier]
             lighter = [tier.name for tier in self._tiers.values() if tier.weight < default.weight]
             allowed = {tier: self._tiers[tier] for tier in tenant.allowed_tiers or lighter}

@@ -11,7 +11,7 @@ from headway.scheduling.ranking import Key, Ranking
 from headway.scheduling.shares import LEAD_MS, Flow, Shares, SizeClass
 
 # The first part of a rank, best first.
-LIGHT = 0  # small and infrequent, with a target to meet: in fair order
+LIGHT = 0  # a small load, with a target to meet: in fair order
 DUE = 1  # its target can still be met: by deadline
 PATIENT = 2  # it has no target, or has lost it: in fair order
 AHEAD = 3  # past its share: it runs only if nothing else can
@@ -75,6 +75,7 @@ class Backlog:
         self._shares = shares
         self._pools: dict[tuple[str, int], Pool] = {}
         self._queues: dict[Flow, dict[Pool, dict[SizeClass, Queue]]] = {}
+        self._resting: Ranking[Flow] = Ranking()  # in a long window, by when it ends
 
     def add(self, ticket: Ticket, plan: ModelPlan) -> None:
         job, flow, size_class = ticket.job, ticket.flow, ticket.size_class
@@ -107,13 +108,16 @@ class Backlog:
 
     def rerank(self, flows: Iterable[Flow], now: float) -> None:
         changed = list(dict.fromkeys(flows))
-        for flow in changed + self._shares.update(changed):
+        for flow in changed:
+            if flow.tier.window_ms > LEAD_MS:
+                self._note_rest(flow, now)
+        for flow in changed + self._shares.update(changed, self._resting):
             if not flow.waiting:
                 continue
-            eligible = self._shares.eligible(flow)
+            excess_ms = self._shares.excess_ms(flow)
             for pool, queues in self._queues[flow].items():
                 for queue in queues.values():
-                    queue.rank = rank(queue, eligible, now)
+                    queue.rank = rank(queue, excess_ms, now)
                 pool.flows.put(flow, min([queue.rank for queue in queues.values()]))
 
     def ready_ms(self) -> float:
@@ -121,6 +125,8 @@ class Backlog:
 
     def leader(self, now: float, accept: Callable[[Queue], bool] | None = None) -> Queue | None:
         """The best queue whose pool is ready; with `accept`, the best light one that it takes."""
+        while self._resting and self._resting.first_key()[0] <= now:
+            self.rerank([self._resting.first()], now)
         found: list[Queue] = []
         for pool in self._pools.values():
             if (accept and pool.flows.first_key()[0] != LIGHT) or pool.ready_ms() > now:
@@ -142,9 +148,15 @@ class Backlog:
                 return
             yield from (queue for queue in queues if queue.rank[0] == LIGHT)
 
+    def _note_rest(self, flow: Flow, now: float) -> None:
+        self._resting.discard(flow)
+        ready_ms = min((pool.ready_ms() for pool in self._queues.get(flow, ())), default=now)
+        if ready_ms > now:
+            self._resting.put(flow, (ready_ms, flow.serial))
+
     def _demote_late(self, pool: Pool, now: float) -> None:
         """Ranks age as deadlines pass. Only the first matters, so only it is kept fresh."""
-        while pool.flows.first_key()[0] <= DUE:
+        while pool.flows.first_key()[0] == DUE:
             first = self.queues(pool, pool.flows.first())[0]
             if first.tickets.first().job.due_ms >= now:
                 return
@@ -165,15 +177,19 @@ class Backlog:
             self.total_ms = 0  # sheds rounding errors
 
 
-def rank(queue: Queue, flow_eligible: bool, now: float) -> Key:
-    """The policy. A lost deadline counts for nothing, or a flood's arrears would outrank all."""
+def rank(queue: Queue, flow_excess_ms: float, now: float) -> Key:
+    """The policy."""
     flow, size_class, head = queue.flow, queue.size_class, queue.tickets.first()
     job, served_ms = head.job, size_class.served_ms
-    if not flow_eligible or served_ms > flow.class_clock_ms + LEAD_MS:
-        return (AHEAD, flow.served, served_ms, job.id)
-    if not now <= job.due_ms < inf:
-        return (PATIENT, flow.served, served_ms, job.id)
+    excess_ms = max(flow_excess_ms, served_ms - flow.class_clock_ms - LEAD_MS)
     # A stream that is further ahead than a newcomer's target is in no hurry.
-    if size_class.light and job.due_ms <= now + flow.tier.first_output_ms:
+    is_light = size_class.light and job.due_ms <= now + flow.tier.first_output_ms < inf
+    # Light work may lead by one more request, or one of several batches would stall halfway.
+    if is_light and excess_ms <= head.request_ms:
         return (LIGHT, flow.served + head.request_ms / flow.weight, served_ms, job.id)
-    return (DUE, job.due_ms, served_ms, job.id)
+    if excess_ms > 0:
+        return (AHEAD, flow.served, served_ms, job.id)
+    # A lost deadline counts for nothing, or a flood's arrears would outrank everyone.
+    if now <= job.due_ms < inf:
+        return (DUE, job.due_ms, served_ms, job.id)
+    return (PATIENT, flow.served, served_ms, job.id)

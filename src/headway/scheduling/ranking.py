@@ -27,6 +27,9 @@ class Ranking(Generic[T]):
     def __iter__(self) -> Iterator[T]:
         return iter(self._items)
 
+    def __contains__(self, item: object) -> bool:
+        return item in self._key_of
+
     def first(self) -> T:
         return self._items[0]
 

@@ -1,7 +1,7 @@
 """The life of a job: admitted, batched, perhaps paused, completed."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from math import inf
 
@@ -26,17 +26,27 @@ class _Run:
     charges_ms: list[float]
     started_ms: float
     tier_weight: float  # of its highest tier
-    yields_to_size: float  # the largest class that may interrupt it
+    size: int  # of the class that it was formed for
+    light: bool
     instead_of: "_Run | None"
     paused_ms: float = 0
+    pauses: list[tuple[float, int, float]] = field(default_factory=list)  # tier weight, size, ms
+
+    def ran_ms(self, now: float) -> float:
+        return now - self.started_ms - self.paused_ms
 
     def left_ms(self, now: float) -> float:
-        return max(self.batch.predicted_ms - (now - self.started_ms - self.paused_ms), 0)
+        return max(self.batch.predicted_ms - self.ran_ms(now), 0)
 
-    @property
-    def pause_left_ms(self) -> float:
-        """A batch is set aside for no longer than it runs, so that it cannot starve."""
-        return self.batch.predicted_ms - self.paused_ms
+    def has_patience_for(self, tier: Tier, size: int) -> bool:
+        """So that it cannot starve, work this urgent may set it aside for as long as it runs.
+
+        A higher tier may for as long as its target, too. Lower tiers and larger requests do not
+        count, or they could use up a query's right to pass.
+        """
+        used = [ms for weight, other, ms in self.pauses if weight >= tier.weight and other <= size]
+        target_ms = tier.first_output_ms if tier.weight > self.tier_weight else 0
+        return sum(used) < max(self.batch.predicted_ms, target_ms)
 
 
 class Scheduler:
@@ -109,14 +119,15 @@ class Scheduler:
         leader = self._interrupter(paused, now) if paused else self._backlog.leader(now)
         if leader is None:
             return None
-        limit_ms = paused.pause_left_ms if paused else self._even_part_ms(now)
+        # An interruption cannot itself be interrupted, so it is kept as short as is efficient.
+        limit_ms = 0 if paused else self._even_part_ms(now)
         draft = Draft(leader.pool.plan, limit_ms, now)
         draft.fill(self._backlog, leader)
         batch, tickets = draft.freeze(), draft.tickets
         charges_ms = self._apportion(batch)
         tier_weight = max([ticket.flow.tier.weight for ticket in tickets])
-        yields_to = leader.size_class.size - MUCH_SMALLER if leader.rank[0] == LIGHT else inf
-        self._runs[batch] = _Run(batch, tickets, charges_ms, now, tier_weight, yields_to, paused)
+        size, light = leader.size_class.size, leader.rank[0] == LIGHT
+        self._runs[batch] = _Run(batch, tickets, charges_ms, now, tier_weight, size, light, paused)
         for ticket, charge_ms in zip(tickets, charges_ms, strict=True):
             self._backlog.remove(ticket)
             self._shares.charge(ticket.flow, ticket.size_class, charge_ms)
@@ -133,9 +144,10 @@ class Scheduler:
     def complete(self, batch: Batch, results: Sequence[Result], now: float) -> list[Event]:
         """Takes one result for each slice, and corrects the charges and the cost model."""
         run, plan = self._runs.pop(batch), self._plans[batch.model]
-        measured_ms = now - run.started_ms - run.paused_ms
+        measured_ms = run.ran_ms(now)
         if run.instead_of:
             run.instead_of.paused_ms += measured_ms
+            run.instead_of.pauses.append((run.tier_weight, run.size, measured_ms))
         if all(result.error is None for result in results):
             plan.cost.learn(batch.tokens, batch.attention, measured_ms)
         error = measured_ms / batch.predicted_ms - 1
@@ -203,8 +215,10 @@ class Scheduler:
 
 
 def _may_interrupt(run: _Run, now: float, queue: Queue) -> bool:
-    return (
-        queue.flow.tier.weight >= run.tier_weight
-        and queue.size_class.size <= run.yields_to_size
-        and queue.tickets.first().request_ms < min(run.left_ms(now), run.pause_left_ms)
-    )
+    tier, head, left_ms = queue.flow.tier, queue.tickets.first(), run.left_ms(now)
+    size = queue.size_class.size
+    if tier.weight < run.tier_weight or not run.has_patience_for(tier, size):
+        return False
+    if tier.weight > run.tier_weight and now + left_ms + head.request_ms > head.job.due_ms:
+        return True  # waiting would cost it its target
+    return head.request_ms < left_ms and (not run.light or size <= run.size - MUCH_SMALLER)

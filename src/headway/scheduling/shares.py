@@ -1,6 +1,7 @@
 """Fair shares of device time: among flows by weight, and within a flow among sizes of request."""
 
 from collections import OrderedDict
+from collections.abc import Container
 from dataclasses import dataclass, field
 from itertools import count
 from math import ceil, exp, log2
@@ -21,7 +22,6 @@ class SizeClass:
     """One flow's requests to one model that cost about the same."""
 
     size: int  # they cost at most 2 ** size ms
-    fits_batch: bool
     light: bool = False
     load_ms: float = 0  # recent arrivals, priced unbatched
     served_ms: float = 0
@@ -79,7 +79,7 @@ class Shares:
         size = size_of(plan, cost_ms)
         key = (size, plan.name)
         if key not in flow.classes:
-            flow.classes[key] = SizeClass(size, fits_batch=2 ** (size - 1) < plan.full_batch_ms)
+            flow.classes[key] = SizeClass(size)
         decay = exp((flow.load_at_ms - now) / LOAD_MEMORY_MS)
         flow.load_at_ms = now
         for other in flow.classes.values():
@@ -122,19 +122,23 @@ class Shares:
         flow.served += ms / flow.weight
         size_class.served_ms += ms
 
-    def eligible(self, flow: Flow) -> bool:
-        return flow.served - LEAD_MS / flow.weight <= self.clock
+    def excess_ms(self, flow: Flow) -> float:
+        """How far it is past the lead that it may take. Above zero, it is not eligible."""
+        return (flow.served - LEAD_MS / flow.weight - self.clock) * flow.weight
 
-    def update(self, changed: list[Flow]) -> list[Flow]:
-        """Takes in what happened to some flows. Returns others that became eligible by it."""
+    def update(self, changed: list[Flow], resting: Container[Flow]) -> list[Flow]:
+        """Takes in what happened to some flows. Returns others that became eligible by it.
+
+        A resting flow waits by its own choice, so it does not hold the clock back.
+        """
         for flow in changed:
             self._ahead.discard(flow)
+            self._waiting.discard(flow)
             if flow.waiting:
-                self._waiting.put(flow, (flow.served, flow.serial))
                 least_ms = min([size_class.served_ms for size_class in flow.waiting])
                 flow.class_clock_ms = max(flow.class_clock_ms, least_ms)
-            else:
-                self._waiting.discard(flow)
+                if flow not in resting:
+                    self._waiting.put(flow, (flow.served, flow.serial))
         if self._waiting:
             self.clock = max(self.clock, self._waiting.first_key()[0])
         released = []
@@ -142,19 +146,20 @@ class Shares:
             released.append(self._ahead.first())
             self._ahead.discard(released[-1])
         for flow in changed + released:
-            if flow.waiting and not self.eligible(flow):
+            if flow.waiting and self.excess_ms(flow) > 0:
                 self._ahead.put(flow, (flow.served - LEAD_MS / flow.weight, flow.serial))
         return released
 
     def _mark_light(self, flow: Flow) -> None:
         """Smaller classes count toward the load, or a flow could be light many times over.
 
-        So does the next larger one, or the fringe of a flood would pass for light work.
+        So does the next larger one, or the fringe of a flood would pass for light work. A backlog
+        counts as load, because clients that wait for answers send only as fast as they are served.
         """
-        classes = flow.classes.values()
-        for judged in classes:
-            load_ms = sum([other.load_ms for other in classes if other.size <= judged.size + 1])
-            judged.light = judged.fits_batch and load_ms < LIGHT_LOAD * LOAD_MEMORY_MS * self.lanes
+        loads = [(c.size, max(c.load_ms, c.backlog_ms)) for c in flow.classes.values()]
+        for judged in flow.classes.values():
+            load_ms = sum([ms for size, ms in loads if size <= judged.size + 1])
+            judged.light = load_ms < LIGHT_LOAD * LOAD_MEMORY_MS * self.lanes
 
     def _reweigh(self, tenant: Tenant) -> None:
         """A tenant weighs as its highest busy tier does, so more tiers buy it no more time."""

@@ -18,6 +18,7 @@ from headway.worker import messages
 from headway.worker.messages import HEADER, Answer, Loaded, Order, Report, Route, Verdict
 
 EXIT_WAIT_S = 2
+MAX_UNSENT_BYTES = 256 * 1024 * 1024
 
 
 @dataclass(eq=False)
@@ -98,7 +99,7 @@ class WorkerClient:
         timer = loop.call_later(queue_timeout_ms / 1000, _expire, call, queue_timeout_ms)
         try:
             with self._tracking(call):
-                await self._send(messages.Submit(jobs.start, route, list(inputs)))
+                self._send(messages.Submit(jobs.start, route, list(inputs)))
                 await call.done
         finally:
             timer.cancel()
@@ -123,18 +124,19 @@ class WorkerClient:
         answer: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
         self._questions[question.id] = answer
         try:
-            await self._send(question)
+            self._send(question)
             return await answer
         finally:
             answer.cancel()
             del self._questions[question.id]
 
-    async def _send(self, order: Order) -> None:
+    def _send(self, order: Order) -> None:
+        """Never waits, so that a worker which has stopped reading holds up no timer."""
         if self._writer.is_closing():
             raise _worker_gone()
+        if self._writer.transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
+            raise overloaded("The worker is not keeping up.", 1000)
         self._writer.write(messages.frame(order))
-        with suppress(ConnectionError):  # the listener fails everything that is waiting
-            await self._writer.drain()
 
     async def _listen(self, reader: asyncio.StreamReader) -> None:
         try:

@@ -39,7 +39,9 @@ async def tokenize(exchange: Exchange) -> Response:
     model = exchange.model(body.model)
     texts = [body.inputs] if isinstance(body.inputs, str) else body.inputs
     tokenizer, prompt = _tokenizer_for(exchange, model, texts), model.text.prompt(body.prompt_name)
-    encodings = await exchange.gateway.in_turns(split, [prompt + text for text in texts])
+    encodings = await exchange.gateway.in_turns(
+        exchange.caller.tenant, split, [prompt + text for text in texts]
+    )
     return json_response([await json_array(_tokens(*encoded)) for encoded in encodings])
 
 
@@ -52,7 +54,7 @@ async def decode(exchange: Exchange) -> Response:
     body = await exchange.read(DecodeRequest)
     lists = [ids for ids in items_of(body.ids) if isinstance(ids, list)]
     tokenizer = _tokenizer_for(exchange, exchange.model(body.model), lists)
-    return json_response(await exchange.gateway.in_turns(join, lists))
+    return json_response(await exchange.gateway.in_turns(exchange.caller.tenant, join, lists))
 
 
 def _tokenizer_for(exchange: Exchange, model: Model, items: Sequence[Item]) -> ModelTokenizer:
