@@ -39,6 +39,8 @@ class Witness:
             time.sleep(0.01)
         if "raise" in texts:
             raise RuntimeError("as asked")
+        if "wide" in texts:
+            return [[1, 2]] * len(texts)
         return [[float("nan") if text == "nan" else 1.0] for text in texts if text != "drop"]
 
 

@@ -181,3 +181,10 @@ def test_teis_defaults(configured):
     assert (server.host, server.port, server.cors_origins) == ("0.0.0.0", 3000, ["*"])
     assert (model.aliases, model.normalize, model.default_pooling) == (["*"], True, "cls")
     assert configured("--tei", "--port", 1).server.port == 1
+    assert model.default_prompt == ""
+    with pytest.raises(AssertionError, match="API_KEY is empty"):
+        configured("--tei", API_KEY="")
+
+
+def test_several_models_as_infinity_names_them(configured):
+    assert list(configured("--model-id", "org/a", "--model-id=org/b").models) == ["org/a", "org/b"]

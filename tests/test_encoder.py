@@ -177,6 +177,7 @@ def test_scoring_heads(tmp_path, settings, padded):
 def test_pairs_are_truncated_as_the_tokenizer_would(tiny, side, length):
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny, truncation_side=side)
     model, sizes = InProcess(tiny, max_context_tokens=length), [1, 8, 9, 10, 11, 17, 18, 19]
+    sizes += [1000, 2000]  # longer than is read of a lone text
     for first, second in itertools.product(sizes, sizes):
         pair = (" ".join(map(str, range(first))), " ".join(map(str, range(50, 50 + second))))
         expected = tokenizer(*pair, truncation=True, max_length=length)
@@ -221,3 +222,11 @@ def test_what_would_give_meaningless_outputs_is_refused(tmp_path, tiny):
     (no_tokenizer / "tokenizer.json").unlink()
     with pytest.raises(SetupError, match="no tokenizer"):
         embed(no_tokenizer)
+
+
+def test_a_classifier_that_needs_a_closing_token_can_be_measured(tmp_path):
+    sizes = {"decoder_layers": 1, "decoder_attention_heads": 2, "eos_token_id": 102}
+    head = transformers.AutoModelForSequenceClassification
+    runner = InProcess(save_transformer(tmp_path, "bart", head, **sizes)).runner
+    [logits] = finish(runner.run([runner.sample(8)]))
+    assert logits.shape == (3,)

@@ -70,6 +70,11 @@ def test_one_method_is_enough(server):
     assert server.http.post("/embed", json={"inputs": [1]}).status_code == 422
 
 
+def test_documents_are_cut_for_a_runner_with_no_tokenizer(server):
+    body = {"query": "a z", "documents": ["a b c d z"], "max_tokens_per_doc": 1, "raw_scores": True}
+    assert server.http.post("/v2/rerank", json=body).json()["results"][0]["relevance_score"] == 1
+
+
 def test_a_reranker_that_yields_and_is_not_thread_safe(server):
     body = {"query": "a b c", "texts": ["c", "a b", "z"] * 100, "raw_scores": True}
     ranks = server.http.post("/rerank", json=body).json()
@@ -77,7 +82,8 @@ def test_a_reranker_that_yields_and_is_not_thread_safe(server):
 
 
 @pytest.mark.parametrize(
-    ("text", "says"), [("raise", "as asked"), ("nan", "NaN"), ("drop", "shape")]
+    ("text", "says"),
+    [("raise", "as asked"), ("nan", "NaN"), ("drop", "shape"), ("wide", "vectors of 1")],
 )
 def test_a_bad_input_fails_its_own_request_alone(server, text, says):
     with ThreadPoolExecutor(3) as pool:

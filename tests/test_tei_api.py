@@ -338,3 +338,21 @@ def test_standing_in_for_tei_with_one_model(tmp_path):
         assert server.http.post("/embed", json={"inputs": "a"}).status_code == 424
     pipeline = transformers.pipeline("text-classification", str(model), top_k=None)
     assert_labels(reply.json(), pipeline(["a"])[0])
+
+
+def test_head_is_answered_like_get(server):
+    reply = server.http.head("/health")
+    assert (reply.status_code, reply.content) == (200, b"")
+
+
+def test_null_means_absent(post):
+    assert len(post("/", inputs="a", parameters=None, query=None)[0]) == 384
+    assert len(post("/rerank", query="a", texts=None, documents=["b"])["results"]) == 1
+
+
+def test_documents_come_back_as_sent_or_are_refused_when_too_long(server, post):
+    document = {"text": "b", "serial": 2**70}
+    reply = post("/v1/rerank", query="a", documents=[document], return_documents=True)
+    assert reply["results"][0]["document"] == document
+    body = {"query": "a", "documents": [LONG], "truncate": False}
+    assert server.http.post("/v1/rerank", json=body).status_code == 400

@@ -68,6 +68,8 @@ class _Router:
             self._add(route)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["method"] == "HEAD":  # the server leaves the body out
+            scope = {**scope, "method": "GET"}
         if scope["path"].startswith(MODEL_PREFIX):
             scope = self._without_model(scope)
         route = self._routes.get((scope["method"], scope["path"]))

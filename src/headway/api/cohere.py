@@ -1,7 +1,10 @@
 """Reranking as Cohere and Jina offer it. One answer has the fields that clients of either read."""
 
+import time
 from typing import Annotated, Any
 
+import msgspec
+import orjson
 from fastapi import Response
 from msgspec import Meta, Struct
 
@@ -25,6 +28,7 @@ class DocumentsRequest(Struct):
     rank_fields: Annotated[list[str], Meta(max_length=64)] | None = None
     max_tokens_per_doc: Count | None = None
     raw_scores: bool | None = False  # Infinity's
+    truncate: bool | None = None  # as on TEI's routes
 
 
 def cohere_error(error: RequestError) -> tuple[int, dict[str, object]]:
@@ -40,29 +44,37 @@ async def rerank(exchange: Exchange) -> Response:
     exchange.gateway.check_count(len(body.documents))
     fields = list(dict.fromkeys(body.rank_fields or ["text"]))
     pairs = [(body.query, _text_of(document, fields)) for document in body.documents]
-    outcome = await exchange.run(model, pairs, Reading(second_text_tokens=body.max_tokens_per_doc))
+    reading = Reading(body.truncate, second_text_tokens=body.max_tokens_per_doc)
+    outcome = await exchange.run(model, pairs, reading)
     raw = logits(outcome.outputs)
     scores = raw if body.raw_scores else probabilities(raw, exclusive=False)
 
     def result(index: int) -> dict[str, object]:
         document = body.documents[index]
         whole = {"text": pairs[index][1]} | (document if isinstance(document, dict) else {})
-        returned = {"document": whole} if body.return_documents else {}
+        returned = {"document": _verbatim(whole)} if body.return_documents else {}
         return {"index": index, "relevance_score": scores[index, 0], **returned}
 
     version = "2" if exchange.request.scope["path"].startswith("/v2") else "1"
     return json_response(
         {
             "id": exchange.headers["x-request-id"],
+            "object": "rerank",
+            "created": int(time.time()),
             "model": model.name,
             "results": await json_array(map(result, best_first(raw[:, 0])[: body.top_n])),
-            "usage": {"total_tokens": outcome.tokens},
+            "usage": {"prompt_tokens": outcome.tokens, "total_tokens": outcome.tokens},
             "meta": {
                 "api_version": {"version": version},
                 "tokens": {"input_tokens": outcome.tokens},
             },
         }
     )
+
+
+def _verbatim(document: object) -> orjson.Fragment:
+    """Written by the library that read it, since orjson refuses integers past 64 bits."""
+    return orjson.Fragment(msgspec.json.encode(document))
 
 
 def _text_of(document: Document, fields: list[str]) -> str:

@@ -70,11 +70,13 @@ def in_our_terms(arguments: list[str]) -> list[str]:
     kept, rest = [], arguments[::-1]
     while rest:
         argument = rest.pop()
-        name, equals, _ = argument.partition("=")
+        name, equals, value = argument.partition("=")
         if name in TEI_ONLY:
             log.warning("%s has no effect here", name)
             if TEI_ONLY[name] and not equals and rest:
                 rest.pop()
+        elif name in ("--model-id", "--model") and (equals or rest):  # Infinity repeats it
+            kept.append(value if equals else rest.pop())
         elif argument == "--auto-truncate" and (not rest or rest[-1] not in ("true", "false")):
             kept.append("--auto-truncate=true")
         else:
@@ -120,8 +122,9 @@ def _given(context: typer.Context) -> Table:
     if len(given["sources"]) != 1:
         drop_variable("revision")
         drop_variable("served_model_name")
-    if os.environ.get("HEADWAY_API_KEY") == "" and "api_key" not in given:  # a missing secret
-        raise typer.BadParameter("HEADWAY_API_KEY is empty; unset it to serve without a key")
+    for variable in ["HEADWAY_API_KEY", *(["API_KEY"] if given.get("tei") else [])]:
+        if os.environ.get(variable) == "" and "api_key" not in given:  # a missing secret
+            raise typer.BadParameter(f"{variable} is empty; unset it to serve without a key")
     if "pooling" in given:
         given["pooling"] = given["pooling"].replace("-", "_")
     return given
@@ -142,8 +145,10 @@ def _models(models: Table, given: Table) -> Table:
         overrides = {"default_prompt": None, "default_prompt_name": None} | overrides
     defaults = TEI_MODEL if given.get("tei") else {}
     models = {name: defaults | model | overrides for name, model in models.items()}
-    if given.get("tei") and len(models) == 1:  # TEI answers whatever model a request names
-        for model in models.values():
+    for model in models.values() if given.get("tei") else ():
+        if not model.get("default_prompt_name") and not model.get("default_prompt"):
+            model["default_prompt"] = ""  # TEI does not read the checkpoint's default
+        if len(models) == 1:  # TEI answers whatever model a request names
             model["aliases"] = [*model.get("aliases", ()), "*"]
     return models
 

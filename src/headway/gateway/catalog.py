@@ -120,9 +120,9 @@ class Catalog:
         return (unread or chosen)[0]
 
     def _may_fit(self, name: str, tasks: Sequence[Task]) -> bool:
-        if name in self._tasks:
-            return not tasks or self._tasks[name] in tasks
-        return self.states[name] == "loading" or self.configs[name].default
+        if self.states[name] == "failed" and not self.configs[name].default:
+            return False
+        return not tasks or self._tasks.get(name, tasks[0]) in tasks
 
 
 def _report(model: Model, tiers: Mapping[str, Tier]) -> None:

@@ -55,19 +55,22 @@ class TextEncoder:
         if not reading.own_ids and self._config.token_ids != "model":
             items = [self._text_of(item) if isinstance(item, list) else item for item in items]
         if self.tokenizer is None:
-            return [self._as_text(item, prompt, cuts) for item in items]
+            return [self._as_text(item, prompt, cuts, reading) for item in items]
         return [self._as_ids(self.tokenizer, item, prompt, cuts, reading) for item in items]
 
     def _as_ids(
         self, tokenizer: ModelTokenizer, item: Item, prompt: str, cuts: bool, reading: Reading
     ) -> Input:
-        def read(text: str) -> Ids:
-            return tokenizer.read(text, from_end=reading.keep_end, whole=not cuts)
+        def read(text: str, whole: bool = not cuts) -> Ids:
+            return tokenizer.read(text, from_end=reading.keep_end, whole=whole)
 
         if isinstance(item, str):
             texts = [read(prompt + item)]
         elif isinstance(item, tuple):
-            texts = [read(prompt + item[0]), read(item[1])[: reading.second_text_tokens]]
+            # If neither text is short, an odd token goes to the one that is longer in full.
+            whole = not cuts or min(map(len, item)) > self._spec.max_length
+            texts = [read(prompt + item[0], whole), read(item[1], whole)]
+            texts[1] = texts[1][: reading.second_text_tokens]
         else:
             texts = [read(prompt) + tokenizer.bare(item)]
         template = tokenizer.pair if len(texts) == 2 else tokenizer.single
@@ -88,10 +91,12 @@ class TextEncoder:
             unpooled = min(len(template.gaps[0]) + len(read(prompt)), len(ids) - 1)
         return Input(len(ids), pack_ids(ids), len(ids) - first, unpooled, reading.per_token)
 
-    def _as_text(self, item: Item, prompt: str, cuts: bool) -> Input:
+    def _as_text(self, item: Item, prompt: str, cuts: bool, reading: Reading) -> Input:
         """For a runner that does its own tokenizing and truncating."""
         if isinstance(item, list):
             raise RequestError(Cause.INVALID, "This model takes text, not ids.", param="input")
+        if isinstance(item, tuple) and reading.second_text_tokens:
+            item = (item[0], item[1][: reading.second_text_tokens * CHARS_PER_TOKEN])
         if not cuts and length_of(item) // CHARS_PER_TOKEN > self._spec.max_length:
             raise self._too_long(length_of(item) // CHARS_PER_TOKEN)
         if length_of(item) > MAX_CHARS_READ:

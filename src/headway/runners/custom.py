@@ -32,6 +32,7 @@ class CustomRunner:
         self._instances, self._lane = cycle(instances), threading.local()
         self.spec = _describe(instances[0], config)
         self.padded = bool(getattr(instances[0], "padded", False))
+        self._width = len(self.spec.labels)  # a vector's is known after the first run
 
     def run(self, inputs: Sequence[Input]) -> Steps[Sequence[Floats]]:
         if not hasattr(self._lane, "instance"):
@@ -39,12 +40,16 @@ class CustomRunner:
         outputs = self._lane.instance.run([item.text for item in inputs])
         if isinstance(outputs, Generator):
             outputs = yield from outputs
+        if outputs is None:
+            raise ValueError("run returned nothing; it must return its rows, even if it yields")
         rows = np.asarray(outputs, np.float32)
         if rows.ndim not in (1, 2) or len(rows) != len(inputs) or not rows.size:
             raise ValueError(f"run returned the shape {rows.shape} for {len(inputs)} inputs")
         rows = rows.reshape(len(inputs), -1)
-        if self.spec.labels and rows.shape[1] != len(self.spec.labels):
-            raise ValueError(f"run returned {rows.shape[1]} scores for {self.spec.labels}")
+        self._width = self._width or rows.shape[1]
+        if rows.shape[1] != self._width:
+            expected = self.spec.labels or f"vectors of {self._width}"
+            raise ValueError(f"run returned {rows.shape[1]} scores for {expected}")
         return list(rows)
 
     def sample(self, tokens: int) -> Input:

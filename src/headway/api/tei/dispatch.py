@@ -5,6 +5,7 @@ from msgspec import Raw, Struct
 
 from headway.api.exchange import Exchange
 from headway.api.tei import embed, scores
+from headway.api.tei.wire import is_given
 from headway.checkpoints.encoder import Task
 
 
@@ -19,13 +20,14 @@ class Shape(Struct):
 async def by_shape(exchange: Exchange) -> Response:
     """Reranks, compares, embeds or classifies: by the body's shape, and then by the model."""
     shape = await exchange.read(Shape)
-    if shape.query:
+    if is_given(shape.query):
         return await scores.rerank(exchange)
     if bytes(memoryview(shape.inputs)[:1]) == b"{":
         return await embed.similarity(exchange)
     scoring: tuple[Task, ...] = ("classify", "rerank")
     embedding: tuple[Task, ...] = ("embed", "sparse")
-    tasks = scoring + embedding if shape.parameters or shape.raw_scores else embedding + scoring
+    wants_scores = is_given(shape.parameters) or is_given(shape.raw_scores)
+    tasks = scoring + embedding if wants_scores else embedding + scoring
     handlers = {"embed": embed.embed, "sparse": embed.embed_sparse}
     task = exchange.model(shape.model, *tasks).spec.task
     return await handlers.get(task, scores.predict)(exchange)

@@ -8,7 +8,7 @@ from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 from headway.api import cohere
 from headway.api.encoding import json_array, json_response
 from headway.api.exchange import Exchange
-from headway.api.tei.wire import Options
+from headway.api.tei.wire import Options, is_given
 from headway.errors import Cause, RequestError
 from headway.gateway.outputs import best_first, logits, probabilities
 from headway.gateway.text import Item
@@ -42,7 +42,7 @@ class PredictRequest(Options):
 async def rerank(exchange: Exchange) -> Response:
     """Scores `texts` against a query, best first. With `documents`, it answers as Cohere does."""
     shape = await exchange.read(RerankShape)
-    if shape.documents and not shape.texts:
+    if is_given(shape.documents) and not is_given(shape.texts):
         exchange.errors = cohere.cohere_error
         return await cohere.rerank(exchange)
     body = await exchange.read(RerankRequest)

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from headway.errors import Cause, RequestError
 from headway.gateway.text import Reading
@@ -27,6 +27,10 @@ KINDS = {
 def tei_error(error: RequestError) -> tuple[int, dict[str, object]]:
     status, kind = KINDS[error.cause]
     return status, {"error": error.message, "error_type": kind}
+
+
+def is_given(field: Raw) -> bool:
+    return bool(field) and bytes(memoryview(field)[:4]) != b"null"
 
 
 class Options(Struct, kw_only=True):

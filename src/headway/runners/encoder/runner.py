@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from headway.checkpoints.encoder import EncoderSpec
+from headway.checkpoints.encoder import EncoderSpec, Json
 from headway.checkpoints.files import read_json
 from headway.config import ModelConfig
 from headway.runners import Floats, Input, Steps, pack_ids
@@ -31,7 +31,12 @@ class EncoderRunner:
     def __init__(self, spec: EncoderSpec, config: ModelConfig, device: Device) -> None:
         self.spec = spec
         self._device, self._trust = device.torch_device, config.trust_remote_code
-        self._transformer = self._load(config.runner, device.dtype(config.dtype))
+        settings = read_json(Path(spec.folder, "config.json"))
+        self._transformer = self._load(settings, config.runner, device.dtype(config.dtype))
+        # BART and T5 classify from the closing token, so even a sample must have one.
+        self._last_token = (
+            settings.get("eos_token_id", 2) if settings.get("is_encoder_decoder") else 5
+        )
         self._pooler = Pooler(spec, self._device) if spec.task == "embed" else None
         self.padded = self._transformer.padded
 
@@ -43,7 +48,7 @@ class EncoderRunner:
         return [outputs[index] for index in range(len(inputs))]
 
     def sample(self, tokens: int) -> Input:
-        return Input(tokens, pack_ids([5] * tokens))
+        return Input(tokens, pack_ids([5] * (tokens - 1) + [self._last_token]))
 
     def tokenizer(self) -> str:
         path = Path(self.spec.folder, "tokenizer.json")
@@ -53,9 +58,8 @@ class EncoderRunner:
 
         return convert_tokenizer(self.spec.folder, self._trust)
 
-    def _load(self, runner: str | None, dtype: torch.dtype) -> Transformer:
+    def _load(self, settings: Json, runner: str | None, dtype: torch.dtype) -> Transformer:
         folder = Path(self.spec.folder)
-        settings = read_json(folder / "config.json")
         if runner is None and bert.supports(self.spec, settings):
             return bert.Bert(self.spec, settings, Weights(folder, self._device, dtype))
         from headway.runners.encoder.generic import Generic

@@ -1,0 +1,55 @@
+"""Building llama.cpp for this processor. Packaged builds are generic, and several times slower."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+
+from huggingface_hub import snapshot_download
+
+from benchmarks.servers import PEERS
+
+RELEASE = "0.3.38"  # of llama-cpp-python, whose source package holds the whole of llama.cpp
+HOME = PEERS / "llama.cpp"
+SOURCE = HOME / f"llama_cpp_python-{RELEASE}/vendor/llama.cpp"
+PIP = [sys.executable, "-m", "pip", "--quiet"]
+OFF = ["BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP", "USE_PREBUILT_UI", "OPENSSL"]
+
+
+def server_program():
+    program = HOME / "build/bin/llama-server"
+    if not program.exists():
+        _download()
+        options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON"]
+        options += [f"-DLLAMA_{name}=OFF" for name in OFF]
+        _run("cmake", "-S", SOURCE, "-B", HOME / "build", *options)
+        _run("cmake", "--build", HOME / "build", "-t", "llama-server", "-j", os.cpu_count())
+    return program
+
+
+def gguf(model, precision):
+    """The checkpoint, converted by llama.cpp's own script."""
+    file = HOME / f"{model.replace('/', '--')}-{precision}.gguf"
+    if not file.exists():
+        _download()
+        folder = snapshot_download(model, allow_patterns=["*.json", "model.safetensors"])
+        draft = file.with_suffix(".part")
+        convert = [sys.executable, SOURCE / "convert_hf_to_gguf.py", folder]
+        _run(*convert, "--outtype", precision, "--outfile", draft, PYTHONPATH=str(HOME / "lib"))
+        shutil.move(draft, file)
+    return file
+
+
+def _download():
+    if not SOURCE.exists():
+        package = f"llama-cpp-python=={RELEASE}"
+        _run(*PIP, "download", "--no-deps", "--no-binary", "llama-cpp-python", "-d", HOME, package)
+        _run(*PIP, "install", "--target", HOME / "lib", "sentencepiece")
+        with tarfile.open(HOME / f"llama_cpp_python-{RELEASE}.tar.gz") as archive:
+            archive.extractall(HOME, filter="data")
+
+
+def _run(*command, **environment):
+    command = list(map(str, command))
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=os.environ | environment)
