@@ -15,7 +15,7 @@ from sentence_transformers.sentence_transformer import modules
 from headway.errors import SetupError
 from headway.gateway.text import Reading
 from headway.runners import finish
-from headway.runners.kernels import cpu
+from headway.runners.kernels import choice, cpu
 from tests.checkpoints import save_embedder, save_transformer
 from tests.running import InProcess
 from tests.serving import cosines
@@ -54,8 +54,7 @@ def assert_matches(folder, padded=False):
     ids=str,
 )
 def test_architectures(tmp_path, monkeypatch, settings, kernels):
-    width = cpu.WIDTHS[0] if kernels == "c" and cpu.WIDTHS else None
-    monkeypatch.setattr(cpu, "best_width", lambda: width)
+    monkeypatch.setattr(choice, "for_encoders", lambda: cpu.SETS[0] if kernels == "c" else None)
     assert_matches(save_embedder(tmp_path / "model", **settings))
 
 

@@ -1,6 +1,6 @@
 """Each C kernel against its plain form, on every instruction set that this processor has."""
 
-import platform
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,8 +8,15 @@ import torch
 
 from headway.runners import kernels
 from headway.runners.kernels import cpu, plain
+from headway.runners.kernels.operands import Heads, Projection, Quantized, Sequences
 
-each_width = pytest.mark.parametrize("width", cpu.WIDTHS)
+each_set = pytest.mark.parametrize("using", cpu.SETS, ids=lambda using: using.name)
+STORED = {
+    "float32": lambda weight: weight,
+    "float16": torch.Tensor.half,
+    "bfloat16": torch.Tensor.bfloat16,
+    "int8": Quantized.of,
+}
 
 
 @pytest.fixture(params=[1, 3])
@@ -21,63 +28,120 @@ def threads(request):
     torch.set_num_threads(before)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="the kernels are for x86")
 def test_the_kernels_were_built():
-    assert cpu.WIDTHS
+    assert cpu.SETS[-1].name == "portable"
 
 
-@each_width
+@each_set
 @pytest.mark.usefixtures("threads")
-@pytest.mark.parametrize(("depth", "panels"), [(1, 1), (37, 3), (1536, 5)])
-def test_linear(width, depth, panels):
-    weight, bias = torch.randn(panels * width, depth), torch.randn(panels * width)
-    ours, theirs = cpu.Linear(weight, bias, width), plain.Linear(weight, bias)
+@pytest.mark.parametrize("stored", STORED)
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize(("depth", "columns"), [(1, 2), (37, 100), (1536, 160)])
+def test_linear(using, stored, fused, depth, columns):
+    weight = STORED[stored](torch.randn(columns, depth) / depth**0.5)
+    projection = Projection(weight)
+    if fused:
+        projection = Projection(weight, torch.randn(columns), torch.randn(depth), 0.1, gated=True)
+    ours = cpu.Linear(projection, using)
+    theirs = plain.Linear(
+        replace(projection, weight=weight if stored == "int8" else weight.float())
+    )
+    # With int8 weights, inputs are rounded to 16 bits.
+    tolerance = {"atol": 5e-3 if stored == "int8" else 1e-4, "rtol": 1e-4}
     for rows in [*range(14), 47, 48, 49, 301]:
-        x, residual = torch.randn(rows, depth), torch.randn(rows, len(bias))
-        torch.testing.assert_close(ours(x), theirs(x), atol=1e-3, rtol=1e-5)
-        torch.testing.assert_close(ours(x, residual), theirs(x, residual), atol=1e-3, rtol=1e-5)
+        x, residual = torch.randn(rows, depth), torch.randn(rows, columns // (1 + fused))
+        torch.testing.assert_close(ours(x), theirs(x), **tolerance)
+        torch.testing.assert_close(ours(x, residual), theirs(x, residual), **tolerance)
+    assert torch.equal(ours(x)[100:101], ours(x[100:101]))
+    x[100, 0] = torch.nan
+    assert ours(x).isnan().any(dim=1).nonzero().tolist() == [[100]]
 
 
-@each_width
+def test_int8_is_within_half_a_step_of_the_weight():
+    weight = torch.randn(5, 70) * torch.tensor([[1], [1e-3], [0], [100], [1]])
+    error = (Quantized.of(weight).widened(torch.float32) - weight).abs()
+    assert (error <= weight.abs().amax(1, keepdim=True) / 250).all()
+
+
+@each_set
 @pytest.mark.usefixtures("threads")
 @pytest.mark.parametrize("relative", [False, True])
 @pytest.mark.parametrize(("size", "spread"), [(32, 1), (64, 1), (20, 1), (32, 6)])
-def test_attention(width, relative, size, spread):
+def test_attention(using, relative, size, spread):
     bounds = np.cumsum([0, 1, 5, 5, 12, 13, 16, 17, 32, 33, 200, 2])
     qkv = spread * torch.randn(bounds[-1], 3, 3, size)
     bias = torch.randn(3, 2 * 200 - 1) if relative else None
-    ours, theirs = cpu.attention(qkv, bounds, bias, width), plain.attention(qkv, bounds, bias)
+    ours, theirs = cpu.attention(qkv, bounds, bias, using), plain.attention(qkv, bounds, bias)
     torch.testing.assert_close(ours, theirs, atol=1e-5 * spread**3, rtol=1e-4)
 
 
-@each_width
-def test_nan_stays_in_its_own_sequence(width):
+@each_set
+def test_nan_stays_in_its_own_sequence(using):
     qkv = torch.randn(20, 3, 2, 32)
     qkv[7] = torch.nan
-    out = cpu.attention(qkv, np.array([0, 5, 10, 20]), None, width)
+    out = cpu.attention(qkv, np.array([0, 5, 10, 20]), None, using)
     assert out.isnan().any(dim=1).tolist() == [False] * 5 + [True] * 5 + [False] * 10
 
 
-@each_width
-def test_wrong_shapes_are_refused(width):
-    linear = cpu.Linear(torch.randn(width, 8), torch.randn(width), width)
+def step_of(heads, starts, lengths, tables):
+    angles = torch.rand(sum(lengths), heads.size // 2) * 7
+    rotation = torch.cat([angles.cos(), angles.sin()], dim=1)
+    qkv = torch.randn(sum(lengths), (heads.queries + 2 * heads.keys) * heads.size)
+    return qkv, Sequences(np.cumsum([0, *lengths]), np.array(starts), tables, rotation)
+
+
+@each_set
+@pytest.mark.usefixtures("threads")
+@pytest.mark.parametrize(
+    "heads",
+    [
+        Heads(9, 3, 64, 4096),
+        Heads(2, 2, 6, 4096),
+        Heads(14, 2, 80, 21),
+        Heads(16, 1, 128, 4096, torch.linspace(0.5, 1.5, 256).view(2, 128), 0.1),
+    ],
+    ids=["grouped", "odd size", "windowed", "normalized"],
+)
+def test_paged_attention(using, heads):
+    ours = cpu.PagedAttention(heads, 48, using)
+    ours._cache.fill(np.nan)  # as an earlier sequence may have left it
+    theirs = plain.PagedAttention(heads, 48, torch.device("cpu"), torch.float32)
+    tables, starts = torch.randperm(48).view(4, 12).numpy(), np.zeros(4, np.int64)
+    for lengths in [[1, 16, 33, 90], [1, 1, 1, 1], [14, 5, 30, 2], [1, 1, 1, 99]]:
+        qkv, step = step_of(heads, starts, lengths, tables)
+        # A key that is rounded the other way differs by a part in a thousand.
+        torch.testing.assert_close(ours(qkv.clone(), step), theirs(qkv, step), atol=1e-3, rtol=0)
+        starts += lengths
+
+
+@each_set
+def test_wrong_shapes_are_refused(using):
+    linear = cpu.Linear(Projection(torch.randn(32, 8)), using)
     qkv, bounds = torch.randn(10, 3, 2, 32), np.array([0, 4, 10])
+    heads = Heads(4, 2, 8, 100)
+    paged = cpu.PagedAttention(heads, 2, using)
+    packed, step = step_of(heads, [0], [20], np.array([[0, 1]]))
     for call in [
         lambda: linear(torch.randn(2, 9)),
         lambda: linear(torch.randn(2, 8).double()),
         lambda: linear(torch.randn(8, 2).t()),
-        lambda: linear(torch.randn(2, 8), torch.randn(3, width)),
-        lambda: cpu.attention(qkv, np.array([0, 4, 11]), None, width),
-        lambda: cpu.attention(qkv, np.array([0, 12, 10]), None, width),
-        lambda: cpu.attention(qkv, bounds.astype(np.int32), None, width),
-        lambda: cpu.attention(qkv, bounds, torch.randn(2, 9), width),
-        lambda: cpu.attention(torch.randn(10, 3, 2, 26), bounds, None, width),
+        lambda: linear(torch.randn(2, 8), torch.randn(3, 32)),
+        lambda: cpu.attention(qkv, np.array([0, 4, 11]), None, using),
+        lambda: cpu.attention(qkv, np.array([0, 12, 10]), None, using),
+        lambda: cpu.attention(qkv, bounds.astype(np.int32), None, using),
+        lambda: cpu.attention(qkv, bounds, torch.randn(2, 9), using),
+        lambda: cpu.attention(torch.randn(10, 3, 2, 26), bounds, None, using),
+        lambda: paged(packed[1:], step),
+        lambda: paged(torch.randn(20, 56), step),
+        lambda: paged(packed, replace(step, tables=np.array([[0, 2]]))),
+        lambda: paged(packed, replace(step, tables=np.array([[0, -1]]))),
+        lambda: paged(packed, replace(step, starts=np.array([13]))),
+        lambda: paged(packed, replace(step, starts=np.array([-1]))),
     ]:
         with pytest.raises(ValueError, match=r"shapes|type|contiguous"):
             call()
 
 
-def test_other_shapes_and_types_run_on_plain_torch():
-    assert isinstance(kernels.make_linear(torch.randn(10, 8), torch.randn(10)), plain.Linear)
+def test_an_encoder_in_half_precision_runs_on_plain_torch():
     half = torch.randn(32, 32).bfloat16()
     assert isinstance(kernels.make_linear(half, half[0]), plain.Linear)

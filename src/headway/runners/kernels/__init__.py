@@ -1,5 +1,6 @@
 """The operations that models are built of: in C where that is faster, and else in plain torch."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
@@ -7,22 +8,45 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from headway.runners.kernels import cpu, plain
+from headway.runners.kernels import choice, cpu, plain
+from headway.runners.kernels.operands import Heads, Projection, Sequences
 from headway.runners.kernels.plain import Norm
 
-__all__ = ["Linear", "Norm", "attention", "make_linear"]
+__all__ = ["Backend", "Linear", "Norm", "PagedAttention", "attention", "make_linear"]
+
+
+PagedAttention = Callable[[Tensor, Sequences], Tensor]
 
 
 class Linear(Protocol):
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        """`x @ weight.T + bias + residual`, for `x` in two dimensions."""
+        """A projection of `x`, which has two dimensions, plus `residual`."""
+
+
+class Backend:
+    """Makes a decoder's operations, all in C or all in torch, since they compute in other types."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, head_size: int) -> None:
+        fits = device.type == "cpu" and head_size <= cpu.MAX_HEAD_SIZE
+        self._using = choice.for_decoders() if fits else None
+        self.name = self._using.name if self._using else "plain torch"
+        self.device = device
+        # Of activations, and of weights. Few processors can multiply in 16 bits.
+        self.dtype = torch.float32 if device.type == "cpu" else dtype
+        self.weight_dtype = dtype if self._using else self.dtype
+
+    def linear(self, projection: Projection) -> Linear:
+        return cpu.Linear(projection, self._using) if self._using else plain.Linear(projection)
+
+    def attention(self, heads: Heads, blocks: int) -> PagedAttention:
+        if self._using:
+            return cpu.PagedAttention(heads, blocks, self._using)
+        return plain.PagedAttention(heads, blocks, self.device, self.dtype)
 
 
 def make_linear(weight: Tensor, bias: Tensor) -> Linear:
-    width = _panel_width(weight)
-    if width and len(weight) % width == 0:
-        return cpu.Linear(weight, bias, width)
-    return plain.Linear(weight, bias)
+    using, projection = _instruction_set(weight), Projection(weight, bias)
+    return cpu.Linear(projection, using) if using else plain.Linear(projection)
 
 
 def attention(qkv: Tensor, bounds: NDArray[np.int64], relative: Tensor | None = None) -> Tensor:
@@ -31,11 +55,11 @@ def attention(qkv: Tensor, bounds: NDArray[np.int64], relative: Tensor | None = 
     `qkv` is (tokens, 3, heads, size). `relative` is (heads, 2 × reach - 1): a bias for each
     distance from query to key, with zero in the middle.
     """
-    width = _panel_width(qkv)
-    if width and qkv.shape[-1] % cpu.HEAD_SIZE_STEP == 0:
-        return cpu.attention(qkv, bounds, relative, width)
+    using = _instruction_set(qkv)
+    if using and qkv.shape[-1] % cpu.HEAD_SIZE_STEP == 0:
+        return cpu.attention(qkv, bounds, relative, using)
     return plain.attention(qkv, bounds, relative)
 
 
-def _panel_width(tensor: Tensor) -> int | None:
-    return cpu.best_width() if tensor.is_cpu and tensor.dtype == torch.float32 else None
+def _instruction_set(tensor: Tensor) -> cpu.InstructionSet | None:
+    return choice.for_encoders() if tensor.is_cpu and tensor.dtype == torch.float32 else None

@@ -1,35 +1,22 @@
-/* Attention of one head over one sequence. Included after linear.h, for the same instruction set.
+/* An encoder's attention, of one head over one sequence, for one instruction set.
  *
  * Each lane of a vector belongs to one query, so the softmax never has to sum across a vector.
  */
 
-typedef int NAME(integers) __attribute__((vector_size(4 * LANES)));
-
-INLINE VECTOR NAME(larger)(VECTOR a, VECTOR b)
-{
-    const NAME(integers) pick = a < b;
-    return (VECTOR)((pick & (NAME(integers))b) | (~pick & (NAME(integers))a));
-}
-
-/* 2 to the x, for x <= 0, to float precision. */
-INLINE VECTOR NAME(exp2)(VECTOR x)
-{
-    x = NAME(larger)(x, (VECTOR){0} - 80); /* as good as nothing, yet not a slow subnormal */
-    const NAME(integers) whole = __builtin_convertvector(x - 0.5f, NAME(integers));
-    const VECTOR r = x - __builtin_convertvector(whole, VECTOR);
-    const VECTOR tail = 0.055504109f + r * (0.009618129f + r * (0.001333356f + r * 0.000154035f));
-    return (VECTOR)((whole + 127) << 23) * (1 + r * (0.69314718f + r * (0.24022651f + r * tail)));
-}
-
-/* out[r] = x[r] @ panel, for a multiple of ATTENTION_ROWS rows. */
+/* out[r] = x[r] @ panel, where x[r][k] is at x[r * row_step + k * depth_step].
+ * `rows` is a multiple of ATTENTION_ROWS. */
 INLINE void NAME(product)(VECTOR out[][2], long rows, const float *x, long row_step,
                           long depth_step, const VECTOR *panel, long depth)
 {
-    for (long row = 0; row < rows; row += ATTENTION_ROWS) {
+    for (long row = 0; row < rows; row += ATTENTION_ROWS, x += ATTENTION_ROWS * row_step) {
         VECTOR sums[ATTENTION_ROWS][2] = {0};
-        NAME(accumulate)(sums, ATTENTION_ROWS, x + row * row_step, row_step, depth_step, panel,
-                         depth, NULL, 0);
-        for (int r = 0; r < ATTENTION_ROWS; r++) {
+        for (long k = 0; k < depth; k++) {
+            EACH_ROW(r, ATTENTION_ROWS) {
+                sums[r][0] += x[r * row_step + k * depth_step] * panel[2 * k];
+                sums[r][1] += x[r * row_step + k * depth_step] * panel[2 * k + 1];
+            }
+        }
+        EACH_ROW(r, ATTENTION_ROWS) {
             out[row + r][0] = sums[r][0];
             out[row + r][1] = sums[r][1];
         }
@@ -44,6 +31,7 @@ INLINE void NAME(transpose)(float *to, long to_step, const float *from, long fro
         for (long column = 0; column < columns; column += 4) {
             const float *in = from + row * from_step + column;
             float *out = to + column * to_step + row;
+#if defined(__x86_64__)
             if (row + 4 <= rows && column + 4 <= columns) {
                 __m128 q[4];
                 for (int i = 0; i < 4; i++)
@@ -51,11 +39,12 @@ INLINE void NAME(transpose)(float *to, long to_step, const float *from, long fro
                 _MM_TRANSPOSE4_PS(q[0], q[1], q[2], q[3]);
                 for (int i = 0; i < 4; i++)
                     _mm_storeu_ps(out + i * to_step, q[i]);
-            } else {
-                for (long i = 0; i < 4 && row + i < rows; i++)
-                    for (long j = 0; j < 4 && column + j < columns; j++)
-                        out[j * to_step + i] = in[i * from_step + j];
+                continue;
             }
+#endif
+            for (long i = 0; i < 4 && row + i < rows; i++)
+                for (long j = 0; j < 4 && column + j < columns; j++)
+                    out[j * to_step + i] = in[i * from_step + j];
         }
     }
 }
@@ -73,8 +62,7 @@ INLINE VECTOR NAME(softmax)(VECTOR *scores, long keys)
 }
 
 /* `scratch` holds attention_scratch(length, head size) floats. */
-static __attribute__((target(TARGET))) void
-NAME(attend)(const Attention *a, long start, long length, long head, float *scratch)
+KERNEL void NAME(attend)(const Attention *a, long start, long length, long head, float *scratch)
 {
     const long size = a->head_size, width = a->heads * size;
     const long padded = (length + ATTENTION_ROWS - 1) / ATTENTION_ROWS * ATTENTION_ROWS;

@@ -1,79 +1,109 @@
-"""The C kernels, for float32 on x86. `width` is that of a panel, and picks the instruction set."""
+"""The C kernels. They compute in float32, from weights in any stored type."""
 
-import logging
-import time
-from collections.abc import Callable
-from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 
-from headway.runners.kernels import plain
+from headway.runners import Floats
+from headway.runners.kernels.operands import GROUP, Heads, Projection, Quantized, Sequences
+from headway.scheduling.blocks import BLOCK
 
 try:
     from headway.runners.kernels import _native
 except ImportError:  # installed without a C compiler
     _native = None  # type: ignore[assignment]
 
-log = logging.getLogger(__name__)
+HEAD_SIZE_STEP = 4  # of an encoder
+MAX_HEAD_SIZE = 512  # of a decoder
 
-WIDTHS = [width for width in (32, 16) if _native and _native.supports(width)]  # best first
-HEAD_SIZE_STEP = 4
-# On full batches ours is about level with a good BLAS, and it is far ahead on small ones.
-TOLERATED_SLOWDOWN = 1.3
+
+class InstructionSet(NamedTuple):
+    number: int
+    name: str
+    width: int  # of a panel
+
+
+SETS = [InstructionSet(*fields) for fields in _native.instruction_sets()] if _native else []
 
 
 class Linear:
     """Keeps its weight in the order in which linear.h reads it."""
 
-    def __init__(self, weight: Tensor, bias: Tensor, width: int) -> None:
-        self._panels = weight.view(-1, width, weight.shape[1]).transpose(1, 2).contiguous().numpy()
-        self._bias = bias.numpy()
+    def __init__(self, projection: Projection, using: InstructionSet) -> None:
+        rows, self._depth = projection.weight.shape
+        self._columns = rows // 2 if projection.gated else rows
+        self._panels = _panels(projection, using.width)
+        self._norm = _floats(projection.norm)
+        self._bias = None
+        if projection.bias is not None:
+            bias = _by_panel(projection.bias, projection.gated, using.width)
+            self._bias = _floats(bias.flatten())
+        self._settings = (projection.epsilon, projection.gated, using.number)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        out = torch.empty(len(x), len(self._bias))
+        rows, depth = x.shape
+        if depth != self._depth:
+            raise ValueError("the shapes of a linear layer do not agree")
+        out = torch.empty(rows, self._columns)
         added = None if residual is None else residual.numpy()
-        threads = torch.get_num_threads()
-        _native.linear(x.numpy(), self._panels, self._bias, added, out.numpy(), threads)
+        operands = (x.numpy(), self._panels, self._norm, self._bias, added, out.numpy())
+        _native.linear(*operands, *self._settings, torch.get_num_threads())
+        return out
+
+
+class PagedAttention:
+    """As the plain one, but it overwrites its input."""
+
+    def __init__(self, heads: Heads, blocks: int, using: InstructionSet) -> None:
+        padded = heads.size + -heads.size % using.width
+        # The system gives it memory only as blocks are written.
+        self._cache = torch.empty(blocks, heads.keys, 2 * BLOCK, padded, dtype=torch.half).numpy()
+        self._norms, self._width = _floats(heads.norms), heads.queries * heads.size
+        self._settings = (heads.epsilon, heads.window, using.number)
+
+    def __call__(self, qkv: Tensor, step: Sequences) -> Tensor:
+        out = torch.empty(qkv.shape[0], self._width)
+        inputs = (qkv.numpy(), step.rotation.numpy(), self._norms, self._cache)
+        places = (step.bounds, step.starts, step.tables, out.numpy())
+        _native.paged_attention(*inputs, *places, *self._settings, torch.get_num_threads())
         return out
 
 
 def attention(
-    qkv: Tensor, bounds: NDArray[np.int64], relative: Tensor | None, width: int
+    qkv: Tensor, bounds: NDArray[np.int64], relative: Tensor | None, using: InstructionSet
 ) -> Tensor:
     tokens, _, heads, size = qkv.shape
     out = torch.empty(tokens, heads * size)
-    bias = None if relative is None else relative.numpy()
-    _native.attention(qkv.numpy(), bounds, bias, out.numpy(), width, torch.get_num_threads())
+    threads = torch.get_num_threads()
+    _native.attention(qkv.numpy(), bounds, _floats(relative), out.numpy(), using.number, threads)
     return out
 
 
-@cache
-def best_width() -> int | None:
-    """Tries the kernels once against torch, since they cannot be tuned for every processor."""
-    if not WIDTHS:
-        problem = "need AVX2" if _native else "were not built, for want of a C compiler with OpenMP"
-    else:
-        problem = _problem_with(WIDTHS[0])
-    if problem:
-        log.info("running on plain torch: the CPU kernels %s", problem)
-    return None if problem else WIDTHS[0]
+def _floats(tensor: Tensor | None) -> Floats | None:
+    return None if tensor is None else tensor.float().numpy()
 
 
-def _problem_with(width: int) -> str:
-    x, weight, bias = torch.randn(256, 768), torch.randn(768, 768), torch.randn(768)
-    ours, theirs = Linear(weight, bias, width), plain.Linear(weight, bias)
-    case = (x.view(256, 3, 4, 64), np.array([0, 7, 256]), None)
-    pairs = [(ours(x), theirs(x)), (attention(*case, width), plain.attention(*case))]
-    if not all(torch.allclose(a, b, atol=1e-3) for a, b in pairs):
-        return "give wrong results here"
-    ours_s, theirs_s = np.min([(_time_s(ours, x), _time_s(theirs, x)) for _ in range(10)], axis=0)
-    return "are slower here" if ours_s > TOLERATED_SLOWDOWN * theirs_s else ""
+def _by_panel(rows: Tensor, gated: bool, width: int) -> Tensor:
+    """(panels, 2, lanes, ...). A gated panel has its gates in one half and their ups in the other."""
+    parts, step = (2, width // 2) if gated else (1, width)
+    rows = rows.unflatten(0, (parts, -1))
+    padding = rows.new_zeros(parts, -rows.shape[1] % step, *rows.shape[2:])
+    panels = torch.cat([rows, padding], dim=1).unflatten(1, (-1, step)).transpose(0, 1)
+    return panels.reshape(-1, 2, width // 2, *rows.shape[2:])
 
 
-def _time_s(linear: Callable[[Tensor], Tensor], x: Tensor) -> float:
-    started = time.perf_counter()
-    linear(x)
-    return time.perf_counter() - started
+def _panels(projection: Projection, width: int) -> NDArray[Any]:
+    weight, gated = projection.weight, projection.gated
+    if isinstance(weight, Quantized):
+        values = _by_panel(weight.values, gated, width).unflatten(4, (-1, 2, 2))
+        values = values.permute(0, 3, 4, 1, 2, 6, 5).flatten(2)
+        scales = _by_panel(weight.scales, gated, width).permute(0, 3, 1, 2).contiguous()
+        return torch.cat([values, scales.flatten(2).view(torch.int8)], dim=2).flatten(1).numpy()
+    panels = _by_panel(functional.pad(weight, (0, -weight.shape[1] % GROUP)), gated, width)
+    if weight.dtype == torch.bfloat16:
+        return panels.permute(0, 3, 2, 1).contiguous().flatten(1).view(torch.uint16).numpy()
+    return panels.permute(0, 3, 1, 2).contiguous().flatten(1).numpy()

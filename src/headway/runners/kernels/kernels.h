@@ -1,86 +1,101 @@
 /* The CPU kernels, built once for each instruction set, and their division among threads. */
 
-#include <math.h>
-#include <stdlib.h>
-#include <string.h>
+#include <omp.h>
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
 
-#define TILE_ROWS 6              /* twelve sums, two weights and an input fill 16 registers */
+#include "problems.h"
+
 #define BLOCK_BYTES (192 * 1024) /* of x: it stays in the L2 cache while every panel passes */
-#define MIN_BLOCK_TILES 8        /* or the weight is read from memory too often */
-#define ATTENTION_ROWS 4         /* divides every usual head size */
-#define WIDEST_PANEL 32
-#define LOG2_E 1.44269504f
+#define MIN_BLOCK_ROWS 48        /* or the weight is read from memory too often */
 
-#define PANEL (2 * LANES)
+#define JOIN(a, b) a##_##b
+#define JOINED(a, b) JOIN(a, b)
+#define QUOTE(a) #a
+#define QUOTED(a) QUOTE(a)
+#define NAME(name) JOINED(name, SET)
 #define VECTOR NAME(vector)
-#define INLINE static inline __attribute__((always_inline, target(TARGET)))
+#define INTEGERS NAME(integers)
+#define WORDS NAME(words)
+#define SHORTS NAME(shorts)
+#define PANEL (2 * LANES)
+#define KERNEL static __attribute__((noinline, TARGET))
+#define INLINE static inline __attribute__((always_inline, TARGET))
 
-typedef struct {
-    const float *x, *weight, *bias, *residual;
-    float *out;
-    long rows, depth, columns;
-} Linear;
+/* LANES is the floats in a vector. A tile's sums, two a row, all but fill the registers. */
 
-typedef struct {
-    const float *qkv;      /* (tokens, 3, heads, head_size) */
-    const long *bounds;    /* where each sequence starts, and where the last one ends */
-    const float *relative; /* NULL, or (heads, 2 * reach - 1): a bias by key less query position */
-    float *out;
-    long sequences, longest, heads, head_size, reach;
-} Attention;
-
-typedef struct {
-    long width; /* of a panel */
-    void (*panel)(const Linear *p, long row, long end, long column);
-    void (*attend)(const Attention *a, long start, long length, long head, float *scratch);
-} Kernels;
+#define SET portable
+#define TARGET
+#define LANES 4
+#define TILE_ROWS 6
+#include "set.h"
 
 #if defined(__x86_64__)
-#include <xmmintrin.h>
-
-#define NAME(name) name##_avx2
-#define TARGET "avx2,fma"
+#define SET avx2
+#define TARGET target("avx2,fma,f16c")
 #define LANES 8
-#include "linear.h"
-#include "attention.h"
-#undef NAME
-#undef TARGET
-#undef LANES
+#define TILE_ROWS 6
+#include "set.h"
 
-#define NAME(name) name##_avx512
-#define TARGET "avx512f,fma"
+#define SET avx512
+#define TARGET target("avx512f,avx512bw,fma")
 #define LANES 16
-#include "linear.h"
-#include "attention.h"
+#define TILE_ROWS 12
+#include "set.h"
+
+#define SET avx512_vnni
+#define TARGET target("avx512f,avx512bw,avx512vnni,fma")
+#define LANES 16
+#define TILE_ROWS 12
+#define VNNI
+#include "set.h"
 #endif
 
-/* The kernels for panels of this width, if this processor can run them. */
-static const Kernels *kernels_for(long width)
+/* The sets that this processor can run, best first. Returns how many there are. */
+static int usable_sets(const Kernels *sets[4])
 {
-#if defined(__x86_64__)
-    static const Kernels avx512 = {32, panel_avx512, attend_avx512};
-    static const Kernels avx2 = {16, panel_avx2, attend_avx2};
+    int count = 0;
 
-    if (width == avx512.width && __builtin_cpu_supports("avx512f"))
-        return &avx512;
-    if (width == avx2.width && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-        return &avx2;
+#if defined(__x86_64__)
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni"))
+        sets[count++] = &kernels_avx512_vnni;
+    if (__builtin_cpu_supports("avx512bw"))
+        sets[count++] = &kernels_avx512;
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+        sets[count++] = &kernels_avx2;
 #endif
-    return NULL;
+    sets[count++] = &kernels_portable;
+    return count;
 }
 
-static void run_linear(const Kernels *kernels, const Linear *p, int threads)
+static float *scratch_of(long floats)
 {
-    const long tiles = BLOCK_BYTES / (TILE_ROWS * p->depth * sizeof(float));
-    const long block = TILE_ROWS * (tiles > MIN_BLOCK_TILES ? tiles : MIN_BLOCK_TILES);
+    return aligned_alloc(64, CEILING(floats * sizeof(float), 64) * 64);
+}
 
-#pragma omp parallel num_threads(threads) if (threads > 1)
-    for (long row = 0; row < p->rows; row += block) {
-        const long end = row + block < p->rows ? row + block : p->rows;
-#pragma omp for schedule(static) nowait
-        for (long column = 0; column < p->columns; column += kernels->width)
-            kernels->panel(p, row, end, column);
+/* Each of the functions below returns 0 if there was no memory. */
+
+static int run_linear(const Kernels *kernels, const Linear *p, int threads)
+{
+    const long depth = p->groups * GROUP;
+    const long fit = BLOCK_BYTES / (depth * sizeof(float)) / TALLEST_TILE * TALLEST_TILE;
+    const long most = fit < MIN_BLOCK_ROWS ? MIN_BLOCK_ROWS : LESSER(fit, MAX_BLOCK_ROWS);
+    const long even = p->rows ? CEILING(p->rows, CEILING(p->rows, most)) : 1;
+    const long block = CEILING(even, TALLEST_TILE) * TALLEST_TILE;
+    int done = 1;
+
+#pragma omp parallel num_threads(threads) if (threads > 1) reduction(& : done)
+    {
+        const long thread = omp_get_thread_num(), team = omp_get_num_threads();
+        float *scratch = scratch_of((1 + block) * depth);
+        done = scratch != NULL;
+        for (long row = 0; done && row < p->rows; row += block)
+            kernels->linear(p, row, LESSER(block, p->rows - row), p->panels * thread / team,
+                            p->panels * (thread + 1) / team, scratch);
+        free(scratch);
     }
+    return done;
 }
 
 static long attention_scratch(long length, long size)
@@ -88,23 +103,67 @@ static long attention_scratch(long length, long size)
     return (length + ATTENTION_ROWS) * (2 * size + WIDEST_PANEL) + size * WIDEST_PANEL;
 }
 
-/* Returns 0 if there was no memory. */
 static int run_attention(const Kernels *kernels, const Attention *a, int threads)
 {
-    const size_t bytes = attention_scratch(a->longest, a->head_size) * sizeof(float);
     int done = 1;
 
 #pragma omp parallel num_threads(threads) if (threads > 1) reduction(& : done)
     {
-        float *scratch = aligned_alloc(64, (bytes + 63) / 64 * 64);
+        float *scratch = scratch_of(attention_scratch(a->longest, a->head_size));
+        done = scratch != NULL;
 #pragma omp for schedule(dynamic)
         for (long task = 0; task < a->sequences * a->heads; task++) {
             const long *bounds = a->bounds + task / a->heads;
             if (scratch)
                 kernels->attend(a, bounds[0], bounds[1] - bounds[0], task % a->heads, scratch);
-            else
-                done = 0;
         }
+        free(scratch);
+    }
+    return done;
+}
+
+static long paged_scratch(long context)
+{
+    return TALLEST_TILE * (MAX_HEAD_SIZE + WIDEST_PANEL + score_stride(context));
+}
+
+/* Every thread walks through all the tiles, and does those that it is the first to claim. */
+static void attend_claimed(const Kernels *kernels, const Paged *a, long *claimed, float *scratch)
+{
+    long task = 0, mine = __atomic_fetch_add(claimed, 1, __ATOMIC_RELAXED);
+
+    for (long s = 0; s < a->sequences; s++) {
+        const long rows = (a->bounds[s + 1] - a->bounds[s]) * (a->heads / a->key_heads);
+        for (long head = 0; head < a->key_heads; head++) {
+            for (long first = 0; first < rows; first += kernels->tile_rows) {
+                if (task++ != mine)
+                    continue;
+                const long count = LESSER(kernels->tile_rows, rows - first);
+                kernels->attend_paged(a, s, head, first, count, scratch);
+                mine = __atomic_fetch_add(claimed, 1, __ATOMIC_RELAXED);
+            }
+        }
+    }
+}
+
+static int run_paged(const Kernels *kernels, const Paged *a, int threads)
+{
+    long claimed = 0;
+    int done = 1;
+
+#pragma omp parallel num_threads(threads) if (threads > 1) reduction(& : done)
+    {
+        float *scratch = scratch_of(paged_scratch(a->table_size * BLOCK));
+        long sequence = 0;
+#pragma omp for schedule(static)
+        for (long task = 0; task < a->bounds[a->sequences] * a->key_heads; task++) {
+            while (task / a->key_heads >= a->bounds[sequence + 1])
+                sequence++;
+            kernels->remember(a, sequence, task / a->key_heads, task % a->key_heads);
+        }
+        done = scratch != NULL;
+        if (done)
+            attend_claimed(kernels, a, &claimed, scratch);
         free(scratch);
     }
     return done;

@@ -1,77 +1,181 @@
 /* out = x @ weight + bias (+ residual), for one instruction set.
  *
- * Included once for each set, with NAME, TARGET and LANES (floats in a vector) defined.
+ * The weight is stored in panels two vectors wide, and widened to float32 in registers. A BLAS
+ * makes such a layout anew on every call, which for a few rows costs more than the arithmetic.
+ * Each GROUP of a panel's depth holds:
  *
- * The weight is stored as panels two vectors wide: (columns / PANEL, depth, PANEL). A BLAS makes
- * that layout anew on every call, which for a few rows costs more than the arithmetic does.
+ *   FLOAT32, FLOAT16  (GROUP, 2, LANES)
+ *   BFLOAT16          (GROUP, LANES, 2), so that a shift and a mask widen it
+ *   INT8              (GROUP / 4, 2, LANES, 4), each four in the order 0 2 1 3; then float16 scales
+ *
+ * Rows are taken in tiles, laid out as (groups, rows, GROUP). A row's sums run in the same order
+ * whatever its batchmates are, so it gets the same bits alone as in a batch.
  */
 
-typedef float VECTOR __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-
-/* sums[r] += x[r] @ panel, where x[r][k] is at x[r * row_step + k * depth_step].
- *
- * `rows` is a constant once this is inlined, so the sums stay in registers. Meanwhile it walks
- * through memory from `ahead`, to have that in the cache when its turn comes. */
-INLINE void NAME(accumulate)(VECTOR sums[][2], int rows, const float *x, long row_step,
-                             long depth_step, const VECTOR *panel, long depth, const char *ahead,
-                             long ahead_step)
+/* Writes one row into its tile, normalized if asked, and as int16 for INT8. Returns its scale. */
+KERNEL float NAME(pack_row)(const Linear *p, const float *x, float *row, char *tile, int r, int rows)
 {
-    for (long k = 0; k < depth; k++, panel += 2, x += depth_step) {
-        if (ahead)
-            __builtin_prefetch(ahead + k * ahead_step, 0, 2);
-        for (int r = 0; r < rows; r++) {
-            sums[r][0] += x[r * row_step] * panel[0];
-            sums[r][1] += x[r * row_step] * panel[1];
+    const long depth = p->groups * GROUP;
+    float scale = 1;
+
+    if (p->norm) {
+        const float factor = NAME(inverse_rms)(x, p->depth, p->epsilon);
+        for (long k = 0; k < p->depth; k++)
+            row[k] = x[k] * factor * p->norm[k];
+    } else if (depth > p->depth) {
+        memcpy(row, x, p->depth * sizeof(float));
+    }
+    if (p->norm || depth > p->depth) {
+        memset(row + p->depth, 0, (depth - p->depth) * sizeof(float));
+        x = row;
+    }
+    if (p->format != INT8) {
+        for (long g = 0; g < p->groups; g++)
+            memcpy((float *)tile + (g * rows + r) * GROUP, x + g * GROUP, GROUP * sizeof(float));
+        return scale;
+    }
+    VECTOR top = (VECTOR){0} + 1e-30f, poison = {0};
+    for (const VECTOR *v = (const VECTOR *)x; v < (const VECTOR *)(x + depth); v++) {
+        top = NAME(larger)(top, NAME(larger)(*v, -*v));
+        poison += *v * 0; /* an integer cannot hold a NaN, so the scale does */
+    }
+    scale = NAME(largest)(top) / INT16_MAX + NAME(total)(poison);
+    for (long g = 0; g < p->groups; g++) {
+        int16_t *to = (int16_t *)tile + (g * rows + r) * GROUP;
+        for (int k = 0; k < GROUP; k++) {
+            const float value = x[g * GROUP + k] * (1 / scale);
+            to[k] = (int32_t)(value + copysignf(0.5f, value));
+        }
+    }
+    return scale;
+}
+
+/* In the two functions below `rows` and `format` are constants once inlined, so the sums stay in
+ * registers. Meanwhile they walk through memory from `ahead`, to have it cached in its turn. */
+
+INLINE void NAME(float_tile)(int rows, int format, VECTOR out[][2], const float *x,
+                             const char *panel, long groups, const char *ahead, long step)
+{
+    VECTOR sums[TILE_ROWS][2] = {0}, low, high;
+
+    for (long g = 0; g < groups; g++, x += rows * GROUP) {
+#pragma GCC unroll 2
+        for (int k = 0; k < GROUP; k++, panel += PANEL * (format == FLOAT32 ? 4 : 2)) {
+            __builtin_prefetch(ahead += step, 0, 2);
+            if (format == BFLOAT16) {
+                low = (VECTOR)(*(const WORDS *)panel << 16);
+                high = (VECTOR)(*(const WORDS *)panel & 0xffff0000);
+            } else if (format == FLOAT16) {
+                low = NAME(from_halves)((const Half *)panel);
+                high = NAME(from_halves)((const Half *)panel + LANES);
+            } else {
+                low = ((const VECTOR *)panel)[0];
+                high = ((const VECTOR *)panel)[1];
+            }
+            EACH_ROW(r, rows) {
+                sums[r][0] += x[r * GROUP + k] * low;
+                sums[r][1] += x[r * GROUP + k] * high;
+            }
+        }
+    }
+    EACH_ROW(r, rows) {
+        out[r][0] = sums[r][0];
+        out[r][1] = sums[r][1];
+    }
+}
+
+INLINE void NAME(integer_tile)(int rows, VECTOR out[][2], const Pair *x, const char *panel,
+                               long groups, const char *ahead, long step)
+{
+    memset(out, 0, rows * sizeof *out);
+    for (long g = 0; g < groups; g++, x += rows * GROUP / 2, panel += PANEL * sizeof(Half)) {
+        INTEGERS sums[TILE_ROWS][2] = {0};
+#pragma GCC unroll 1
+        for (int k = 0; k < GROUP / 2; k += 2, panel += 4 * PANEL) {
+            const SHORTS *bytes = (const SHORTS *)panel;
+#pragma GCC unroll 2
+            for (int odd = 0; odd < 2; odd++) {
+                const SHORTS low = (odd ? bytes[0] : bytes[0] << 8) >> 8;
+                const SHORTS high = (odd ? bytes[1] : bytes[1] << 8) >> 8;
+                __builtin_prefetch(ahead += 2 * step, 0, 2);
+                EACH_ROW(r, rows) {
+                    const INTEGERS pair = (INTEGERS){0} + x[r * GROUP / 2 + k + odd];
+                    sums[r][0] = NAME(add_pairs)(sums[r][0], low, pair);
+                    sums[r][1] = NAME(add_pairs)(sums[r][1], high, pair);
+                }
+            }
+        }
+        const VECTOR low = NAME(from_halves)((const Half *)panel);
+        const VECTOR high = NAME(from_halves)((const Half *)panel + LANES);
+        EACH_ROW(r, rows) {
+            out[r][0] += __builtin_convertvector(sums[r][0], VECTOR) * low;
+            out[r][1] += __builtin_convertvector(sums[r][1], VECTOR) * high;
         }
     }
 }
 
-INLINE void NAME(tile)(const Linear *p, long row, long column, int rows, const char *ahead,
-                       long ahead_step)
+KERNEL void NAME(tile)(const Linear *p, int rows, VECTOR out[][2], const void *x, const char *panel,
+                       const char *ahead, long step)
 {
-    const VECTOR *bias = (const VECTOR *)(p->bias + column);
-    VECTOR sums[TILE_ROWS][2];
-
-    for (int r = 0; r < rows; r++) {
-        sums[r][0] = bias[0];
-        sums[r][1] = bias[1];
-        __builtin_prefetch(p->out + (row + r) * p->columns + column, 1);
-        if (p->residual)
-            __builtin_prefetch(p->residual + (row + r) * p->columns + column);
+#define FLOATS(format) WITH_ROWS(rows, NAME(float_tile), format, out, x, panel, p->groups, ahead, step)
+    switch (p->format) {
+    case FLOAT32: FLOATS(FLOAT32); break;
+    case FLOAT16: FLOATS(FLOAT16); break;
+    case BFLOAT16: FLOATS(BFLOAT16); break;
+    case INT8: WITH_ROWS(rows, NAME(integer_tile), out, x, panel, p->groups, ahead, step);
     }
-    if (!ahead)
-        __builtin_unreachable(); /* keeps that test out of the inner loop */
-    NAME(accumulate)(sums, rows, p->x + row * p->depth, p->depth, 1,
-                     (const VECTOR *)(p->weight + column * p->depth), p->depth, ahead, ahead_step);
-    for (int r = 0; r < rows; r++) {
-        const long at = (row + r) * p->columns + column;
-        VECTOR *out = (VECTOR *)(p->out + at);
-        if (p->residual) {
-            const VECTOR *residual = (const VECTOR *)(p->residual + at);
-            sums[r][0] += residual[0];
-            sums[r][1] += residual[1];
-        }
-        out[0] = sums[r][0];
-        out[1] = sums[r][1];
+#undef FLOATS
+}
+
+/* Stores one row of a panel. In a gated one, the first vector is the gate of the second. */
+INLINE void NAME(store)(const Linear *p, long row, long panel, VECTOR sums[2], float scale)
+{
+    const long width = p->gated ? LANES : PANEL, column = panel * width;
+    const long at = row * p->columns + column;
+    const VECTOR *bias = (const VECTOR *)p->bias + 2 * panel;
+
+    for (int half = 0; half < 2; half++)
+        sums[half] = p->bias ? sums[half] * scale + bias[half] : sums[half] * scale;
+    if (p->gated)
+        sums[0] = NAME(silu)(sums[0]) * sums[1];
+    if (column + width > p->columns) {
+        for (long i = 0; i < p->columns - column; i++)
+            p->out[at + i] = ((float *)sums)[i] + (p->residual ? p->residual[at + i] : 0);
+        return;
+    }
+    for (long i = 0; i < width / LANES; i++) {
+        const VECTOR added = p->residual ? ((const VECTOR *)(p->residual + at))[i] : (VECTOR){0};
+        ((VECTOR *)(p->out + at))[i] = sums[i] + added;
     }
 }
 
-/* Some rows of one panel. Each tile fetches its part of the next panel. */
-static __attribute__((target(TARGET))) void
-NAME(panel)(const Linear *p, long row, long end, long column)
+/* Some panels of some rows. Each thread packs the rows for itself, and so waits for no other. */
+KERNEL void NAME(linear)(const Linear *p, long first_row, long rows, long first_panel,
+                         long end_panel, float *scratch)
 {
-    const long tiles = (end - row + TILE_ROWS - 1) / TILE_ROWS;
-    const long step = (PANEL * sizeof(float) + tiles - 1) / tiles;
-    const char *ahead = (const char *)(p->weight + (column + PANEL) % p->columns * p->depth);
+    const long depth = p->groups * GROUP, row_bytes = depth * (p->format == INT8 ? 2 : 4);
+    const long tiles = CEILING(rows, TILE_ROWS), height = tile_height(CEILING(rows, tiles));
+    const long step = CEILING(p->panel_bytes, depth * tiles); /* each tile fetches its part */
+    char *packed = (char *)(scratch + depth);
+    float scales[MAX_BLOCK_ROWS];
+    VECTOR sums[TILE_ROWS][2] __attribute__((aligned(64)));
 
-    for (; row < end; row += TILE_ROWS, ahead += step * p->depth) {
-        switch (end - row) {
-        case 1: NAME(tile)(p, row, column, 1, ahead, step); break;
-        case 2: NAME(tile)(p, row, column, 2, ahead, step); break;
-        case 3: NAME(tile)(p, row, column, 3, ahead, step); break;
-        case 4: NAME(tile)(p, row, column, 4, ahead, step); break;
-        case 5: NAME(tile)(p, row, column, 5, ahead, step); break;
-        default: NAME(tile)(p, row, column, TILE_ROWS, ahead, step);
+    for (long first = 0; first < rows; first += height) {
+        const long count = LESSER(height, rows - first);
+        if (count < tile_height(count))
+            memset(packed + first * row_bytes, 0, tile_height(count) * row_bytes);
+        for (long r = 0; r < count; r++)
+            scales[first + r] = NAME(pack_row)(p, p->x + (first_row + first + r) * p->depth, scratch,
+                                               packed + first * row_bytes, r, tile_height(count));
+    }
+    for (long panel = first_panel; panel < end_panel; panel++) {
+        const char *weight = p->weight + panel * p->panel_bytes;
+        const char *ahead = panel + 1 < end_panel ? weight + p->panel_bytes : weight;
+        for (long first = 0; first < rows; first += height, ahead += step * depth) {
+            const long count = LESSER(height, rows - first);
+            NAME(tile)(p, count, sums, packed + first * row_bytes, weight, ahead, step);
+            for (long r = 0; r < count; r++)
+                NAME(store)(p, first_row + first + r, panel, sums[r], scales[first + r]);
         }
     }
 }

@@ -8,23 +8,31 @@
 #define COUNT(array) (sizeof(array) / sizeof(*(array)))
 
 typedef struct {
-    const char *format;
+    const char *formats; /* as in the struct module: any one of these letters */
     int dimensions, writable, optional;
     PyObject *object;
     Py_buffer view; /* all zero for an optional array that is None */
 } Array;
 
-static int acquire(Array *arrays, size_t count)
+static const Kernels *sets[4];
+static int set_count;
+
+static int acquire(Array *arrays, size_t count, int set, int threads)
 {
+    if (set < 0 || set >= set_count || threads < 1) {
+        PyErr_SetString(PyExc_ValueError, "there is no such instruction set, or no thread");
+        return 0;
+    }
     for (Array *a = arrays; a < arrays + count; a++) {
         const int flags = PyBUF_C_CONTIGUOUS | PyBUF_FORMAT | (a->writable ? PyBUF_WRITABLE : 0);
         if (a->optional && a->object == Py_None)
             continue;
         if (PyObject_GetBuffer(a->object, &a->view, flags) < 0)
             return 0;
-        if (a->view.ndim != a->dimensions || strcmp(a->view.format, a->format) != 0) {
+        if (a->view.ndim != a->dimensions || strlen(a->view.format) != 1 ||
+            !strchr(a->formats, a->view.format[0])) {
             PyErr_Format(PyExc_ValueError, "an array must be of type '%s' in %d dimensions",
-                         a->format, a->dimensions);
+                         a->formats, a->dimensions);
             return 0;
         }
     }
@@ -38,38 +46,57 @@ static PyObject *release(Array *arrays, size_t count)
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
+/* An optional array that is None has every shape. */
 static int has_shape(const Py_buffer *view, long rows, long columns)
 {
-    return view->shape[0] == rows && view->shape[1] == columns;
+    return !view->obj || (view->shape[0] == rows && (view->ndim == 1 || view->shape[1] == columns));
 }
 
-static void checked_linear(Py_buffer *x, Py_buffer *panels, Py_buffer *bias, Py_buffer *residual,
-                           Py_buffer *out, int threads)
-{
-    const Kernels *kernels = kernels_for(panels->shape[2]);
-    const Linear p = {x->buf, panels->buf, bias->buf, residual->buf, out->buf,
-                      x->shape[0], panels->shape[1], panels->shape[0] * panels->shape[2]};
+#define RUN_IF(agree, what, call)                                                 \
+    if (agree) {                                                                  \
+        PyThreadState *state = PyEval_SaveThread();                               \
+        const int done = call;                                                    \
+        PyEval_RestoreThread(state);                                              \
+        if (!done)                                                                \
+            PyErr_NoMemory();                                                     \
+    } else                                                                        \
+        PyErr_SetString(PyExc_ValueError, "the shapes of " what " do not agree")
 
-    if (!kernels || threads < 1 || p.depth < 1 || bias->shape[0] != p.columns ||
-        !has_shape(x, p.rows, p.depth) || !has_shape(out, p.rows, p.columns) ||
-        (residual->obj && !has_shape(residual, p.rows, p.columns))) {
-        PyErr_SetString(PyExc_ValueError, "the shapes of a linear layer do not agree");
-        return;
-    }
-    Py_BEGIN_ALLOW_THREADS
-    run_linear(kernels, &p, threads);
-    Py_END_ALLOW_THREADS
+#define WEIGHT_FORMATS "feHb" /* in the order of Linear's formats */
+
+static void checked_linear(Array *a, float epsilon, int gated, const Kernels *kernels, int threads)
+{
+    static const long group_bytes[] = {4 * GROUP, 2 * GROUP, 2 * GROUP, GROUP + sizeof(Half)};
+    const Py_buffer *x = &a[0].view, *panels = &a[1].view, *norm = &a[2].view, *bias = &a[3].view;
+    const Py_buffer *residual = &a[4].view, *out = &a[5].view;
+    const Linear p = {
+        .format = strchr(WEIGHT_FORMATS, panels->format[0]) - WEIGHT_FORMATS,
+        .weight = panels->buf, .x = x->buf, .norm = norm->buf, .bias = bias->buf,
+        .residual = residual->buf, .out = out->buf, .epsilon = epsilon, .gated = gated,
+        .rows = x->shape[0], .depth = x->shape[1], .groups = CEILING(x->shape[1], GROUP),
+        .columns = out->shape[1], .panels = panels->shape[0],
+        .panel_bytes = panels->shape[1] * panels->itemsize,
+    };
+
+    RUN_IF(p.depth > 0 && p.panel_bytes == p.groups * group_bytes[p.format] * kernels->width &&
+               p.panels == CEILING(p.columns, kernels->width / (gated ? 2 : 1)) &&
+               has_shape(norm, p.depth, 0) && has_shape(bias, p.panels * kernels->width, 0) &&
+               has_shape(residual, p.rows, p.columns) && has_shape(out, p.rows, p.columns),
+           "a linear layer", run_linear(kernels, &p, threads));
 }
 
 static PyObject *linear(PyObject *module, PyObject *arguments)
 {
-    Array a[] = {{"f", 2}, {"f", 3}, {"f", 1}, {"f", 2, .optional = 1}, {"f", 2, .writable = 1}};
-    int threads;
+    Array a[] = {{"f", 2}, {WEIGHT_FORMATS, 2}, {"f", 1, .optional = 1}, {"f", 1, .optional = 1},
+                 {"f", 2, .optional = 1}, {"f", 2, .writable = 1}};
+    float epsilon;
+    int gated, set, threads;
 
-    if (PyArg_ParseTuple(arguments, "OOOOOi", &a[0].object, &a[1].object, &a[2].object,
-                         &a[3].object, &a[4].object, &threads) &&
-        acquire(a, COUNT(a)))
-        checked_linear(&a[0].view, &a[1].view, &a[2].view, &a[3].view, &a[4].view, threads);
+    if (PyArg_ParseTuple(arguments, "OOOOOOfpii", &a[0].object, &a[1].object, &a[2].object,
+                         &a[3].object, &a[4].object, &a[5].object, &epsilon, &gated, &set,
+                         &threads) &&
+        acquire(a, COUNT(a), set, threads))
+        checked_linear(a, epsilon, gated, sets[set], threads);
     return release(a, COUNT(a));
 }
 
@@ -89,58 +116,114 @@ static long longest_sequence(const long *bounds, long sequences, long tokens)
     return longest;
 }
 
-static void checked_attention(Py_buffer *qkv, Py_buffer *bounds, Py_buffer *relative,
-                              Py_buffer *out, long width, int threads)
+static void checked_attention(Array *arrays, const Kernels *kernels, int threads)
 {
-    const Kernels *kernels = kernels_for(width);
+    const Py_buffer *qkv = &arrays[0].view, *bounds = &arrays[1].view;
+    const Py_buffer *relative = &arrays[2].view, *out = &arrays[3].view;
     const long tokens = qkv->shape[0], sequences = bounds->shape[0] - 1;
     const Attention a = {qkv->buf, bounds->buf, relative->buf, out->buf, sequences,
                          longest_sequence(bounds->buf, sequences, tokens), qkv->shape[2],
                          qkv->shape[3], relative->obj ? (relative->shape[1] + 1) / 2 : 0};
-    int done;
 
-    if (!kernels || threads < 1 || !a.longest || qkv->shape[1] != 3 || a.head_size < 1 ||
-        a.head_size % ATTENTION_ROWS || !has_shape(out, tokens, a.heads * a.head_size) ||
-        (relative->obj && (a.reach < a.longest || !has_shape(relative, a.heads, 2 * a.reach - 1)))) {
-        PyErr_SetString(PyExc_ValueError, "the shapes of an attention do not agree");
-        return;
-    }
-    Py_BEGIN_ALLOW_THREADS
-    done = run_attention(kernels, &a, threads);
-    Py_END_ALLOW_THREADS
-    if (!done)
-        PyErr_NoMemory();
+    RUN_IF(a.longest && qkv->shape[1] == 3 && a.head_size > 0 && a.head_size % ATTENTION_ROWS == 0 &&
+               has_shape(out, tokens, a.heads * a.head_size) &&
+               has_shape(relative, a.heads, 2 * a.reach - 1) &&
+               (!relative->obj || a.reach >= a.longest),
+           "an attention", run_attention(kernels, &a, threads));
 }
 
 static PyObject *attention(PyObject *module, PyObject *arguments)
 {
     Array a[] = {{"f", 4}, {"l", 1}, {"f", 2, .optional = 1}, {"f", 2, .writable = 1}};
-    long width;
-    int threads;
+    int set, threads;
 
-    if (PyArg_ParseTuple(arguments, "OOOOli", &a[0].object, &a[1].object, &a[2].object,
-                         &a[3].object, &width, &threads) &&
-        acquire(a, COUNT(a)))
-        checked_attention(&a[0].view, &a[1].view, &a[2].view, &a[3].view, width, threads);
+    if (PyArg_ParseTuple(arguments, "OOOOii", &a[0].object, &a[1].object, &a[2].object,
+                         &a[3].object, &set, &threads) &&
+        acquire(a, COUNT(a), set, threads))
+        checked_attention(a, sets[set], threads);
     return release(a, COUNT(a));
 }
 
-static PyObject *supports(PyObject *module, PyObject *width)
+/* Whether every position of every sequence falls in a block of the cache. */
+static int is_within(const Paged *a, long blocks)
 {
-    const long asked = PyLong_AsLong(width);
-    return PyErr_Occurred() ? NULL : PyBool_FromLong(kernels_for(asked) != NULL);
+    for (long s = 0; s < a->sequences; s++) {
+        const long length = a->bounds[s + 1] - a->bounds[s];
+        if (a->starts[s] < 0 || a->starts[s] > a->table_size * BLOCK - length)
+            return 0;
+        for (long i = 0; i < CEILING(a->starts[s] + length, BLOCK); i++)
+            if ((unsigned long)a->tables[s * a->table_size + i] >= (unsigned long)blocks)
+                return 0;
+    }
+    return 1;
+}
+
+static void checked_paged(Array *arrays, float epsilon, long window, const Kernels *kernels,
+                          int threads)
+{
+    const Py_buffer *qkv = &arrays[0].view, *rotation = &arrays[1].view, *norms = &arrays[2].view;
+    const Py_buffer *cache = &arrays[3].view, *bounds = &arrays[4].view, *starts = &arrays[5].view;
+    const Py_buffer *tables = &arrays[6].view, *out = &arrays[7].view;
+    const long tokens = qkv->shape[0], size = rotation->shape[1];
+    const Paged a = {
+        .qkv = qkv->buf, .rotation = rotation->buf, .norms = norms->buf, .cache = cache->buf,
+        .bounds = bounds->buf, .starts = starts->buf, .tables = tables->buf, .out = out->buf,
+        .epsilon = epsilon, .window = window, .sequences = tables->shape[0],
+        .table_size = tables->shape[1], .heads = size ? out->shape[1] / size : 0,
+        .key_heads = cache->shape[1], .head_size = size, .padded_size = cache->shape[3],
+    };
+
+    RUN_IF(a.heads > 0 && a.key_heads > 0 && a.heads % a.key_heads == 0 && size % 2 == 0 &&
+               size <= MAX_HEAD_SIZE && window > 0 && cache->shape[2] == 2 * BLOCK &&
+               a.padded_size == CEILING(size, kernels->width) * kernels->width &&
+               has_shape(qkv, tokens, (a.heads + 2 * a.key_heads) * size) &&
+               has_shape(out, tokens, a.heads * size) && has_shape(rotation, tokens, size) &&
+               has_shape(norms, 2, size) && has_shape(starts, a.sequences, 0) &&
+               has_shape(bounds, a.sequences + 1, 0) &&
+               longest_sequence(a.bounds, a.sequences, tokens) && is_within(&a, cache->shape[0]),
+           "a paged attention", run_paged(kernels, &a, threads));
+}
+
+static PyObject *paged_attention(PyObject *module, PyObject *arguments)
+{
+    Array a[] = {{"f", 2, .writable = 1}, {"f", 2}, {"f", 2, .optional = 1}, {"e", 4, .writable = 1},
+                 {"l", 1}, {"l", 1}, {"l", 2}, {"f", 2, .writable = 1}};
+    float epsilon;
+    long window;
+    int set, threads;
+
+    if (PyArg_ParseTuple(arguments, "OOOOOOOOflii", &a[0].object, &a[1].object, &a[2].object,
+                         &a[3].object, &a[4].object, &a[5].object, &a[6].object, &a[7].object,
+                         &epsilon, &window, &set, &threads) &&
+        acquire(a, COUNT(a), set, threads))
+        checked_paged(a, epsilon, window, sets[set], threads);
+    return release(a, COUNT(a));
+}
+
+static PyObject *instruction_sets(PyObject *module, PyObject *unused)
+{
+    PyObject *list = PyList_New(set_count);
+
+    for (int i = 0; list && i < set_count; i++) {
+        PyObject *set = Py_BuildValue("isl", i, sets[i]->name, sets[i]->width);
+        if (!set || PyList_SetItem(list, i, set) < 0)
+            Py_CLEAR(list);
+    }
+    return list;
 }
 
 static PyMethodDef methods[] = {
-    {"linear", linear, METH_VARARGS, "linear(x, panels, bias, residual, out, threads)"},
-    {"attention", attention, METH_VARARGS, "attention(qkv, bounds, relative, out, width, threads)"},
-    {"supports", supports, METH_O, "Whether this processor can run panels of the given width."},
+    {"linear", linear, METH_VARARGS},
+    {"attention", attention, METH_VARARGS},
+    {"paged_attention", paged_attention, METH_VARARGS},
+    {"instruction_sets", instruction_sets, METH_NOARGS},
     {NULL},
 };
 
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", NULL, 0, methods};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", "See _native.pyi.", 0, methods};
 
 PyMODINIT_FUNC PyInit__native(void)
 {
+    set_count = usable_sets(sets);
     return PyModule_Create(&definition);
 }

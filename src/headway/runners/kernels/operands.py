@@ -1,0 +1,65 @@
+"""What the operations of either backend are given."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+GROUP = 32  # as in problems.h
+
+
+@dataclass(frozen=True, slots=True)
+class Quantized:
+    """A weight in int8, with a scale for each group of a row."""
+
+    values: Tensor  # (rows, groups, GROUP)
+    scales: Tensor  # (rows, groups), in float16
+    shape: tuple[int, int]
+
+    @classmethod
+    def of(cls, weight: Tensor) -> Self:
+        rows, depth = weight.shape
+        groups = functional.pad(weight.float(), (0, -depth % GROUP)).view(rows, -1, GROUP)
+        scales = (groups.abs().amax(2) / 127).half().clamp(min=2**-24)
+        values = (groups / scales[..., None]).round_().clamp_(-127, 127).to(torch.int8)
+        return cls(values, scales, (rows, depth))
+
+    def widened(self, dtype: torch.dtype) -> Tensor:
+        return (self.values * self.scales[..., None].to(dtype)).flatten(1)[:, : self.shape[1]]
+
+
+@dataclass(frozen=True, slots=True)
+class Projection:
+    """`norm(x) @ weight.T + bias`. If gated, SiLU of the first half multiplies the second."""
+
+    weight: Tensor | Quantized
+    bias: Tensor | None = None
+    norm: Tensor | None = None  # the weight of an RMS normalization
+    epsilon: float = 0
+    gated: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Heads:
+    """One layer's causal attention."""
+
+    queries: int
+    keys: int
+    size: int
+    window: int  # how many tokens a query sees, itself included
+    norms: Tensor | None = None  # (2, size): RMS weights for queries and for keys
+    epsilon: float = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Sequences:
+    """Where the tokens of a step stand in their sequences, and those in the cache."""
+
+    bounds: NDArray[np.int64]  # each one's first token in the step, and the end of the last
+    starts: NDArray[np.int64]  # the position of that token
+    tables: NDArray[np.int64]  # (sequences, most blocks)
+    rotation: Tensor  # (tokens, head size): cosines, then sines

@@ -1,0 +1,107 @@
+/* What the kernels are asked to compute, and the helpers that no instruction set changes. */
+
+#include <math.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define GROUP 32           /* of a weight's depth; in INT8 it shares a scale */
+#define BLOCK 16           /* tokens in a block of the cache */
+#define ATTENTION_ROWS 4   /* divides every usual head size */
+#define MAX_BLOCK_ROWS 192 /* that a linear layer takes through its weight at a time */
+#define MAX_HEAD_SIZE 512
+#define TALLEST_TILE 12
+#define WIDEST_PANEL 32
+#define LOG2_E 1.44269504f
+
+#define CEILING(a, b) (((a) + (b) - 1) / (b))
+#define LESSER(a, b) ((a) < (b) ? (a) : (b))
+
+typedef uint16_t Half;
+typedef int32_t Pair __attribute__((may_alias)); /* of int16 */
+
+typedef struct {
+    enum { FLOAT32, FLOAT16, BFLOAT16, INT8 } format;
+    const char *weight;
+    const float *x;
+    const float *norm, *bias, *residual; /* each may be NULL */
+    float *out, epsilon;
+    long rows, depth, groups, columns, panels, panel_bytes;
+    int gated;
+} Linear;
+
+typedef struct {
+    const float *qkv;      /* (tokens, 3, heads, head_size) */
+    const long *bounds;    /* where each sequence starts, and where the last one ends */
+    const float *relative; /* NULL, or (heads, 2 * reach - 1): a bias by key less query position */
+    float *out;
+    long sequences, longest, heads, head_size, reach;
+} Attention;
+
+typedef struct {
+    float *qkv;            /* (tokens, heads + 2 * key_heads, head_size); it is overwritten */
+    const float *rotation; /* (tokens, head_size): cosines, then sines */
+    const float *norms;    /* NULL, or (2, head_size): for queries, then keys */
+    Half *cache;           /* (blocks, key_heads, 2 * BLOCK, padded_size) */
+    const long *bounds;
+    const long *starts; /* the position of each sequence's first token here */
+    const long *tables; /* (sequences, table_size): each one's blocks */
+    float *out, epsilon;
+    long sequences, table_size, heads, key_heads, head_size, padded_size, window;
+} Paged;
+
+/* The keys that a tile of queries reads. */
+typedef struct {
+    long sequence, head, first_key, end_key, stride;
+    int cold; /* no tile has read them yet */
+} Span;
+
+typedef struct {
+    const char *name;
+    long width, tile_rows;
+    void (*linear)(const Linear *, long, long, long, long, float *);
+    void (*attend)(const Attention *, long, long, long, float *);
+    void (*remember)(const Paged *, long, long, long);
+    void (*attend_paged)(const Paged *, long, long, long, long, float *);
+} Kernels;
+
+/* Tiles come in a few heights, each compiled apart. */
+static inline long tile_height(long rows)
+{
+    return rows <= 4 ? rows : rows <= 6 ? 6 : rows <= 8 ? 8 : 12;
+}
+
+#define WITH_ROWS(rows, function, ...)                                \
+    switch (tile_height(rows)) {                                      \
+    case 1: function(1, __VA_ARGS__); break;                          \
+    case 2: function(2, __VA_ARGS__); break;                          \
+    case 3: function(3, __VA_ARGS__); break;                          \
+    case 4: function(4, __VA_ARGS__); break;                          \
+    case 6: function(6, __VA_ARGS__); break;                          \
+    case 8: if (TILE_ROWS >= 8) function(8, __VA_ARGS__); break;      \
+    case 12: if (TILE_ROWS >= 12) function(12, __VA_ARGS__); break;   \
+    }
+#define EACH_ROW(r, rows) _Pragma("GCC unroll 12") for (int r = 0; r < rows; r++)
+
+static inline Half *page_of(const Paged *a, long sequence, long head, long position)
+{
+    const long block = a->tables[sequence * a->table_size + (size_t)position / BLOCK];
+    return a->cache + (block * a->key_heads + head) * 2 * BLOCK * a->padded_size;
+}
+
+/* Pages are scattered, so the processor cannot guess the next one. */
+static inline __attribute__((always_inline)) void fetch_pages(const Paged *a, const Span *s,
+                                                              long key, long pages)
+{
+    for (; pages-- && key < s->end_key; key += BLOCK) {
+        const Half *page = page_of(a, s->sequence, s->head, key);
+        for (long i = 0; i < 2 * BLOCK * a->padded_size; i += 64 / sizeof(Half))
+            __builtin_prefetch(page + i, 0, 2);
+    }
+}
+
+/* An odd number of cache lines, so that the rows of a tile do not evict each other. */
+static inline long score_stride(long keys)
+{
+    return CEILING(keys, WIDEST_PANEL) * WIDEST_PANEL + WIDEST_PANEL + 16;
+}

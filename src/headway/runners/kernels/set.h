@@ -1,0 +1,17 @@
+/* Builds every kernel for the instruction set that SET, TARGET, LANES and TILE_ROWS describe. */
+
+#include "vectors.h"
+
+#include "attention.h"
+#include "linear.h"
+#include "paged.h"
+
+static const Kernels NAME(kernels) = {
+    QUOTED(SET), PANEL, TILE_ROWS, NAME(linear), NAME(attend), NAME(remember), NAME(attend_paged),
+};
+
+#undef SET
+#undef TARGET
+#undef LANES
+#undef TILE_ROWS
+#undef VNNI

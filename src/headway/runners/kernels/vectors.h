@@ -1,0 +1,102 @@
+/* Arithmetic on the vectors of one instruction set. See kernels.h for what defines a set. */
+
+typedef float VECTOR __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t INTEGERS __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
+typedef uint32_t WORDS __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
+typedef int16_t SHORTS __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
+
+INLINE VECTOR NAME(larger)(VECTOR a, VECTOR b)
+{
+    const INTEGERS pick = a < b;
+    return (VECTOR)((pick & (INTEGERS)b) | (~pick & (INTEGERS)a));
+}
+
+INLINE float NAME(total)(VECTOR v)
+{
+    float sum = 0;
+    for (int i = 0; i < LANES; i++)
+        sum += v[i];
+    return sum;
+}
+
+INLINE float NAME(largest)(VECTOR v)
+{
+    float top = v[0];
+    for (int i = 1; i < LANES; i++)
+        top = v[i] > top ? v[i] : top;
+    return top;
+}
+
+/* 2 to the x, for x <= 0, to float precision. */
+INLINE VECTOR NAME(exp2)(VECTOR x)
+{
+    x = NAME(larger)(x, (VECTOR){0} - 80); /* as good as nothing, yet not a slow subnormal */
+    const INTEGERS whole = __builtin_convertvector(x - 0.5f, INTEGERS);
+    const VECTOR r = x - __builtin_convertvector(whole, VECTOR);
+    const VECTOR tail = 0.055504109f + r * (0.009618129f + r * (0.001333356f + r * 0.000154035f));
+    return (VECTOR)((whole + 127) << 23) * (1 + r * (0.69314718f + r * (0.24022651f + r * tail)));
+}
+
+/* x / (1 + e^-x), in a form that raises e to no positive power. */
+INLINE VECTOR NAME(silu)(VECTOR x)
+{
+    const VECTOR small = NAME(exp2)(NAME(larger)(x, -x) * -LOG2_E);
+    return x * NAME(larger)(small, (VECTOR)((x > 0) & (INTEGERS)((VECTOR){0} + 1))) / (1 + small);
+}
+
+/* What RMS normalization multiplies by. */
+INLINE float NAME(inverse_rms)(const float *x, long count, float epsilon)
+{
+    VECTOR squares = {0};
+    long i = 0;
+
+    for (; i + LANES <= count; i += LANES)
+        squares += *(const VECTOR *)(x + i) * *(const VECTOR *)(x + i);
+    for (; i < count; i++)
+        squares[0] += x[i] * x[i];
+    return 1 / sqrtf(NAME(total)(squares) / count + epsilon);
+}
+
+INLINE VECTOR NAME(from_halves)(const Half *from)
+{
+#if LANES == 16
+    return _mm512_cvtph_ps(_mm256_loadu_si256((const void *)from));
+#elif LANES == 8
+    return _mm256_cvtph_ps(_mm_loadu_si128((const void *)from));
+#else
+    const WORDS bits = {from[0], from[1], from[2], from[3]};
+    const VECTOR size = (VECTOR)((bits & 0x7fff) << 13) * 0x1p112f; /* rebiases the exponent */
+    const WORDS infinite = (WORDS)(size >= 65536) & 0x7f800000;
+    return (VECTOR)((WORDS)size | infinite | (bits & 0x8000) << 16);
+#endif
+}
+
+INLINE void NAME(to_halves)(Half *to, VECTOR x)
+{
+#if LANES == 16
+    _mm256_storeu_si256((void *)to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#elif LANES == 8
+    _mm_storeu_si128((void *)to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#else
+    const WORDS size = (WORDS)(NAME(larger)(x, -x) * 0x1p-112f) & 0x7fffffff;
+    const WORDS rounded = (size + 0xfff + (size >> 13 & 1)) >> 13;
+    for (int i = 0; i < LANES; i++)
+        to[i] = (rounded[i] < 0x7c00 ? rounded[i] : 0x7c00) | (((WORDS)x)[i] >> 16 & 0x8000);
+#endif
+}
+
+/* To each of `sums` it adds the products of the two pairs of 16-bit numbers in that lane. */
+INLINE INTEGERS NAME(add_pairs)(INTEGERS sums, SHORTS a, INTEGERS b)
+{
+#if defined(VNNI)
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b)); /* the intrinsic copies sums */
+    return sums;
+#elif LANES == 16
+    return sums + (INTEGERS)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#elif LANES == 8
+    return sums + (INTEGERS)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#else
+    const INTEGERS a_low = (INTEGERS)((WORDS)a << 16) >> 16, b_low = (INTEGERS)((WORDS)b << 16) >> 16;
+    return sums + a_low * b_low + ((INTEGERS)a >> 16) * (b >> 16);
+#endif
+}
