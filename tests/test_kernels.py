@@ -8,7 +8,7 @@ import torch
 
 from headway.runners import kernels
 from headway.runners.kernels import cpu, plain
-from headway.runners.kernels.operands import Heads, Projection, Quantized, Sequences
+from headway.runners.kernels.operands import Activation, Heads, Projection, Quantized, Sequences
 
 each_set = pytest.mark.parametrize("using", cpu.SETS, ids=lambda using: using.name)
 STORED = {
@@ -35,21 +35,22 @@ def test_the_kernels_were_built():
 @each_set
 @pytest.mark.usefixtures("threads")
 @pytest.mark.parametrize("stored", STORED)
-@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("activation", Activation)
 @pytest.mark.parametrize(("depth", "columns"), [(1, 2), (37, 100), (1536, 160)])
-def test_linear(using, stored, fused, depth, columns):
+def test_linear(using, stored, activation, depth, columns):
     weight = STORED[stored](torch.randn(columns, depth) / depth**0.5)
     projection = Projection(weight)
-    if fused:
-        projection = Projection(weight, torch.randn(columns), torch.randn(depth), 0.1, gated=True)
+    if activation:
+        projection = Projection(weight, torch.randn(columns), torch.randn(depth), 0.1, activation)
     ours = cpu.Linear(projection, using)
     theirs = plain.Linear(
         replace(projection, weight=weight if stored == "int8" else weight.float())
     )
     # With int8 weights, inputs are rounded to 16 bits.
     tolerance = {"atol": 5e-3 if stored == "int8" else 1e-4, "rtol": 1e-4}
+    columns //= 2 if activation == Activation.GATED else 1
     for rows in [*range(14), 47, 48, 49, 301]:
-        x, residual = torch.randn(rows, depth), torch.randn(rows, columns // (1 + fused))
+        x, residual = torch.randn(rows, depth), torch.randn(rows, columns)
         torch.testing.assert_close(ours(x), theirs(x), **tolerance)
         torch.testing.assert_close(ours(x, residual), theirs(x, residual), **tolerance)
     assert torch.equal(ours(x)[100:101], ours(x[100:101]))
@@ -66,7 +67,7 @@ def test_int8_is_within_half_a_step_of_the_weight():
 @each_set
 @pytest.mark.usefixtures("threads")
 @pytest.mark.parametrize("relative", [False, True])
-@pytest.mark.parametrize(("size", "spread"), [(32, 1), (64, 1), (20, 1), (32, 6)])
+@pytest.mark.parametrize(("size", "spread"), [(32, 1), (64, 1), (24, 1), (32, 6)])
 def test_attention(using, relative, size, spread):
     bounds = np.cumsum([0, 1, 5, 5, 12, 13, 16, 17, 32, 33, 200, 2])
     qkv = spread * torch.randn(bounds[-1], 3, 3, size)

@@ -10,6 +10,7 @@ from torch import Tensor
 from headway.checkpoints.files import read_json
 from headway.errors import SetupError
 from headway.runners.kernels import Linear, Norm, make_linear
+from headway.runners.kernels.operands import Activation
 
 OLD_NAMES = {"gamma": "weight", "beta": "bias"}
 
@@ -27,14 +28,14 @@ class Weights:
     def tensor(self, name: str) -> Tensor:
         return self._place(self._stored(name))
 
-    def linear(self, *names: str) -> Linear:
+    def linear(self, *names: str, activation: Activation = Activation.NONE) -> Linear:
         """Several names are fused into one layer."""
         weight = torch.cat([self._stored(f"{name}.weight") for name in names])
         if f"{names[0]}.bias" in self:
             bias = torch.cat([self._stored(f"{name}.bias") for name in names])
         else:
             bias = torch.zeros(len(weight))
-        return make_linear(self._place(weight), self._place(bias))
+        return make_linear(self._place(weight), self._place(bias), activation)
 
     def norm(self, name: str, epsilon: float) -> Norm:
         return Norm(self.tensor(f"{name}.weight"), self.tensor(f"{name}.bias"), epsilon)

@@ -14,11 +14,12 @@ from headway.runners import Steps
 from headway.runners.encoder.families import FAMILIES, Family
 from headway.runners.encoder.packing import Packed
 from headway.runners.kernels import Linear, Norm, attention
+from headway.runners.kernels.operands import Activation
 from headway.runners.weights import Weights
 
 # In place: the widest tensor of a layer is not allocated twice.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu": torch.ops.aten.gelu_.default,
+    "gelu": lambda x: x,  # the linear layer applies it
     "gelu_new": partial(torch.ops.aten.gelu_.default, approximate="tanh"),
     "gelu_pytorch_tanh": partial(torch.ops.aten.gelu_.default, approximate="tanh"),
     "relu": torch.relu_,
@@ -55,14 +56,16 @@ class Bert:
         family, config = FAMILIES[config["model_type"]], _in_berts_terms(config)
         epsilon = config.get("layer_norm_eps", 1e-12)
         self._heads = config["num_attention_heads"]
-        self._activation = ACTIVATIONS[config.get("hidden_act", "gelu")]
+        activation = config.get("hidden_act", "gelu")
+        self._activation = ACTIVATIONS[activation]
+        fused = Activation.GELU if activation == "gelu" else Activation.NONE
         self._first_position = first_position(config)
         self._words = weights.tensor("embeddings.word_embeddings.weight")
         self._positions = weights.tensor("embeddings.position_embeddings.weight")
         self._segments = weights.tensor(family.segments) if family.segments else None
         self._norm = weights.norm("embeddings.LayerNorm", epsilon)
         self._layers = [
-            _read_layer(weights, family, index, epsilon)
+            _read_layer(weights, family, index, epsilon, fused)
             for index in range(config["num_hidden_layers"])
         ]
         self._relative = None
@@ -109,13 +112,15 @@ def _in_berts_terms(config: Json) -> Json:
     return config | {berts: config[own] for own, berts in renamed.items() if own in config}
 
 
-def _read_layer(weights: Weights, family: Family, index: int, epsilon: float) -> Layer:
+def _read_layer(
+    weights: Weights, family: Family, index: int, epsilon: float, fused: Activation
+) -> Layer:
     layer = f"{family.layer}.{index}"
     return Layer(
         qkv=weights.linear(*(f"{layer}.{name}" for name in family.qkv)),
         out=weights.linear(f"{layer}.{family.out}"),
         attention_norm=weights.norm(f"{layer}.{family.attention_norm}", epsilon),
-        up=weights.linear(f"{layer}.{family.up}"),
+        up=weights.linear(f"{layer}.{family.up}", activation=fused),
         down=weights.linear(f"{layer}.{family.down}"),
         output_norm=weights.norm(f"{layer}.{family.output_norm}", epsilon),
     )

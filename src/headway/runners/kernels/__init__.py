@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from headway.runners.kernels import choice, cpu, plain
-from headway.runners.kernels.operands import Heads, Projection, Sequences
+from headway.runners.kernels.operands import Activation, Heads, Projection, Sequences
 from headway.runners.kernels.plain import Norm
 
 __all__ = ["Backend", "Linear", "Norm", "PagedAttention", "attention", "make_linear"]
@@ -44,8 +44,8 @@ class Backend:
         return plain.PagedAttention(heads, blocks, self.device, self.dtype)
 
 
-def make_linear(weight: Tensor, bias: Tensor) -> Linear:
-    using, projection = _instruction_set(weight), Projection(weight, bias)
+def make_linear(weight: Tensor, bias: Tensor, activation: Activation = Activation.NONE) -> Linear:
+    using, projection = _instruction_set(weight), Projection(weight, bias, activation=activation)
     return cpu.Linear(projection, using) if using else plain.Linear(projection)
 
 

@@ -14,7 +14,7 @@ def linear(
     residual: Floats | None,
     out: Floats,
     epsilon: float,
-    gated: bool,
+    activation: int,
     instruction_set: int,
     threads: int,
     /,

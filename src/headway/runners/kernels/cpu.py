@@ -9,7 +9,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from headway.runners import Floats
-from headway.runners.kernels.operands import GROUP, Heads, Projection, Quantized, Sequences
+from headway.runners.kernels.operands import (
+    GROUP,
+    Activation,
+    Heads,
+    Projection,
+    Quantized,
+    Sequences,
+)
 from headway.scheduling.blocks import BLOCK
 
 try:
@@ -17,7 +24,7 @@ try:
 except ImportError:  # installed without a C compiler
     _native = None  # type: ignore[assignment]
 
-HEAD_SIZE_STEP = 4  # of an encoder
+HEAD_SIZE_STEP = 8  # of an encoder
 MAX_HEAD_SIZE = 512  # of a decoder
 
 
@@ -35,14 +42,15 @@ class Linear:
 
     def __init__(self, projection: Projection, using: InstructionSet) -> None:
         rows, self._depth = projection.weight.shape
-        self._columns = rows // 2 if projection.gated else rows
-        self._panels = _panels(projection, using.width)
+        gated = projection.activation == Activation.GATED
+        self._columns = rows // 2 if gated else rows
+        self._panels = _panels(projection.weight, gated, using.width)
         self._norm = _floats(projection.norm)
         self._bias = None
         if projection.bias is not None:
-            bias = _by_panel(projection.bias, projection.gated, using.width)
+            bias = _by_panel(projection.bias, gated, using.width)
             self._bias = _floats(bias.flatten())
-        self._settings = (projection.epsilon, projection.gated, using.number)
+        self._settings = (projection.epsilon, int(projection.activation), using.number)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         rows, depth = x.shape
@@ -88,18 +96,17 @@ def _floats(tensor: Tensor | None) -> Floats | None:
 
 
 def _by_panel(rows: Tensor, gated: bool, width: int) -> Tensor:
-    """(panels, 2, lanes, ...). A gated panel has its gates in one half and their ups in the other."""
+    """(panels, 2, lanes, ...). A gated panel has gates in one half, and what they gate next."""
     parts, step = (2, width // 2) if gated else (1, width)
-    rows = rows.unflatten(0, (parts, -1))
+    rows = torch.unflatten(rows, 0, (parts, -1))
     padding = rows.new_zeros(parts, -rows.shape[1] % step, *rows.shape[2:])
-    panels = torch.cat([rows, padding], dim=1).unflatten(1, (-1, step)).transpose(0, 1)
+    panels = torch.unflatten(torch.cat([rows, padding], dim=1), 1, (-1, step)).transpose(0, 1)
     return panels.reshape(-1, 2, width // 2, *rows.shape[2:])
 
 
-def _panels(projection: Projection, width: int) -> NDArray[Any]:
-    weight, gated = projection.weight, projection.gated
+def _panels(weight: Tensor | Quantized, gated: bool, width: int) -> NDArray[Any]:
     if isinstance(weight, Quantized):
-        values = _by_panel(weight.values, gated, width).unflatten(4, (-1, 2, 2))
+        values = torch.unflatten(_by_panel(weight.values, gated, width), 4, (-1, 2, 2))
         values = values.permute(0, 3, 4, 1, 2, 6, 5).flatten(2)
         scales = _by_panel(weight.scales, gated, width).permute(0, 3, 1, 2).contiguous()
         return torch.cat([values, scales.flatten(2).view(torch.int8)], dim=2).flatten(1).numpy()

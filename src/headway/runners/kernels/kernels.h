@@ -20,6 +20,7 @@
 #define WORDS NAME(words)
 #define SHORTS NAME(shorts)
 #define PANEL (2 * LANES)
+#define ATTENTION_ROWS (TILE_ROWS > HEAD_SIZE_STEP ? HEAD_SIZE_STEP : HEAD_SIZE_STEP / 2)
 #define KERNEL static __attribute__((noinline, TARGET))
 #define INLINE static inline __attribute__((always_inline, TARGET))
 
@@ -100,7 +101,7 @@ static int run_linear(const Kernels *kernels, const Linear *p, int threads)
 
 static long attention_scratch(long length, long size)
 {
-    return (length + ATTENTION_ROWS) * (2 * size + WIDEST_PANEL) + size * WIDEST_PANEL;
+    return (length + HEAD_SIZE_STEP) * (2 * size + WIDEST_PANEL) + size * WIDEST_PANEL;
 }
 
 static int run_attention(const Kernels *kernels, const Attention *a, int threads)

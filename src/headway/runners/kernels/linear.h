@@ -127,16 +127,31 @@ KERNEL void NAME(tile)(const Linear *p, int rows, VECTOR out[][2], const void *x
 #undef FLOATS
 }
 
+INLINE void NAME(fetch_rows)(const Linear *p, long first, long rows, long panel)
+{
+    const long width = p->activation == GATED ? LANES : PANEL;
+
+    for (long row = first; row < first + rows; row++) {
+        for (long at = row * p->columns + panel * width, i = 0; i < width; i += 16) {
+            __builtin_prefetch(p->out + at + i, 1);
+            if (p->residual)
+                __builtin_prefetch(p->residual + at + i);
+        }
+    }
+}
+
 /* Stores one row of a panel. In a gated one, the first vector is the gate of the second. */
 INLINE void NAME(store)(const Linear *p, long row, long panel, VECTOR sums[2], float scale)
 {
-    const long width = p->gated ? LANES : PANEL, column = panel * width;
+    const long width = p->activation == GATED ? LANES : PANEL, column = panel * width;
     const long at = row * p->columns + column;
     const VECTOR *bias = (const VECTOR *)p->bias + 2 * panel;
 
     for (int half = 0; half < 2; half++)
         sums[half] = p->bias ? sums[half] * scale + bias[half] : sums[half] * scale;
-    if (p->gated)
+    for (int half = 0; half < 2 && p->activation == GELU; half++)
+        sums[half] = NAME(gelu)(sums[half]);
+    if (p->activation == GATED)
         sums[0] = NAME(silu)(sums[0]) * sums[1];
     if (column + width > p->columns) {
         for (long i = 0; i < p->columns - column; i++)
@@ -173,6 +188,7 @@ KERNEL void NAME(linear)(const Linear *p, long first_row, long rows, long first_
         const char *ahead = panel + 1 < end_panel ? weight + p->panel_bytes : weight;
         for (long first = 0; first < rows; first += height, ahead += step * depth) {
             const long count = LESSER(height, rows - first);
+            NAME(fetch_rows)(p, first_row + first, count, panel);
             NAME(tile)(p, count, sums, packed + first * row_bytes, weight, ahead, step);
             for (long r = 0; r < count; r++)
                 NAME(store)(p, first_row + first + r, panel, sums[r], scales[first + r]);

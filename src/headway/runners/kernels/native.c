@@ -64,7 +64,8 @@ static int has_shape(const Py_buffer *view, long rows, long columns)
 
 #define WEIGHT_FORMATS "feHb" /* in the order of Linear's formats */
 
-static void checked_linear(Array *a, float epsilon, int gated, const Kernels *kernels, int threads)
+static void checked_linear(Array *a, float epsilon, int activation, const Kernels *kernels,
+                           int threads)
 {
     static const long group_bytes[] = {4 * GROUP, 2 * GROUP, 2 * GROUP, GROUP + sizeof(Half)};
     const Py_buffer *x = &a[0].view, *panels = &a[1].view, *norm = &a[2].view, *bias = &a[3].view;
@@ -72,14 +73,14 @@ static void checked_linear(Array *a, float epsilon, int gated, const Kernels *ke
     const Linear p = {
         .format = strchr(WEIGHT_FORMATS, panels->format[0]) - WEIGHT_FORMATS,
         .weight = panels->buf, .x = x->buf, .norm = norm->buf, .bias = bias->buf,
-        .residual = residual->buf, .out = out->buf, .epsilon = epsilon, .gated = gated,
+        .residual = residual->buf, .out = out->buf, .epsilon = epsilon, .activation = activation,
         .rows = x->shape[0], .depth = x->shape[1], .groups = CEILING(x->shape[1], GROUP),
         .columns = out->shape[1], .panels = panels->shape[0],
         .panel_bytes = panels->shape[1] * panels->itemsize,
     };
 
     RUN_IF(p.depth > 0 && p.panel_bytes == p.groups * group_bytes[p.format] * kernels->width &&
-               p.panels == CEILING(p.columns, kernels->width / (gated ? 2 : 1)) &&
+               p.panels == CEILING(p.columns, kernels->width / (activation == GATED ? 2 : 1)) &&
                has_shape(norm, p.depth, 0) && has_shape(bias, p.panels * kernels->width, 0) &&
                has_shape(residual, p.rows, p.columns) && has_shape(out, p.rows, p.columns),
            "a linear layer", run_linear(kernels, &p, threads));
@@ -90,13 +91,13 @@ static PyObject *linear(PyObject *module, PyObject *arguments)
     Array a[] = {{"f", 2}, {WEIGHT_FORMATS, 2}, {"f", 1, .optional = 1}, {"f", 1, .optional = 1},
                  {"f", 2, .optional = 1}, {"f", 2, .writable = 1}};
     float epsilon;
-    int gated, set, threads;
+    int activation, set, threads;
 
-    if (PyArg_ParseTuple(arguments, "OOOOOOfpii", &a[0].object, &a[1].object, &a[2].object,
-                         &a[3].object, &a[4].object, &a[5].object, &epsilon, &gated, &set,
+    if (PyArg_ParseTuple(arguments, "OOOOOOfiii", &a[0].object, &a[1].object, &a[2].object,
+                         &a[3].object, &a[4].object, &a[5].object, &epsilon, &activation, &set,
                          &threads) &&
         acquire(a, COUNT(a), set, threads))
-        checked_linear(a, epsilon, gated, sets[set], threads);
+        checked_linear(a, epsilon, activation, sets[set], threads);
     return release(a, COUNT(a));
 }
 
@@ -125,7 +126,7 @@ static void checked_attention(Array *arrays, const Kernels *kernels, int threads
                          longest_sequence(bounds->buf, sequences, tokens), qkv->shape[2],
                          qkv->shape[3], relative->obj ? (relative->shape[1] + 1) / 2 : 0};
 
-    RUN_IF(a.longest && qkv->shape[1] == 3 && a.head_size > 0 && a.head_size % ATTENTION_ROWS == 0 &&
+    RUN_IF(a.longest && qkv->shape[1] == 3 && a.head_size > 0 && a.head_size % HEAD_SIZE_STEP == 0 &&
                has_shape(out, tokens, a.heads * a.head_size) &&
                has_shape(relative, a.heads, 2 * a.reach - 1) &&
                (!relative->obj || a.reach >= a.longest),

@@ -1,6 +1,7 @@
 """What the operations of either backend are given."""
 
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Self
 
 import numpy as np
@@ -10,6 +11,12 @@ from torch import Tensor
 from torch.nn import functional
 
 GROUP = 32  # as in problems.h
+
+
+class Activation(IntEnum):
+    NONE = 0
+    GELU = 1
+    GATED = 2  # SiLU of the first half of the columns, times the second half
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,13 +41,13 @@ class Quantized:
 
 @dataclass(frozen=True, slots=True)
 class Projection:
-    """`norm(x) @ weight.T + bias`. If gated, SiLU of the first half multiplies the second."""
+    """`activation(norm(x) @ weight.T + bias)`."""
 
     weight: Tensor | Quantized
     bias: Tensor | None = None
     norm: Tensor | None = None  # the weight of an RMS normalization
     epsilon: float = 0
-    gated: bool = False
+    activation: Activation = Activation.NONE
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from headway.runners.kernels.operands import Heads, Projection, Quantized, Sequences
+from headway.runners.kernels.operands import Activation, Heads, Projection, Quantized, Sequences
 from headway.scheduling.blocks import BLOCK
 
 
@@ -17,7 +17,7 @@ class Linear:
     def __init__(self, projection: Projection) -> None:
         weight = projection.weight
         self._weight = weight if isinstance(weight, Quantized) else weight.t().contiguous()
-        self._bias, self._gated = projection.bias, projection.gated
+        self._bias, self._activation = projection.bias, projection.activation
         self._norm, self._epsilon = projection.norm, projection.epsilon
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -27,7 +27,9 @@ class Linear:
         if self._norm is not None:
             x = _rms_norm(x, self._norm, self._epsilon)
         out = x @ weight if self._bias is None else torch.addmm(self._bias, x, weight)
-        if self._gated:
+        if self._activation == Activation.GELU:
+            out = functional.gelu(out)
+        elif self._activation == Activation.GATED:
             gate, up = out.chunk(2, dim=1)
             out = functional.silu(gate) * up
         return out if residual is None else out.add_(residual)

@@ -7,7 +7,7 @@
 
 #define GROUP 32           /* of a weight's depth; in INT8 it shares a scale */
 #define BLOCK 16           /* tokens in a block of the cache */
-#define ATTENTION_ROWS 4   /* divides every usual head size */
+#define HEAD_SIZE_STEP 8   /* divides every usual head size */
 #define MAX_BLOCK_ROWS 192 /* that a linear layer takes through its weight at a time */
 #define MAX_HEAD_SIZE 512
 #define TALLEST_TILE 12
@@ -27,7 +27,7 @@ typedef struct {
     const float *norm, *bias, *residual; /* each may be NULL */
     float *out, epsilon;
     long rows, depth, groups, columns, panels, panel_bytes;
-    int gated;
+    enum { NONE, GELU, GATED } activation;
 } Linear;
 
 typedef struct {

@@ -5,10 +5,17 @@ typedef int32_t INTEGERS __attribute__((vector_size(4 * LANES), aligned(1), may_
 typedef uint32_t WORDS __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
 typedef int16_t SHORTS __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
 
+/* If either is NaN, it is `a`. */
 INLINE VECTOR NAME(larger)(VECTOR a, VECTOR b)
 {
+#if LANES == 16
+    return _mm512_max_ps(b, a);
+#elif LANES == 8
+    return _mm256_max_ps(b, a);
+#else
     const INTEGERS pick = a < b;
     return (VECTOR)((pick & (INTEGERS)b) | (~pick & (INTEGERS)a));
+#endif
 }
 
 INLINE float NAME(total)(VECTOR v)
@@ -42,6 +49,15 @@ INLINE VECTOR NAME(silu)(VECTOR x)
 {
     const VECTOR small = NAME(exp2)(NAME(larger)(x, -x) * -LOG2_E);
     return x * NAME(larger)(small, (VECTOR)((x > 0) & (INTEGERS)((VECTOR){0} + 1))) / (1 + small);
+}
+
+/* With Abramowitz and Stegun's erfc (7.1.26), which is good to float precision. */
+INLINE VECTOR NAME(gelu)(VECTOR x)
+{
+    const VECTOR size = (VECTOR)((WORDS)x & 0x7fffffff), t = 1 / (1 + 0.23164189f * size);
+    const VECTOR tail = 0.7107068705f + t * (-0.7265760135f + t * 0.5307027145f);
+    const VECTOR series = t * (0.127414796f + t * (-0.142248368f + t * tail));
+    return 0.5f * (x + size) - size * series * NAME(exp2)(x * x * (-0.5f * LOG2_E));
 }
 
 /* What RMS normalization multiplies by. */
