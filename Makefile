@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 SOURCES := pyproject.toml constraints.txt $(wildcard src/headway/runners/kernels/*.[ch])
-BENCHMARKS ?= embeddings flood shares capacity decisions lanes rerank generic
+BENCHMARKS ?= embeddings flood shares capacity decisions lanes rerank generic generation streams
 
 .PHONY: serve test lint bench
 

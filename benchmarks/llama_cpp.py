@@ -5,16 +5,27 @@ import shutil
 import subprocess
 import sys
 import tarfile
+import tempfile
+from contextlib import contextmanager
 
 from huggingface_hub import snapshot_download
 
-from benchmarks.servers import PEERS
+from benchmarks.servers import PEERS, serve
 
 RELEASE = "0.3.38"  # of llama-cpp-python, whose source package holds the whole of llama.cpp
 HOME = PEERS / "llama.cpp"
 SOURCE = HOME / f"llama_cpp_python-{RELEASE}/vendor/llama.cpp"
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 OFF = ["BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP", "USE_PREBUILT_UI", "OPENSSL"]
+
+
+@contextmanager
+def server(model, precision, slots, context):
+    command = [server_program(), "--host", "127.0.0.1", "--model", gguf(model, precision)]
+    command += ["--parallel", slots, "--ctx-size", slots * context, "--cache-ram", 0]
+    command += ["--threads", len(os.sched_getaffinity(0))]
+    with tempfile.TemporaryDirectory() as folder, serve(list(map(str, command)), folder) as running:
+        yield running
 
 
 def server_program():

@@ -42,6 +42,13 @@ class Client:
                 raise RuntimeError(f"{response.status}: {content[:300]}")
             return orjson.loads(content), response.headers
 
+    async def lines(self, path, body):
+        url, data = self._url + path, orjson.dumps(body)
+        async with self._session.post(url, data=data, headers=self._headers) as response:
+            response.raise_for_status()
+            async for line in response.content:
+                yield line
+
     async def embed(self, texts, planned=None):
         sent = planned or time.perf_counter()
         body = {"model": MODEL, "input": [t.text for t in texts], "encoding_format": "base64"}

@@ -56,13 +56,14 @@ def headway(*arguments, config=""):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "headway.toml").write_text(config)
         command = [sys.executable, "-m", "headway", "serve", "--state-dir", "state", *arguments]
-        with _serve([*command, "--config", "headway.toml"], folder) as server:
+        with serve([*command, "--config", "headway.toml"], folder) as server:
             yield server
 
 
 @contextmanager
 def infinity(tuned):
-    command = [_install_infinity(), "v2", "--host", "127.0.0.1", "--url-prefix", "/v1"]
+    command = [install("infinity", INFINITY) / "bin/infinity_emb", "v2"]
+    command += ["--host", "127.0.0.1", "--url-prefix", "/v1"]
     command += ["--served-model-name", MODEL, "--log-level", "warning"]
     with tempfile.TemporaryDirectory() as folder:
         if tuned:
@@ -71,16 +72,22 @@ def infinity(tuned):
             command += ["--pooling-method", "mean"]
         else:
             command += ["--model-id", MODEL]
-        with _serve(command, folder) as server:
+        with serve(command, folder) as server:
             yield server
 
 
-def _install_infinity():
-    home = PEERS / "infinity"
-    if not (home / "bin/infinity_emb").exists():
+def install(name, packages):
+    """Each peer gets an environment of its own."""
+    home = PEERS / name
+    if not (home / "installed").exists():
         venv.create(home, with_pip=True)
-        subprocess.run([home / "bin/pip", "install", "--quiet", *INFINITY], check=True)
-    return home / "bin/infinity_emb"
+        subprocess.run([home / "bin/pip", "install", "--quiet", *packages], check=True)
+        (home / "installed").touch()
+    return home
+
+
+def environment():
+    return os.environ | QUIET
 
 
 def _copy_onnx_export(folder):
@@ -93,7 +100,7 @@ def _copy_onnx_export(folder):
 
 
 @contextmanager
-def _serve(command, folder):
+def serve(command, folder):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     log = Path(folder, "log")
@@ -101,7 +108,7 @@ def _serve(command, folder):
         process = subprocess.Popen(
             [*command, "--port", str(port)],
             cwd=folder,
-            env=os.environ | QUIET,
+            env=environment(),
             stdout=output,
             stderr=output,
         )

@@ -41,13 +41,17 @@ def poisson_gaps_s(count, per_second):
     return [rng.expovariate(per_second) for _ in range(count)]
 
 
+def prose():
+    return " ".join(re.findall(r"[A-Za-z]+[,.]?", " ".join(topics.values())))
+
+
 @cache
 def _prose():
     tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
     tokenizer.no_padding()
     tokenizer.no_truncation()
-    prose = " ".join(re.findall(r"[A-Za-z]+[,.]?", " ".join(topics.values())))
-    return tokenizer, prose, tokenizer.encode(prose, add_special_tokens=False).offsets
+    text = prose()
+    return tokenizer, text, tokenizer.encode(text, add_special_tokens=False).offsets
 
 
 def _cut(lengths, seed):

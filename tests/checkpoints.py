@@ -1,11 +1,13 @@
 """Small random checkpoints, saved by the libraries that serve as the reference."""
 
+from itertools import pairwise
+
 import torch
 import transformers
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
-from tests.serving import MINILM
+from tests.serving import MINILM, SMOL
 
 SIZES = {
     "hidden_size": 64,
@@ -41,4 +43,28 @@ def save_embedder(folder, after=None, prompts=None, default_prompt_name=None, **
         default_prompt_name=default_prompt_name,
     )
     model.save(str(folder), create_model_card=False)
+    return folder
+
+
+def save_decoder(folder, kind="llama", **settings):
+    sizes = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 4096}
+    head = transformers.AutoModelForCausalLM
+    return save_transformer(folder, kind, head, SMOL, eos_token_id=2, **sizes | settings)
+
+
+def save_parrot(folder, pieces, template):
+    """A model that answers any prompt which ends in a line break with `pieces`, a token each."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL, chat_template=template)
+    tokenizer.add_tokens(pieces)
+    chain = [*tokenizer.encode("\n"), *tokenizer.convert_tokens_to_ids(pieces), 2]
+    config = transformers.LlamaConfig(**SIZES, vocab_size=len(tokenizer), eos_token_id=2)
+    config.max_position_embeddings = 1024
+    model = transformers.LlamaForCausalLM(config).requires_grad_(False)
+    for name, parameter in model.named_parameters():
+        parameter.fill_("norm" in name)
+    for place, (token, following) in enumerate(pairwise(chain)):
+        model.model.embed_tokens.weight[token, place] = 1
+        model.lm_head.weight[following, place] = 10
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
     return folder

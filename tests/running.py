@@ -1,12 +1,21 @@
 """A model's whole path from text to output, with no server around it."""
 
+from collections import defaultdict
+
+from headway.checkpoints.decoder import read_decoder_spec
 from headway.checkpoints.encoder import read_spec
 from headway.config import ModelConfig, WorkerConfig
 from headway.gateway.outputs import vectors
 from headway.gateway.text import Reading, TextEncoder
-from headway.runners import finish
+from headway.runners import Piece, finish
+from headway.runners.decoder.runner import DecoderRunner
 from headway.runners.device import Device
 from headway.runners.encoder.runner import EncoderRunner
+from headway.runners.generation import Prompt, Sampling, decode_token
+from headway.scheduling import CostModel, ModelPlan, Tenant, Tier
+from headway.scheduling.blocks import blocks_for
+from headway.worker.loop import Worker, now_ms
+from headway.worker.messages import Generate, Route, Started
 
 
 class InProcess:
@@ -26,3 +35,42 @@ class InProcess:
         outputs = self.run(texts)
         as_bytes = [output.tobytes() for output in outputs]
         return vectors(as_bytes, len(outputs[0]), normalize=self.spec.normalize)
+
+
+class Generating:
+    """The worker's own loop and scheduler around a decoder, turned a step at a time."""
+
+    def __init__(self, folder, **settings):
+        config = ModelConfig(source=str(folder), kv_cache_tokens=4096, **settings)
+        device = Device.choose(WorkerConfig(device="cpu"))
+        self.runner = DecoderRunner(read_decoder_spec(folder, config), config, device)
+        self.restart()
+
+    def restart(self, budget=512, blocks=256):
+        self.tokens, self.batches, self._jobs = defaultdict(list), [], 0
+        self._worker = Worker(1, self._note)
+        cost = CostModel(1e3, 1e-3, 1e-9)  # so that no real time cuts a step short
+        plan = ModelPlan("m", cost, budget, divisible=True, blocks=blocks)
+        self._worker.add_model(plan, self.runner)
+
+    def generate(self, prompts, max_tokens):
+        """Greedily, and all at once."""
+        jobs = range(self._jobs, self._jobs + len(prompts))
+        self._jobs = jobs.stop
+        route = Route(Tenant("t"), Tier("any", max_queue_ms=1e12), "m")
+        asked = [Prompt(ids, max_tokens) for ids in prompts]
+        self._worker.handle(Generate(jobs.start, route, asked, Sampling(temperature=0)))
+        while batch := self._worker._scheduler.next_batch(now_ms()):
+            self.batches.append(batch)
+            self._worker._run(batch)
+        return [self.tokens[job] for job in jobs]
+
+    def logits(self, ids):
+        """At every position."""
+        piece = Piece(None, 0, len(ids), tuple(range(blocks_for(len(ids)))))
+        return finish(self.runner.logits(ids, [piece], list(range(len(ids)))))
+
+    def _note(self, reports):
+        for report in reports:
+            if not isinstance(report, Started):
+                self.tokens[report.job].append(decode_token(report.output))

@@ -15,6 +15,7 @@ import openai
 
 HEADWAY = str(Path(sys.executable).with_name("headway"))
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def eventually(check, timeout_s=120):

@@ -12,6 +12,7 @@ import pytest
 from headway.checkpoints.encoder import EncoderSpec
 from headway.config import BUILT_IN_TIERS
 from headway.runners import Input, pack_ids
+from headway.runners.whole import WholeInputs
 from headway.scheduling import Cancelled, CostModel, Failed, Finished, ModelPlan, Tenant
 from headway.worker import calibration
 from headway.worker.loop import Worker
@@ -40,12 +41,17 @@ class Echo:
         return [np.float32([first]) for first in firsts]
 
 
+ECHO = WholeInputs(Echo())
+
+
 class Bench:
     def __init__(self):
         self.runner, self._reports = Echo(), queue.Queue()
         self.worker = Worker(1, lambda reports: [self._reports.put(r) for r in reports])
         # So slow on paper that the real time which a test takes plays no part.
-        self.worker.add_model(ModelPlan("m", CostModel(1, 100, 1e-9), 1024), self.runner)
+        self.worker.add_model(
+            ModelPlan("m", CostModel(1, 100, 1e-9), 1024), WholeInputs(self.runner)
+        )
         threading.Thread(target=self.worker.run_lane, daemon=True).start()
 
     def submit(self, first_job, ids, tokens=1, tier="bulk"):
@@ -81,7 +87,7 @@ def test_a_query_interrupts_a_batch_and_cancelled_work_never_runs():
     assert ends[:2] == [(4, Cancelled), (5, Finished)]
     assert ends[2:] == [(0, Finished), (1, Finished), (2, Finished), (3, Cancelled)]
     assert 7 not in bench.runner.seen
-    assert not bench.worker._inputs
+    assert not bench.worker._payloads
 
 
 @pytest.fixture
@@ -89,36 +95,36 @@ def device(monkeypatch):
     """A device whose true cost the test sets."""
     true = CostModel(4, 0.25, 1e-4)
     monkeypatch.setattr(
-        calibration, "_time_ms", lambda _, rows, n: true.predict_ms(rows * n, rows * n * n)
+        calibration, "_time_ms", lambda _, rows, n, context: true.predict_ms(rows * n, rows * n * n)
     )
     return true
 
 
 def test_a_cost_is_fitted_kept_and_measured_again_when_untrue(tmp_path, device):
-    fitted = calibration.cost_of(Echo(), "setting", tmp_path)
+    fitted = calibration.cost_of(ECHO, "setting", tmp_path)
     assert astuple(fitted) == pytest.approx(astuple(device))
     device.token_ms *= 1.2
-    assert calibration.cost_of(Echo(), "setting", tmp_path) == fitted
-    assert calibration.cost_of(Echo(), "another setting", tmp_path) != fitted
+    assert calibration.cost_of(ECHO, "setting", tmp_path) == fitted
+    assert calibration.cost_of(ECHO, "another setting", tmp_path) != fitted
     device.token_ms *= 2
-    assert calibration.cost_of(Echo(), "setting", tmp_path).token_ms == pytest.approx(0.6)
+    assert calibration.cost_of(ECHO, "setting", tmp_path).token_ms == pytest.approx(0.6)
 
 
 def test_the_stored_format(tmp_path, device):
-    calibration.cost_of(Echo(), "setting", tmp_path)
+    calibration.cost_of(ECHO, "setting", tmp_path)
     [path] = tmp_path.glob("costs/*")
     cost = {"fixed_ms": 4.5, "token_ms": 0.26, "pair_ms": 0.0001}
     path.write_text(json.dumps({"version": 1, "setting": "setting", "cost": cost}))
-    assert calibration.cost_of(Echo(), "setting", tmp_path) == CostModel(**cost)
+    assert calibration.cost_of(ECHO, "setting", tmp_path) == CostModel(**cost)
     path.write_text('{"version": 2, "cost": "in a newer form"}')
-    assert calibration.cost_of(Echo(), "setting", tmp_path).fixed_ms == pytest.approx(4)
+    assert calibration.cost_of(ECHO, "setting", tmp_path).fixed_ms == pytest.approx(4)
     assert "newer form" in path.read_text()
     path.write_text("{damaged")
-    calibration.cost_of(Echo(), "setting", tmp_path)
+    calibration.cost_of(ECHO, "setting", tmp_path)
     assert json.loads(path.read_text())["version"] == 1
 
 
 def test_a_state_folder_that_cannot_be_written_is_no_obstacle(tmp_path, device, caplog):
     (tmp_path / "file").touch()
-    assert calibration.cost_of(Echo(), "setting", tmp_path / "file").fixed_ms == pytest.approx(4)
+    assert calibration.cost_of(ECHO, "setting", tmp_path / "file").fixed_ms == pytest.approx(4)
     assert "cannot keep" in caplog.text

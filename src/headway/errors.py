@@ -14,6 +14,8 @@ class Cause(Enum):
     MALFORMED = auto()  # not JSON
     INVALID = auto()
     EMPTY = auto()
+    UNSUPPORTED = auto()  # a parameter
+    PAST_CONTEXT = auto()
     TOO_LARGE = auto()
     UNAUTHORIZED = auto()
     UNKNOWN_MODEL = auto()

@@ -25,6 +25,7 @@ EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
     "sparse": ("/embed_sparse", {"inputs": "Hello"}),
     "rerank": ("/rerank", {"query": "Who purrs?", "texts": ["Dogs bark.", "Cats purr."]}),
     "classify": ("/predict", {"inputs": "I love this"}),
+    "generate": ("/v1/completions", {"prompt": "Once upon a time", "max_tokens": 30}),
 }
 
 
@@ -32,7 +33,7 @@ async def serve(config: Config) -> None:
     """Answers probes at once, loads the models, and serves until a signal asks it to stop."""
     _check_exposure(config)
     listener = _listen(config.server.host, config.server.port)
-    worker = await WorkerClient.start(config.worker, config.server.state_dir)
+    worker = await WorkerClient.start()
     gateway = Gateway(config, worker)
     http = _http_server(gateway)
     serving = asyncio.create_task(http.serve([listener]))
@@ -49,7 +50,7 @@ async def serve(config: Config) -> None:
 
 
 async def _load_and_watch(gateway: Gateway, listener: socket.socket) -> None:
-    await gateway.catalog.load(gateway.worker, gateway.config.all_tiers)
+    await gateway.catalog.load(gateway.worker, gateway.config)
     gc.freeze()  # or every full collection walks all that start-up made
     print(_greeting(gateway, listener), flush=True)
     await asyncio.wait([gateway.worker.listening])
@@ -104,7 +105,7 @@ def _greeting(gateway: Gateway, listener: socket.socket) -> str:
     address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     local = f"localhost:{port}" if host in ("0.0.0.0", "::") else address
     names = [name for name, state in gateway.catalog.states.items() if state == "ready"]
-    path, example = EXAMPLES[gateway.catalog.find(names[0]).spec.task]
+    path, example = EXAMPLES[gateway.catalog.tasks[names[0]]]
     key = ' -H "Authorization: Bearer $KEY"' if gateway.tenants.need_keys else ""
     body = shlex.quote(json.dumps({"model": names[0], **example}))
     return (

@@ -19,6 +19,7 @@ from headway.scheduling import (
     Tenant,
     Tier,
 )
+from headway.scheduling.blocks import BLOCK, blocks_for
 
 INTERACTIVE = Tier("interactive", 16, 0, 500, 150)
 STANDARD = Tier("standard", 4, 5, 5000, 500)
@@ -29,6 +30,7 @@ SMALL = ModelPlan("small", CostModel(4, 0.25, 1e-4), max_tokens=1024, max_rows=6
 LARGE = ModelPlan("large", CostModel(12, 0.9, 2e-4), max_tokens=256)
 PADDED = ModelPlan("padded", CostModel(8, 0.3, 1e-4), max_tokens=768, padded=True)
 CHAT = ModelPlan("chat", CostModel(20, 1.5, 1e-4), max_tokens=64, divisible=True)
+LLM = ModelPlan("llm", CostModel(7, 0.6, 1e-4), 512, divisible=True, step_ms=90, blocks=4096)
 VOICE = ModelPlan("voice", CostModel(6, 0.5, 1e-6), max_tokens=256, padded=True)
 PAUSE_POINTS = 24
 
@@ -81,6 +83,7 @@ class Simulation:
         self.endings = defaultdict(list)
         self.idle_spans = []  # (from, to, jobs waiting) while a lane had nothing to run
         self.waiting = {}
+        self._kv = {}  # what each block holds: a digest, or the id of the job that is filling it
         self._watch, self._failure_rate = watch, failure_rate
         self._agenda, self._order, self._ids = [], count(), count()
         self._free_lanes = self.lanes
@@ -99,8 +102,12 @@ class Simulation:
         if until < inf:
             self.now = until
 
-    def submit(self, tenant, tier, plan, lengths, *, script=None, on_end=None):
+    def submit(self, tenant, tier, plan, lengths, *, script=None, on_end=None, shared=0):
+        """Its first `shared` tokens are the same as in every other request that has any."""
         jobs = [Job(next(self._ids), tenant, tier, plan.name, length) for length in lengths]
+        for job in jobs if plan.blocks else ():
+            job.may_grow = 256
+            job.digests = [_digest(job, at, shared) for at in range(job.tokens // BLOCK)]
         request = Request(jobs, self.now, script, on_end)
         for job in jobs:
             self.request_of[job.id] = request
@@ -121,13 +128,13 @@ class Simulation:
             )
         return requests
 
-    def flood(self, tenant, tier, plan, lengths, clients, start=0, end=inf):
+    def flood(self, tenant, tier, plan, lengths, clients, start=0, end=inf, **options):
         """Closed-loop clients, each of which sends again as soon as it is answered."""
         requests = []
 
         def send():
             if self.now < end:
-                requests.append(self.submit(tenant, tier, plan, lengths(), on_end=again))
+                requests.append(self.submit(tenant, tier, plan, lengths(), on_end=again, **options))
 
         def again(request):
             self.at(self.now + (2 if request.served else 200), send)
@@ -183,15 +190,29 @@ class Simulation:
         for job, _, size in batch.slices:
             self.device_ms[job.tenant.name, job.tier.name] += ms * size / tokens
             self.waiting[job.id] = job
+        for piece, table in zip(batch.slices, batch.tables, strict=False):
+            self._compute(piece, table)
         results = [self._result(piece) for piece in batch.slices]
         self._publish(self.scheduler.complete(batch, results, self.now))
+
+    def _compute(self, piece, table):
+        """Checks that the blocks which a slice reads hold what its job left or found there."""
+        job, start, end = piece.job, piece.start, piece.start + piece.tokens
+        assert len(table) == blocks_for(end)
+        assert max(table) < self.plans[job.model].blocks
+        for at, block in enumerate(table):
+            if at * BLOCK < start:
+                assert self._kv[block] == (job.digests[at] if at < start // BLOCK else job.id)
+            self._kv[block] = job.digests[at] if at < end // BLOCK else job.id
 
     def _result(self, piece):
         request = self.request_of[piece.job.id]
         if self.random.random() < self._failure_rate:
             return Result(error="simulated")
         if request.script and piece.start + piece.tokens == piece.job.tokens:
-            return request.script(request, self.now)
+            result, job = request.script(request, self.now), piece.job
+            fills = self.plans[job.model].blocks and result.grown and (job.tokens + 1) % BLOCK == 0
+            return result._replace(digest=_digest(job, job.tokens // BLOCK, 0) if fills else None)
         return Result()
 
     def _publish(self, events):
@@ -208,6 +229,10 @@ class Simulation:
                 request.ended = self.now
                 if request.on_end:
                     request.on_end(request)
+
+
+def _digest(job, block, shared):
+    return f"{'all' if block < shared // BLOCK else job.id} {block}".encode()
 
 
 def generating(tokens):

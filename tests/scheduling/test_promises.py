@@ -5,8 +5,18 @@ from math import inf
 
 import pytest
 
-from headway.scheduling import backlog, forming, plan, scheduler, shares
-from tests.scheduling import promises
+from headway.scheduling import (
+    backlog,
+    blocks,
+    forming,
+    memory,
+    plan,
+    runs,
+    scheduler,
+    shares,
+    steps,
+)
+from tests.scheduling import generation, promises
 
 SEEDS = range(8)
 Scheduler, Shares = scheduler.Scheduler, shares.Shares
@@ -33,7 +43,7 @@ def rank_late_as_heavy(queue, excess_ms, now):
     return (backlog.PATIENT, queue.flow.served, *rank[2:]) if late else rank
 
 
-def interrupt_any_tier(run, now, queue, real=scheduler._may_interrupt):
+def interrupt_any_tier(run, now, queue, real=runs.Run.gives_way_to):
     return real(replace(run, tier_weight=0), now, queue)
 
 
@@ -80,6 +90,14 @@ def cancel_waiting_only(self, ids, now):
     return real_cancel(self, [i for i in ids if i in self._tickets and self._tickets[i].queue], now)
 
 
+def stream_as_request(self, flow, model):
+    return self.classify(flow, model, model.request_ms([1]), flow.load_at_ms + 2)
+
+
+def release_all_but_one(pool, table, real=blocks.BlockPool.release):
+    real(pool, table[len(pool._holders) == len(table) :])
+
+
 def never(*_):
     return False
 
@@ -118,7 +136,7 @@ BREAKAGES = {
     },
     promises.urgent_batches_are_not_held_up: {
         "the deadline's limit": [(forming, "SLACK_USED", inf)],
-        "the tier's rank": [(scheduler, "_may_interrupt", interrupt_any_tier)],
+        "the tier's rank": [(runs.Run, "gives_way_to", interrupt_any_tier)],
     },
     promises.deadlines: {
         "deadline order": [(backlog, "rank", rank_without_deadlines)],
@@ -131,14 +149,30 @@ BREAKAGES = {
     },
     promises.large_not_starved: {"shares among classes": [(backlog, "rank", rank_smallest_first)]},
     promises.large_does_not_block: {"size classes": [(shares, "size_of", lambda *_: 20)]},
-    promises.pauses_are_bounded: {
-        "the limit": [(scheduler._Run, "has_patience_for", lambda *_: True)]
-    },
+    promises.pauses_are_bounded: {"the limit": [(runs.Run, "has_patience_for", lambda *_: True)]},
     promises.nothing_leaks: {
         "cancelling running jobs": [(Scheduler, "cancel", cancel_waiting_only)],
         "forgetting idle flows": [(shares, "FORGET_MS", inf)],
     },
     promises.growing_jobs: {"chunks": [(forming.Draft, "_chunk", lambda _, job: job.pending)]},
+    generation.short_prompts_pass_long_ones: {
+        "the length of a step": [(steps, "MIN_STEP_COST", 1000)],
+        "pausing": [(Scheduler, "should_pause", never)],
+        "a class for streams": [(Shares, "stream_class", stream_as_request)],
+    },
+    generation.streams_keep_their_gap_beside_other_models: {
+        "pressing streams": [(backlog, "PRESSING", -inf)],
+        "pausing": [(Scheduler, "should_pause", never)],
+    },
+    generation.streams_do_not_starve_prompts: {"the prompts' part": [(steps, "STREAMS_PART", 1)]},
+    generation.spare_room_is_used: {"riding": [(backlog.Backlog, "has_only", never)]},
+    generation.shares_hold_across_kinds: {"eligibility": [(backlog, "rank", rank_oldest_first)]},
+    generation.no_flow_holds_the_memory: {"preemption": [(memory, "MARGIN", 1e9)]},
+    generation.preemption_does_not_thrash: {"the margin": [(memory, "MARGIN", 1.001)]},
+    generation.a_cached_flood_starves_no_one: {
+        "the prefix cache": [(blocks.BlockPool, "find", lambda *_: [])],
+    },
+    generation.no_block_leaks: {"releasing": [(blocks.BlockPool, "release", release_all_but_one)]},
     promises.paced_jobs: {"deadlines": [(backlog, "rank", rank_oldest_first)]},
 }
 
@@ -157,4 +191,4 @@ def test_promise_breaks_without_its_rule(promise, rule, monkeypatch):
         monkeypatch.setattr(owner, attribute, replacement)
     with pytest.raises(AssertionError) as failure:
         list(map(promise, SEEDS))
-    assert failure.traceback[-1].path.name == "promises.py"
+    assert failure.traceback[-1].path.name in ("promises.py", "generation.py")

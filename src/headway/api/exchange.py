@@ -17,11 +17,14 @@ from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 
 from headway.api.encoding import json_response
+from headway.api.events import EventStream
 from headway.checkpoints.encoder import Task
 from headway.errors import Cause, RequestError
-from headway.gateway.catalog import Model
+from headway.gateway.catalog import Generator, Model
 from headway.gateway.gateway import Gateway, Outcome
 from headway.gateway.text import Item, Reading, length_of
+from headway.worker import messages
+from headway.worker.calls import Call
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -55,31 +58,51 @@ class Exchange:
             self._content = bytes(await self._body()).removeprefix(codecs.BOM_UTF8)
         return decode(self._content, shape)
 
+    @property
+    def body_size(self) -> int:
+        return len(self._content or b"")
+
     def model(self, asked: str | None, *tasks: Task) -> Model:
         """A model named in the path wins over one named in the body."""
         model = self.gateway.catalog.find(self.request.scope.get(PATH_MODEL) or asked, *tasks)
-        self.headers["x-headway-model"] = quote(model.name, safe="/@:")
+        self._name(model.name)
         return model
+
+    def generator(self, asked: str | None) -> Generator:
+        model = self.gateway.catalog.find_generator(self.request.scope.get(PATH_MODEL) or asked)
+        self._name(model.name)
+        return model
+
+    def route(self, model: str, service_tier: str | None) -> messages.Route:
+        asked = self.request.headers.get("x-headway-tier") or SERVICE_TIERS.get(service_tier or "")
+        tier = self.caller.tier(asked)
+        self.headers["x-headway-tier"] = tier.name
+        return messages.Route(self.caller.tenant, tier, model)
+
+    def note_times(self, call: Call) -> None:
+        """Queue time ends as its first job starts."""
+        started = call.started or call.ended
+        self.headers["x-queue-time"] = _whole_ms(started - call.submitted)
+        self.headers["x-inference-time"] = _whole_ms(call.ended - started)
 
     async def run(
         self, model: Model, items: Sequence[Item], reading: Reading, service_tier: str | None = None
     ) -> Outcome:
-        asked = self.request.headers.get("x-headway-tier") or SERVICE_TIERS.get(service_tier or "")
-        tier = self.caller.tier(asked)
-        self.headers["x-headway-tier"] = tier.name
-        work = self.gateway.run(self.caller.tenant, tier, model, items, reading)
-        outcome = await self._unless_hung_up(work)
+        work = self.gateway.run(self.route(model.name, service_tier), model, items, reading)
+        outcome = await self.unless_hung_up(work)
+        self.note_times(outcome.call)
         self.headers |= {
             "x-compute-type": "cpu" if model.loaded.device.startswith("cpu") else "gpu+optimized",
             "x-compute-characters": str(sum(map(length_of, items))),
             "x-compute-tokens": str(outcome.tokens),
             "x-tokenization-time": _whole_ms(outcome.tokenize_s),
-            "x-queue-time": _whole_ms(outcome.queue_s),
-            "x-inference-time": _whole_ms(outcome.inference_s),
-            "x-headway-device-time": f"{outcome.device_ms:.2f}",
-            "x-headway-padding-tokens": str(outcome.padding),
+            "x-headway-device-time": f"{outcome.call.device_ms:.2f}",
+            "x-headway-padding-tokens": str(outcome.call.padding),
         }
         return outcome
+
+    def _name(self, model: str) -> None:
+        self.headers["x-headway-model"] = quote(model, safe="/@:")
 
     async def _body(self) -> bytearray:
         limit = self.gateway.config.server.max_body_bytes
@@ -93,7 +116,7 @@ class Exchange:
             raise RequestError(Cause.TOO_LARGE, f"The body is larger than {limit:,} bytes.")
         return body
 
-    async def _unless_hung_up(self, work: Awaitable[T]) -> T:
+    async def unless_hung_up(self, work: Awaitable[T]) -> T:
         """Once the body is read, all that a connection can still say is that it has closed."""
         task, hang_up = asyncio.ensure_future(work), asyncio.ensure_future(self.request.receive())
         hang_up.add_done_callback(lambda _: task.cancel())
@@ -134,7 +157,8 @@ class Route:
             message = "The server failed. Its log has the details, under this request's id."
             response = error_response(RequestError(Cause.INTERNAL, message), exchange.errors)
         headers = exchange.headers
-        headers["x-total-time"] = headers["x-compute-time"] = _whole_ms(monotonic() - began)
+        if not isinstance(response, EventStream):
+            headers["x-total-time"] = headers["x-compute-time"] = _whole_ms(monotonic() - began)
         response.raw_headers += [(name.encode(), value.encode()) for name, value in headers.items()]
         return response
 

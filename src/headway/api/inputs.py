@@ -9,7 +9,7 @@ from headway.gateway.text import Item
 Inputs = str | list[str | int | list[int]]
 
 
-def items_of(given: str | Sequence[str | int | list[int]]) -> Sequence[Item]:
+def items_of(given: str | Sequence[str | int | list[int]], param: str = "input") -> Sequence[Item]:
     if isinstance(given, str):
         return [given]
     kinds = set(map(type, given))
@@ -17,5 +17,5 @@ def items_of(given: str | Sequence[str | int | list[int]]) -> Sequence[Item]:
         return [cast(list[int], given)]
     if int in kinds:
         message = "A list of inputs must hold only strings and lists of ids, or only ids."
-        raise RequestError(Cause.INVALID, message, param="input")
+        raise RequestError(Cause.INVALID, message, param=param)
     return cast(list[Item], given)

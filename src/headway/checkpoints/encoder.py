@@ -11,7 +11,7 @@ from headway.config import ModelConfig
 from headway.errors import SetupError
 
 log = logging.getLogger(__name__)
-Task = Literal["embed", "sparse", "rerank", "classify"]
+Task = Literal["embed", "sparse", "rerank", "classify", "generate"]
 Json = dict[str, Any]
 
 # In the order in which sentence-transformers joins them.
@@ -40,7 +40,7 @@ class Module(Struct, frozen=True):
     folder: str
 
 
-class EncoderSpec(Struct, frozen=True):
+class EncoderSpec(Struct, frozen=True, tag=True):
     task: Task
     max_length: int  # in tokens, special ones included
     folder: str = ""  # of the transformer

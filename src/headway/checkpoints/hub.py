@@ -1,11 +1,22 @@
 """From a SOURCE (a folder, `id` or `id@revision`) to a folder on disk."""
 
 import logging
+import tempfile
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from huggingface_hub import constants, errors, model_info, snapshot_download
+from huggingface_hub import (
+    constants,
+    errors,
+    hf_hub_download,
+    model_info,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 from huggingface_hub.utils._validators import validate_repo_id
 
+from headway.checkpoints.files import read_json
 from headway.errors import SetupError, one_line
 
 log = logging.getLogger(__name__)
@@ -14,6 +25,8 @@ HUB_TIMEOUT_S = 10
 # Repositories hold the same weights in several formats, so files are asked for by name.
 WANTED = [
     "config.json",
+    "generation_config.json",
+    "chat_template.jinja",
     "config_sentence_transformers.json",
     "modules.json",
     "sentence_*_config.json",
@@ -51,6 +64,30 @@ def fetch(source: str, *, with_code: bool) -> Path:
     if not constants.HF_HUB_OFFLINE:
         log.warning("using the cached copy of %s: the Hub did not serve it", source)
     return folder
+
+
+def preview(source: str) -> Any:
+    """A transformers checkpoint's config.json, ahead of its weights.
+
+    None for a sentence-transformers model, and on any failure, which `fetch` will explain.
+    """
+    repo, _, revision = source.partition("@")
+    with suppress(Exception), tempfile.TemporaryDirectory() as scratch:
+        if Path(source).expanduser().is_dir():
+            return plain_config(Path(source).expanduser())
+        cached = try_to_load_from_cache(repo, "config.json", revision=revision or None)
+        if isinstance(cached, str):
+            return plain_config(Path(cached).parent)
+        info = model_info(repo, revision=revision or None, timeout=HUB_TIMEOUT_S)
+        if all(file.rfilename != "modules.json" for file in info.siblings or ()):
+            # Kept out of the cache, where it would pass for a copy of the model.
+            path = hf_hub_download(repo, "config.json", revision=info.sha, cache_dir=scratch)
+            return read_json(Path(path))
+    return None
+
+
+def plain_config(folder: Path) -> Any:
+    return None if (folder / "modules.json").exists() else read_json(folder / "config.json")
 
 
 def _snapshot(repo: str, revision: str, wanted: list[str], *, offline: bool) -> Path:

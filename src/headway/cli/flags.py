@@ -33,7 +33,7 @@ WORKER_KEYS = {"device", "threads", "lanes"}
 MODEL_KEYS = {
     *("max_batch_tokens", "max_batch_size", "max_context_tokens", "truncate", "dtype", "pooling"),
     *("dense_path", "normalize", "token_ids", "default_prompt", "default_prompt_name", "runner"),
-    "trust_remote_code",
+    *("trust_remote_code", "quantization", "kv_cache_tokens", "prefix_cache"),
 }
 # TEI reads these from variables with no prefix.
 TEI_VARIABLES = {

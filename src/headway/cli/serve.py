@@ -68,6 +68,13 @@ def serve(
         Text, flag("--auto-truncate", metavar="[true|false]", help="Default: true.")
     ] = None,
     dtype: Annotated[Text, flag("--dtype", help="auto, float32, float16 or bfloat16.")] = None,
+    quantization: Annotated[Text, flag("--quantization", help="int8, for generation.")] = None,
+    kv_cache_tokens: Annotated[
+        Number, flag("--kv-cache-tokens", help="Default: from the free memory.")
+    ] = None,
+    prefix_cache: Annotated[
+        Text, flag("--prefix-cache", help="tenant (the default), shared or off.")
+    ] = None,
     pooling: Annotated[
         Text, flag("--pooling", help="mean, cls, max, last-token or splade.")
     ] = None,

@@ -76,6 +76,7 @@ class ServerConfig(Section):
     allow_anonymous: bool = False  # beyond loopback, with no keys
     cors_origins: list[Name] = []
     drain_timeout_s: Annotated[int, Field(ge=0, le=86_400), _Number] = 30
+    send_timeout_s: Annotated[int, Field(ge=1, le=86_400), _Number] = 30
     max_body_bytes: Count = 16 * 1024 * 1024
     max_inputs: Annotated[int, Field(ge=1, le=65_536), _Number] = 2048
 
@@ -99,6 +100,10 @@ class ModelConfig(Section):
     default_prompt: str | None = None
     default_prompt_name: Name | None = None
     token_ids: Literal["model", "cl100k_base", "o200k_base"] | None = None
+    quantization: Literal["int8"] | None = None
+    kv_cache_tokens: Count | None = None  # None: from the free memory
+    prefix_cache: Literal["tenant", "shared", "off"] = "tenant"
+    chat_template: str | None = None
 
     @property
     def has_own_runner(self) -> bool:

@@ -9,14 +9,19 @@ from typing import Literal
 
 from msgspec import structs
 
-from headway.checkpoints.encoder import EncoderSpec, Task, read_spec
-from headway.checkpoints.hub import fetch
-from headway.config import ModelConfig
+from headway.checkpoints.decoder import DecoderSpec, check_supported, generates, read_decoder_spec
+from headway.checkpoints.encoder import EncoderSpec, Json, Task, read_spec
+from headway.checkpoints.hub import fetch, plain_config, preview
+from headway.config import Config, ModelConfig
 from headway.errors import Cause, RequestError, SetupError, one_line, quoted
+from headway.gateway.chat.template import ChatTemplate
+from headway.gateway.chat.vocabulary import Vocabulary
 from headway.gateway.text import TextEncoder
 from headway.scheduling import Tier
+from headway.scheduling.blocks import BLOCK
+from headway.scheduling.steps import MIN_STEP_COST
 from headway.worker.client import WorkerClient
-from headway.worker.messages import Load, Loaded
+from headway.worker.messages import Load, Loaded, Setup
 
 log = logging.getLogger(__name__)
 State = Literal["loading", "ready", "failed"]
@@ -27,6 +32,7 @@ KINDS = {
     "sparse": "a SPLADE model",
     "rerank": "a reranker",
     "classify": "a classifier",
+    "generate": "a text generator",
 }
 
 
@@ -41,14 +47,25 @@ class Model:
     loaded: Loaded
 
 
+@dataclass(frozen=True)
+class Generator:
+    """A model that is ready, and writes text."""
+
+    name: str
+    spec: DecoderSpec
+    vocabulary: Vocabulary
+    template: ChatTemplate | None
+    loaded: Loaded
+
+
 class Catalog:
     def __init__(self, configs: Mapping[str, ModelConfig]) -> None:
         self.configs = configs
         self.states: dict[str, State] = dict.fromkeys(configs, "loading")
         self.created = int(time.time())
         self.names = {alias: name for name, c in configs.items() for alias in (name, *c.aliases)}
-        self._ready: dict[str, Model] = {}
-        self._tasks: dict[str, Task] = {}  # known once a checkpoint is read
+        self._ready: dict[str, Model | Generator] = {}
+        self.tasks: dict[str, Task] = {}  # known once a checkpoint is read
 
     @property
     def healthy(self) -> bool:
@@ -63,10 +80,24 @@ class Catalog:
         return name
 
     def find(self, asked: str | None, *tasks: Task) -> Model:
-        """The model named, or else the one for the first of `tasks` that any can do."""
+        """The model named, or else the one for the first of `tasks` that any can do.
+
+        With no `tasks`, any encoder will do.
+        """
+        model = self._find(asked, tasks)
+        assert isinstance(model, Model)
+        return model
+
+    def find_generator(self, asked: str | None) -> Generator:
+        model = self._find(asked, ["generate"])
+        assert isinstance(model, Generator)
+        return model
+
+    def _find(self, asked: str | None, tasks: Sequence[Task]) -> Model | Generator:
         name = self.resolve(asked) if asked else self._default(tasks)
-        if tasks and self._tasks.get(name, tasks[0]) not in tasks:
-            message = f"The model {name} is {KINDS[self._tasks[name]]}, not {KINDS[tasks[0]]}."
+        if not self._can_do(name, tasks):
+            wanted = KINDS[tasks[0]] if tasks else "an encoder"
+            message = f"The model {name} is {KINDS[self.tasks[name]]}, not {wanted}."
             raise RequestError(Cause.WRONG_MODEL, message, param="model")
         if name not in self._ready:
             loading = self.states[name] == "loading"
@@ -74,11 +105,17 @@ class Catalog:
             raise RequestError(Cause.UNAVAILABLE, message, retry_after_ms=2000 if loading else None)
         return self._ready[name]
 
-    async def load(self, worker: WorkerClient, tiers: Mapping[str, Tier]) -> None:
+    async def load(self, worker: WorkerClient, whole: Config) -> None:
         """One at a time, so that none disturbs the measuring of another. Required ones first."""
+        tiers, previews = whole.all_tiers, await self._preview_decoders()
+        gap_ms = min(tier.gap_ms for tier in tiers.values())
+        state_dir = str(whole.server.state_dir)
+        worker.set_up(Setup(whole.worker.model_dump_json(), state_dir, gap_ms, len(previews)))
         for name, config in sorted(self.configs.items(), key=lambda item: not item[1].required):
             log.info("loading %s", name)
             try:
+                if name in previews:  # before gigabytes are downloaded for nothing
+                    check_supported(previews[name], config)
                 self._ready[name] = await self._load(name, config, worker)
             except Exception as error:
                 self.states[name] = "failed"
@@ -92,18 +129,31 @@ class Catalog:
         if not self._ready:
             raise SetupError("no model could be loaded")
 
-    async def _load(self, name: str, config: ModelConfig, worker: WorkerClient) -> Model:
-        spec = None
+    async def _preview_decoders(self) -> dict[str, Json]:
+        """The worker divides its cores and memory by how many there are, so it must know first."""
+        sources = {
+            n: c.source for n, c in self.configs.items() if c.source and not c.has_own_runner
+        }
+        found = await asyncio.gather(*(asyncio.to_thread(preview, s) for s in sources.values()))
+        previews = zip(sources, found, strict=True)
+        return {name: each for name, each in previews if generates(each, self.configs[name])}
+
+    async def _load(
+        self, name: str, config: ModelConfig, worker: WorkerClient
+    ) -> Model | Generator:
+        spec: EncoderSpec | DecoderSpec | None = None
         if config.source and not config.has_own_runner:
             folder = await asyncio.to_thread(
                 fetch, config.source, with_code=config.trust_remote_code
             )
-            spec = read_spec(folder, config)
-            self._tasks[name] = spec.task
+            if generates(plain_config(folder), config):
+                spec = await asyncio.to_thread(read_decoder_spec, folder, config)
+            else:
+                spec = read_spec(folder, config)
+            self.tasks[name] = spec.task
         loaded = await worker.load(lambda id_: Load(id_, name, spec, config.model_dump_json()))
-        self._tasks[name] = loaded.spec.task
-        text = await asyncio.to_thread(TextEncoder, loaded.spec, config, loaded.tokenizer)
-        return Model(name, config, loaded.spec, text, structs.replace(loaded, tokenizer=None))
+        self.tasks[name] = loaded.spec.task
+        return await asyncio.to_thread(_with_text, name, config, loaded)
 
     def _default(self, tasks: Sequence[Task]) -> str:
         """A model that may yet turn out to fit counts, so that the answer never changes."""
@@ -113,7 +163,7 @@ class Catalog:
         if not fitting:
             raise RequestError(Cause.WRONG_MODEL, "No model here can serve this route.")
         chosen = [name for name in fitting if self.configs[name].default] or fitting
-        unread = [name for name in chosen if name not in self._tasks and tasks]
+        unread = [name for name in chosen if name not in self.tasks and tasks]
         if len(chosen) > 1 and not unread:
             message = f"Name a model, or make just one of these the default: {', '.join(chosen)}."
             raise RequestError(Cause.INVALID, message, param="model")
@@ -122,20 +172,39 @@ class Catalog:
     def _may_fit(self, name: str, tasks: Sequence[Task]) -> bool:
         if self.states[name] == "failed" and not self.configs[name].default:
             return False
-        return not tasks or self._tasks.get(name, tasks[0]) in tasks
+        return self._can_do(name, tasks)
+
+    def _can_do(self, name: str, tasks: Sequence[Task]) -> bool:
+        """As far as is known."""
+        task = self.tasks.get(name)
+        return task is None or (task in tasks if tasks else task != "generate")
 
 
-def _report(model: Model, tiers: Mapping[str, Tier]) -> None:
+def _with_text(name: str, config: ModelConfig, loaded: Loaded) -> Model | Generator:
+    spec, tokenizer, loaded = loaded.spec, loaded.tokenizer, structs.replace(loaded, tokenizer=None)
+    if isinstance(spec, EncoderSpec):
+        if config.quantization:
+            log.warning("%s is not quantized: only a text generator can be", name)
+        return Model(name, config, spec, TextEncoder(spec, config, tokenizer), loaded)
+    vocabulary = Vocabulary(tokenizer or "", spec)
+    template = ChatTemplate(spec, vocabulary) if spec.chat_template else None
+    return Generator(name, spec, vocabulary, template, loaded)
+
+
+def _report(model: Model | Generator, tiers: Mapping[str, Tier]) -> None:
     plan, longest = model.loaded.plan, model.spec.max_length
-    log.info(
-        "%s is ready: %s (%s; %s), inputs of up to %d tokens, batches of %d in about %.0f ms",
-        *(model.name, KINDS[model.spec.task], model.loaded.device, model.loaded.dtype),
-        *(longest, plan.max_tokens, plan.full_batch_ms),
-    )
+    sizes = f"inputs of up to {longest} tokens, batches of {plan.max_tokens}"
+    sizes += f" in about {plan.full_batch_ms:.0f} ms"
+    if plan.divisible:
+        sizes = f"a context of {longest:,} tokens, a KV cache of {plan.blocks * BLOCK:,}"
+        sizes += f", a token in about {plan.cost.predict_ms(1, 1):.0f} ms"
+    details = f"{KINDS[model.spec.task]} ({model.loaded.device}; {model.loaded.dtype})"
+    log.info("%s is ready: %s, %s", model.name, details, sizes)
     for tier in tiers.values():
+        short = f"on this device {model.name} cannot meet the {tier.name} tier's"
         room_ms = tier.first_output_ms - tier.window_ms - plan.cost.fixed_ms
         if plan.cost.marginal_ms(longest, longest**2) > room_ms:
-            log.warning(
-                "on this device %s cannot meet the %s tier's %.0f ms for inputs over %d tokens",
-                *(model.name, tier.name, tier.first_output_ms, plan.cost.tokens_within(room_ms)),
-            )
+            most = plan.cost.tokens_within(room_ms)
+            log.warning("%s %.0f ms for inputs over %d tokens", short, tier.first_output_ms, most)
+        if plan.divisible and MIN_STEP_COST * plan.cost.fixed_ms > tier.gap_ms:
+            log.warning("%s %.0f ms between tokens under load", short, tier.gap_ms)

@@ -14,12 +14,14 @@ from headway.errors import Cause, RequestError, overloaded
 from headway.gateway.catalog import Catalog, Model
 from headway.gateway.tenants import Tenants
 from headway.gateway.text import Item, Reading, length_of
-from headway.scheduling import Tenant, Tier
+from headway.scheduling import Tier
 from headway.scheduling.admission import queue_timeout_ms
+from headway.worker.calls import Call
 from headway.worker.client import WorkerClient
-from headway.worker.messages import Route
+from headway.worker.messages import Loaded, Route
 
 INLINE_SIZE = 2_000  # tokenizing this much takes less time than handing it to a thread
+ALWAYS_ASIDE = INLINE_SIZE + 1  # the size of work whose time cannot be told from its length
 CHUNK_SIZE = 16_000  # one turn at the tokenizer
 ITEM_SIZE = 50  # what an input costs to tokenize beyond its characters
 MAX_UNTOKENIZED_SIZE = 256_000_000
@@ -33,11 +35,8 @@ ItemT = TypeVar("ItemT", bound=Item)
 class Outcome:
     outputs: list[bytes]  # float32, one for each input
     lengths: list[int]
-    padding: int
     tokenize_s: float
-    queue_s: float  # until its first input started
-    inference_s: float  # from then until its last was done
-    device_ms: float
+    call: Call
 
     @property
     def tokens(self) -> int:
@@ -59,24 +58,26 @@ class Gateway:
         return self.catalog.healthy and not self.worker.listening.done()
 
     async def run(
-        self, tenant: Tenant, tier: Tier, model: Model, items: Sequence[Item], reading: Reading
+        self, route: Route, model: Model, items: Sequence[Item], reading: Reading
     ) -> Outcome:
         self.check(items)
-        route, began = Route(tenant, tier, model.name), monotonic()
+        tenant, tier, began = route.tenant, route.tier, monotonic()
         if sum(map(_size, items)) > INLINE_SIZE:
             # Asked first, so that a flood is refused before it costs any tokenizing.
             estimates = list(map(model.text.estimate, items))
-            await self.worker.probe(route, estimates, _timeout_ms(tier, model, estimates))
+            await self.worker.probe(route, estimates, timeout_ms(tier, model.loaded, estimates))
         encode = partial(model.text.encode, reading=reading)
         inputs = await self.in_turns((tenant, tier), encode, items)
         lengths = [item.tokens for item in inputs]
         if reading.per_token and sum(lengths) > MAX_TOKEN_STATES:
             message = f"One request may ask for the states of {MAX_TOKEN_STATES:,} tokens."
             raise RequestError(Cause.INVALID, message)
-        call = await self.worker.run(route, inputs, _timeout_ms(tier, model, lengths))
-        started = call.started or call.ended
-        times = (call.submitted - began, started - call.submitted, call.ended - started)
-        return Outcome(call.outputs, lengths, call.padding, *times, call.device_ms)
+        call = self.worker.submit(route, inputs, timeout_ms(tier, model.loaded, lengths))
+        try:
+            outputs = [output for _, output in sorted(await call.take())]
+        finally:
+            self.worker.close(call)
+        return Outcome(outputs, lengths, call.submitted - began, call)
 
     def check(self, items: Sequence[Item]) -> None:
         self.check_count(len(items))
@@ -95,29 +96,36 @@ class Gateway:
     async def in_turns(
         self, owner: Hashable, work: Callable[[Sequence[ItemT]], list[T]], items: Sequence[ItemT]
     ) -> list[T]:
-        """Does a tokenizer's work: a little at once, and more on its thread, a chunk at a time.
-
-        Owners take turns there, however many requests each has.
-        """
+        """Does a tokenizer's work, a chunk at a time."""
         size = sum(map(_size, items))
+        parts = [items] if size <= INLINE_SIZE else _chunks(items)
+        results = await self.aside(owner, size, [partial(work, part) for part in parts])
+        return [result for part in results for result in part]
+
+    async def aside(self, owner: Hashable, size: int, tasks: Sequence[Callable[[], T]]) -> list[T]:
+        """Work on `size` characters in all: a little is done at once, and more on a thread.
+
+        Owners take turns there, a task at a time, however many requests each has.
+        """
         if size <= INLINE_SIZE:
-            return work(items)
+            return [task() for task in tasks]
         if self._untokenized > MAX_UNTOKENIZED_SIZE:
             raise overloaded("Too much text is waiting to be tokenized.", 5000)
         loop, results = asyncio.get_running_loop(), []
         turn = self._turns.setdefault(owner, asyncio.Lock())
         self._untokenized += size
         try:
-            for chunk in _chunks(items):
+            for task in tasks:
                 async with turn:
-                    results += await loop.run_in_executor(self._tokenizer_thread, work, chunk)
+                    results.append(await loop.run_in_executor(self._tokenizer_thread, task))
         finally:
             self._untokenized -= size
         return results
 
 
-def _timeout_ms(tier: Tier, model: Model, lengths: list[int]) -> float:
-    return queue_timeout_ms(tier, model.loaded.plan.request_ms(lengths) / model.loaded.lanes)
+def timeout_ms(tier: Tier, loaded: Loaded, lengths: list[int], growth: int = 0) -> float:
+    alone_ms = loaded.plan.request_ms(lengths) / loaded.lanes + loaded.plan.growth_ms(growth)
+    return queue_timeout_ms(tier, alone_ms)
 
 
 def _size(item: Item) -> int:

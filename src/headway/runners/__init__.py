@@ -1,15 +1,18 @@
 """Runners execute batches. This module holds only their interface, and imports no torch."""
 
 from collections.abc import Generator, Sequence
-from typing import Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
 from headway.checkpoints.encoder import EncoderSpec
+from headway.scheduling import Result
 
 T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+T_contra = TypeVar("T_contra", contravariant=True)
 Floats = NDArray[np.float32]
 Steps = Generator[None, None, T]  # a computation that yields wherever it may be paused
 
@@ -34,12 +37,33 @@ def pack_ids(ids: Sequence[int]) -> bytes:
     return np.array(ids, np.int32).tobytes()
 
 
-class Runner(Protocol):
+class Piece(NamedTuple, Generic[T_co]):
+    """A slice of a batch, with its job's payload."""
+
+    payload: T_co
+    start: int
+    tokens: int
+    table: tuple[int, ...]  # its KV blocks
+
+
+class Runner(Protocol[T_contra]):
+    """What a worker drives. Runs may overlap, so they must share no scratch space."""
+
+    max_length: int
+
+    def run(self, pieces: Sequence[Piece[T_contra]]) -> Steps[list[Result]]:
+        """One result for each piece."""
+
+    def rehearse(self, rows: int, length: int, context: int) -> Steps[object]:
+        """Computes a batch of this shape, to be measured before any real one."""
+
+
+class Encoder(Protocol):
     spec: EncoderSpec
     padded: bool
 
     def run(self, inputs: Sequence[Input]) -> Steps[Sequence[Floats]]:
-        """One output for each input. Runs may overlap, so they must share no scratch space."""
+        """One output for each input."""
 
     def sample(self, tokens: int) -> Input:
         """Some input of this length, to measure with."""

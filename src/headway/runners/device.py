@@ -3,10 +3,12 @@
 import math
 import os
 import platform
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+import psutil
 import torch
 
 from headway.config import WorkerConfig
@@ -14,6 +16,7 @@ from headway.errors import SetupError
 
 # More lanes would each have fewer threads, and slow a lone request on a large model.
 MAX_DEFAULT_LANES = 4
+CPU_CACHE_PART, GPU_CACHE_PART = 0.5, 0.8  # of the memory that is free
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,7 @@ class Device:
     lane_threads: int
 
     @classmethod
-    def choose(cls, config: WorkerConfig) -> Self:
+    def choose(cls, config: WorkerConfig, *, decodes: bool = False) -> Self:
         best = "cuda" if torch.cuda.is_available() else "cpu"
         device = torch.device(best if config.device == "auto" else config.device)
         if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
@@ -31,7 +34,8 @@ class Device:
             raise SetupError(f"there is no device {device}: torch {torch.__version__} sees {found}")
         threads = config.threads or usable_cores()
         even = max(n for n in range(1, MAX_DEFAULT_LANES + 1) if threads % n == 0)
-        lanes = config.lanes or (even if device.type == "cpu" else 1)
+        # A decoder's step is bound by reading its weights, which each lane would do again.
+        lanes = config.lanes or (even if device.type == "cpu" and not decodes else 1)
         return cls(device, lanes, max(threads // lanes, 1))
 
     def __str__(self) -> str:
@@ -49,6 +53,11 @@ class Device:
             return torch.float16 if self.torch_device.type == "cuda" else torch.float32
         dtype: torch.dtype = getattr(torch, name)
         return dtype
+
+    def bytes_for_caches(self) -> float:
+        if self.torch_device.type == "cuda":
+            return GPU_CACHE_PART * torch.cuda.mem_get_info(self.torch_device)[0]
+        return CPU_CACHE_PART * usable_bytes()
 
     def fingerprint(self) -> str:
         """Changes when measured costs would."""
@@ -71,3 +80,13 @@ def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
         if quota > 0:
             return min(cores, max(math.floor(quota / period), 1))
     return cores
+
+
+def usable_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """A container sees its host's free memory too, but is killed at its own limit."""
+    free = psutil.virtual_memory().available
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limit = int((cgroup / name).read_text())
+            return max(min(free, limit - psutil.Process().memory_info().rss), 0)
+    return free

@@ -19,23 +19,24 @@ class Weights:
     """Hands out copies on the device, so that nothing depends on the files once it is dropped."""
 
     def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
-        self._folder, self._device, self._dtype = folder, device, dtype
+        self._folder, self._device, self.dtype = folder, device, dtype
         self._tensors = {_modern(name): tensor for name, tensor in _read(folder).items()}
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
-    def tensor(self, name: str) -> Tensor:
-        return self._place(self._stored(name))
+    def tensor(self, *names: str) -> Tensor:
+        """Several are joined, row after row."""
+        return torch.cat([self._stored(name) for name in names]).to(self._device, self.dtype)
+
+    def stored_dtype(self, name: str) -> torch.dtype:
+        return self._stored(name).dtype
 
     def linear(self, *names: str, activation: Activation = Activation.NONE) -> Linear:
         """Several names are fused into one layer."""
-        weight = torch.cat([self._stored(f"{name}.weight") for name in names])
-        if f"{names[0]}.bias" in self:
-            bias = torch.cat([self._stored(f"{name}.bias") for name in names])
-        else:
-            bias = torch.zeros(len(weight))
-        return make_linear(self._place(weight), self._place(bias), activation)
+        weight, biases = self.tensor(*(f"{n}.weight" for n in names)), [f"{n}.bias" for n in names]
+        bias = self.tensor(*biases) if biases[0] in self else weight.new_zeros(len(weight))
+        return make_linear(weight, bias, activation)
 
     def norm(self, name: str, epsilon: float) -> Norm:
         return Norm(self.tensor(f"{name}.weight"), self.tensor(f"{name}.bias"), epsilon)
@@ -44,9 +45,6 @@ class Weights:
         if name not in self:
             raise SetupError(f"the weights in {self._folder} lack {name}")
         return self._tensors[name]
-
-    def _place(self, tensor: Tensor) -> Tensor:
-        return torch.empty(tensor.shape, device=self._device, dtype=self._dtype).copy_(tensor)
 
 
 def _modern(name: str) -> str:

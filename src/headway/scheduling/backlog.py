@@ -16,6 +16,7 @@ DUE = 1  # its target can still be met: by deadline
 PATIENT = 2  # it has no target, or has lost it: in fair order
 AHEAD = 3  # past its share: it runs only if nothing else can
 
+PRESSING = 0.5  # of its gap: with so little left, a stream counts as light
 LOOKAHEAD = 8  # flows passed over before a search gives up, which keeps decisions quick
 
 
@@ -28,10 +29,13 @@ class Ticket:
     size_class: SizeClass
     request_ms: float
     window_end_ms: float
-    cost_ms: float = 0  # predicted, for what is pending
+    pending: int = 0  # as it was queued; the prefix cache may have lessened it since
+    cost_ms: float = 0  # predicted, for that
     used_ms: float = 0
     padding: int = 0
-    queue: "Queue | None" = None  # None while it runs
+    queue: "Queue | None" = None  # None while it runs, or waits for memory
+    running: bool = False
+    rides: bool = False  # it runs in room that no one else wanted, and is not charged
     cancelled: bool = False
 
 
@@ -76,6 +80,7 @@ class Backlog:
         self._pools: dict[tuple[str, int], Pool] = {}
         self._queues: dict[Flow, dict[Pool, dict[SizeClass, Queue]]] = {}
         self._resting: Ranking[Flow] = Ranking()  # in a long window, by when it ends
+        self._streaming: Ranking[Flow] = Ranking()  # by when one of its streams becomes pressing
 
     def add(self, ticket: Ticket, plan: ModelPlan) -> None:
         job, flow, size_class = ticket.job, ticket.flow, ticket.size_class
@@ -90,6 +95,7 @@ class Backlog:
         ticket.queue.tickets.put(ticket, (job.due_ms, job.id))
         ticket.cost_ms = plan.price_ms(job.pending, job.done)
         pool.tickets.add(ticket)
+        ticket.pending = job.pending
         pool.tokens += job.pending
         self.total_ms += ticket.cost_ms
         self._shares.enter(flow, size_class, ticket.cost_ms)
@@ -100,7 +106,7 @@ class Backlog:
         pool = queue.pool
         queue.tickets.discard(ticket)
         pool.tickets.remove(ticket)
-        pool.tokens -= ticket.job.pending
+        pool.tokens -= ticket.pending
         self.total_ms -= ticket.cost_ms
         self._shares.leave(ticket.flow, ticket.size_class, ticket.cost_ms)
         if not queue.tickets:
@@ -111,6 +117,8 @@ class Backlog:
         for flow in changed:
             if flow.tier.window_ms > LEAD_MS:
                 self._note_rest(flow, now)
+            if flow.streams:
+                self._note_streams(flow, now)
         for flow in changed + self._shares.update(changed, self._resting):
             if not flow.waiting:
                 continue
@@ -125,8 +133,9 @@ class Backlog:
 
     def leader(self, now: float, accept: Callable[[Queue], bool] | None = None) -> Queue | None:
         """The best queue whose pool is ready; with `accept`, the best light one that it takes."""
-        while self._resting and self._resting.first_key()[0] <= now:
-            self.rerank([self._resting.first()], now)
+        for timers in (self._resting, self._streaming):
+            while timers and timers.first_key()[0] <= now:
+                self.rerank([timers.first()], now)
         found: list[Queue] = []
         for pool in self._pools.values():
             if (accept and pool.flows.first_key()[0] != LIGHT) or pool.ready_ms() > now:
@@ -141,6 +150,9 @@ class Backlog:
     def queues(self, pool: Pool, flow: Flow) -> list[Queue]:
         return sorted(self._queues[flow][pool].values(), key=lambda queue: queue.rank)
 
+    def has_only(self, pool: Pool) -> bool:
+        return all(other is pool for other in self._pools.values())
+
     def _light_queues(self, pool: Pool) -> Iterator[Queue]:
         for flow in islice(pool.flows, LOOKAHEAD):
             queues = self.queues(pool, flow)
@@ -153,6 +165,13 @@ class Backlog:
         ready_ms = min((pool.ready_ms() for pool in self._queues.get(flow, ())), default=now)
         if ready_ms > now:
             self._resting.put(flow, (ready_ms, flow.serial))
+
+    def _note_streams(self, flow: Flow, now: float) -> None:
+        self._streaming.discard(flow)
+        queues = [q for pool in self._queues.get(flow, {}).values() for q in pool.values()]
+        coming = [ms for ms in map(_pressing_ms, queues) if now < ms < inf]
+        if coming:
+            self._streaming.put(flow, (min(coming), flow.serial))
 
     def _demote_late(self, pool: Pool, now: float) -> None:
         """Ranks age as deadlines pass. Only the first matters, so only it is kept fresh."""
@@ -177,6 +196,13 @@ class Backlog:
             self.total_ms = 0  # sheds rounding errors
 
 
+def _pressing_ms(queue: Queue) -> float:
+    gap_ms = queue.flow.tier.gap_ms
+    if not queue.size_class.streams or gap_ms == inf:
+        return inf
+    return queue.tickets.first().job.due_ms - PRESSING * gap_ms
+
+
 def rank(queue: Queue, flow_excess_ms: float, now: float) -> Key:
     """The policy."""
     flow, size_class, head = queue.flow, queue.size_class, queue.tickets.first()
@@ -187,6 +213,9 @@ def rank(queue: Queue, flow_excess_ms: float, now: float) -> Key:
     # Light work may lead by one more request, or one of several batches would stall halfway.
     if is_light and excess_ms <= head.request_ms:
         return (LIGHT, flow.served + head.request_ms / flow.weight, served_ms, job.id)
+    # A stream runs flat out until it is past its share. A second lead then keeps its gap.
+    if size_class.streams and now >= _pressing_ms(queue) and excess_ms <= LEAD_MS:
+        return (LIGHT, flow.served + flow.tier.gap_ms / flow.weight, served_ms, job.id)
     if excess_ms > 0:
         return (AHEAD, flow.served, served_ms, job.id)
     # A lost deadline counts for nothing, or a flood's arrears would outrank everyone.

@@ -27,6 +27,9 @@ class BlockPool:
     def available(self) -> int:
         return self.size - len(self._holders)
 
+    def holders(self, block: int) -> int:
+        return self._holders[block]
+
     def find(self, digests: Sequence[bytes]) -> list[int]:
         """The blocks of the longest cached prefix."""
         return [self._block_of[d] for d in takewhile(self._block_of.__contains__, digests)]

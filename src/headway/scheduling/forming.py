@@ -1,9 +1,11 @@
 """Filling one batch from the backlog."""
 
+from itertools import starmap
 from math import inf
 
 from headway.scheduling.backlog import AHEAD, LIGHT, LOOKAHEAD, Backlog, Queue, Ticket
 from headway.scheduling.jobs import Batch, Job, Slice
+from headway.scheduling.memory import Memory
 from headway.scheduling.plan import ModelPlan
 
 MIN_BATCH_COST = 8  # in fixed costs: no time limit makes a batch smaller, or throughput collapses
@@ -15,6 +17,7 @@ class Draft:
 
     def __init__(self, plan: ModelPlan, limit_ms: float, now: float) -> None:
         self.tickets: list[Ticket] = []
+        self.due_ms = inf  # of its streams
         self._plan = plan
         self._now = now
         self._floor_ms = MIN_BATCH_COST * plan.cost.fixed_ms
@@ -36,14 +39,17 @@ class Draft:
                 return
             misses += not self._take(queues, leader)
 
-    def freeze(self) -> Batch:
-        return Batch(self._plan.name, tuple(self._slices), self._tokens, self._attention, self._ms)
+    def freeze(self, memory: Memory | None) -> Batch:
+        slices = tuple(self._slices)
+        ends = zip(self.tickets, (start + size for _, start, size in slices), strict=True)
+        tables = tuple(starmap(memory.table, ends)) if memory else ()
+        return Batch(self._plan.name, slices, self._tokens, self._attention, self._ms, tables)
 
     def _take(self, queues: list[Queue], leader: Queue) -> bool:
         """Takes what fits from one flow's queues, never passing over a queue's first job."""
         before = len(self.tickets)
         for queue in queues:
-            if leader.rank[0] != LIGHT or _is_as_light(queue, leader):
+            if leader.rank[0] != LIGHT or is_as_light(queue, leader):
                 for ticket in queue.tickets:
                     if not self._add(ticket.job):
                         break
@@ -65,10 +71,13 @@ class Draft:
         self._slices.append(Slice(job, job.done, size))
         self._tokens, self._attention, self._longest = tokens, attention, longest
         self._ms, self._max_rows = ms, max_rows
-        slack_ms = job.due_ms - self._now
-        if ms <= slack_ms:  # a deadline already lost limits nothing
-            self._limit_ms = min(self._limit_ms, max(SLACK_USED * slack_ms, self._floor_ms))
+        self._heed(job.due_ms)
         return True
+
+    def _heed(self, due_ms: float) -> None:
+        slack_ms = due_ms - self._now
+        if self._ms <= slack_ms:  # a deadline already lost limits nothing
+            self._limit_ms = min(self._limit_ms, max(SLACK_USED * slack_ms, self._floor_ms))
 
     def _chunk(self, job: Job) -> int:
         room: float = self._plan.max_tokens - self._tokens
@@ -84,5 +93,5 @@ def _may_follow(queue: Queue, leader: Queue) -> bool:
     return queue.rank[0] < AHEAD or leader.rank[0] == AHEAD
 
 
-def _is_as_light(queue: Queue, leader: Queue) -> bool:
+def is_as_light(queue: Queue, leader: Queue) -> bool:
     return queue.rank[0] == LIGHT and queue.size_class.size <= leader.size_class.size

@@ -1,7 +1,7 @@
 """Who asks, how urgently, and for how much work. No text and no tensors."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import inf
 from typing import NamedTuple
 
@@ -34,6 +34,8 @@ class Job:
     tokens: int
     done: int = 0
     due_ms: float = inf  # of its next output; the scheduler sets it
+    may_grow: int = 0  # the most tokens that it will add
+    digests: list[bytes] = field(default_factory=list)  # of its full blocks, for the prefix cache
 
     @property
     def pending(self) -> int:
@@ -55,6 +57,7 @@ class Batch:
     tokens: int  # padding included
     attention: int  # pairs of a token and one that it attends to
     predicted_ms: float
+    tables: tuple[tuple[int, ...], ...] = ()  # each slice's KV blocks, if the model keeps any
 
 
 class Result(NamedTuple):
@@ -64,3 +67,4 @@ class Result(NamedTuple):
     error: str | None = None
     grown: int = 0  # tokens added to the job, which then goes on
     due_ms: float | None = None  # for a job that sets its own pace; default: its tier's gap
+    digest: bytes | None = None  # of a block that it has grown to fill

@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import inf
 
 from headway.scheduling.cost import CostModel
 
 FIXED_COST_SHARE = 0.02  # past this a larger batch gains too little to be worth its wait
 LONGEST_BATCH_MS = 1000
+GAP_USED = 0.6  # by a step; one planned for the whole gap would meet it only half the time
+TYPICAL_GROWTH = 256
 MIN_BUDGET, MAX_BUDGET = 256, 16_384
 
 
@@ -18,6 +21,8 @@ class ModelPlan:
     max_rows: int = 256
     padded: bool = False  # every row costs as much as the longest
     divisible: bool = False  # a job may be computed a part at a time
+    step_ms: float = inf  # how long a batch of a divisible model should take
+    blocks: int = 0  # of its KV cache
 
     def bucket(self, tokens: int) -> int:
         """Jobs share a batch only within a bucket: eight to a doubling, at least 4 tokens wide."""
@@ -37,6 +42,10 @@ class ModelPlan:
     def request_ms(self, lengths: Sequence[int]) -> float:
         """What a new request costs when it is batched with nothing else."""
         return self.cost.fixed_ms + sum(map(self.price_ms, lengths))
+
+    def growth_ms(self, most_tokens: int) -> float:
+        """About how long a job that may grow by so much will go on, alone."""
+        return min(most_tokens, TYPICAL_GROWTH) * self.cost.predict_ms(1, 1)
 
     @property
     def full_batch_ms(self) -> float:

@@ -22,6 +22,7 @@ class SizeClass:
     """One flow's requests to one model that cost about the same."""
 
     size: int  # they cost at most 2 ** size ms
+    streams: bool = False  # jobs of a divisible model that have given an output and go on
     light: bool = False
     load_ms: float = 0  # recent arrivals, priced unbatched
     served_ms: float = 0
@@ -40,6 +41,7 @@ class Flow:
     served: float = 0  # device time over weight
     unfinished: int = 0
     classes: dict[tuple[int, str], SizeClass] = field(default_factory=dict)
+    streams: dict[str, SizeClass] = field(default_factory=dict)  # by model
     waiting: list[SizeClass] = field(default_factory=list)
     class_clock_ms: float = 0  # where its least served class stands
     load_at_ms: float = 0
@@ -87,6 +89,13 @@ class Shares:
         flow.classes[key].load_ms += cost_ms
         self._mark_light(flow)
         return flow.classes[key]
+
+    def stream_class(self, flow: Flow, plan: ModelPlan) -> SizeClass:
+        """Streams take all the time that they are given, so they say nothing of a flow's load."""
+        if plan.name not in flow.streams:
+            size = size_of(plan, min(plan.step_ms, plan.full_batch_ms))
+            flow.streams[plan.name] = SizeClass(size, streams=True)
+        return flow.streams[plan.name]
 
     def begin(self, flow: Flow, jobs: int) -> None:
         flow.unfinished += jobs

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import msgspec
 
@@ -17,7 +18,7 @@ from headway.scheduling.plan import MAX_BUDGET
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-SHORT = 16  # tokens
+SHORT, DEEP_CONTEXT = 16, 4096  # tokens
 LONG_ENOUGH_MS = 120  # larger batches than one that takes this long tell nothing new
 REPEAT_WITHIN_MS = 400
 STILL_TRUE = 1.5  # a stored cost is used while within this factor of a fresh measurement
@@ -33,24 +34,26 @@ class _Versioned(msgspec.Struct):
     version: int
 
 
-def cost_of(runner: Runner, setting: str, state_dir: Path) -> CostModel:
+def cost_of(
+    runner: Runner[Any], setting: str, state_dir: Path, *, divisible: bool = False
+) -> CostModel:
     """`setting` names all that the cost depends on."""
     name = hashlib.sha256(setting.encode()).hexdigest()[:16]
     path = state_dir / "costs" / f"{name}.json"
     stored = _read(path, setting)
     if stored.cost is not None and _still_true(stored.cost, runner):
         return stored.cost
-    cost = CostModel.fit(list(_samples(runner)))
+    cost = CostModel.fit([*_samples(runner), *(_step_samples(runner) if divisible else ())])
     if stored.version == FORMAT_VERSION:
         _write(path, Profile(FORMAT_VERSION, setting, cost))
     return cost
 
 
-def _samples(runner: Runner) -> Iterator[tuple[int, int, float]]:
+def _samples(runner: Runner[Any]) -> Iterator[tuple[int, int, float]]:
     """Ever larger batches, of short rows and of long ones so that attention can be told apart."""
     tokens = 4
     while tokens <= MAX_BUDGET:
-        lengths = {min(tokens, runner.spec.max_length, length) for length in (SHORT, tokens)}
+        lengths = {min(tokens, runner.max_length, length) for length in (SHORT, tokens)}
         samples = [_sample(runner, tokens // length, length) for length in lengths]
         yield from samples
         if tokens > SHORT and max(ms for _, _, ms in samples) > LONG_ENOUGH_MS:
@@ -58,22 +61,31 @@ def _samples(runner: Runner) -> Iterator[tuple[int, int, float]]:
         tokens *= 4
 
 
-def _sample(runner: Runner, rows: int, length: int) -> tuple[int, int, float]:
-    times = [_time_ms(runner, rows, length)]
+def _step_samples(runner: Runner[Any]) -> Iterator[tuple[int, int, float]]:
+    """A single token, and a chunk far into a prompt, where attention weighs most."""
+    context = min(DEEP_CONTEXT, runner.max_length - SHORT)
+    yield _sample(runner, 1, 1)
+    yield _sample(runner, 1, SHORT, context)
+
+
+def _sample(
+    runner: Runner[Any], rows: int, length: int, context: int = 0
+) -> tuple[int, int, float]:
+    times = [_time_ms(runner, rows, length, context)]
     while len(times) < 5 and sum(times) < REPEAT_WITHIN_MS:
-        times.append(_time_ms(runner, rows, length))
-    return rows * length, rows * length * length, median(times)
+        times.append(_time_ms(runner, rows, length, context))
+    return rows * length, rows * length * (context + length), median(times)
 
 
-def _still_true(cost: CostModel, runner: Runner) -> bool:
-    checks = [_sample(runner, rows, min(SHORT, runner.spec.max_length)) for rows in (1, 8)]
+def _still_true(cost: CostModel, runner: Runner[Any]) -> bool:
+    checks = [_sample(runner, rows, min(SHORT, runner.max_length)) for rows in (1, 8)]
     return all(1 / STILL_TRUE < ms / cost.predict_ms(t, a) < STILL_TRUE for t, a, ms in checks)
 
 
-def _time_ms(runner: Runner, rows: int, length: int) -> float:
-    inputs = [runner.sample(length)] * rows
+def _time_ms(runner: Runner[Any], rows: int, length: int, context: int) -> float:
+    steps = runner.rehearse(rows, length, context)
     started = time.perf_counter()
-    finish(runner.run(inputs))
+    finish(steps)
     return (time.perf_counter() - started) * 1000
 
 

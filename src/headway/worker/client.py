@@ -3,41 +3,21 @@
 import asyncio
 import socket
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from time import monotonic
 from typing import Self
 
-from headway.config import WorkerConfig
 from headway.errors import Cause, RequestError, SetupError, overloaded
 from headway.runners import Input
-from headway.scheduling import Event, Failed, Finished, Rejected
+from headway.runners.generation import Prompt, Sampling
+from headway.scheduling import Output
 from headway.worker import messages
+from headway.worker.calls import Call, not_started, queue_full
 from headway.worker.messages import HEADER, Answer, Loaded, Order, Report, Route, Verdict
 
 EXIT_WAIT_S = 2
 MAX_UNSENT_BYTES = 256 * 1024 * 1024
-
-
-@dataclass(eq=False)
-class Call:
-    """One request in the worker's hands. Times are `time.monotonic()`."""
-
-    jobs: range
-    outputs: list[bytes]
-    missing: int
-    done: asyncio.Future[None]
-    submitted: float = field(default_factory=monotonic)
-    started: float | None = None
-    ended: float = 0
-    device_ms: float = 0
-    padding: int = 0
-
-    def fail(self, error: RequestError) -> None:
-        if not self.done.done():
-            self.done.set_exception(error)
 
 
 class WorkerClient:
@@ -54,12 +34,11 @@ class WorkerClient:
         self.listening = asyncio.create_task(self._listen(reader))  # done when the worker is gone
 
     @classmethod
-    async def start(cls, config: WorkerConfig, state_dir: Path) -> Self:
+    async def start(cls) -> Self:
         ours, theirs = socket.socketpair()
         with theirs:
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "headway.worker.process"),
-                *(str(theirs.fileno()), config.model_dump_json(), state_dir),
+                *(sys.executable, "-P", "-m", "headway.worker.process", str(theirs.fileno())),
                 stdin=asyncio.subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for the front, which drains
@@ -74,6 +53,9 @@ class WorkerClient:
         self._process.kill()
         return await self._process.wait()
 
+    def set_up(self, setup: messages.Setup) -> None:
+        self._send(setup)
+
     async def load(self, order: Callable[[int], messages.Load]) -> Loaded:
         answer = await self._ask(order(self._take_ids(1).start))
         if isinstance(answer, messages.Refused):
@@ -87,34 +69,42 @@ class WorkerClient:
             async with asyncio.timeout(queue_timeout_ms / 1000):
                 answer = await self._ask(messages.Probe(self._take_ids(1).start, route, lengths))
         except TimeoutError:
-            raise _not_started(queue_timeout_ms) from None
+            raise not_started(queue_timeout_ms) from None
         if isinstance(answer, Verdict) and answer.retry_after_ms is not None:
-            raise _queue_full(answer.retry_after_ms)
+            raise queue_full(answer.retry_after_ms)
 
-    async def run(self, route: Route, inputs: Sequence[Input], queue_timeout_ms: float) -> Call:
-        """Runs one request to its end. If it fails or is cancelled, the rest of it is dropped."""
-        loop, jobs = asyncio.get_running_loop(), self._take_ids(len(inputs))
-        call = Call(jobs, [b""] * len(jobs), len(jobs), loop.create_future())
-        # The timer is here and not in the worker, so that it is on time whatever the device does.
-        timer = loop.call_later(queue_timeout_ms / 1000, _expire, call, queue_timeout_ms)
-        try:
-            with self._tracking(call):
-                self._send(messages.Submit(jobs.start, route, list(inputs)))
-                await call.done
-        finally:
-            timer.cancel()
-        return call
+    def submit(self, route: Route, inputs: Sequence[Input], queue_timeout_ms: float) -> Call:
+        """The call must be closed, as must that of `generate`."""
+        call = Call(self._take_ids(len(inputs)), streams=False)
+        return self._open(
+            call, messages.Submit(call.jobs.start, route, list(inputs)), queue_timeout_ms
+        )
 
-    @contextmanager
-    def _tracking(self, call: Call) -> Iterator[None]:
+    def generate(
+        self, route: Route, prompts: list[Prompt], sampling: Sampling, queue_timeout_ms: float
+    ) -> Call:
+        call = Call(self._take_ids(len(prompts) * sampling.n), streams=True)
+        order = messages.Generate(call.jobs.start, route, prompts, sampling)
+        return self._open(call, order, queue_timeout_ms)
+
+    def close(self, call: Call) -> None:
+        if call.timer:
+            call.timer.cancel()
+        self.drop(call.jobs)
+
+    def drop(self, jobs: Iterable[int]) -> None:
+        unfinished = [job for job in jobs if self._calls.pop(job, None)]
+        if unfinished and not self._writer.is_closing():
+            self._writer.write(messages.frame(messages.Cancel(unfinished)))
+
+    def _open(self, call: Call, order: Order, timeout_ms: float) -> Call:
+        self._send(order)
         self._calls.update(dict.fromkeys(call.jobs, call))
-        try:
-            yield
-        finally:
-            call.done.cancel()
-            unfinished = [job for job in call.jobs if self._calls.pop(job, None)]
-            if unfinished and not self._writer.is_closing():
-                self._writer.write(messages.frame(messages.Cancel(unfinished)))
+        # The timer is here and not in the worker, so that it is on time whatever the device does.
+        call.timer = asyncio.get_running_loop().call_later(
+            timeout_ms / 1000, call.expire, timeout_ms
+        )
+        return call
 
     def _take_ids(self, count: int) -> range:
         self._next_id += count
@@ -162,38 +152,10 @@ class WorkerClient:
             answer = self._questions.get(report.id)
             if answer is not None and not answer.done():
                 answer.set_result(report)
-        elif ended := self._calls.pop(report.job, None):
-            _record(ended, report)
-
-
-def _record(call: Call, event: Event) -> None:
-    index = event.job - call.jobs.start
-    if isinstance(event, Finished):
-        call.outputs[index] = event.output
-        call.device_ms += event.device_ms
-        call.padding += event.padding
-        call.missing -= 1
-        if not call.missing and not call.done.done():
-            call.ended = monotonic()
-            call.done.set_result(None)
-    elif isinstance(event, Rejected) and not call.done.done():
-        call.fail(_queue_full(event.retry_after_ms))
-    elif isinstance(event, Failed):
-        message = f"The model failed on input {index}: {event.error}"
-        call.fail(RequestError(Cause.MODEL_FAILED, message))
-
-
-def _expire(call: Call, timeout_ms: float) -> None:
-    if call.started is None:
-        call.fail(_not_started(timeout_ms))
-
-
-def _not_started(timeout_ms: float) -> RequestError:
-    return overloaded(f"The request did not start within {timeout_ms:,.0f} ms.", timeout_ms)
-
-
-def _queue_full(retry_after_ms: float) -> RequestError:
-    return overloaded("The queue for requests like this one is full.", retry_after_ms)
+        elif concerned := self._calls.get(report.job):
+            concerned.record(report)
+            if not isinstance(report, Output):
+                del self._calls[report.job]
 
 
 def _worker_gone() -> RequestError:

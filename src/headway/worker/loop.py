@@ -4,16 +4,19 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
+from itertools import product
 from math import inf
-
-import numpy as np
+from typing import Any
 
 from headway.errors import one_line
-from headway.runners import Floats, Input, Runner, Steps
+from headway.runners import Piece, Runner, Steps
+from headway.runners.decoder.runner import DecoderRunner
 from headway.scheduling import Batch, Event, Job, ModelPlan, Output, Result, Scheduler
-from headway.worker.messages import Cancel, Probe, Report, Started, Submit, Verdict
+from headway.worker.messages import Cancel, Generate, Probe, Report, Started, Submit, Verdict, Work
 
 log = logging.getLogger(__name__)
+
+PAUSE_CHECK_MS = 1  # a decoder may reach a pause point several times in this
 
 
 def now_ms() -> float:
@@ -23,25 +26,28 @@ def now_ms() -> float:
 class Worker:
     """One thread calls `handle`, and each lane's thread calls `run_lane`.
 
-    The lock guards the scheduler and the inputs. It is never held while a model runs or a report
+    The lock guards the scheduler and the payloads. It is never held while a model runs or a report
     is sent, so orders are taken at once however busy the device is.
     """
 
     def __init__(self, lanes: int, publish: Callable[[Sequence[Report]], None]) -> None:
         self._scheduler = Scheduler(lanes)
-        self._runners: dict[str, Runner] = {}
-        self._inputs: dict[int, Input] = {}
+        self._runners: dict[str, Runner[Any]] = {}
+        self._payloads: dict[int, object] = {}
+        self._unstarted: set[int] = set()
         self._lock = threading.Condition()
         self._publish = publish
 
-    def add_model(self, plan: ModelPlan, runner: Runner) -> None:
+    def add_model(self, plan: ModelPlan, runner: Runner[Any]) -> None:
         with self._lock:
             self._runners[plan.name] = runner
             self._scheduler.add_model(plan)
 
-    def handle(self, order: Probe | Submit | Cancel) -> None:
+    def handle(self, order: Work) -> None:
+        jobs = self._jobs(order) if isinstance(order, Submit | Generate) else {}
         with self._lock:
-            reports = self._apply(order)
+            reports = self._apply(order, jobs)
+            self._lock.notify()  # even a cancellation can free memory for a job that waits
         if reports:
             self._publish(reports)
 
@@ -49,18 +55,34 @@ class Worker:
         while True:
             self._run(self._wait_for_batch())
 
-    def _apply(self, order: Probe | Submit | Cancel) -> Sequence[Report]:
+    def _jobs(self, order: Submit | Generate) -> dict[Job, object]:
+        """Each with its payload."""
+        route = (order.route.tenant, order.route.tier, order.route.model)
+        if isinstance(order, Submit):
+            inputs = enumerate(order.inputs, order.first_job)
+            return {Job(id_, *route, item.tokens): item for id_, item in inputs}
+        runner, sampling = self._runners[order.route.model], order.sampling
+        assert isinstance(runner, DecoderRunner)
+        answers = [
+            runner.begin(prompt, sampling, index, order.route.tenant.name)
+            for prompt, index in product(order.prompts, range(sampling.n))
+        ]
+        return {
+            Job(id_, *route, len(each.ids), may_grow=each.max_tokens, digests=each.digests): each
+            for id_, each in enumerate(answers, order.first_job)
+        }
+
+    def _apply(self, order: Work, jobs: dict[Job, object]) -> Sequence[Report]:
         if isinstance(order, Cancel):
             return self._release(self._scheduler.cancel(order.jobs, now_ms()))
-        tenant, tier, model = order.route.tenant, order.route.tier, order.route.model
         if isinstance(order, Probe):
-            retry_ms = self._scheduler.retry_after_ms(tenant, tier, model, order.lengths, now_ms())
-            return [Verdict(order.id, retry_ms)]
-        inputs = dict(enumerate(order.inputs, order.first_job))
-        self._inputs.update(inputs)
-        self._lock.notify()
-        jobs = [Job(job, tenant, tier, model, item.tokens) for job, item in inputs.items()]
-        return self._release(self._scheduler.submit(jobs, now_ms()))
+            route = (order.route.tenant, order.route.tier, order.route.model)
+            return [
+                Verdict(order.id, self._scheduler.retry_after_ms(*route, order.lengths, now_ms()))
+            ]
+        self._payloads.update({job.id: payload for job, payload in jobs.items()})
+        self._unstarted.update(job.id for job in jobs)
+        return self._release(self._scheduler.submit(list(jobs), now_ms()))
 
     def _wait_for_batch(self) -> Batch:
         with self._lock:
@@ -72,19 +94,30 @@ class Worker:
             return batch
 
     def _run(self, batch: Batch) -> None:
-        jobs = [piece.job.id for piece in batch.slices]
-        self._publish([Started(jobs)])
-        steps = _isolated(self._runners[batch.model], [self._inputs[job] for job in jobs])
+        with self._lock:
+            started = [job.id for job, _, _ in batch.slices if job.id in self._unstarted]
+            self._unstarted.difference_update(started)
+        if started:
+            self._publish([Started(started)])
+        tables = batch.tables or [()] * len(batch.slices)
+        pieces = [
+            Piece(self._payloads[job.id], start, size, table)
+            for (job, start, size), table in zip(batch.slices, tables, strict=True)
+        ]
+        steps, check_at = _isolated(self._runners[batch.model], pieces), 0.0
         try:
             while True:
                 next(steps)
-                while urgent := self._interruption(batch):
-                    self._run(urgent)
+                if now_ms() >= check_at:
+                    while urgent := self._interruption(batch):
+                        self._run(urgent)
+                    check_at = now_ms() + PAUSE_CHECK_MS
         except StopIteration as end:
             results = end.value
         with self._lock:
             events = self._release(self._scheduler.complete(batch, results, now_ms()))
-        self._publish(events)
+        if events:
+            self._publish(events)
 
     def _interruption(self, batch: Batch) -> Batch | None:
         with self._lock:
@@ -96,25 +129,19 @@ class Worker:
     def _release(self, events: list[Event]) -> list[Event]:
         for event in events:
             if not isinstance(event, Output):
-                del self._inputs[event.job]
+                del self._payloads[event.job]
+                self._unstarted.discard(event.job)
         return events
 
 
-def _isolated(runner: Runner, inputs: Sequence[Input]) -> Steps[list[Result]]:
+def _isolated(runner: Runner[Any], pieces: Sequence[Piece[Any]]) -> Steps[list[Result]]:
     """Runs a batch, and if it raises runs each half, so that a bad input fails alone."""
     try:
-        outputs = yield from runner.run(inputs)
-        return [_result(output) for output, _ in zip(outputs, inputs, strict=True)]
+        return (yield from runner.run(pieces))
     except Exception as error:
-        if len(inputs) == 1:
+        if len(pieces) == 1:
             log.warning("the model raised %s on an input", type(error).__name__)
             return [Result(error=one_line(error))]
-    half = len(inputs) // 2
-    first = yield from _isolated(runner, inputs[:half])
-    return first + (yield from _isolated(runner, inputs[half:]))
-
-
-def _result(output: Floats) -> Result:
-    if not np.isfinite(output).all():
-        return Result(error="its output holds NaN or infinity")
-    return Result(output.tobytes())
+    half = len(pieces) // 2
+    first = yield from _isolated(runner, pieces[:half])
+    return first + (yield from _isolated(runner, pieces[half:]))

@@ -4,8 +4,10 @@ import struct
 
 from msgspec import Struct, msgpack
 
+from headway.checkpoints.decoder import DecoderSpec
 from headway.checkpoints.encoder import EncoderSpec
 from headway.runners import Input
+from headway.runners.generation import Prompt, Sampling
 from headway.scheduling import Event, ModelPlan, Tenant, Tier
 
 HEADER = struct.Struct("<Q")  # the length of the message that follows
@@ -23,12 +25,21 @@ class Route(Struct, frozen=True, array_like=True):
     model: str
 
 
+class Setup(_Message, frozen=True):
+    """The first order."""
+
+    config: str  # a WorkerConfig, in JSON
+    state_dir: str
+    gap_ms: float  # the shortest of any tier
+    decoders: int  # how many will be loaded
+
+
 class Load(_Message, frozen=True):
     """Answered by `Loaded` or `Refused`."""
 
     id: int
     model: str
-    spec: EncoderSpec | None  # a runner of the operator's own describes itself
+    spec: EncoderSpec | DecoderSpec | None  # a runner of the operator's own describes itself
     config: str  # a ModelConfig, in JSON
 
 
@@ -48,13 +59,22 @@ class Submit(_Message, frozen=True):
     inputs: list[Input]
 
 
+class Generate(_Message, frozen=True):
+    """As `Submit`, with `sampling.n` jobs for each prompt."""
+
+    first_job: int
+    route: Route
+    prompts: list[Prompt]
+    sampling: Sampling
+
+
 class Cancel(_Message, frozen=True):
     jobs: list[int]
 
 
 class Loaded(_Message, frozen=True):
     id: int
-    spec: EncoderSpec
+    spec: EncoderSpec | DecoderSpec
     plan: ModelPlan
     dimensions: int
     tokenizer: str | None
@@ -77,7 +97,8 @@ class Started(_Message, frozen=True):
     jobs: list[int]
 
 
-Order = Load | Probe | Submit | Cancel
+Work = Probe | Submit | Generate | Cancel
+Order = Setup | Load | Work
 Answer = Loaded | Refused | Verdict
 Report = Answer | Started | Event
 

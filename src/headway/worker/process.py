@@ -1,4 +1,4 @@
-"""The worker as a child process: `python -m headway.worker.process SOCKET_FD SETTINGS STATE_DIR`.
+"""The worker as a child process: `python -m headway.worker.process SOCKET_FD`.
 
 It lives exactly as long as its socket to the front, so it cannot be orphaned.
 """
@@ -12,14 +12,13 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path
 
 from headway.config import WorkerConfig
 from headway.errors import SetupError, log_to_terminal, one_line
 from headway.runners.device import Device
 from headway.worker.loading import load_model
 from headway.worker.loop import Worker
-from headway.worker.messages import HEADER, Load, Order, Refused, Report, decode_order, frame
+from headway.worker.messages import HEADER, Load, Order, Refused, Report, Setup, decode_order, frame
 
 LANE_NICENESS = 10
 
@@ -28,8 +27,9 @@ class Channel:
     def __init__(self, descriptor: int) -> None:
         self._socket = socket.socket(fileno=descriptor)
         self._sending = threading.Lock()
+        self.orders = self._read()
 
-    def orders(self) -> Iterator[Order]:
+    def _read(self) -> Iterator[Order]:
         with self._socket.makefile("rb") as stream, suppress(ConnectionError):
             while len(header := stream.read(HEADER.size)) == HEADER.size:
                 (size,) = HEADER.unpack(header)
@@ -42,12 +42,12 @@ class Channel:
             self._socket.sendall(data)
 
 
-def serve(channel: Channel, device: Device, state_dir: Path) -> None:
+def serve(channel: Channel, device: Device, setup: Setup) -> None:
     worker = Worker(device.lanes, channel.publish)
 
     def load(order: Load) -> None:
         try:
-            runner, loaded = load_model(order, device, state_dir)
+            runner, loaded = load_model(order, device, setup)
         except Exception as error:
             channel.publish([Refused(order.id, one_line(error))])
         else:
@@ -58,10 +58,10 @@ def serve(channel: Channel, device: Device, state_dir: Path) -> None:
 
     for _ in range(device.lanes):
         _start_computing(device, worker.run_lane)
-    for order in channel.orders():
+    for order in channel.orders:
         if isinstance(order, Load):
             _start_computing(device, load, order)
-        else:
+        elif not isinstance(order, Setup):
             worker.handle(order)
 
 
@@ -80,19 +80,22 @@ def _start_computing(device: Device, work: Callable[..., None], *arguments: obje
     threading.Thread(target=run, daemon=True).start()
 
 
-def main(descriptor: str, settings: str, state_dir: str) -> None:
+def main(descriptor: str) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the front drains first, then hangs up
     sys.setswitchinterval(0.0005)  # lanes take the GIL back after every kernel
     log_to_terminal()
     channel = Channel(int(descriptor))
-    try:
-        device = Device.choose(WorkerConfig.model_validate_json(settings))
-    except SetupError as error:
-        for order in channel.orders():
-            if isinstance(order, Load):
-                channel.publish([Refused(order.id, str(error))])
-    else:
-        serve(channel, device, Path(state_dir))
+    setup = next(channel.orders, None)
+    if isinstance(setup, Setup):
+        try:
+            config = WorkerConfig.model_validate_json(setup.config)
+            device = Device.choose(config, decodes=setup.decoders > 0)
+        except SetupError as error:
+            for order in channel.orders:
+                if isinstance(order, Load):
+                    channel.publish([Refused(order.id, str(error))])
+        else:
+            serve(channel, device, setup)
     os._exit(0)  # lanes may be inside a kernel, where tearing the interpreter down crashes
 
 

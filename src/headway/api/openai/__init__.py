@@ -1,11 +1,15 @@
 """OpenAI's routes."""
 
 from headway.api.exchange import Route
+from headway.api.openai.chat import ChatRequest, create_chat_completion
+from headway.api.openai.completions import CompletionRequest, create_completion
 from headway.api.openai.embeddings import EmbeddingRequest, create_embeddings
 from headway.api.openai.errors import openai_error
 from headway.api.openai.models import list_models, retrieve_model
 
 ROUTES = [
+    Route("POST", "/v1/chat/completions", create_chat_completion, openai_error, ChatRequest),
+    Route("POST", "/v1/completions", create_completion, openai_error, CompletionRequest),
     Route("POST", "/v1/embeddings", create_embeddings, openai_error, EmbeddingRequest),
     Route("POST", "/embeddings", create_embeddings, openai_error, EmbeddingRequest),
     Route("GET", "/models", list_models, openai_error),

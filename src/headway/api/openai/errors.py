@@ -7,6 +7,8 @@ KINDS: dict[Cause, tuple[int, str, str | None]] = {  # status, type, code
     Cause.MALFORMED: (400, INVALID, None),
     Cause.INVALID: (400, INVALID, None),
     Cause.EMPTY: (400, INVALID, None),
+    Cause.UNSUPPORTED: (400, INVALID, "unsupported_parameter"),
+    Cause.PAST_CONTEXT: (400, INVALID, "context_length_exceeded"),
     Cause.TOO_LARGE: (413, INVALID, "request_too_large"),
     Cause.UNAUTHORIZED: (401, INVALID, "invalid_api_key"),
     Cause.UNKNOWN_MODEL: (404, INVALID, "model_not_found"),

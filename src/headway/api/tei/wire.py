@@ -11,6 +11,8 @@ KINDS = {
     Cause.MALFORMED: (400, "Validation"),
     Cause.INVALID: (422, "Validation"),
     Cause.EMPTY: (400, "Empty"),
+    Cause.UNSUPPORTED: (422, "Validation"),
+    Cause.PAST_CONTEXT: (422, "Validation"),
     Cause.TOO_LARGE: (413, "Validation"),
     Cause.UNAUTHORIZED: (401, "Validation"),
     Cause.UNKNOWN_MODEL: (404, "Validation"),

@@ -1,0 +1,103 @@
+"""What a checkpoint that generates text says about itself."""
+
+from pathlib import Path
+from typing import ClassVar, Literal
+
+from msgspec import Struct
+
+from headway.checkpoints.encoder import Json
+from headway.checkpoints.files import read_json
+from headway.config import ModelConfig
+from headway.errors import SetupError
+
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+ROPE_TYPES = ("default", "linear", "llama3")
+
+
+class DecoderSpec(Struct, frozen=True, tag=True):
+    task: ClassVar[Literal["generate"]] = "generate"
+
+    folder: str
+    max_length: int  # in tokens, of the prompt and the answer together
+    vocabulary: int
+    stop_ids: list[int]
+    chat_template: str | None
+    special_tokens: dict[str, str]  # by the names that templates know them by
+
+
+def generates(config: Json | None, asked: ModelConfig) -> bool:
+    """`config` is None for a sentence-transformers model. A pooling, too, makes it an embedder."""
+    architecture = ((config or {}).get("architectures") or [""])[0]
+    return str(architecture).endswith(("ForCausalLM", "LMHeadModel")) and not asked.pooling
+
+
+def check_supported(config: Json, asked: ModelConfig) -> None:
+    rope = rope_settings(config)
+    if config.get("model_type") not in FAMILIES or asked.runner:
+        raise SetupError(
+            f"it is a {config['architectures'][0]}, and text is generated only by the built-in "
+            f"runner, for {', '.join(FAMILIES)}; to embed with it instead, set its pooling"
+        )
+    if config.get("quantization_config"):
+        raise SetupError(
+            'it is already quantized; serve the original checkpoint, with quantization = "int8"'
+        )
+    if rope["rope_type"] not in ROPE_TYPES:
+        raise SetupError(f"its RoPE scaling, {rope['rope_type']}, is not one of {ROPE_TYPES}")
+    if config.get("hidden_act", "silu") != "silu" or rope.get("partial_rotary_factor", 1) != 1:
+        raise SetupError("only SiLU, and rotation of the whole head, are supported")
+
+
+def read_decoder_spec(folder: Path, asked: ModelConfig) -> DecoderSpec:
+    config = read_json(folder / "config.json")
+    check_supported(config, asked)
+    positions = config["max_position_embeddings"]
+    if (asked.max_context_tokens or 0) > positions:
+        raise SetupError(
+            f"max_context_tokens is {asked.max_context_tokens}, and it has {positions} positions"
+        )
+    settings = read_json(folder / "special_tokens_map.json", {})
+    settings |= read_json(folder / "tokenizer_config.json", {})
+    special = {
+        name: token["content"] if isinstance(token, dict) else token
+        for name, token in settings.items()
+        if name.endswith("_token") and isinstance(token, str | dict)
+    }
+    return DecoderSpec(
+        str(folder),
+        asked.max_context_tokens or positions,
+        config["vocab_size"],
+        _stop_ids(folder, config, special.get("eos_token")),
+        asked.chat_template or _chat_template(folder, settings),
+        special,
+    )
+
+
+def rope_settings(config: Json) -> Json:
+    """In the terms of transformers 5, whichever version saved them."""
+    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    older = {
+        "rope_theta": config.get("rope_theta", 10_000),
+        "rope_type": given.get("type", "default"),
+    }
+    return older | dict(given)
+
+
+def _stop_ids(folder: Path, config: Json, end_token: str | None) -> list[int]:
+    added = read_json(folder / "tokenizer.json").get("added_tokens", [])
+    ids = [token["id"] for token in added if token["content"] == end_token]
+    for source in (read_json(folder / "generation_config.json", {}), config):
+        given = source.get("eos_token_id")
+        ids += [given] if isinstance(given, int) else given or []
+    if not ids:
+        raise SetupError("it names no token that ends a text")
+    return list(dict.fromkeys(ids))
+
+
+def _chat_template(folder: Path, settings: Json) -> str | None:
+    if (folder / "chat_template.jinja").exists():
+        return (folder / "chat_template.jinja").read_text(encoding="utf-8")
+    template: str | list[dict[str, str]] | None = settings.get("chat_template")
+    if isinstance(template, list):
+        return next((each["template"] for each in template if each["name"] == "default"), None)
+    return template

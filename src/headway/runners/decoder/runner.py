@@ -1,0 +1,119 @@
+"""The decoder runner."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+import torch
+from llguidance import LLMatcher, LLTokenizer
+from msgspec import structs
+
+from headway.checkpoints.decoder import DecoderSpec
+from headway.checkpoints.files import read_json
+from headway.config import ModelConfig
+from headway.errors import SetupError
+from headway.runners import Floats, Piece, Steps
+from headway.runners.decoder.answer import Answer
+from headway.runners.decoder.llama import EMBEDDING, Llama, head_size
+from headway.runners.decoder.sampling import Sampler
+from headway.runners.device import Device
+from headway.runners.generation import Prompt, Sampling, guide_tokenizer
+from headway.runners.kernels import Backend
+from headway.runners.kernels.operands import Sequences
+from headway.runners.weights import Weights
+from headway.scheduling import Result
+from headway.scheduling.blocks import BLOCK, blocks_for
+
+KEPT_GRAMMARS = 32
+
+
+class DecoderRunner:
+    """Its KV cache takes `memory_part` of what the device offers, unless its size is set."""
+
+    def __init__(
+        self, spec: DecoderSpec, config: ModelConfig, device: Device, memory_part: float = 1
+    ) -> None:
+        folder = Path(spec.folder)
+        settings = read_json(folder / "config.json")
+        weights = Weights(folder, device.torch_device, torch.float32)
+        dtype = _dtype(config.dtype, weights.stored_dtype(f"{EMBEDDING}.weight"), device)
+        self.backend = Backend(device.torch_device, dtype, head_size(settings))
+        weights.dtype = self.backend.weight_dtype
+        self.dtype = config.quantization or str(weights.dtype).removeprefix("torch.")
+        self._model = Llama(settings, weights, self.backend, int8=config.quantization == "int8")
+        self.blocks = self._pool_size(config, device.bytes_for_caches() * memory_part)
+        self._model.allocate(self.blocks)
+        self.spec = structs.replace(spec, max_length=min(spec.max_length, self.blocks * BLOCK))
+        self.max_length = self.spec.max_length
+        self._prefix_cache = config.prefix_cache
+        self._guide: LLTokenizer = guide_tokenizer(self.tokenizer(), spec)
+        self._compiled = lru_cache(KEPT_GRAMMARS)(self._compile)
+
+    def tokenizer(self) -> str:
+        return Path(self.spec.folder, "tokenizer.json").read_text(encoding="utf-8")
+
+    def begin(self, prompt: Prompt, sampling: Sampling, index: int, tenant: str) -> Answer:
+        sampler = Sampler(sampling, prompt.ids, index, lambda g: self._compiled(g).deep_copy())
+        owner = {"tenant": tenant, "shared": ""}.get(self._prefix_cache)
+        return Answer(prompt, sampling, sampler, owner)
+
+    def run(self, pieces: Sequence[Piece[Answer]]) -> Steps[list[Result]]:
+        ids: list[int] = []
+        lasts: dict[int, int] = {}  # of the pieces that catch up, and so get a token
+        for index, (answer, start, size, _) in enumerate(pieces):
+            answer.cached = start if answer.cached is None else answer.cached
+            ids += answer.ids[start : start + size]
+            if start + size == len(answer.ids):
+                lasts[index] = len(ids) - 1
+        logits = yield from self.logits(ids, pieces, list(lasts.values()))
+        results = [Result()] * len(pieces)
+        for index, row in zip(lasts, logits, strict=True):
+            try:
+                results[index] = pieces[index].payload.extend(row)
+            except Exception as error:  # caught here: its batchmates have already drawn tokens
+                results[index] = Result(error=str(error).partition("\n")[0])
+        return results
+
+    def rehearse(self, rows: int, length: int, context: int) -> Steps[object]:
+        table = tuple(block % self.blocks for block in range(blocks_for(context + length)))
+        pieces = [Piece(None, context, length, table)] * rows
+        wanted = list(range(length - 1, rows * length, length))
+        return self.logits([5] * (rows * length), pieces, wanted)
+
+    def logits(
+        self, ids: list[int], pieces: Sequence[Piece[object]], wanted: list[int]
+    ) -> Steps[Floats]:
+        _, starts, sizes, blocks = zip(*pieces, strict=True)
+        tables = np.zeros((len(pieces), max(map(len, blocks))), np.int64)
+        for row, table in zip(tables, blocks, strict=True):
+            row[: len(table)] = table
+        positions = [at for _, start, size, _ in pieces for at in range(start, start + size)]
+        bounds = np.array([0, *accumulate(sizes)])
+        step = Sequences(
+            bounds, np.array(starts), tables, self._model.rotation(np.array(positions))
+        )
+        logits = yield from self._model.logits(ids, step, wanted)
+        return logits.float().cpu().numpy()
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        return LLMatcher(self._guide, grammar, log_level=0)
+
+    def _pool_size(self, config: ModelConfig, room_bytes: float) -> int:
+        heads = [layer.heads for layer in self._model.layers]
+        token_bytes = sum(2 * 2 * each.keys * (each.size + -each.size % 32) for each in heads)
+        blocks = (config.kv_cache_tokens or int(room_bytes / token_bytes)) // BLOCK
+        if blocks * BLOCK < (config.max_context_tokens or 2 * BLOCK):
+            raise SetupError(
+                f"a KV cache of {blocks * BLOCK} tokens cannot hold one context; "
+                "raise kv_cache_tokens, free some memory, or lower max_context_tokens"
+            )
+        return blocks
+
+
+def _dtype(asked: str, stored: torch.dtype, device: Device) -> torch.dtype:
+    """Weights stay as they were saved, except that a GPU does not compute in float32."""
+    if asked == "auto" and (device.torch_device.type == "cpu" or stored == torch.bfloat16):
+        return stored
+    return device.dtype(asked)

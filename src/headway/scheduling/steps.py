@@ -1,0 +1,102 @@
+"""Filling one step of a divisible model: a token for each stream, and a chunk of the prompts."""
+
+from collections import deque
+from itertools import islice
+from math import inf
+
+from headway.scheduling.backlog import AHEAD, LIGHT, LOOKAHEAD, Backlog, Queue, Ticket
+from headway.scheduling.forming import Draft, is_as_light
+from headway.scheduling.memory import Memory
+from headway.scheduling.plan import GAP_USED, ModelPlan
+
+MIN_STEP_COST = 3  # in fixed costs: no gap makes a step shorter, or throughput collapses
+STREAMS_PART = 2 / 3  # of a step, while prompts wait
+RIDE_COST = 3  # in fixed costs: what work past its share may add to the step of other flows
+
+
+class Step(Draft):
+    def __init__(
+        self, plan: ModelPlan, limit_ms: float, now: float, memory: Memory | None, interrupts: bool
+    ) -> None:
+        super().__init__(plan, limit_ms, now)
+        self._memory, self._interrupts = memory, interrupts
+        self._floor_ms = MIN_STEP_COST * plan.cost.fixed_ms
+        self._limit_ms = max(min(plan.step_ms, inf if interrupts else limit_ms), self._floor_ms)
+
+    def fill(self, backlog: Backlog, leader: Queue) -> None:
+        entitled, riders = self._candidates(backlog, leader)
+        streams = self._stream_tickets(entitled)
+        prompts = sorted((q for q in entitled if not q.size_class.streams), key=lambda q: q.rank)
+        if self._interrupts or (prompts and prompts[0].rank[0] == LIGHT):
+            # A short prompt is not made to wait for a long one's chunk.
+            prompts = [queue for queue in prompts if is_as_light(queue, prompts[0])]
+            riders = [queue for queue in riders if queue.size_class.streams]
+        if leader.size_class.streams and streams:
+            self._take_one(streams.popleft())
+        if prompts:
+            self._take_streams(streams, STREAMS_PART)
+            self._take_prompts(prompts, inf)
+        self._take_streams(streams, 1)
+        self._take_riders(riders)
+
+    def _candidates(self, backlog: Backlog, leader: Queue) -> tuple[list[Queue], list[Queue]]:
+        """Those within their shares; and the rest, unless a ride would cost another model time."""
+        pool = leader.pool
+        flows = dict.fromkeys([leader.flow, *islice(pool.flows, self._max_rows + LOOKAHEAD)])
+        queues = [queue for flow in flows for queue in backlog.queues(pool, flow)]
+        if leader.rank[0] == AHEAD:
+            return queues, []
+        ahead = [queue for queue in queues if queue.rank[0] == AHEAD]
+        entitled = [queue for queue in queues if queue.rank[0] != AHEAD]
+        return entitled, ahead if backlog.has_only(pool) else []
+
+    def _stream_tickets(self, queues: list[Queue]) -> deque[Ticket]:
+        """In fair order, so that a few streams never wait behind another flow's hundreds."""
+        streams = [queue for queue in queues if queue.size_class.streams]
+        streams.sort(key=lambda q: q.flow.served + q.size_class.backlog_ms / q.flow.weight)
+        return deque(islice((t for queue in streams for t in queue.tickets), self._max_rows))
+
+    def _take_streams(self, streams: deque[Ticket], part: float) -> None:
+        while streams and self._ms < part * self._limit_ms:
+            rows = min(self._max_rows, self._plan.max_tokens, streams[0].job.tier.max_batch_size)
+            if part < 1 and len(self.tickets) + 1 > part * rows:
+                return
+            self._take_one(streams.popleft())
+
+    def _take_prompts(self, queues: list[Queue], most_ms: float) -> None:
+        """As much as the streams have time for, and at least half as much as they took."""
+        whole_ms, head = self._limit_ms, queues[0].tickets.first().job
+        least_ms = self._ms + max(self._ms / 2, 2 * self._plan.cost.marginal_ms(1, head.tokens))
+        in_time_ms = max(GAP_USED * (self.due_ms - self._now), self._floor_ms)
+        self._limit_ms = min(max(min(whole_ms, in_time_ms), least_ms), most_ms)
+        for queue in queues:
+            for ticket in queue.tickets:
+                if self._memory:
+                    self._memory.skip_cached(ticket)
+                if not self._take_one(ticket):
+                    break
+        self._limit_ms = whole_ms
+
+    def _take_riders(self, queues: list[Queue]) -> None:
+        """The weights are read in any case, so room that no one is owed is given away."""
+        if not queues:
+            return
+        paying = len(self.tickets)
+        if len({ticket.flow for ticket in self.tickets} | {queue.flow for queue in queues}) > 1:
+            self._limit_ms = min(self._limit_ms, self._ms + RIDE_COST * self._plan.cost.fixed_ms)
+        self._take_streams(self._stream_tickets(queues), 1)
+        if prompts := [queue for queue in queues if not queue.size_class.streams]:
+            self._take_prompts(prompts, self._limit_ms)
+        for ticket in self.tickets[paying:]:
+            ticket.rides = True
+
+    def _take_one(self, ticket: Ticket) -> bool:
+        if not self._add(ticket.job):
+            return False
+        self.tickets.append(ticket)
+        if ticket.size_class.streams and self._now + self._ms <= ticket.job.due_ms:
+            self.due_ms = min(self.due_ms, ticket.job.due_ms)
+        return True
+
+    def _heed(self, due_ms: float) -> None:
+        """Deadlines limit only the prompts: streams that run late need deep batches the most."""

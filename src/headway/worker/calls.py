@@ -1,0 +1,63 @@
+"""A request in the worker's hands, as the front follows it. Times are `time.monotonic()`."""
+
+import asyncio
+from time import monotonic
+
+from headway.errors import Cause, RequestError, overloaded
+from headway.scheduling import Event, Failed, Finished, Output, Rejected
+
+
+class Call:
+    def __init__(self, jobs: range, *, streams: bool) -> None:
+        self.jobs = jobs
+        self.submitted, self.ended = monotonic(), 0.0
+        self.started: float | None = None
+        self.device_ms, self.padding = 0.0, 0
+        self.timer: asyncio.TimerHandle | None = None
+        self._streams = streams
+        self._missing = len(jobs)
+        self._outputs: list[tuple[int, bytes]] = []
+        self._error: RequestError | None = None
+        self._news = asyncio.Event()
+
+    async def take(self) -> list[tuple[int, bytes]]:
+        """Outputs with their jobs' indices: all at the end, or if it streams, those that came."""
+        await self._news.wait()
+        if self._error:
+            raise self._error
+        self._news.clear()
+        outputs, self._outputs = self._outputs, []
+        return outputs
+
+    def record(self, event: Event) -> None:
+        index = event.job - self.jobs.start
+        if isinstance(event, Finished):
+            self.device_ms += event.device_ms
+            self.padding += event.padding
+            self._missing -= 1
+        if isinstance(event, Output | Finished):
+            self._outputs.append((index, event.output))
+            if self._streams or not self._missing:
+                self.ended = monotonic()
+                self._news.set()
+        elif isinstance(event, Rejected):
+            self.fail(queue_full(event.retry_after_ms))
+        elif isinstance(event, Failed):
+            message = f"The model failed on input {index}: {event.error}"
+            self.fail(RequestError(Cause.MODEL_FAILED, message))
+
+    def fail(self, error: RequestError) -> None:
+        self._error = self._error or error
+        self._news.set()
+
+    def expire(self, timeout_ms: float) -> None:
+        if self.started is None:
+            self.fail(not_started(timeout_ms))
+
+
+def not_started(timeout_ms: float) -> RequestError:
+    return overloaded(f"The request did not start within {timeout_ms:,.0f} ms.", timeout_ms)
+
+
+def queue_full(retry_after_ms: float) -> RequestError:
+    return overloaded("The queue for requests like this one is full.", retry_after_ms)

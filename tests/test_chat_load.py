@@ -1,0 +1,177 @@
+"""Generation under contention, over real sockets. Order is asserted, and never time."""
+
+import asyncio
+import json
+import socket
+import time
+from pathlib import Path
+
+import openai
+import psutil
+import pytest
+
+from tests.checkpoints import save_decoder
+from tests.serving import eventually, serving
+
+CONFIG = """
+server.send_timeout_s = 1
+models.roomy = {{ source = "{folder}/llm", max_batch_size = 8 }}
+models.small = {{ source = "{folder}/llm", kv_cache_tokens = 1024, max_batch_size = 4 }}
+models.single = {{ source = "{folder}/llm", kv_cache_tokens = 1048576, prefix_cache = "shared" }}
+models.witness = {{ runner = "tests.own_runners:Witness", source = "{folder}" }}
+tiers.interactive.max_queue_ms = 200000
+tiers.bulk.max_queue_ms = 200000
+tiers.hasty.max_queue_ms = 200
+"""
+CONTEXT = 2**20
+ENDLESS = {"model": "single", "prompt": [7] * 20, "max_tokens": CONTEXT - 20, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("server")
+    save_decoder(folder / "llm", max_position_embeddings=CONTEXT)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    with serving(
+        folder, config=CONFIG.format(folder=folder), cwd=Path(__file__).parent.parent
+    ) as server:
+        yield server
+
+
+def run(server, scenario):
+    async def main():
+        def complete(model, prompt, tokens, tenant="a", tier="interactive", **options):
+            return client.completions.create(
+                model=model,
+                prompt=prompt,
+                max_tokens=tokens,
+                temperature=0,
+                extra_body={"ignore_eos": True},
+                extra_headers={"x-headway-tenant": tenant, "x-headway-tier": tier},
+                **options,
+            )
+
+        async with openai.AsyncOpenAI(
+            base_url=f"{server.url}/v1", api_key="a", max_retries=0
+        ) as client:
+            return await scenario(complete)
+
+    return asyncio.run(main())
+
+
+async def cancel(tasks):
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+@pytest.mark.parametrize("model", ["roomy", "small"])
+def test_a_tenant_passes_two_hundred_requests_of_another(server, model):
+    async def scenario(complete):
+        queued = [asyncio.create_task(complete(model, [9 + n] * 100, 300)) for n in range(200)]
+        await asyncio.wait(queued, return_when=asyncio.FIRST_COMPLETED)
+        before = sum(task.done() for task in queued)
+        await complete(model, [5] * 40, 5, tenant="b")
+        after = sum(task.done() for task in queued)
+        await cancel(queued)
+        return after - before, after
+
+    finished_meanwhile, finished = run(server, scenario)
+    assert finished_meanwhile <= 24
+    assert finished < 100
+
+
+def test_bulk_work_is_preempted_and_finishes_with_the_same_text(server):
+    async def text(stream):
+        return "".join([chunk.choices[0].text async for chunk in stream])
+
+    async def scenario(complete):
+        prompts = [[100 + n] * 200 for n in range(4)]
+        alone = [
+            (await complete("small", ids, 800, tier="bulk")).choices[0].text for ids in prompts
+        ]
+        first = await complete("small", prompts[0], 800, tier="bulk", stream=True)
+        rest = [
+            asyncio.create_task(complete("small", ids, 800, tier="bulk")) for ids in prompts[1:]
+        ]
+        reading = asyncio.create_task(text(first))
+        await complete("small", [5] * 1000, 20, tenant="b")  # it needs every block
+        assert not reading.done()
+        assert [await reading] + [(await task).choices[0].text for task in rest] == alone
+
+    run(server, scenario)
+
+
+def test_a_new_prompt_is_not_starved_by_a_flood_with_a_cached_prefix(server):
+    async def scenario(complete):
+        async def flood(client):
+            for turn in range(100):
+                served.append(await complete("roomy", [6] * 1000 + [client, turn], 4))
+
+        served = []
+        flooding = [asyncio.create_task(flood(client)) for client in range(32)]
+        while len(served) < 64:
+            await asyncio.sleep(0.01)
+        await complete("roomy", [8] * 1000, 4)
+        await cancel(flooding)
+        return served
+
+    served = run(server, scenario)
+    assert served[-1].usage.prompt_tokens_details.cached_tokens == 992
+    assert len(served) < 1600
+
+
+@pytest.mark.parametrize(("model", "expected"), [("roomy", [0, 96, 0]), ("single", [0, 96, 96])])
+def test_the_prefix_cache_is_private_unless_shared(server, model, expected):
+    async def scenario(complete):
+        return [await complete(model, list(range(300, 400)), 1, tenant) for tenant in "aab"]
+
+    replies = run(server, scenario)
+    assert [reply.usage.prompt_tokens_details.cached_tokens for reply in replies] == expected
+
+
+def open_stream(server, body):
+    connection = socket.socket()
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+    connection.connect(("127.0.0.1", server.http.base_url.port))
+    content = json.dumps(body).encode()
+    head = b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n"
+    connection.sendall(head % len(content) + content)
+    return connection
+
+
+@pytest.mark.parametrize("manner", ["hangs up", "hangs up unstreamed", "stops reading"])
+def test_a_departed_client_frees_its_blocks(server, manner):
+    def is_busy():
+        before = worker.cpu_times().user
+        time.sleep(0.5)
+        return worker.cpu_times().user > before + 0.02
+
+    [worker] = psutil.Process(server.process.pid).children()
+    body = ENDLESS | {"stream": "unstreamed" not in manner, "logprobs": 20, "n": 4}
+    with open_stream(server, body) as connection:
+        eventually(is_busy)
+        batchmate = server.http.post("/v1/completions", json=ENDLESS | {"max_tokens": 50})
+        assert batchmate.json()["usage"]["completion_tokens"] == 50
+        if manner != "stops reading":
+            connection.close()
+        eventually(lambda: not is_busy())  # its jobs have ended, and so have left their blocks
+
+
+def test_a_queue_limit_fires_while_the_batch_before_it_still_runs(server, folder):
+    async def scenario(complete):
+        body = {"inputs": "hold"}
+        held = asyncio.create_task(asyncio.to_thread(server.http.post, "/embed", json=body))
+        await asyncio.to_thread(eventually, lambda: "hold" in (folder / "seen").read_text())
+        for stream in (False, True):
+            with pytest.raises(openai.RateLimitError, match="within 200 ms"):
+                await complete("roomy", "a", 1, tier="hasty", stream=stream)
+        assert not held.done()
+        (folder / "go").touch()
+        assert (await held).status_code == 200
+
+    run(server, scenario)
