@@ -1,7 +1,6 @@
 """The decoder against transformers in float32."""
 
 import json
-from itertools import pairwise
 from pydoc_data.topics import topics
 
 import numpy as np

@@ -165,7 +165,9 @@ BREAKAGES = {
         "pausing": [(Scheduler, "should_pause", never)],
     },
     generation.streams_do_not_starve_prompts: {"the prompts' part": [(steps, "STREAMS_PART", 1)]},
-    generation.spare_room_is_used: {"riding": [(backlog.Backlog, "has_only", never)]},
+    generation.spare_room_is_used: {
+        "sharing steps": [(steps.Step, "_candidates", lambda _, __, leader: [leader])]
+    },
     generation.shares_hold_across_kinds: {"eligibility": [(backlog, "rank", rank_oldest_first)]},
     generation.no_flow_holds_the_memory: {"preemption": [(memory, "MARGIN", 1e9)]},
     generation.preemption_does_not_thrash: {"the margin": [(memory, "MARGIN", 1.001)]},

@@ -35,7 +35,6 @@ class Ticket:
     padding: int = 0
     queue: "Queue | None" = None  # None while it runs, or waits for memory
     running: bool = False
-    rides: bool = False  # it runs in room that no one else wanted, and is not charged
     cancelled: bool = False
 
 
@@ -149,9 +148,6 @@ class Backlog:
 
     def queues(self, pool: Pool, flow: Flow) -> list[Queue]:
         return sorted(self._queues[flow][pool].values(), key=lambda queue: queue.rank)
-
-    def has_only(self, pool: Pool) -> bool:
-        return all(other is pool for other in self._pools.values())
 
     def _light_queues(self, pool: Pool) -> Iterator[Queue]:
         for flow in islice(pool.flows, LOOKAHEAD):

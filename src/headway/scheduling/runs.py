@@ -44,7 +44,7 @@ class Run:
         if tier.weight < self.tier_weight or not self.has_patience_for(tier, size):
             return False
         if queue.size_class.streams:  # its own model's next step comes soon enough
-            return both_done_ms > head.job.due_ms and head.job.model != self.batch.model
+            return head.request_ms < left_ms and head.job.model != self.batch.model
         if tier.weight > self.tier_weight and both_done_ms > head.job.due_ms:
             return True  # waiting would cost it its target
         is_smaller = not self.light or size <= self.size - MUCH_SMALLER

@@ -124,7 +124,7 @@ class Scheduler:
         for ticket, charge_ms in zip(tickets, charges_ms, strict=True):
             ticket.running = True
             self._backlog.remove(ticket)
-            self._charge(ticket, charge_ms)
+            self._shares.charge(ticket.flow, ticket.size_class, charge_ms)
         self._backlog.rerank([ticket.flow for ticket in tickets], now)
         return batch
 
@@ -146,8 +146,8 @@ class Scheduler:
             plan.cost.learn(batch.tokens, batch.attention, measured_ms)
         error = measured_ms / batch.predicted_ms - 1
         for ticket, charge_ms in zip(run.tickets, run.charges_ms, strict=True):
-            self._charge(ticket, charge_ms * error)
-            ticket.running = ticket.rides = False
+            self._shares.charge(ticket.flow, ticket.size_class, charge_ms * error)
+            ticket.running = False
             ticket.used_ms += charge_ms * (1 + error)
         row = batch.tokens // len(batch.slices) if plan.padded else None
         events = [
@@ -206,10 +206,6 @@ class Scheduler:
                         self._reclassify(ticket, now, streams=False)
                     self._backlog.add(ticket, self._plans[model])
         self._backlog.rerank(changed, now)
-
-    def _charge(self, ticket: Ticket, ms: float) -> None:
-        if not ticket.rides:
-            self._shares.charge(ticket.flow, ticket.size_class, ms)
 
     def _end(self, ticket: Ticket, now: float) -> None:
         del self._tickets[ticket.job.id]

@@ -11,7 +11,6 @@ from headway.scheduling.plan import GAP_USED, ModelPlan
 
 MIN_STEP_COST = 3  # in fixed costs: no gap makes a step shorter, or throughput collapses
 STREAMS_PART = 2 / 3  # of a step, while prompts wait
-RIDE_COST = 3  # in fixed costs: what work past its share may add to the step of other flows
 
 
 class Step(Draft):
@@ -24,37 +23,30 @@ class Step(Draft):
         self._limit_ms = max(min(plan.step_ms, inf if interrupts else limit_ms), self._floor_ms)
 
     def fill(self, backlog: Backlog, leader: Queue) -> None:
-        entitled, riders = self._candidates(backlog, leader)
-        streams = self._stream_tickets(entitled)
-        prompts = sorted((q for q in entitled if not q.size_class.streams), key=lambda q: q.rank)
+        queues = self._candidates(backlog, leader)
+        streams = self._stream_tickets([queue for queue in queues if queue.size_class.streams])
+        prompts = sorted((q for q in queues if not q.size_class.streams), key=lambda q: q.rank)
         if self._interrupts or (prompts and prompts[0].rank[0] == LIGHT):
             # A short prompt is not made to wait for a long one's chunk.
             prompts = [queue for queue in prompts if is_as_light(queue, prompts[0])]
-            riders = [queue for queue in riders if queue.size_class.streams]
-        if leader.size_class.streams and streams:
+        if leader.size_class.streams:
             self._take_one(streams.popleft())
         if prompts:
             self._take_streams(streams, STREAMS_PART)
-            self._take_prompts(prompts, inf)
+            self._take_prompts(prompts)
         self._take_streams(streams, 1)
-        self._take_riders(riders)
 
-    def _candidates(self, backlog: Backlog, leader: Queue) -> tuple[list[Queue], list[Queue]]:
-        """Those within their shares; and the rest, unless a ride would cost another model time."""
+    def _candidates(self, backlog: Backlog, leader: Queue) -> list[Queue]:
+        """Those within their shares, if any are."""
         pool = leader.pool
         flows = dict.fromkeys([leader.flow, *islice(pool.flows, self._max_rows + LOOKAHEAD)])
         queues = [queue for flow in flows for queue in backlog.queues(pool, flow)]
-        if leader.rank[0] == AHEAD:
-            return queues, []
-        ahead = [queue for queue in queues if queue.rank[0] == AHEAD]
-        entitled = [queue for queue in queues if queue.rank[0] != AHEAD]
-        return entitled, ahead if backlog.has_only(pool) else []
+        return [queue for queue in queues if queue.rank[0] < AHEAD or leader.rank[0] == AHEAD]
 
     def _stream_tickets(self, queues: list[Queue]) -> deque[Ticket]:
         """In fair order, so that a few streams never wait behind another flow's hundreds."""
-        streams = [queue for queue in queues if queue.size_class.streams]
-        streams.sort(key=lambda q: q.flow.served + q.size_class.backlog_ms / q.flow.weight)
-        return deque(islice((t for queue in streams for t in queue.tickets), self._max_rows))
+        queues.sort(key=lambda q: q.flow.served + q.size_class.backlog_ms / q.flow.weight)
+        return deque(islice((t for queue in queues for t in queue.tickets), self._max_rows))
 
     def _take_streams(self, streams: deque[Ticket], part: float) -> None:
         while streams and self._ms < part * self._limit_ms:
@@ -63,12 +55,12 @@ class Step(Draft):
                 return
             self._take_one(streams.popleft())
 
-    def _take_prompts(self, queues: list[Queue], most_ms: float) -> None:
+    def _take_prompts(self, queues: list[Queue]) -> None:
         """As much as the streams have time for, and at least half as much as they took."""
         whole_ms, head = self._limit_ms, queues[0].tickets.first().job
         least_ms = self._ms + max(self._ms / 2, 2 * self._plan.cost.marginal_ms(1, head.tokens))
         in_time_ms = max(GAP_USED * (self.due_ms - self._now), self._floor_ms)
-        self._limit_ms = min(max(min(whole_ms, in_time_ms), least_ms), most_ms)
+        self._limit_ms = max(min(whole_ms, in_time_ms), least_ms)
         for queue in queues:
             for ticket in queue.tickets:
                 if self._memory:
@@ -76,19 +68,6 @@ class Step(Draft):
                 if not self._take_one(ticket):
                     break
         self._limit_ms = whole_ms
-
-    def _take_riders(self, queues: list[Queue]) -> None:
-        """The weights are read in any case, so room that no one is owed is given away."""
-        if not queues:
-            return
-        paying = len(self.tickets)
-        if len({ticket.flow for ticket in self.tickets} | {queue.flow for queue in queues}) > 1:
-            self._limit_ms = min(self._limit_ms, self._ms + RIDE_COST * self._plan.cost.fixed_ms)
-        self._take_streams(self._stream_tickets(queues), 1)
-        if prompts := [queue for queue in queues if not queue.size_class.streams]:
-            self._take_prompts(prompts, self._limit_ms)
-        for ticket in self.tickets[paying:]:
-            ticket.rides = True
 
     def _take_one(self, ticket: Ticket) -> bool:
         if not self._add(ticket.job):
