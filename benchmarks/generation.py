@@ -1,9 +1,7 @@
 """Prefill and decoding against llama.cpp, with OpenVINO GenAI and the ceilings beside them."""
 
 import asyncio
-import sys
 import time
-from contextlib import ExitStack
 
 import torch
 
@@ -11,9 +9,10 @@ from benchmarks import llama_cpp, openvino_peer, servers
 from benchmarks.completions import MODEL, Stream, prompts
 from benchmarks.load import compare, drive
 from headway.runners.kernels import cpu
-from headway.runners.kernels.operands import Projection, Quantized
+from headway.runners.kernels.operands import Activation, Projection, Quantized
 
-ROUNDS, PROMPT, ANSWER, LONG_PROMPT = 5, 128, 128, 512
+ROUNDS, PROMPT, ANSWER, LONG_PROMPT = 7, 128, 128, 512
+SEQUENCES, REPEATS = (0, 1, 16, 32), 40
 BODY, HEAD = 106_168_320, 28_311_552  # weights of the model's layers, and of its last product
 
 
@@ -36,50 +35,52 @@ def decode(server, sequences):
 
 
 def ceiling(sequences, int8):
-    """The weights' products alone: bound by reading them from memory, or by arithmetic."""
-
-    def linear(columns):
-        weight = torch.randn(columns, 576)
-        return cpu.Linear(
-            Projection(Quantized.of(weight) if int8 else weight.bfloat16()), cpu.SETS[0]
-        )
+    """As many products as the model has, in one call of Headway's kernel, and nothing else."""
+    weight = torch.randn((BODY + HEAD * bool(sequences)) // 576, 576)
+    stored = Quantized.of(weight) if int8 else weight.bfloat16()
+    layer = cpu.Linear(Projection(stored, activation=Activation.GATED), cpu.SETS[0])
+    x = torch.randn(sequences or 48, 576)
 
     def measure(_):
-        layer, x = linear((BODY + HEAD * bool(sequences)) // 576), torch.randn(rows, 576)
-        layer(x)
         began = time.perf_counter()
-        for _ in range(repeats):
+        for _ in range(REPEATS):
             layer(x)
-        return repeats * rows / (time.perf_counter() - began)
+        return REPEATS * len(x) / (time.perf_counter() - began)
 
-    rows, repeats = (sequences, 30) if sequences else (48, 20)
     return measure
 
 
+def contest(headway, precision, sequences, openvino):
+    """With no sequences, it is of prefill. llama.cpp gets just as many slots as are used."""
+
+    def served(server):
+        return decode(server, sequences) if sequences else prefill(server)
+
+    def in_process(seed):
+        if sequences:
+            return openvino(prompts(sequences, PROMPT, seed), ANSWER)
+        return openvino(prompts(4, LONG_PROMPT, seed), 1)
+
+    with llama_cpp.server(MODEL, precision, slots=sequences or 1, context=640) as peer:
+        contenders = {"Headway": served(headway), f"llama.cpp {precision}": served(peer)}
+        if openvino:
+            contenders["OpenVINO GenAI, in process"] = in_process
+        contenders["matrix products alone"] = ceiling(sequences, int8=precision == "q8_0")
+        title = f"Decoding, {sequences} at once" if sequences else "Prefill of 512 tokens"
+        compare(title, "tokens/s", contenders, 3 if sequences > 1 else ROUNDS)
+
+
 def main():
-    for precision, flags in [("f16", []), ("q8_0", ["--quantization", "int8"])]:
-        with ExitStack() as stack:
-            headway = stack.enter_context(servers.headway(MODEL, "--prefix-cache", "off", *flags))
-            peer = stack.enter_context(llama_cpp.server(MODEL, precision, slots=32, context=640))
-            openvino = None
-            if precision == "f16" and "--no-openvino" not in sys.argv:
-                openvino = stack.enter_context(openvino_peer.started(llama_cpp.gguf(MODEL, "f16")))
-            for sequences in (0, 1, 16, 32):
-                named = {f"Headway {' '.join(flags[1:])}": headway, f"llama.cpp {precision}": peer}
-                contenders = {
-                    name: decode(server, sequences) if sequences else prefill(server)
-                    for name, server in named.items()
-                }
-                if openvino:
-                    count, length = (sequences, PROMPT) if sequences else (4, LONG_PROMPT)
-                    contenders["OpenVINO GenAI, in process"] = (
-                        lambda seed, c=count, n=length, s=sequences, run=openvino: run(
-                            prompts(c, n, seed), ANSWER if s else 1
-                        )
-                    )
-                contenders["matrix products alone"] = ceiling(sequences, bool(flags))
-                title = f"Decoding, {sequences} at once" if sequences else "Prefill of 512 tokens"
-                compare(title, "tokens/s", contenders, ROUNDS)
+    uncached = (MODEL, "--prefix-cache", "off")
+    with (
+        servers.headway(*uncached) as headway,
+        openvino_peer.started(llama_cpp.gguf(MODEL, "f16")) as openvino,
+    ):
+        for sequences in SEQUENCES:
+            contest(headway, "f16", sequences, openvino)
+    with servers.headway(*uncached, "--quantization", "int8") as headway:
+        for sequences in SEQUENCES:
+            contest(headway, "q8_0", sequences, None)
 
 
 if __name__ == "__main__":

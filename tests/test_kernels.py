@@ -111,7 +111,8 @@ def test_paged_attention(using, heads):
     for lengths in [[1, 16, 33, 90], [1, 1, 1, 1], [14, 5, 30, 2], [1, 1, 1, 99]]:
         qkv, step = step_of(heads, starts, lengths, tables)
         # A key that is rounded the other way differs by a part in a thousand.
-        torch.testing.assert_close(ours(qkv.clone(), step), theirs(qkv, step), atol=1e-3, rtol=0)
+        attended = ours(qkv.numpy().copy(), replace(step, rotation=step.rotation.numpy()))
+        np.testing.assert_allclose(attended, theirs(qkv, step), atol=1e-3, equal_nan=False)
         starts += lengths
 
 
@@ -122,6 +123,7 @@ def test_wrong_shapes_are_refused(using):
     heads = Heads(4, 2, 8, 100)
     paged = cpu.PagedAttention(heads, 2, using)
     packed, step = step_of(heads, [0], [20], np.array([[0, 1]]))
+    packed, step = packed.numpy(), replace(step, rotation=step.rotation.numpy())
     for call in [
         lambda: linear(torch.randn(2, 9)),
         lambda: linear(torch.randn(2, 8).double()),
@@ -133,7 +135,7 @@ def test_wrong_shapes_are_refused(using):
         lambda: cpu.attention(qkv, bounds, torch.randn(2, 9), using),
         lambda: cpu.attention(torch.randn(10, 3, 2, 26), bounds, None, using),
         lambda: paged(packed[1:], step),
-        lambda: paged(torch.randn(20, 56), step),
+        lambda: paged(np.zeros((20, 56), np.float32), step),
         lambda: paged(packed, replace(step, tables=np.array([[0, 2]]))),
         lambda: paged(packed, replace(step, tables=np.array([[0, -1]]))),
         lambda: paged(packed, replace(step, starts=np.array([13]))),

@@ -10,9 +10,16 @@ from torch import Tensor
 
 from headway.checkpoints.decoder import rope_settings
 from headway.checkpoints.encoder import Json
-from headway.runners import Steps
+from headway.runners import Floats, Steps
 from headway.runners.kernels import Backend, Linear, PagedAttention
-from headway.runners.kernels.operands import Activation, Heads, Projection, Quantized, Sequences
+from headway.runners.kernels.operands import (
+    Activation,
+    Heads,
+    Projection,
+    Quantized,
+    Rows,
+    Sequences,
+)
 from headway.runners.weights import Weights
 
 EMBEDDING = "model.embed_tokens"
@@ -42,13 +49,13 @@ class Llama:
         """Makes the KV cache, once it is known how much memory the weights have left."""
         self._attentions = [self._backend.attention(layer.heads, blocks) for layer in self.layers]
 
-    def rotation(self, positions: NDArray[np.int64]) -> Tensor:
+    def rotation(self, positions: NDArray[np.int64]) -> Rows:
         angles = torch.from_numpy(positions).to(self._frequencies)[:, None] * self._frequencies
-        return torch.cat([angles.cos(), angles.sin()], dim=1).to(self._backend.dtype)
+        return self._backend.rows(torch.cat([angles.cos(), angles.sin()], dim=1))
 
-    def logits(self, ids: list[int], step: Sequences, wanted: list[int]) -> Steps[Tensor]:
+    def logits(self, ids: list[int], step: Sequences, wanted: list[int]) -> Steps[Floats]:
         """Of the `wanted` tokens. It may be paused after each layer."""
-        x = self._words[ids].to(self._backend.dtype)
+        x = self._backend.rows(self._words[ids])
         for layer, attend in zip(self.layers, self._attentions, strict=True):
             attended = attend(layer.qkv(x), step)
             if layer is self.layers[-1] and len(wanted) < len(ids):  # the rest are in the cache
@@ -56,7 +63,7 @@ class Llama:
             x = layer.out(attended, x)
             x = layer.down(layer.gate_up(x), x)
             yield
-        return self._head(x)
+        return self._backend.floats(self._head(x))
 
     def _layer(self, weights: Weights, index: int) -> Layer:
         config, layer = self._config, f"model.layers.{index}"

@@ -94,8 +94,7 @@ class DecoderRunner:
         step = Sequences(
             bounds, np.array(starts), tables, self._model.rotation(np.array(positions))
         )
-        logits = yield from self._model.logits(ids, step, wanted)
-        return logits.float().cpu().numpy()
+        return self._model.logits(ids, step, wanted)
 
     def _compile(self, grammar: str) -> LLMatcher:
         return LLMatcher(self._guide, grammar, log_level=0)

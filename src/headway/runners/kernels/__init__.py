@@ -8,18 +8,19 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from headway.runners import Floats
 from headway.runners.kernels import choice, cpu, plain
-from headway.runners.kernels.operands import Activation, Heads, Projection, Sequences
+from headway.runners.kernels.operands import Activation, Heads, Projection, Rows, Sequences
 from headway.runners.kernels.plain import Norm
 
 __all__ = ["Backend", "Linear", "Norm", "PagedAttention", "attention", "make_linear"]
 
 
-PagedAttention = Callable[[Tensor, Sequences], Tensor]
+PagedAttention = Callable[[Rows, Sequences], Rows]
 
 
 class Linear(Protocol):
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Rows, residual: Rows | None = None) -> Rows:
         """A projection of `x`, which has two dimensions, plus `residual`."""
 
 
@@ -36,7 +37,16 @@ class Backend:
         self.weight_dtype = dtype if self._using else self.dtype
 
     def linear(self, projection: Projection) -> Linear:
-        return cpu.Linear(projection, self._using) if self._using else plain.Linear(projection)
+        if self._using:
+            return cpu.Linear(projection, self._using).on_arrays
+        return plain.Linear(projection)
+
+    def rows(self, tensor: Tensor) -> Rows:
+        return tensor.float().numpy() if self._using else tensor.to(self.dtype)
+
+    def floats(self, rows: Rows) -> Floats:
+        floats: Floats = rows if self._using else rows.float().cpu().numpy()
+        return floats
 
     def attention(self, heads: Heads, blocks: int) -> PagedAttention:
         if self._using:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from headway.runners import Floats
+from headway.runners.kernels import pages
 from headway.runners.kernels.operands import (
     GROUP,
     Activation,
@@ -44,39 +45,38 @@ class Linear:
         rows, self._depth = projection.weight.shape
         gated = projection.activation == Activation.GATED
         self._columns = rows // 2 if gated else rows
-        self._panels = _panels(projection.weight, gated, using.width)
-        self._norm = _floats(projection.norm)
-        self._bias = None
-        if projection.bias is not None:
-            bias = _by_panel(projection.bias, gated, using.width)
-            self._bias = _floats(bias.flatten())
+        bias = projection.bias
+        bias = None if bias is None else _by_panel(bias, gated, using.width).flatten()
+        panels = pages.copy(_panels(projection.weight, gated, using.width))
+        self._weights = (panels, _floats(projection.norm), _floats(bias))
         self._settings = (projection.epsilon, int(projection.activation), using.number)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return torch.from_numpy(self.on_arrays(x.numpy(), _floats(residual)))
+
+    def on_arrays(self, x: Floats, residual: Floats | None = None) -> Floats:
         rows, depth = x.shape
         if depth != self._depth:
             raise ValueError("the shapes of a linear layer do not agree")
-        out = torch.empty(rows, self._columns)
-        added = None if residual is None else residual.numpy()
-        operands = (x.numpy(), self._panels, self._norm, self._bias, added, out.numpy())
-        _native.linear(*operands, *self._settings, torch.get_num_threads())
+        out = np.empty((rows, self._columns), np.float32)
+        _native.linear(x, *self._weights, residual, out, *self._settings, torch.get_num_threads())
         return out
 
 
 class PagedAttention:
-    """As the plain one, but it overwrites its input."""
+    """As the plain one, but on arrays, and it overwrites its input."""
 
     def __init__(self, heads: Heads, blocks: int, using: InstructionSet) -> None:
         padded = heads.size + -heads.size % using.width
         # The system gives it memory only as blocks are written.
-        self._cache = torch.empty(blocks, heads.keys, 2 * BLOCK, padded, dtype=torch.half).numpy()
+        self._cache = pages.empty((blocks, heads.keys, 2 * BLOCK, padded), np.float16)
         self._norms, self._width = _floats(heads.norms), heads.queries * heads.size
         self._settings = (heads.epsilon, heads.window, using.number)
 
-    def __call__(self, qkv: Tensor, step: Sequences) -> Tensor:
-        out = torch.empty(qkv.shape[0], self._width)
-        inputs = (qkv.numpy(), step.rotation.numpy(), self._norms, self._cache)
-        places = (step.bounds, step.starts, step.tables, out.numpy())
+    def __call__(self, qkv: Floats, step: Sequences) -> Floats:
+        out = np.empty((len(qkv), self._width), np.float32)
+        inputs = (qkv, step.rotation, self._norms, self._cache)
+        places = (step.bounds, step.starts, step.tables, out)
         _native.paged_attention(*inputs, *places, *self._settings, torch.get_num_threads())
         return out
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -11,6 +11,9 @@ from torch import Tensor
 from torch.nn import functional
 
 GROUP = 32  # as in problems.h
+# A decoder's activations: tensors for torch, and arrays for the C kernels. A step makes hundreds,
+# and making a tensor takes several times as long.
+Rows = Any
 
 
 class Activation(IntEnum):
@@ -69,4 +72,4 @@ class Sequences:
     bounds: NDArray[np.int64]  # each one's first token in the step, and the end of the last
     starts: NDArray[np.int64]  # the position of that token
     tables: NDArray[np.int64]  # (sequences, most blocks)
-    rotation: Tensor  # (tokens, head size): cosines, then sines
+    rotation: Rows  # (tokens, head size): cosines, then sines

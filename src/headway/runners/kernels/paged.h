@@ -56,11 +56,19 @@ KERNEL void NAME(remember)(const Paged *a, long sequence, long token, long head)
                  size, a->padded_size);
 }
 
-/* sums[r] += x[r] @ (low, high), which are vectors of the cache, `step` apart. */
+/* sums[r] += x[r] @ (low, high), which are vectors of the cache, `step` apart.
+ *
+ * Pages are scattered, so the processor cannot guess the next. It is told: the two vectors that
+ * will be read at `ahead` and after it are fetched as these are used. */
 INLINE void NAME(add_product)(int rows, VECTOR sums[][2], const float *x, long row_step,
-                              const Half *low, const Half *high, long step, long depth)
+                              const Half *low, const Half *high, long step, long depth,
+                              const Half *ahead[2])
 {
     for (long k = 0; k < depth; k++) {
+        if (rows < TILE_ROWS) { /* a full tile is of a prompt, whose pages are read many times */
+            __builtin_prefetch(ahead[0] + k * step);
+            __builtin_prefetch(ahead[1] + k * step);
+        }
         const VECTOR first = NAME(from_halves)(low + k * step);
         const VECTOR second = NAME(from_halves)(high + k * step);
         EACH_ROW(r, rows) {
@@ -73,13 +81,10 @@ INLINE void NAME(add_product)(int rows, VECTOR sums[][2], const float *x, long r
 INLINE void NAME(score)(int rows, const Paged *a, const Span *s, const float *queries, float *scores)
 {
     for (long key = s->first_key; key < s->end_key; key += PANEL) {
-        const long next = LESSER(key + LANES, (s->end_key - 1) / LANES * LANES);
+        const Half *ahead[2] = {key_at(a, s, key + AHEAD), key_at(a, s, key + AHEAD + LANES)};
         VECTOR sums[TILE_ROWS][2] = {0};
-        if (s->cold && key % BLOCK == 0)
-            fetch_pages(a, s, key + CEILING(PANEL, BLOCK) * BLOCK, CEILING(PANEL, BLOCK));
-        NAME(add_product)(rows, sums, queries, MAX_HEAD_SIZE + LANES,
-                          page_of(a, s->sequence, s->head, key) + key % BLOCK,
-                          page_of(a, s->sequence, s->head, next) + next % BLOCK, BLOCK, a->head_size);
+        NAME(add_product)(rows, sums, queries, MAX_HEAD_SIZE + LANES, key_at(a, s, key),
+                          key_at(a, s, key + LANES), BLOCK, a->head_size, ahead);
         EACH_ROW(r, rows) {
             ((VECTOR *)(scores + r * s->stride + key))[0] = sums[r][0];
             ((VECTOR *)(scores + r * s->stride + key))[1] = sums[r][1];
@@ -93,10 +98,11 @@ INLINE void NAME(mix)(int rows, const Paged *a, const Span *s, const float *scor
     for (long column = 0; column < a->head_size; column += PANEL) {
         VECTOR sums[TILE_ROWS][2] = {0};
         for (long key = s->first_key; key < s->end_key; key += BLOCK) {
-            const Half *values = page_of(a, s->sequence, s->head, key) + BLOCK * a->padded_size;
-            NAME(add_product)(rows, sums, scores + key, s->stride, values + column,
-                              values + column + LANES, a->padded_size,
-                              LESSER(BLOCK, s->end_key - key));
+            const Half *values = values_at(a, s, key) + column;
+            const Half *later = values_at(a, s, key + AHEAD) + column;
+            const Half *ahead[2] = {later, later + PANEL};
+            NAME(add_product)(rows, sums, scores + key, s->stride, values, values + LANES,
+                              a->padded_size, LESSER(BLOCK, s->end_key - key), ahead);
         }
         EACH_ROW(r, rows) {
             ((VECTOR *)(out + r * (MAX_HEAD_SIZE + LANES) + column))[0] = sums[r][0];
@@ -132,11 +138,9 @@ KERNEL void NAME(attend_paged)(const Paged *a, long sequence, long head, long fi
     const long end_key = start + (first + rows - 1) / group + 1, step = MAX_HEAD_SIZE + LANES;
     const long earliest = start + first / group + 1 - a->window;
     const Span s = {sequence, head, earliest > 0 ? earliest / BLOCK * BLOCK : 0, end_key,
-                    score_stride(end_key), first == 0};
+                    score_stride(end_key)};
     float *tile = scratch, *scores = scratch + TILE_ROWS * step, totals[TILE_ROWS];
 
-    if (s.cold)
-        fetch_pages(a, &s, s.first_key, CEILING(PANEL, BLOCK));
     for (long r = 0; r < tile_height(rows); r++) {
         const long row = first + LESSER(r, rows - 1), token = a->bounds[sequence] + row / group;
         const long at = token * (a->heads + 2 * a->key_heads) + head * group + row % group;

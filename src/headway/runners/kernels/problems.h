@@ -9,6 +9,7 @@
 #define BLOCK 16           /* tokens in a block of the cache */
 #define HEAD_SIZE_STEP 8   /* divides every usual head size */
 #define MAX_BLOCK_ROWS 192 /* that a linear layer takes through its weight at a time */
+#define AHEAD 64           /* keys, between those being read and those being fetched */
 #define MAX_HEAD_SIZE 512
 #define TALLEST_TILE 12
 #define WIDEST_PANEL 32
@@ -53,7 +54,6 @@ typedef struct {
 /* The keys that a tile of queries reads. */
 typedef struct {
     long sequence, head, first_key, end_key, stride;
-    int cold; /* no tile has read them yet */
 } Span;
 
 typedef struct {
@@ -89,15 +89,17 @@ static inline Half *page_of(const Paged *a, long sequence, long head, long posit
     return a->cache + (block * a->key_heads + head) * 2 * BLOCK * a->padded_size;
 }
 
-/* Pages are scattered, so the processor cannot guess the next one. */
-static inline __attribute__((always_inline)) void fetch_pages(const Paged *a, const Span *s,
-                                                              long key, long pages)
+static inline const Half *values_at(const Paged *a, const Span *s, long key)
 {
-    for (; pages-- && key < s->end_key; key += BLOCK) {
-        const Half *page = page_of(a, s->sequence, s->head, key);
-        for (long i = 0; i < 2 * BLOCK * a->padded_size; i += 64 / sizeof(Half))
-            __builtin_prefetch(page + i, 0, 2);
-    }
+    return page_of(a, s->sequence, s->head, LESSER(key, s->end_key - 1)) + BLOCK * a->padded_size;
+}
+
+/* Past the last key, it gives the first values instead: those are the next to be wanted. */
+static inline const Half *key_at(const Paged *a, const Span *s, long key)
+{
+    if (key >= s->end_key)
+        return values_at(a, s, s->first_key + (key - s->end_key) / BLOCK * BLOCK);
+    return page_of(a, s->sequence, s->head, key) + key % BLOCK;
 }
 
 /* An odd number of cache lines, so that the rows of a tile do not evict each other. */
