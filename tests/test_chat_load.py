@@ -72,7 +72,7 @@ async def cancel(tasks):
 @pytest.mark.parametrize("model", ["roomy", "small"])
 def test_a_tenant_passes_two_hundred_requests_of_another(server, model):
     async def scenario(complete):
-        queued = [asyncio.create_task(complete(model, [9 + n] * 100, 300)) for n in range(200)]
+        queued = [asyncio.create_task(complete(model, [9 + n] * 100, 60)) for n in range(200)]
         await asyncio.wait(queued, return_when=asyncio.FIRST_COMPLETED)
         before = sum(task.done() for task in queued)
         await complete(model, [5] * 40, 5, tenant="b")

@@ -6,6 +6,7 @@ from headway.scheduling.backlog import Queue, Ticket
 from headway.scheduling.jobs import Batch, Tier
 
 MUCH_SMALLER = 2  # size classes: what it takes to interrupt a batch that is itself light
+NEARLY_DONE = 0.2  # of a batch
 
 
 @dataclass(slots=True)
@@ -48,4 +49,9 @@ class Run:
         if tier.weight > self.tier_weight and both_done_ms > head.job.due_ms:
             return True  # waiting would cost it its target
         is_smaller = not self.light or size <= self.size - MUCH_SMALLER
-        return head.request_ms < left_ms and is_smaller and both_done_ms <= self.due_ms
+        # A chunk's prompt has more left than its batch does, so it gives way until nearly done.
+        is_chunk = self.batch.slices[-1].tokens < self.batch.slices[-1].job.pending
+        is_quicker = left_ms > (
+            NEARLY_DONE * self.batch.predicted_ms if is_chunk else head.request_ms
+        )
+        return is_quicker and is_smaller and both_done_ms <= self.due_ms

@@ -95,7 +95,8 @@ class Bert:
     def logits(self, batch: Packed) -> Steps[Tensor]:
         inner, outer = self._head
         firsts = yield from self.states(batch, first_only=True)
-        return outer(self._head_activation(inner(firsts)))
+        logits: Tensor = outer(self._head_activation(inner(firsts)))
+        return logits
 
     def _embed(self, batch: Packed) -> Tensor:
         x = functional.embedding(batch.tensor(batch.ids), self._words)
