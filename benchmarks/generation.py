@@ -11,7 +11,7 @@ from benchmarks.load import compare, drive
 from headway.runners.kernels import cpu
 from headway.runners.kernels.operands import Activation, Projection, Quantized
 
-ROUNDS, PROMPT, ANSWER, LONG_PROMPT = 7, 128, 128, 512
+ROUNDS, PROMPT, ANSWER, LONG_PROMPT = 5, 128, 128, 512
 SEQUENCES, REPEATS = (0, 1, 16, 32), 40
 BODY, HEAD = 106_168_320, 28_311_552  # weights of the model's layers, and of its last product
 
@@ -67,7 +67,7 @@ def contest(headway, precision, sequences, openvino):
             contenders["OpenVINO GenAI, in process"] = in_process
         contenders["matrix products alone"] = ceiling(sequences, int8=precision == "q8_0")
         title = f"Decoding, {sequences} at once" if sequences else "Prefill of 512 tokens"
-        compare(title, "tokens/s", contenders, 3 if sequences > 1 else ROUNDS)
+        compare(title, "tokens/s", contenders, ROUNDS)
 
 
 def main():

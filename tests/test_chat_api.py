@@ -329,3 +329,21 @@ def test_bad_completions(server, body):
     reply = server.http.post("/v1/completions", json=body)
     assert reply.status_code == 400
     assert reply.json()["error"]["param"] in body
+
+
+def test_stop_strings_spare_reasoning_and_calls(chat):
+    [choice] = chat(model="qwen", tools=[TOOL], stop=["Hmm", "Oslo"]).choices
+    assert gist(choice)[:3] == ("Hmm.", "One moment.", [("weather", '{"city": "Oslo"}')])
+
+
+def test_a_schema_that_fails_partway_is_the_requests_fault(client):
+    endless = {"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}
+    for schema in [{"$ref": "#"}, endless]:
+        layout = {"type": "json_schema", "json_schema": {"name": "s", "schema": schema}}
+        with pytest.raises(openai.BadRequestError, match="cannot be used"):
+            client.chat.completions.create(model="chat", messages=CAPITAL, response_format=layout)
+
+
+def test_an_unknown_parameter_out_of_range(server):
+    reply = server.http.post("/v1/completions", content=b'{"prompt": "a", "other": 1e999}')
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "other")

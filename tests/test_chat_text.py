@@ -103,6 +103,8 @@ def test_stops(text, stops, expected):
         (Thinking.NO, box(QWEN, parallel=False), CALL + CALL, ("", "", [ONE])),
         (Thinking.NO, box(QWEN), CALL.replace("1", r'"\"}"'), ("", "", [("f", r'{"a": "\"}"}')])),
         (Thinking.NO, box(QWEN), '<tool_call>{"arguments":{"a":1},"name":"f"}', ("", "", [ONE])),
+        (Thinking.NO, box(QWEN), CALL.replace("}}", "}") + "b" + CALL, ("", "b", [ONE, ONE])),
+        (Thinking.NO, box(LLAMA), '{"name": "f", "age": 3}', None),
         (Thinking.NO, box(QWEN), CALL[:-16], ("", "", [("f", '{"a": ')])),
         (Thinking.NO, box(QWEN), "a <tool_call> oops </tool_call> <tool_c", None),
         (Thinking.NO, box(QWEN), '<tool_call>{"nome": 1}</tool_call> ', None),
@@ -138,10 +140,10 @@ def test_templates_render_as_in_transformers(tokenizer, spec, vocabulary, source
 
 def test_a_template_that_knows_no_tools_is_told_of_them(spec, vocabulary):
     tools = [{"type": "function", "function": FUNCTION}]
-    prompt = ChatTemplate(spec, vocabulary).render(CONVERSATION, tools, {})
+    prompt = ChatTemplate(spec, vocabulary).render([*CONVERSATION, CONVERSATION[1]], tools, {})
     assert json.dumps(FUNCTION, ensure_ascii=False) in prompt
     assert f"assistant\n{CALL}<|im_end|>" in prompt
-    assert "user\n<tool_response>\nyes\n</tool_response>" in prompt
+    assert "user\n<tool_response>\nyes\n</tool_response>\nHello" in prompt
 
 
 def test_a_message_cannot_hold_a_control_token(tokenizer, spec, vocabulary):
@@ -168,7 +170,7 @@ def test_a_message_cannot_hold_a_control_token(tokenizer, spec, vocabulary):
         (None, box(QWEN), Thinking.NO, ["a", f"a{CALL}"], [CALL.replace("1", '"1"')]),
         ({"type": "integer"}, box(QWEN), Thinking.NO, ["1", CALL], ["a"]),
         (None, box(LLAMA, True), Thinking.NO, [BARE_CALL], ["a", BARE_CALL.replace("f", "g")]),
-        (None, box(LLAMA), Thinking.NO, [BARE_CALL, "a"], ["{}"]),
+        (None, box(LLAMA), Thinking.NO, [BARE_CALL, "a"], ["{}", "\n{}"]),
     ],
 )
 def test_grammars(tokenizer, vocabulary, schema, toolbox, thinking, allowed, refused):

@@ -115,6 +115,44 @@ def no_flow_holds_the_memory(seed):
     assert all(request.served and len(request.outputs) == 100 for request in queued)
 
 
+def no_flow_is_shut_out_of_memory(seed):
+    """A prompt that needs more than its flow's share of a busy cache is still served."""
+    plan = replace(LLM, blocks=256)
+    sim = Simulation(seed, [plan])
+    rivals = tenants(sim.random.choice([1, 16]))
+    for rival in rivals:
+        lengths, clients = sim.texts(1, 100, 300), 48 // len(rivals)
+        sim.flood(rival, INTERACTIVE, plan, lengths, clients, script=generating(60))
+    sim.run(until=2000)
+    tier, length = sim.random.choice(TIERS), sim.random.choice([800, 1500])
+    large = sim.submit(
+        ANYONE, tier if len(rivals) == 1 else INTERACTIVE, plan, [length], script=generating(50)
+    )
+    while not large.endings and sim.now < 90_000:
+        sim.run(until=sim.now + 1000)
+    assert large.served
+
+
+def small_prompts_are_seated_first(seed):
+    """Within a flow, they pass one that waits for memory, and yet do not starve it."""
+    plan = replace(LLM, blocks=256)
+    sim = Simulation(seed, [plan])
+    longs = [sim.submit(ANYONE, INTERACTIVE, plan, [2200], script=generating(300)) for _ in "ab"]
+    lengths, script = sim.texts(1, 20, 60), generating(30)
+    shorts = sim.poisson(ANYONE, INTERACTIVE, plan, lengths, 2, 0, 40_000, script=script)
+    sim.run()
+    assert max(long.ended for long in longs) < 30_000
+    assert percentile([s.outputs[0] - s.arrived for s in shorts], 0.95) <= 500
+
+
+def one_prompt_is_computed_once(seed):
+    """Even by requests that arrive together."""
+    sim = Simulation(seed, [LLM], lanes=1)
+    sim.submit(ANYONE, INTERACTIVE, LLM, [2000] * 4, shared=2000)
+    sim.run()
+    assert _computed(sim) <= 2300
+
+
 def preemption_does_not_thrash(seed):
     """Two jobs that do not both fit take turns whole, and are not computed over and over."""
     plan = replace(LLM, blocks=64)
@@ -133,7 +171,7 @@ def a_cached_flood_starves_no_one(seed):
     new = sim.submit(ANYONE, INTERACTIVE, LLM, [1000])
     sim.run(until=10_000)
     assert new.latency <= 4 * LLM.request_ms([1000])
-    assert _computed(sim) <= 3000 + 50 * len(flood)
+    assert _computed(sim) <= 2200 + 40 * len(flood)
 
 
 def no_block_leaks(seed):

@@ -170,6 +170,13 @@ BREAKAGES = {
     },
     generation.shares_hold_across_kinds: {"eligibility": [(backlog, "rank", rank_oldest_first)]},
     generation.no_flow_holds_the_memory: {"preemption": [(memory, "MARGIN", 1e9)]},
+    generation.no_flow_is_shut_out_of_memory: {"keeping room": [(memory, "PASSED_MS", inf)]},
+    generation.small_prompts_are_seated_first: {
+        "passing": [(memory.Memory, "_contenders", lambda _, line: [line.oldest.first()])],
+    },
+    generation.one_prompt_is_computed_once: {
+        "looking again": [(memory.Memory, "skip_cached", never)]
+    },
     generation.preemption_does_not_thrash: {"the margin": [(memory, "MARGIN", 1.001)]},
     generation.a_cached_flood_starves_no_one: {
         "the prefix cache": [(blocks.BlockPool, "find", lambda *_: [])],

@@ -2,6 +2,7 @@
 
 from headway.gateway.catalog import Generator
 from headway.gateway.chat.choice import Choice, Delta
+from headway.gateway.chat.grammar import unusable
 from headway.gateway.gateway import timeout_ms
 from headway.runners.generation import Prompt, Sampling, decode_token
 from headway.worker.client import WorkerClient
@@ -43,7 +44,10 @@ class Generation:
                 choice = self.choices[index]
                 if choice.finish:  # the worker had not yet heard of its stop string
                     continue
-                deltas.append(choice.take(decode_token(output)))
+                token = decode_token(output)
+                if token.problem is not None:
+                    raise unusable(token.problem)
+                deltas.append(choice.take(token))
                 if choice.finish:
                     self._open -= 1
                     self._worker.drop([self.call.jobs[index]])

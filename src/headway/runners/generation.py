@@ -34,6 +34,7 @@ class Token(Struct, frozen=True, array_like=True, gc=False):
     cached: int  # how many tokens of the prompt the prefix cache spared
     logprob: float = 0
     likeliest: tuple[tuple[int, float], ...] = ()
+    problem: str | None = None  # with the request's grammar, which ends the answer
 
 
 encode_token = msgpack.Encoder().encode

@@ -34,6 +34,7 @@ class Ticket:
     used_ms: float = 0
     padding: int = 0
     queue: "Queue | None" = None  # None while it runs, or waits for memory
+    safe_ms: float = 0  # from preemption, when it was last given memory
     running: bool = False
     cancelled: bool = False
 

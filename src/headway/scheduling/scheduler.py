@@ -197,7 +197,7 @@ class Scheduler:
     def _settle(self, changed: list[Flow], now: float) -> None:
         """Brings the backlog into line with who has a seat in memory, and ranks it anew."""
         for model, memory in self._memories.items():
-            for ticket in memory.settle():
+            for ticket in memory.settle(now):
                 changed.append(ticket.flow)
                 if ticket.queue is not None:
                     self._backlog.remove(ticket)

@@ -36,6 +36,7 @@ class Worker:
         self._payloads: dict[int, object] = {}
         self._unstarted: set[int] = set()
         self._lock = threading.Condition()
+        self._in_order = threading.Lock()
         self._publish = publish
 
     def add_model(self, plan: ModelPlan, runner: Runner[Any]) -> None:
@@ -116,8 +117,12 @@ class Worker:
             results = end.value
         with self._lock:
             events = self._release(self._scheduler.complete(batch, results, now_ms()))
-        if events:
-            self._publish(events)
+            self._in_order.acquire()  # or another lane could send a job's next token first
+        try:
+            if events:
+                self._publish(events)
+        finally:
+            self._in_order.release()
 
     def _interruption(self, batch: Batch) -> Batch | None:
         with self._lock:

@@ -16,7 +16,7 @@ from headway.gateway.chat import grammar
 from headway.gateway.chat.choice import Choice, Delta
 from headway.gateway.chat.parsing import CallPart, Parser
 from headway.gateway.chat.template import Thinking
-from headway.gateway.chat.tools import CallFormat, Toolbox
+from headway.gateway.chat.tools import LLAMA, CallFormat, Toolbox
 from headway.gateway.chat.vocabulary import Vocabulary
 from headway.gateway.gateway import ALWAYS_ASIDE
 from headway.gateway.generation import Generation
@@ -87,9 +87,9 @@ def _toolbox(body: ChatRequest, call_format: CallFormat) -> Toolbox | None:
         raise RequestError(Cause.INVALID, "tool_choice needs tools.", param="tool_choice")
     if choice == "none" or not functions:
         return None
-    return Toolbox(
-        functions, call_format, choice == "required", body.parallel_tool_calls is not False
-    )
+    # Llama's templates refuse a turn with several calls, so it could not be sent back.
+    parallel = body.parallel_tool_calls is not False and call_format != LLAMA
+    return Toolbox(functions, call_format, choice == "required", parallel)
 
 
 class _Wording:

@@ -31,6 +31,8 @@ class Message(Struct):
     reasoning_content: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
+    refusal: str | None = None
+    function_call: None = None  # the older form is refused, and not dropped
 
     def for_template(self) -> dict[str, Any]:
         """Templates ask whether a key is there, so one with no value is left out."""
@@ -38,7 +40,7 @@ class Message(Struct):
             raise RequestError(
                 Cause.INVALID, f"A {self.role} message has no content.", param="messages"
             )
-        content = self.content or ""
+        content = self.content or self.refusal or ""
         optional = {
             "name": self.name,
             "reasoning_content": self.reasoning_content,
@@ -52,7 +54,7 @@ class Message(Struct):
 
 
 class Function(Struct, omit_defaults=True):
-    name: Annotated[str, Meta(pattern=r"^[\w.:-]{1,128}$")]
+    name: Annotated[str, Meta(pattern=r"^[\w.:-]{1,128}(?![\s\S])")]
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None

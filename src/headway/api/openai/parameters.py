@@ -1,8 +1,8 @@
 """The parameters that chat and plain completions share."""
 
+import json
 from typing import Annotated, TypeVar
 
-import msgspec
 from msgspec import Meta, Raw, Struct
 
 from headway.api.exchange import Exchange
@@ -10,7 +10,7 @@ from headway.errors import Cause, RequestError, quoted
 from headway.gateway.catalog import Generator
 from headway.runners.generation import Sampling
 
-MAX_CHOICES = 128
+MAX_CHOICES, MAX_PARAMETERS = 128, 256
 Count = Annotated[int, Meta(ge=1, le=2**31)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
@@ -28,7 +28,13 @@ NEUTRAL: dict[str, object] = {
     "echo": False,
     "modalities": ["text"],
     "verbosity": "medium",
+    "functions": [],
     "min_tokens": 0,
+    "stop_token_ids": [],
+    "length_penalty": 1,
+    "use_beam_search": False,
+    "include_stop_str_in_output": False,
+    "continue_final_message": False,
     "add_generation_prompt": True,
     "skip_special_tokens": True,
 }
@@ -81,10 +87,16 @@ P = TypeVar("P", bound=Parameters)
 
 async def read_parameters(exchange: Exchange, shape: type[P]) -> P:
     """Refuses what it does not know, since ignoring that could change the answer in silence."""
-    for name, value in (await exchange.read(dict[str, Raw])).items():
+    fields = await exchange.read(dict[str, Raw])
+    if len(fields) > MAX_PARAMETERS:
+        raise RequestError(Cause.INVALID, f"A request may have {MAX_PARAMETERS} parameters.")
+    for name, value in fields.items():
         if name in shape.__struct_fields__ or name in IGNORED:
             continue
-        if len(value) > 100 or msgspec.json.decode(value) not in (None, NEUTRAL.get(name)):
+        if len(value) > 100 or json.loads(bytes(value).decode(errors="replace")) not in (
+            None,
+            NEUTRAL.get(name),
+        ):
             message = f"The parameter {quoted(name)} is not supported."
             raise RequestError(Cause.UNSUPPORTED, message, param=name[:100])
     return await exchange.read(shape)

@@ -35,7 +35,7 @@ class Choice:
         self._drops_space = opens_text and vocabulary.opens_with_space
         # Bytes wait here until they make a character. Those that never do are left out.
         self._characters = codecs.getincrementaldecoder("utf-8")("ignore")
-        self._written = self._released = 0
+        self._written = 0
         self._held: list[tuple[int, Token]] = []
 
     def take(self, token: Token) -> Delta:
@@ -47,17 +47,18 @@ class Choice:
         if spelled or token.finish != "stop":
             self._held.append((self._written, token))
         self._written += len(text)
-        text = self._stops.feed(text, last=token.finish is not None)
-        self._released += len(text)
+        parts = self._parser.feed(text, last=token.finish is not None)
+        # Stop strings are for the content: they would cut a call in two, or end all at a thought.
+        ends = token.finish is not None or self._parser.is_done
+        parts.content = self._stops.feed(parts.content, last=ends)
         self.finish = "stop" if self._stops.hit else token.finish
-        parts = self._parser.feed(text, last=self.finish is not None)
-        if self._parser.is_done or (self._parser.calls and self.finish == "stop"):
+        if self._parser.is_done or (self.finish == "stop" and self._parser.has_whole_calls):
             self.finish = "tool_calls"
         return Delta(self._index, parts, self._release(), self.finish)
 
     def _release(self) -> list[tuple[int, Token]]:
         """Tokens are held back with their text, or logprobs would give a stop string away."""
-        count = sum(offset < self._released for offset, _ in self._held)
+        count = sum(offset < self._written - len(self._stops.held) for offset, _ in self._held)
         if self.finish and not self._stops.hit:
             count = len(self._held)
         released, self._held = self._held[:count], self._held[count:]

@@ -39,13 +39,16 @@ def grammar_for(
     if len(grammar) > MAX_CHARS:
         message = f"Schemas may have {MAX_CHARS:,} characters in all."
         raise RequestError(Cause.INVALID, message, param=param)
-    failed, problems = LLMatcher.validate_grammar_with_warnings(grammar, vocabulary.guide)
-    if failed:
-        problem = problems[0].partition("\n")[0][:300]
-        raise RequestError(
-            Cause.INVALID, f"A schema in {param} cannot be used: {problem}", param=param
-        )
+    matcher = LLMatcher(vocabulary.guide, grammar, log_level=0)
+    matcher.compute_bitmask()
+    if matcher.is_stopped():
+        raise unusable(matcher.get_error() or "it allows no answer", param)
     return grammar
+
+
+def unusable(problem: str, param: str | None = None) -> RequestError:
+    problem = problem.partition("\n")[0][:300]
+    return RequestError(Cause.INVALID, f"A schema cannot be used: {problem}", param=param)
 
 
 def _answer(rules: "_Rules", schema: Schema | None, toolbox: Toolbox | None) -> str:
@@ -54,7 +57,7 @@ def _answer(rules: "_Rules", schema: Schema | None, toolbox: Toolbox | None) -> 
     opening, closing = toolbox.format.opening, toolbox.format.closing
     call = rules.add(" | ".join(_call(rules, each, toolbox) for each in toolbox.functions))
     if not opening:
-        calls, free = call, f"{call} | /[^{{](.|\\n)*/"
+        calls, free = call, f"{call} | /\\s*[^{{\\s](.|\\n)*/"
     else:
         rest = rules.add(f'"\\n" {call} "\\n" {rules.marker(closing)}')
         one = f"{rules.marker(opening)} {rest}"
@@ -68,6 +71,8 @@ def _answer(rules: "_Rules", schema: Schema | None, toolbox: Toolbox | None) -> 
 def _call(rules: "_Rules", function: Schema, toolbox: Toolbox) -> str:
     head = f'{{"name": {json.dumps(function["name"])}, "{toolbox.format.arguments_key}": '
     parameters = {"type": "object"} | (function.get("parameters") or NO_PARAMETERS)
+    if parameters["type"] != "object":
+        raise unusable("a function's parameters must be an object", "tools")
     return f'{json.dumps(head)} {rules.json(parameters)} "}}"'
 
 
@@ -85,7 +90,9 @@ class _Rules:
 
     def json(self, schema: Schema) -> str:
         # A rule of its own keeps each schema the root of its `$ref`s.
-        return self.add(f"%json {json.dumps(schema | {'x-guidance': LAYOUT})}")
+        own = schema.get("x-guidance")
+        options = {"x-guidance": LAYOUT | (own if isinstance(own, dict) else {})}
+        return self.add(f"%json {json.dumps(schema | options)}")
 
     def marker(self, text: str) -> str:
         id_ = self._vocabulary.reserved_id(text)

@@ -45,6 +45,10 @@ class Parser:
         first = {Thinking.MAYBE: self._before_reasoning, Thinking.ALREADY: self._into_reasoning}
         self._state: State = first.get(thinking, self._into_content)
 
+    @property
+    def has_whole_calls(self) -> bool:
+        return self.calls > 0 and self._state != self._arguments
+
     def feed(self, text: str, *, last: bool) -> Parts:
         self._text, self._last, self._parts = self._text + text, last, Parts()
         while not self.is_done and (following := self._state()):
@@ -116,7 +120,10 @@ class Parser:
     def _after_call(self) -> State | None:
         assert self._toolbox
         self.is_done, self._object = not self._toolbox.parallel, _ObjectEnd()
-        return self._closing if self._until("}")[1] else None
+        self._text = self._text.lstrip()
+        if self._text[:1] not in ("", ",", "}"):  # the model forgot the call's own brace
+            return self._closing
+        return self._closing if "}" in self._text and self._until("}")[1] else None
 
     def _closing(self) -> State | None:
         assert self._toolbox
@@ -133,7 +140,9 @@ class Parser:
             return False
         if not isinstance(call.get("name"), str) or not self._may_call(call["name"]):
             return False
-        given = call.get("arguments", call.get("parameters", {}))
+        if not call.keys() <= {"type", "name", "arguments", "parameters"}:
+            return False
+        given = call.get("arguments") or call.get("parameters") or {}
         self._begin_call(call["name"], given if isinstance(given, str) else json.dumps(given))
         return True
 

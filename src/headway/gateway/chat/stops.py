@@ -8,21 +8,18 @@ class Stops:
 
     def __init__(self, strings: Sequence[str]) -> None:
         self._strings = strings
-        self._held = ""
+        self.held = ""  # or, after a hit, cut off
         self.hit = False
 
     def feed(self, text: str, *, last: bool) -> str:
-        text = self._held + text
+        text = self.held + text
         found = [(at + len(s), at) for s in self._strings if (at := text.find(s)) >= 0]
+        self.hit = bool(found)
         if found:  # the first to be completed, so that it does not matter how text arrives
-            self.hit = True
-            return text[: min(found)[1]]
-        cut = (
-            len(text)
-            if last
-            else min((safe_end(text, s) for s in self._strings), default=len(text))
-        )
-        self._held = text[cut:]
+            cut = min(found)[1]
+        else:
+            cut = min((safe_end(text, s) for s in self._strings if not last), default=len(text))
+        self.held = text[cut:]
         return text[:cut]
 
 

@@ -37,13 +37,15 @@ def native_format(template: str) -> CallFormat | None:
 def in_plain_messages(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
     """Writes tools, calls and their results into the contents, with calls in Qwen's format."""
     plain: list[Message] = []
+    before = None
     for message in messages:
         role, lines = message["role"], [message["content"]]
         lines += [_written(call["function"]) for call in message.get("tool_calls", ())]
         if role == "tool":
             role, lines = "user", ["<tool_response>", *lines, "</tool_response>"]
-            if plain and plain[-1]["role"] == "user":  # some templates want roles to alternate
-                lines.insert(0, plain.pop()["content"])
+        if "tool" in (message["role"], before) and plain and plain[-1]["role"] == role == "user":
+            lines.insert(0, plain.pop()["content"])  # some templates want roles to alternate
+        before = message["role"]
         rest = {key: value for key, value in message.items() if key != "tool_calls"}
         plain.append(rest | {"role": role, "content": "\n".join(filter(None, lines))})
     if tools:  # in the first message whatever its role, since not every template has a system

@@ -4,7 +4,7 @@ import hashlib
 from array import array
 
 from headway.runners import Floats
-from headway.runners.decoder.sampling import Sampler, likeliest, log_probabilities
+from headway.runners.decoder.sampling import GrammarError, Sampler, likeliest, log_probabilities
 from headway.runners.generation import Prompt, Sampling, Token, encode_token
 from headway.scheduling import Result
 from headway.scheduling.blocks import BLOCK
@@ -29,7 +29,10 @@ class Answer:
     def extend(self, logits: Floats) -> Result:
         reported = self._sampling.logprobs
         scores = None if reported is None else log_probabilities(logits)  # before any penalty
-        chosen = self._sampler.choose(logits)
+        try:
+            chosen = self._sampler.choose(logits)
+        except GrammarError as error:
+            return Result(encode_token(Token(0, "stop", 0, problem=str(error)[:1000])))
         self.ids.append(chosen)
         finish = None
         if chosen in self._sampling.stop_ids or self._sampler.is_complete:

@@ -15,6 +15,10 @@ GREEDY_BELOW = 1e-5  # of temperature
 STRIDE = 256  # a running sum over the whole vocabulary is slow, so a draw finds its stretch first
 
 
+class GrammarError(Exception):
+    """Some faults of a schema show only partway through an answer."""
+
+
 class Sampler:
     """One answer's choices. It has a random stream of its own, so batchmates change nothing."""
 
@@ -43,7 +47,7 @@ class Sampler:
             token = _draw(self._weights(logits, logits[token]), self._random)
         self._counts[token] += 1
         if self._matcher and not self._matcher.consume_token(token):
-            raise ValueError(f"its grammar failed: {self._matcher.get_error()}")
+            raise GrammarError(self._matcher.get_error())
         return token
 
     @cached_property
