@@ -51,7 +51,7 @@ def ceiling(sequences, int8):
 
 
 def contest(headway, precision, sequences, openvino):
-    """With no sequences, it is of prefill. llama.cpp gets just as many slots as are used."""
+    """With no sequences, it is of prefill, which llama.cpp does faster with 32 slots than 1."""
 
     def served(server):
         return decode(server, sequences) if sequences else prefill(server)
@@ -61,7 +61,7 @@ def contest(headway, precision, sequences, openvino):
             return openvino(prompts(sequences, PROMPT, seed), ANSWER)
         return openvino(prompts(4, LONG_PROMPT, seed), 1)
 
-    with llama_cpp.server(MODEL, precision, slots=sequences or 1, context=640) as peer:
+    with llama_cpp.server(MODEL, precision, slots=sequences or 32, context=640) as peer:
         contenders = {"Headway": served(headway), f"llama.cpp {precision}": served(peer)}
         if openvino:
             contenders["OpenVINO GenAI, in process"] = in_process
