@@ -3,12 +3,13 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 SOURCES := pyproject.toml constraints.txt $(wildcard src/headway/runners/kernels/*.[ch])
-BENCHMARKS ?= embeddings flood shares capacity decisions lanes rerank generic generation streams
+BENCHMARKS ?= embeddings flood shares capacity decisions lanes rerank generic generation streams speech
 
 .PHONY: serve test lint bench
 
 # make serve ARGS="--config headway.toml"
-serve: $(VENV)/.serve
+# make serve EXTRAS=speech ARGS="rhasspy/piper-voices:en_US-ljspeech-medium"
+serve: $(VENV)/.serve$(EXTRAS)
 	@exec $(BIN)/headway serve $(ARGS)
 
 test: $(VENV)/.dev
@@ -28,10 +29,10 @@ $(BIN)/python:
 		"Headway needs Python 3.11 or newer: make PYTHON=python3.11 ...")'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.serve: $(SOURCES) | $(BIN)/python
-	$(INSTALL) .
+$(VENV)/.serve$(EXTRAS): $(SOURCES) | $(BIN)/python
+	$(INSTALL) '.$(if $(EXTRAS),[$(EXTRAS)])'
 	@touch $@
 
 $(VENV)/.dev: $(SOURCES) | $(BIN)/python
 	$(INSTALL) '.[dev]'
-	@touch $@ $(VENV)/.serve
+	@touch $@ $(VENV)/.serve $(VENV)/.servespeech

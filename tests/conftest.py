@@ -8,12 +8,13 @@ import pytest
 from headway.cli.flags import TEI_VARIABLES
 
 pytest.register_assert_rewrite(
-    "tests.scheduling.promises", "tests.scheduling.generation", "tests.serving"
+    *(f"tests.scheduling.{name}" for name in ("promises", "generation", "speech")), "tests.serving"
 )
 for name in [*TEI_VARIABLES, "HOSTNAME", *(n for n in os.environ if n.startswith("HEADWAY_"))]:
     if name != "HF_TOKEN":
         os.environ.pop(name, None)  # or the machine's settings would reach the servers under test
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 @pytest.fixture(scope="session")

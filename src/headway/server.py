@@ -15,6 +15,7 @@ import uvicorn
 from headway.api.app import create_app
 from headway.config import Config
 from headway.errors import SetupError
+from headway.gateway import voices
 from headway.gateway.gateway import Gateway
 from headway.worker.client import WorkerClient
 
@@ -26,6 +27,7 @@ EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
     "rerank": ("/rerank", {"query": "Who purrs?", "texts": ["Dogs bark.", "Cats purr."]}),
     "classify": ("/predict", {"inputs": "I love this"}),
     "generate": ("/v1/completions", {"prompt": "Once upon a time", "max_tokens": 30}),
+    "speak": ("/v1/audio/speech -o hello.mp3", {"input": "Hello, and welcome."}),
 }
 
 
@@ -51,6 +53,7 @@ async def serve(config: Config) -> None:
 
 async def _load_and_watch(gateway: Gateway, listener: socket.socket) -> None:
     await gateway.catalog.load(gateway.worker, gateway.config)
+    voices.check(gateway.catalog)
     gc.freeze()  # or every full collection walks all that start-up made
     print(_greeting(gateway, listener), flush=True)
     await asyncio.wait([gateway.worker.listening])

@@ -14,11 +14,9 @@ from tests.scheduling.simulation import (
     SMALL,
     STANDARD,
     TIERS,
-    VOICE,
     Simulation,
     generating,
     percentile,
-    speaking,
     tenants,
 )
 
@@ -261,14 +259,13 @@ def pauses_are_bounded(seed):
 
 def nothing_leaks(seed):
     """Through refusals, failures and cancellations every job ends once, and nothing is left."""
-    sim = Simulation(seed, [SMALL, PADDED, CHAT, VOICE], failure_rate=0.01)
+    sim = Simulation(seed, [SMALL, PADDED, CHAT], failure_rate=0.01)
     strict = replace(STANDARD, name="strict", max_queue_ms=100)
     groups = _mixed_traffic(sim, 0.5, 15, [*TIERS, strict])
     one = sim.texts(1, 20, 200)
     groups += [
         sim.poisson(Tenant("a"), strict, SMALL, sim.texts(8, 100, 200), 5, 0, 15_000),
         sim.poisson(Tenant("b"), INTERACTIVE, CHAT, one, 1, 0, 15_000, script=generating(20)),
-        sim.poisson(Tenant("c"), STANDARD, VOICE, one, 1, 0, 15_000, script=speaking(5)),
     ]
     cancelled_at = {}
 
@@ -320,25 +317,3 @@ def growing_jobs(seed):
         assert job.done == job.tokens == prompt + 99
         gaps = [b - a for a, b in pairwise(stream.outputs)]
         assert percentile(gaps, 0.9) <= INTERACTIVE.gap_ms
-
-
-def paced_jobs(seed):
-    """Speech fits: no stream runs dry, and one that is well ahead yields to one that is not."""
-    sim = Simulation(seed, [SMALL, replace(VOICE, max_rows=1)], lanes=1)
-    sim.flood(Tenant("ingest"), STANDARD, SMALL, sim.texts(40, 200, 250), clients=4)
-    streams = []
-
-    def speak():
-        streams.append(sim.submit(Tenant("voice"), INTERACTIVE, VOICE, [100], script=speaking(60)))
-
-    for index in range(5):
-        sim.at(1000 + 2000 * index + sim.random.uniform(0, 500), speak)
-    sim.run(until=40_000)
-    for stream in streams:
-        assert stream.served
-        assert stream.outputs[0] - stream.arrived <= INTERACTIVE.first_output_ms
-        assert all(at <= stream.outputs[0] + sent * 1000 for sent, at in enumerate(stream.outputs))
-    # The newest stream catches up with the first before the first gets any further ahead.
-    newest = streams[-1]
-    behind = [at for at in streams[0].outputs if newest.outputs[1] < at < newest.outputs[5]]
-    assert not behind

@@ -31,7 +31,6 @@ LARGE = ModelPlan("large", CostModel(12, 0.9, 2e-4), max_tokens=256)
 PADDED = ModelPlan("padded", CostModel(8, 0.3, 1e-4), max_tokens=768, padded=True)
 CHAT = ModelPlan("chat", CostModel(20, 1.5, 1e-4), max_tokens=64, divisible=True)
 LLM = ModelPlan("llm", CostModel(7, 0.6, 1e-4), 512, divisible=True, step_ms=90, blocks=4096)
-VOICE = ModelPlan("voice", CostModel(6, 0.5, 1e-6), max_tokens=256, padded=True)
 PAUSE_POINTS = 24
 
 
@@ -84,8 +83,8 @@ class Simulation:
         self.idle_spans = []  # (from, to, jobs waiting) while a lane had nothing to run
         self.waiting = {}
         self._kv = {}  # what each block holds: a digest, or the id of the job that is filling it
-        self._watch, self._failure_rate = watch, failure_rate
-        self._agenda, self._order, self._ids = [], count(), count()
+        self._watch, self.failure_rate = watch, failure_rate
+        self._agenda, self._order, self.ids = [], count(), count()
         self._free_lanes = self.lanes
 
     def at(self, when, action):
@@ -102,9 +101,9 @@ class Simulation:
         if until < inf:
             self.now = until
 
-    def submit(self, tenant, tier, plan, lengths, *, script=None, on_end=None, shared=0):
+    def submit(self, tenant, tier, plan, lengths, *, script=None, on_end=None, shared=0, **fields):
         """Its first `shared` tokens are the same as in every other request that has any."""
-        jobs = [Job(next(self._ids), tenant, tier, plan.name, length) for length in lengths]
+        jobs = [Job(next(self.ids), tenant, tier, plan.name, n, **fields) for n in lengths]
         for job in jobs if plan.blocks else ():
             job.may_grow = 256
             job.digests = [_digest(job, at, shared) for at in range(job.tokens // BLOCK)]
@@ -207,7 +206,7 @@ class Simulation:
 
     def _result(self, piece):
         request = self.request_of[piece.job.id]
-        if self.random.random() < self._failure_rate:
+        if self.random.random() < self.failure_rate:
             return Result(error="simulated")
         if request.script and piece.start + piece.tokens == piece.job.tokens:
             result, job = request.script(request, self.now), piece.job
@@ -238,19 +237,6 @@ def _digest(job, block, shared):
 def generating(tokens):
     """A job that grows by a token a step, as chat does."""
     return lambda request, now: Result(grown=int(len(request.outputs) + 1 < tokens))
-
-
-def speaking(windows, window_tokens=100, audio_ms=1000):
-    """A job whose next window is due when the audio already sent runs out."""
-
-    def script(request, now):
-        sent = len(request.outputs) + 1
-        playing_since = request.outputs[0] if request.outputs else now
-        if sent == windows:
-            return Result()
-        return Result(grown=window_tokens, due_ms=playing_since + sent * audio_ms)
-
-    return script
 
 
 def tenants(number):

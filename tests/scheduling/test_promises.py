@@ -6,6 +6,7 @@ from math import inf
 import pytest
 
 from headway.scheduling import (
+    airtime,
     backlog,
     blocks,
     forming,
@@ -16,7 +17,7 @@ from headway.scheduling import (
     shares,
     steps,
 )
-from tests.scheduling import generation, promises
+from tests.scheduling import generation, promises, speech
 
 SEEDS = range(8)
 Scheduler, Shares = scheduler.Scheduler, shares.Shares
@@ -182,7 +183,16 @@ BREAKAGES = {
         "the prefix cache": [(blocks.BlockPool, "find", lambda *_: [])],
     },
     generation.no_block_leaks: {"releasing": [(blocks.BlockPool, "release", release_all_but_one)]},
-    promises.paced_jobs: {"deadlines": [(backlog, "rank", rank_oldest_first)]},
+    speech.no_stream_runs_dry: {
+        "booking": [(airtime, "BOOKABLE", 100)],
+        "pressing streams": [(airtime.Airtime, "pressing", lambda *_: None)],
+    },
+    speech.bookings_follow_a_slower_device: {"learning": [(airtime.Airtime, "learn", never)]},
+    speech.prompts_pass_audiobooks: {"pausing": [(Scheduler, "should_pause", never)]},
+    speech.prompts_pass_a_full_house: {"the reserve": [(airtime, "RESERVE", 0)]},
+    speech.streams_well_ahead_yield: {"deadlines": [(backlog, "rank", rank_oldest_first)]},
+    speech.tenants_take_turns_at_airtime: {"fair order": [(airtime, "_weight", lambda _: inf)]},
+    speech.no_booking_leaks: {"releasing": [(airtime.Airtime, "release", never)]},
 }
 
 
@@ -200,4 +210,4 @@ def test_promise_breaks_without_its_rule(promise, rule, monkeypatch):
         monkeypatch.setattr(owner, attribute, replacement)
     with pytest.raises(AssertionError) as failure:
         list(map(promise, SEEDS))
-    assert failure.traceback[-1].path.name in ("promises.py", "generation.py")
+    assert failure.traceback[-1].path.name in ("promises.py", "generation.py", "speech.py")

@@ -17,9 +17,10 @@ from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 
 from headway.api.encoding import json_response
-from headway.api.events import EventStream
+from headway.api.streams import Stream
 from headway.checkpoints.encoder import Task
 from headway.errors import Cause, RequestError
+from headway.gateway import voices
 from headway.gateway.catalog import Generator, Model
 from headway.gateway.gateway import Gateway, Outcome
 from headway.gateway.text import Item, Reading, length_of
@@ -72,6 +73,12 @@ class Exchange:
         model = self.gateway.catalog.find_generator(self.request.scope.get(PATH_MODEL) or asked)
         self._name(model.name)
         return model
+
+    def voice(self, asked: str | None, voice: str | None) -> voices.Choice:
+        model = self.request.scope.get(PATH_MODEL) or asked
+        choice = voices.choose(self.gateway.catalog, model, voice)
+        self._name(choice.model.name)
+        return choice
 
     def route(self, model: str, service_tier: str | None) -> messages.Route:
         asked = self.request.headers.get("x-headway-tier") or SERVICE_TIERS.get(service_tier or "")
@@ -157,7 +164,7 @@ class Route:
             message = "The server failed. Its log has the details, under this request's id."
             response = error_response(RequestError(Cause.INTERNAL, message), exchange.errors)
         headers = exchange.headers
-        if not isinstance(response, EventStream):
+        if not isinstance(response, Stream):
             headers["x-total-time"] = headers["x-compute-time"] = _whole_ms(monotonic() - began)
         response.raw_headers += [(name.encode(), value.encode()) for name, value in headers.items()]
         return response

@@ -11,7 +11,7 @@ from headway.config import ModelConfig
 from headway.errors import SetupError
 
 log = logging.getLogger(__name__)
-Task = Literal["embed", "sparse", "rerank", "classify", "generate"]
+Task = Literal["embed", "sparse", "rerank", "classify", "generate", "speak"]
 Json = dict[str, Any]
 
 # In the order in which sentence-transformers joins them.

@@ -2,6 +2,7 @@
 
 import logging
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -45,20 +46,32 @@ def fetch(source: str, *, with_code: bool) -> Path:
     folder = Path(source).expanduser()
     if folder.is_dir():
         return folder.resolve()
+    return fetch_files(source, [*WANTED, "*.py"] if with_code else WANTED, _older_forms)
+
+
+def fetch_files(
+    source: str, wanted: list[str], instead: Callable[[Path], list[str]] = lambda _: []
+) -> Path:
+    """`instead` names what to ask for in place of files that the repository turns out to lack."""
     repo, _, revision = source.partition("@")
     try:
         validate_repo_id(repo)
     except errors.HFValidationError:
         raise SetupError(f"{source} is neither a folder nor a Hugging Face id") from None
-    wanted = [*WANTED, "*.py"] if with_code else WANTED
+
+    def snapshot(*, offline: bool) -> Path:
+        folder = _download(repo, revision, wanted, offline)
+        others = instead(folder)
+        return _download(repo, revision, others, offline) if others else folder
+
     try:
         # Asked first, because a download waits without limit on a network that drops packets.
         model_info(repo, revision=revision or None, timeout=HUB_TIMEOUT_S)
-        return _snapshot(repo, revision, wanted, offline=False)
+        return snapshot(offline=False)
     except Exception as error:
         problem = _explain(error, repo, revision)
     try:
-        folder = _snapshot(repo, revision, wanted, offline=True)
+        folder = snapshot(offline=True)
     except OSError:
         raise SetupError(problem) from None
     if not constants.HF_HUB_OFFLINE:
@@ -90,21 +103,15 @@ def plain_config(folder: Path) -> Any:
     return None if (folder / "modules.json").exists() else read_json(folder / "config.json")
 
 
-def _snapshot(repo: str, revision: str, wanted: list[str], *, offline: bool) -> Path:
-    def download(patterns: list[str]) -> Path:
-        return Path(
-            snapshot_download(
-                repo, revision=revision or None, allow_patterns=patterns, local_files_only=offline
-            )
+def _download(repo: str, revision: str, patterns: list[str], offline: bool) -> Path:
+    return Path(
+        snapshot_download(
+            repo, revision=revision or None, allow_patterns=patterns, local_files_only=offline
         )
-
-    folder = download(wanted)
-    older_forms = _older_forms(folder)
-    return download(older_forms) if older_forms else folder
+    )
 
 
 def _older_forms(folder: Path) -> list[str]:
-    """What to ask for in place of the files that the repository turned out to lack."""
     patterns = []
     if not (folder / "tokenizer.json").exists():
         patterns += ["vocab.txt", "vocab.json", "merges.txt", "added_tokens.json", "*.model"]

@@ -36,6 +36,7 @@ def _options(
 ) -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its pool would fight the model for cores
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     log_to_terminal()
 
 

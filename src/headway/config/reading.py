@@ -32,7 +32,7 @@ def read_config(path: Path) -> Table:
         server["state_dir"] = _beside(path, server["state_dir"])
     for model in models.values() if isinstance(models, dict) else ():
         source = model.get("source") if isinstance(model, dict) else None
-        if source and isinstance(source, str) and os.path.isdir(_beside(path, source)):  # noqa: PTH112
+        if source and isinstance(source, str) and _is_beside(path, source):
             model["source"] = _beside(path, source)
     return table
 
@@ -47,6 +47,10 @@ def build_config(table: Table) -> Config:
     if problems:
         raise SetupError("\n".join(problems))
     return config
+
+
+def _is_beside(path: Path, source: str) -> bool:
+    return source.endswith(".onnx") or os.path.isdir(_beside(path, source))  # noqa: PTH112
 
 
 def _read_text(path: Path) -> str:

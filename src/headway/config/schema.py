@@ -58,6 +58,7 @@ _Number = BeforeValidator(_refuse_boolean)
 Weight = Annotated[float, Field(ge=0.001, le=1_000_000), _Number]
 Duration = Annotated[float, Field(ge=0, le=86_400_000), _Number]
 Target = Annotated[float, Field(gt=0, le=86_400_000), _Number]
+Noise = Annotated[float, Field(ge=0, le=2), _Number]
 Count = Annotated[int, Field(ge=1, le=2**31 - 1), _Number]
 Cores = Annotated[int, Field(ge=1, le=1024), _Number]
 Name = Annotated[str, Field(min_length=1, max_length=1024)]
@@ -104,6 +105,9 @@ class ModelConfig(Section):
     kv_cache_tokens: Count | None = None  # None: from the free memory
     prefix_cache: Literal["tenant", "shared", "off"] = "tenant"
     chat_template: str | None = None
+    voices: dict[Name, Name] = {}  # a request's name for a voice, to a speaker or another model
+    noise_scale: Noise | None = None  # None: as the voice says
+    noise_w: Noise | None = None
 
     @property
     def has_own_runner(self) -> bool:

@@ -5,23 +5,28 @@ import logging
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from msgspec import structs
 
 from headway.checkpoints.decoder import DecoderSpec, check_supported, generates, read_decoder_spec
 from headway.checkpoints.encoder import EncoderSpec, Json, Task, read_spec
 from headway.checkpoints.hub import fetch, plain_config, preview
+from headway.checkpoints.voice import VoiceSpec, is_voice, read_voice
 from headway.config import Config, ModelConfig
 from headway.errors import Cause, RequestError, SetupError, one_line, quoted
 from headway.gateway.chat.template import ChatTemplate
 from headway.gateway.chat.vocabulary import Vocabulary
 from headway.gateway.text import TextEncoder
 from headway.scheduling import Tier
+from headway.scheduling.airtime import BOOKABLE
 from headway.scheduling.blocks import BLOCK
 from headway.scheduling.steps import MIN_STEP_COST
 from headway.worker.client import WorkerClient
-from headway.worker.messages import Load, Loaded, Setup
+from headway.worker.messages import Load, Loaded, Setup, Spec
+
+if TYPE_CHECKING:
+    from headway.gateway.speech.phonemes import Phonemizer
 
 log = logging.getLogger(__name__)
 State = Literal["loading", "ready", "failed"]
@@ -33,6 +38,7 @@ KINDS = {
     "rerank": "a reranker",
     "classify": "a classifier",
     "generate": "a text generator",
+    "speak": "a voice",
 }
 
 
@@ -58,19 +64,37 @@ class Generator:
     loaded: Loaded
 
 
+@dataclass(frozen=True)
+class Speaker:
+    """A model that is ready, and speaks."""
+
+    name: str
+    config: ModelConfig
+    spec: VoiceSpec
+    phonemizer: "Phonemizer"
+    loaded: Loaded
+
+
+Ready = Model | Generator | Speaker
+
+
 class Catalog:
     def __init__(self, configs: Mapping[str, ModelConfig]) -> None:
         self.configs = configs
         self.states: dict[str, State] = dict.fromkeys(configs, "loading")
         self.created = int(time.time())
         self.names = {alias: name for name, c in configs.items() for alias in (name, *c.aliases)}
-        self._ready: dict[str, Model | Generator] = {}
+        self._ready: dict[str, Ready] = {}
         self.tasks: dict[str, Task] = {}  # known once a checkpoint is read
 
     @property
     def healthy(self) -> bool:
         required = [name for name, config in self.configs.items() if config.required]
         return bool(self._ready) and all(name in self._ready for name in required)
+
+    @property
+    def speakers(self) -> list[Speaker]:
+        return [model for model in self._ready.values() if isinstance(model, Speaker)]
 
     def resolve(self, asked: str) -> str:
         name = self.names.get(asked) or self.names.get(ANY_NAME)
@@ -93,7 +117,12 @@ class Catalog:
         assert isinstance(model, Generator)
         return model
 
-    def _find(self, asked: str | None, tasks: Sequence[Task]) -> Model | Generator:
+    def find_speaker(self, asked: str | None) -> Speaker:
+        model = self._find(asked, ["speak"])
+        assert isinstance(model, Speaker)
+        return model
+
+    def _find(self, asked: str | None, tasks: Sequence[Task]) -> Ready:
         name = self.resolve(asked) if asked else self._default(tasks)
         if not self._can_do(name, tasks):
             wanted = KINDS[tasks[0]] if tasks else "an encoder"
@@ -132,24 +161,17 @@ class Catalog:
     async def _preview_decoders(self) -> dict[str, Json]:
         """The worker divides its cores and memory by how many there are, so it must know first."""
         sources = {
-            n: c.source for n, c in self.configs.items() if c.source and not c.has_own_runner
+            name: config.source
+            for name, config in self.configs.items()
+            if config.source and not config.has_own_runner and not is_voice(config.source)
         }
         found = await asyncio.gather(*(asyncio.to_thread(preview, s) for s in sources.values()))
         previews = zip(sources, found, strict=True)
         return {name: each for name, each in previews if generates(each, self.configs[name])}
 
-    async def _load(
-        self, name: str, config: ModelConfig, worker: WorkerClient
-    ) -> Model | Generator:
-        spec: EncoderSpec | DecoderSpec | None = None
-        if config.source and not config.has_own_runner:
-            folder = await asyncio.to_thread(
-                fetch, config.source, with_code=config.trust_remote_code
-            )
-            if generates(plain_config(folder), config):
-                spec = await asyncio.to_thread(read_decoder_spec, folder, config)
-            else:
-                spec = read_spec(folder, config)
+    async def _load(self, name: str, config: ModelConfig, worker: WorkerClient) -> Ready:
+        spec = await asyncio.to_thread(_read, config)
+        if spec:
             self.tasks[name] = spec.task
         loaded = await worker.load(lambda id_: Load(id_, name, spec, config.model_dump_json()))
         self.tasks[name] = loaded.spec.task
@@ -177,21 +199,38 @@ class Catalog:
     def _can_do(self, name: str, tasks: Sequence[Task]) -> bool:
         """As far as is known."""
         task = self.tasks.get(name)
-        return task is None or (task in tasks if tasks else task != "generate")
+        return task is None or (task in tasks if tasks else task not in ("generate", "speak"))
 
 
-def _with_text(name: str, config: ModelConfig, loaded: Loaded) -> Model | Generator:
+def _read(config: ModelConfig) -> Spec | None:
+    if config.source is None or config.has_own_runner:
+        return None
+    if is_voice(config.source):
+        return read_voice(config.source)
+    folder = fetch(config.source, with_code=config.trust_remote_code)
+    if generates(plain_config(folder), config):
+        return read_decoder_spec(folder, config)
+    return read_spec(folder, config)
+
+
+def _with_text(name: str, config: ModelConfig, loaded: Loaded) -> Ready:
     spec, tokenizer, loaded = loaded.spec, loaded.tokenizer, structs.replace(loaded, tokenizer=None)
+    if config.quantization and not isinstance(spec, DecoderSpec):
+        log.warning("%s is not quantized: only a text generator can be", name)
+    if isinstance(spec, VoiceSpec):
+        from headway.gateway.speech import phonemes, stream  # noqa: F401  (or a request would wait)
+
+        return Speaker(name, config, spec, phonemes.Phonemizer(spec), loaded)
     if isinstance(spec, EncoderSpec):
-        if config.quantization:
-            log.warning("%s is not quantized: only a text generator can be", name)
         return Model(name, config, spec, TextEncoder(spec, config, tokenizer), loaded)
     vocabulary = Vocabulary(tokenizer or "", spec)
     template = ChatTemplate(spec, vocabulary) if spec.chat_template else None
     return Generator(name, spec, vocabulary, template, loaded)
 
 
-def _report(model: Model | Generator, tiers: Mapping[str, Tier]) -> None:
+def _report(model: Ready, tiers: Mapping[str, Tier]) -> None:
+    if isinstance(model, Speaker):
+        return _report_voice(model)
     plan, longest = model.loaded.plan, model.spec.max_length
     sizes = f"inputs of up to {longest} tokens, batches of {plan.max_tokens}"
     sizes += f" in about {plan.full_batch_ms:.0f} ms"
@@ -208,3 +247,13 @@ def _report(model: Model | Generator, tiers: Mapping[str, Tier]) -> None:
             log.warning("%s %.0f ms for inputs over %d tokens", short, tier.first_output_ms, most)
         if plan.divisible and MIN_STEP_COST * plan.cost.fixed_ms > tier.gap_ms:
             log.warning("%s %.0f ms between tokens under load", short, tier.gap_ms)
+    return None
+
+
+def _report_voice(model: Speaker) -> None:
+    loaded, speakers = model.loaded, max(len(model.spec.speakers), 1)
+    streams = max(int(BOOKABLE * loaded.lanes / loaded.plan.play_cost), 1)
+    details = f"{model.spec.language}, speakers: {speakers}, live streams: about {streams}"
+    log.info("%s is ready: a voice (%s), %s", model.name, loaded.device, details)
+    if loaded.plan.play_cost > BOOKABLE:
+        log.warning("on this device %s may speak slower than it is played", model.name)

@@ -1,6 +1,7 @@
 """The way of a request from its texts to its outputs."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -49,6 +50,7 @@ class Gateway:
         self.tenants = Tenants(config)
         self.catalog = Catalog(config.models)
         self.worker = worker
+        self.open_speeches: Counter[str] = Counter()  # by tenant
         self._tokenizer_thread = ThreadPoolExecutor(1, "tokenizer")
         self._turns: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
         self._untokenized = 0

@@ -2,7 +2,7 @@
 
 from headway.scheduling.cost import CostModel
 from headway.scheduling.events import Cancelled, Event, Failed, Finished, Output, Rejected
-from headway.scheduling.jobs import Batch, Job, Result, Slice, Tenant, Tier
+from headway.scheduling.jobs import Batch, Job, Playback, Result, Slice, Tenant, Tier
 from headway.scheduling.plan import ModelPlan
 from headway.scheduling.scheduler import Scheduler
 
@@ -16,6 +16,7 @@ __all__ = [
     "Job",
     "ModelPlan",
     "Output",
+    "Playback",
     "Rejected",
     "Result",
     "Scheduler",

@@ -29,7 +29,8 @@ class Draft:
 
     def fill(self, backlog: Backlog, leader: Queue) -> None:
         """Takes from the leader's flow, then from the others in the order of their ranks."""
-        self._take(backlog.queues(leader.pool, leader.flow), leader)
+        own = backlog.queues(leader.pool, leader.flow)
+        self._take([leader, *(queue for queue in own if queue is not leader)], leader)
         misses = 0
         for flow in leader.pool.flows:
             if flow is leader.flow:

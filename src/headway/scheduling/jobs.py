@@ -24,6 +24,18 @@ class Tenant:
 
 
 @dataclass(eq=False, slots=True)
+class Playback:
+    """Output that is played as it is made, by one job or by many. It lasts until cancelled."""
+
+    id: int  # from the same series as jobs'
+    model: str
+    length_ms: float  # an estimate
+    pace: float = 1  # its work for each ms played, as a multiple of the model's usual
+    made_ms: float = 0
+    origin_ms: float = -inf  # when it began to play, or would have if it had never stalled
+
+
+@dataclass(eq=False, slots=True)
 class Job:
     """One input of a request. It gives an output whenever `done` catches up with `tokens`."""
 
@@ -36,6 +48,13 @@ class Job:
     due_ms: float = inf  # of its next output; the scheduler sets it
     may_grow: int = 0  # the most tokens that it will add
     digests: list[bytes] = field(default_factory=list)  # of its full blocks, for the prefix cache
+    playback: Playback | None = None
+    at_ms: float = 0  # where in that its next output belongs
+
+    @property
+    def is_live(self) -> bool:
+        """Whether someone listens as it is made."""
+        return self.playback is not None and self.tier.first_output_ms < inf
 
     @property
     def pending(self) -> int:
@@ -66,5 +85,6 @@ class Result(NamedTuple):
     output: bytes = b""
     error: str | None = None
     grown: int = 0  # tokens added to the job, which then goes on
-    due_ms: float | None = None  # for a job that sets its own pace; default: its tier's gap
+    stage: str | None = None  # a model in which it goes on afresh, with only those tokens
+    plays_ms: float = 0  # how long the output lasts its listener
     digest: bytes | None = None  # of a block that it has grown to fill

@@ -23,6 +23,7 @@ class ModelPlan:
     divisible: bool = False  # a job may be computed a part at a time
     step_ms: float = inf  # how long a batch of a divisible model should take
     blocks: int = 0  # of its KV cache
+    play_cost: float = 0  # ms on a lane, in all stages, for each ms that its output plays
 
     def bucket(self, tokens: int) -> int:
         """Jobs share a batch only within a bucket: eight to a doubling, at least 4 tokens wide."""
@@ -52,8 +53,7 @@ class ModelPlan:
         return self.cost.predict_ms(self.max_tokens, self.max_tokens)
 
 
-def default_budget(cost: CostModel) -> int:
-    """The fewest tokens that make the fixed cost negligible, in steps of 256."""
+def default_budget(cost: CostModel, step: int = MIN_BUDGET) -> int:
+    """The fewest tokens that make the fixed cost negligible."""
     batch_ms = min(cost.fixed_ms / FIXED_COST_SHARE, LONGEST_BATCH_MS)
-    steps = round(batch_ms / cost.token_ms / MIN_BUDGET)
-    return min(max(steps, 1) * MIN_BUDGET, MAX_BUDGET)
+    return min(max(round(batch_ms / cost.token_ms / step), 1) * step, MAX_BUDGET)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from headway.scheduling.airtime import CAUTION, GUARD_MS
 from headway.scheduling.backlog import Queue, Ticket
 from headway.scheduling.jobs import Batch, Tier
 
@@ -16,6 +17,7 @@ class Run:
     charges_ms: list[float]
     started_ms: float
     due_ms: float  # of its streams
+    dry_ms: float  # when the first of its listeners has nothing left to play
     tier_weight: float  # of its highest tier
     size: int  # of the class that it was formed for
     light: bool
@@ -39,10 +41,18 @@ class Run:
         target_ms = tier.first_output_ms if tier.weight > self.tier_weight else 0
         return sum(used) < max(self.batch.predicted_ms, target_ms)
 
+    def gives_way_to_listener(self, now: float, ticket: Ticket) -> bool:
+        return self.left_ms(now) > GUARD_MS / 3 and self._can_spare(now, ticket)
+
+    def _can_spare(self, now: float, ticket: Ticket) -> bool:
+        return now + CAUTION * (self.left_ms(now) + ticket.request_ms) + GUARD_MS < self.dry_ms
+
     def gives_way_to(self, now: float, queue: Queue) -> bool:
         tier, head, left_ms = queue.flow.tier, queue.tickets.first(), self.left_ms(now)
         size, both_done_ms = queue.size_class.size, now + left_ms + head.request_ms
         if tier.weight < self.tier_weight or not self.has_patience_for(tier, size):
+            return False
+        if not self._can_spare(now, head):
             return False
         if queue.size_class.streams:  # its own model's next step comes soon enough
             return head.request_ms < left_ms and head.job.model != self.batch.model

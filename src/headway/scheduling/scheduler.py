@@ -1,10 +1,11 @@
 """The life of a job: admitted, batched, perhaps paused, completed."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from math import inf
 
 from headway.scheduling import admission
+from headway.scheduling.airtime import Airtime
 from headway.scheduling.backlog import LIGHT, Backlog, Queue, Ticket
 from headway.scheduling.events import Cancelled, Event, Failed, Finished, Output, Rejected
 from headway.scheduling.forming import Draft
@@ -29,6 +30,7 @@ class Scheduler:
         self._tickets: dict[int, Ticket] = {}
         self._runs: dict[Batch, Run] = {}
         self._memories: dict[str, Memory] = {}
+        self._airtime = Airtime(lanes)
 
     def __len__(self) -> int:
         """The number of unfinished jobs."""
@@ -38,6 +40,8 @@ class Scheduler:
         self._plans[plan.name] = plan
         if plan.blocks:
             self._memories[plan.name] = Memory(plan.blocks)
+        if plan.play_cost:
+            self._airtime.add_model(plan.name, plan.play_cost)
 
     def retry_after_ms(
         self,
@@ -66,11 +70,16 @@ class Scheduler:
     def submit(self, jobs: Sequence[Job], now: float) -> list[Event]:
         """Queues one request's jobs, or rejects them all. Ids must rise with arrival."""
         tenant, tier, plan = jobs[0].tenant, jobs[0].tier, self._plans[jobs[0].model]
+        if jobs[0].at_ms:
+            return self._carry_on(jobs, now)
         memory = self._memories.get(plan.name)
         for job in jobs:
             job.done = memory.cached_tokens(job) if memory else 0
         lengths = [job.pending for job in jobs]
         retry_ms = self.retry_after_ms(tenant, tier, plan.name, lengths, now, jobs[0].may_grow)
+        if retry_ms is None and jobs[0].is_live:
+            excess_ms = self._airtime.wait_ms(jobs[0]) - admission.wait_limit_ms(tier, 0)
+            retry_ms = excess_ms if excess_ms > 0 else None
         if retry_ms is not None:
             return [Rejected(job.id, retry_ms) for job in jobs]
         flow, cost_ms = self._shares.flow(tenant, tier, now), plan.request_ms(lengths)
@@ -82,13 +91,16 @@ class Scheduler:
             self._tickets[job.id] = ticket
             if memory:
                 memory.enter(ticket)
+            elif job.is_live:
+                self._airtime.enter(ticket)
             else:
                 self._backlog.add(ticket, plan)
         self._settle([flow], now)
         return []
 
-    def cancel(self, ids: Iterable[int], now: float) -> list[Event]:
-        """Ends waiting jobs at once, and running ones when their batch completes."""
+    def cancel(self, ids: Sequence[int], now: float) -> list[Event]:
+        """Ends playbacks and waiting jobs at once, and running jobs when their batch completes."""
+        self._airtime.release(ids)
         dropped = []
         for ticket in filter(None, map(self._tickets.get, ids)):
             ticket.cancelled = True
@@ -103,7 +115,7 @@ class Scheduler:
     def next_batch(self, now: float, instead_of: Batch | None = None) -> Batch | None:
         """What a free lane should run, or a lane that has set the batch `instead_of` aside."""
         paused = self._runs[instead_of] if instead_of else None
-        leader = self._interrupter(paused, now) if paused else self._backlog.leader(now)
+        leader = self._interrupter(paused, now) if paused else self._leader(now)
         if leader is None:
             return None
         # An interruption cannot itself be interrupted, so it is kept as short as is efficient.
@@ -118,9 +130,11 @@ class Scheduler:
         charges_ms = self._apportion(batch)
         tier_weight = max([ticket.flow.tier.weight for ticket in tickets])
         size, light = leader.size_class.size, leader.rank[0] == LIGHT and leader.size_class.light
+        dry_ms = min([job.due_ms for job, _, _ in batch.slices if job.at_ms], default=inf)
         self._runs[batch] = Run(
-            batch, tickets, charges_ms, now, draft.due_ms, tier_weight, size, light, paused
+            batch, tickets, charges_ms, now, draft.due_ms, dry_ms, tier_weight, size, light, paused
         )
+        self._airtime.note_dispatch()
         for ticket, charge_ms in zip(tickets, charges_ms, strict=True):
             ticket.running = True
             self._backlog.remove(ticket)
@@ -137,6 +151,7 @@ class Scheduler:
 
     def complete(self, batch: Batch, results: Sequence[Result], now: float) -> list[Event]:
         """Takes one result for each slice, and corrects the charges and the cost model."""
+        was_full = self._is_full()
         run, plan = self._runs.pop(batch), self._plans[batch.model]
         measured_ms = run.ran_ms(now)
         if run.instead_of:
@@ -145,10 +160,12 @@ class Scheduler:
         if all(result.error is None for result in results):
             plan.cost.learn(batch.tokens, batch.attention, measured_ms)
         error = measured_ms / batch.predicted_ms - 1
-        for ticket, charge_ms in zip(run.tickets, run.charges_ms, strict=True):
+        for ticket, charge_ms, result in zip(run.tickets, run.charges_ms, results, strict=True):
             self._shares.charge(ticket.flow, ticket.size_class, charge_ms * error)
             ticket.running = False
             ticket.used_ms += charge_ms * (1 + error)
+            if ticket.job.playback and was_full:  # a lane is faster while the others rest
+                self._airtime.learn(ticket.job.playback, charge_ms * (1 + error), result.plays_ms)
         row = batch.tokens // len(batch.slices) if plan.padded else None
         events = [
             self._advance(ticket, piece.tokens, row or piece.tokens, result, now)
@@ -168,6 +185,10 @@ class Scheduler:
         ticket.padding += padded - tokens
         caught_up = not job.pending
         job.tokens += result.grown if caught_up else 0
+        if result.stage:
+            job.model, job.tokens, job.done = result.stage, result.grown, 0
+        if job.playback:
+            self._airtime.play(ticket, result.plays_ms, now)
         if result.digest:
             job.digests.append(result.digest)
         if memory := self._memories.get(job.model):
@@ -180,10 +201,28 @@ class Scheduler:
             return Finished(job.id, result.output, ticket.used_ms / self.lanes, ticket.padding)
         ticket.window_end_ms = now
         if caught_up:
-            job.due_ms = now + job.tier.gap_ms if result.due_ms is None else result.due_ms
-            self._reclassify(ticket, now, streams=plan.divisible)
-        self._backlog.add(ticket, plan)
+            job.due_ms = job.due_ms if job.playback else now + job.tier.gap_ms
+            self._reclassify(ticket, now, streams=plan.divisible or job.at_ms > 0)
+        self._backlog.add(ticket, self._plans[job.model])
         return Output(job.id, result.output) if caught_up else None
+
+    def _carry_on(self, jobs: Sequence[Job], now: float) -> list[Event]:
+        """More of a playback that has begun, which is never refused."""
+        flow, plan = (
+            self._shares.flow(jobs[0].tenant, jobs[0].tier, now),
+            self._plans[jobs[0].model],
+        )
+        self._shares.begin(flow, len(jobs))
+        for job in jobs:
+            size_class, cost_ms = (
+                self._shares.stream_class(flow, plan),
+                plan.request_ms([job.tokens]),
+            )
+            ticket = self._tickets[job.id] = Ticket(job, flow, size_class, cost_ms, now)
+            self._airtime.play(ticket, 0, now)
+            self._backlog.add(ticket, plan)
+        self._settle([flow], now)
+        return []
 
     def _reclassify(self, ticket: Ticket, now: float, *, streams: bool) -> None:
         """The work for its next output arrives like a request of its own."""
@@ -195,7 +234,10 @@ class Scheduler:
             ticket.size_class = self._shares.classify(ticket.flow, plan, ticket.request_ms, now)
 
     def _settle(self, changed: list[Flow], now: float) -> None:
-        """Brings the backlog into line with who has a seat in memory, and ranks it anew."""
+        """Brings the backlog into line with who has memory or airtime, and ranks it anew."""
+        for ticket in self._airtime.settle():
+            changed.append(ticket.flow)
+            self._backlog.add(ticket, self._plans[ticket.job.model])
         for model, memory in self._memories.items():
             for ticket in memory.settle(now):
                 changed.append(ticket.flow)
@@ -211,12 +253,22 @@ class Scheduler:
         del self._tickets[ticket.job.id]
         if memory := self._memories.get(ticket.job.model):
             memory.leave(ticket)
+        if ticket.job.playback:
+            self._airtime.leave(ticket)
         self._shares.end(ticket.flow, now)
 
+    def _is_full(self) -> bool:
+        return sum(run.instead_of is None for run in self._runs.values()) >= self.lanes
+
+    def _leader(self, now: float) -> Queue | None:
+        pressing = self._airtime.pressing(now)
+        return pressing.queue if pressing else self._backlog.leader(now)
+
     def _interrupter(self, run: Run, now: float) -> Queue | None:
-        busy_lanes = sum(other.instead_of is None for other in self._runs.values())
-        if run.instead_of is not None or busy_lanes < self.lanes:
+        if run.instead_of is not None or not self._is_full():
             return None
+        if pressing := self._airtime.pressing(now):
+            return pressing.queue if run.gives_way_to_listener(now, pressing) else None
         return self._backlog.leader(now, partial(run.gives_way_to, now))
 
     def _even_part_ms(self, now: float) -> float:

@@ -22,7 +22,7 @@ class SizeClass:
     """One flow's requests to one model that cost about the same."""
 
     size: int  # they cost at most 2 ** size ms
-    streams: bool = False  # jobs of a divisible model that have given an output and go on
+    streams: bool = False  # jobs that go on from an earlier output
     light: bool = False
     load_ms: float = 0  # recent arrivals, priced unbatched
     served_ms: float = 0

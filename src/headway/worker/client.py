@@ -11,7 +11,8 @@ from typing import Self
 from headway.errors import Cause, RequestError, SetupError, overloaded
 from headway.runners import Input
 from headway.runners.generation import Prompt, Sampling
-from headway.scheduling import Output
+from headway.runners.speaking import Sentence
+from headway.scheduling import Output, Playback
 from headway.worker import messages
 from headway.worker.calls import Call, not_started, queue_full
 from headway.worker.messages import HEADER, Answer, Loaded, Order, Report, Route, Verdict
@@ -74,7 +75,7 @@ class WorkerClient:
             raise queue_full(answer.retry_after_ms)
 
     def submit(self, route: Route, inputs: Sequence[Input], queue_timeout_ms: float) -> Call:
-        """The call must be closed, as must that of `generate`."""
+        """The call must be closed, as must those of `generate` and `speak`."""
         call = Call(self._take_ids(len(inputs)), streams=False)
         return self._open(
             call, messages.Submit(call.jobs.start, route, list(inputs)), queue_timeout_ms
@@ -87,23 +88,38 @@ class WorkerClient:
         order = messages.Generate(call.jobs.start, route, prompts, sampling)
         return self._open(call, order, queue_timeout_ms)
 
+    def open_playback(self, model: str, length_ms: float, pace: float) -> Playback:
+        return Playback(self._take_ids(1).start, model, length_ms, pace)
+
+    def speak(
+        self, route: Route, playback: Playback, sentence: Sentence, queue_timeout_ms: float | None
+    ) -> Call:
+        call = Call(self._take_ids(1), streams=True)
+        order = messages.Speak(call.jobs.start, route, playback, sentence)
+        return self._open(call, order, queue_timeout_ms)
+
+    def close_playback(self, playback: Playback) -> None:
+        self._cancel([playback.id])
+
     def close(self, call: Call) -> None:
         if call.timer:
             call.timer.cancel()
         self.drop(call.jobs)
 
     def drop(self, jobs: Iterable[int]) -> None:
-        unfinished = [job for job in jobs if self._calls.pop(job, None)]
-        if unfinished and not self._writer.is_closing():
-            self._writer.write(messages.frame(messages.Cancel(unfinished)))
+        self._cancel([job for job in jobs if self._calls.pop(job, None)])
 
-    def _open(self, call: Call, order: Order, timeout_ms: float) -> Call:
+    def _cancel(self, ids: list[int]) -> None:
+        if ids and not self._writer.is_closing():
+            self._writer.write(messages.frame(messages.Cancel(ids)))
+
+    def _open(self, call: Call, order: Order, timeout_ms: float | None) -> Call:
         self._send(order)
         self._calls.update(dict.fromkeys(call.jobs, call))
         # The timer is here and not in the worker, so that it is on time whatever the device does.
-        call.timer = asyncio.get_running_loop().call_later(
-            timeout_ms / 1000, call.expire, timeout_ms
-        )
+        if timeout_ms is not None:
+            loop = asyncio.get_running_loop()
+            call.timer = loop.call_later(timeout_ms / 1000, call.expire, timeout_ms)
         return call
 
     def _take_ids(self, count: int) -> range:

@@ -6,6 +6,8 @@ from typing import Any
 
 from headway import __version__
 from headway.checkpoints.decoder import DecoderSpec
+from headway.checkpoints.encoder import EncoderSpec
+from headway.checkpoints.voice import VoiceSpec
 from headway.config import ModelConfig
 from headway.runners import Encoder, Runner, finish
 from headway.runners.custom import CustomRunner
@@ -14,38 +16,84 @@ from headway.runners.device import Device
 from headway.runners.encoder.runner import EncoderRunner
 from headway.runners.whole import WholeInputs
 from headway.scheduling import ModelPlan
-from headway.scheduling.plan import GAP_USED, default_budget
+from headway.scheduling.plan import GAP_USED, MIN_BUDGET, default_budget
 from headway.worker.calibration import SHORT, cost_of
-from headway.worker.messages import Load, Loaded, Setup
+from headway.worker.messages import Load, Loaded, Setup, Spec
+
+Stages = list[tuple[ModelPlan, Runner[Any]]]  # a job starts in the first
 
 
-def load_model(order: Load, device: Device, setup: Setup) -> tuple[Runner[Any], Loaded]:
-    config = ModelConfig.model_validate_json(order.config)
+class Loader:
+    def __init__(self, order: Load, device: Device, setup: Setup) -> None:
+        self._order, self._device, self._setup = order, device, setup
+        self._config = ModelConfig.model_validate_json(order.config)
 
-    def measure(runner: Runner[Any], *traits: object, divisible: bool) -> ModelPlan:
-        setting = ", ".join(map(str, (*traits, device.fingerprint(), f"headway {__version__}")))
-        cost = cost_of(runner, setting, Path(setup.state_dir), divisible=divisible)
-        budget = config.max_batch_tokens or default_budget(cost)
-        return ModelPlan(order.model, cost, budget, config.max_batch_size, divisible=divisible)
+    def load(self) -> tuple[Stages, Loaded]:
+        match self._order.spec:
+            case DecoderSpec() as spec:
+                return self._decoder(spec)
+            case VoiceSpec() as spec:
+                return self._voice(spec)
+            case spec:
+                return self._encoder(spec)
 
-    where = (device.lanes, str(device))
-    if isinstance(order.spec, DecoderSpec):
-        decoder = DecoderRunner(order.spec, config, device, 1 / max(setup.decoders, 1))
-        finish(decoder.rehearse(1, 1, 0))
-        traits = (decoder.spec.folder, decoder.backend.name, decoder.dtype)
-        plan = measure(decoder, *traits, divisible=True)
-        plan = replace(plan, step_ms=GAP_USED * setup.gap_ms, blocks=decoder.blocks)
-        return decoder, Loaded(
-            order.id, decoder.spec, plan, 0, decoder.tokenizer(), *where, decoder.dtype
+    def _encoder(self, read: EncoderSpec | None) -> tuple[Stages, Loaded]:
+        config, device = self._config, self._device
+        encoder: Encoder = (
+            CustomRunner(config, device) if read is None else EncoderRunner(read, config, device)
         )
-    encoder: Encoder
-    if order.spec is None:
-        encoder = CustomRunner(config, device)
-    else:
-        encoder = EncoderRunner(order.spec, config, device)
-    spec, tokenizer, runner = encoder.spec, encoder.tokenizer(), WholeInputs(encoder)
-    [output] = finish(encoder.run([encoder.sample(min(SHORT, spec.max_length))]))
-    dtype = str(device.dtype(config.dtype)).removeprefix("torch.")
-    model = (spec.folder or config.source, config.runner or "default runner", spec.task, dtype)
-    plan = replace(measure(runner, *model, divisible=False), padded=encoder.padded)
-    return runner, Loaded(order.id, spec, plan, output.size, tokenizer, *where, dtype)
+        spec, tokenizer, runner = encoder.spec, encoder.tokenizer(), WholeInputs(encoder)
+        [output] = finish(encoder.run([encoder.sample(min(SHORT, spec.max_length))]))
+        dtype = str(device.dtype(config.dtype)).removeprefix("torch.")
+        traits = (spec.folder or config.source, config.runner or "default runner", spec.task, dtype)
+        plan = replace(self._measure(runner, *traits), padded=encoder.padded)
+        return [(plan, runner)], self._loaded(spec, plan, dtype, tokenizer, output.size)
+
+    def _decoder(self, spec: DecoderSpec) -> tuple[Stages, Loaded]:
+        runner = DecoderRunner(spec, self._config, self._device, 1 / max(self._setup.decoders, 1))
+        finish(runner.rehearse(1, 1, 0))
+        plan = self._measure(runner, spec.folder, runner.backend.name, runner.dtype, divisible=True)
+        plan = replace(plan, step_ms=GAP_USED * self._setup.gap_ms, blocks=runner.blocks)
+        return [(plan, runner)], self._loaded(runner.spec, plan, runner.dtype, runner.tokenizer())
+
+    def _voice(self, spec: VoiceSpec) -> tuple[Stages, Loaded]:
+        # Imported here, since they need the speech extra.
+        from headway.runners.speech.audition import audition
+        from headway.runners.speech.runner import Scorer, Singer
+        from headway.runners.speech.sessions import Runtime
+        from headway.runners.speech.voice import Voice
+
+        runtime = Runtime(self._device)
+        voice = Voice(spec, self._config, runtime)
+        spec, play_cost = audition(voice, spec, self._device.lanes)
+        singer = Singer(voice, f"{self._order.model}\0audio")  # no model can have this name
+        scorer = Scorer(voice, singer)
+        text = self._measure(scorer, spec.file, runtime, "text", step=SHORT)
+        text = replace(text, padded=True, play_cost=play_cost)
+        audio = self._measure(singer, spec.file, runtime, "audio", step=SHORT)
+        audio = replace(audio, name=singer.stage, padded=True)
+        return [(text, scorer), (audio, singer)], self._loaded(spec, text, "float32")
+
+    def _measure(
+        self, runner: Runner[Any], *traits: object, divisible: bool = False, step: int = MIN_BUDGET
+    ) -> ModelPlan:
+        config = self._config
+        setting = ", ".join(
+            map(str, (*traits, self._device.fingerprint(), f"headway {__version__}"))
+        )
+        cost = cost_of(runner, setting, Path(self._setup.state_dir), divisible=divisible)
+        budget = config.max_batch_tokens or default_budget(cost, step)
+        return ModelPlan(
+            self._order.model, cost, budget, config.max_batch_size, divisible=divisible
+        )
+
+    def _loaded(
+        self,
+        spec: Spec,
+        plan: ModelPlan,
+        dtype: str,
+        tokenizer: str | None = None,
+        dimensions: int = 0,
+    ) -> Loaded:
+        where = (self._device.lanes, str(self._device))
+        return Loaded(self._order.id, spec, plan, dimensions, tokenizer, *where, dtype)

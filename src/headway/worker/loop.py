@@ -11,8 +11,19 @@ from typing import Any
 from headway.errors import one_line
 from headway.runners import Piece, Runner, Steps
 from headway.runners.decoder.runner import DecoderRunner
-from headway.scheduling import Batch, Event, Job, ModelPlan, Output, Result, Scheduler
-from headway.worker.messages import Cancel, Generate, Probe, Report, Started, Submit, Verdict, Work
+from headway.runners.speaking import Take
+from headway.scheduling import Batch, Event, Job, ModelPlan, Output, Playback, Result, Scheduler
+from headway.worker.messages import (
+    Cancel,
+    Generate,
+    Probe,
+    Report,
+    Speak,
+    Started,
+    Submit,
+    Verdict,
+    Work,
+)
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +45,7 @@ class Worker:
         self._scheduler = Scheduler(lanes)
         self._runners: dict[str, Runner[Any]] = {}
         self._payloads: dict[int, object] = {}
+        self._playbacks: dict[int, Playback] = {}
         self._unstarted: set[int] = set()
         self._lock = threading.Condition()
         self._in_order = threading.Lock()
@@ -45,7 +57,7 @@ class Worker:
             self._scheduler.add_model(plan)
 
     def handle(self, order: Work) -> None:
-        jobs = self._jobs(order) if isinstance(order, Submit | Generate) else {}
+        jobs = self._jobs(order) if isinstance(order, Submit | Generate | Speak) else {}
         with self._lock:
             reports = self._apply(order, jobs)
             self._lock.notify()  # even a cancellation can free memory for a job that waits
@@ -56,12 +68,17 @@ class Worker:
         while True:
             self._run(self._wait_for_batch())
 
-    def _jobs(self, order: Submit | Generate) -> dict[Job, object]:
+    def _jobs(self, order: Submit | Generate | Speak) -> dict[Job, object]:
         """Each with its payload."""
         route = (order.route.tenant, order.route.tier, order.route.model)
         if isinstance(order, Submit):
             inputs = enumerate(order.inputs, order.first_job)
             return {Job(id_, *route, item.tokens): item for id_, item in inputs}
+        if isinstance(order, Speak):
+            playback, sentence = order.playback, order.sentence
+            job = Job(order.job, *route, len(sentence.ids), at_ms=sentence.at_ms)
+            job.playback = self._playbacks.setdefault(playback.id, playback)
+            return {job: Take(sentence, job.playback if job.is_live else None)}
         runner, sampling = self._runners[order.route.model], order.sampling
         assert isinstance(runner, DecoderRunner)
         answers = [
@@ -75,7 +92,9 @@ class Worker:
 
     def _apply(self, order: Work, jobs: dict[Job, object]) -> Sequence[Report]:
         if isinstance(order, Cancel):
-            return self._release(self._scheduler.cancel(order.jobs, now_ms()))
+            for id_ in self._playbacks.keys() & order.ids:
+                del self._playbacks[id_]
+            return self._release(self._scheduler.cancel(order.ids, now_ms()))
         if isinstance(order, Probe):
             route = (order.route.tenant, order.route.tier, order.route.model)
             return [

@@ -6,11 +6,15 @@ from msgspec import Struct, msgpack
 
 from headway.checkpoints.decoder import DecoderSpec
 from headway.checkpoints.encoder import EncoderSpec
+from headway.checkpoints.voice import VoiceSpec
 from headway.runners import Input
 from headway.runners.generation import Prompt, Sampling
-from headway.scheduling import Event, ModelPlan, Tenant, Tier
+from headway.runners.speaking import Sentence
+from headway.scheduling import Event, ModelPlan, Playback, Tenant, Tier
 
 HEADER = struct.Struct("<Q")  # the length of the message that follows
+
+Spec = EncoderSpec | DecoderSpec | VoiceSpec
 
 
 class _Message(Struct, frozen=True, tag=True, array_like=True):
@@ -39,7 +43,7 @@ class Load(_Message, frozen=True):
 
     id: int
     model: str
-    spec: EncoderSpec | DecoderSpec | None  # a runner of the operator's own describes itself
+    spec: Spec | None  # a runner of the operator's own describes itself
     config: str  # a ModelConfig, in JSON
 
 
@@ -68,13 +72,22 @@ class Generate(_Message, frozen=True):
     sampling: Sampling
 
 
+class Speak(_Message, frozen=True):
+    """One sentence of a playback. The next follows once its length is known and it has begun."""
+
+    job: int
+    route: Route
+    playback: Playback
+    sentence: Sentence
+
+
 class Cancel(_Message, frozen=True):
-    jobs: list[int]
+    ids: list[int]  # of jobs and playbacks
 
 
 class Loaded(_Message, frozen=True):
     id: int
-    spec: EncoderSpec | DecoderSpec
+    spec: Spec
     plan: ModelPlan
     dimensions: int
     tokenizer: str | None
@@ -97,7 +110,7 @@ class Started(_Message, frozen=True):
     jobs: list[int]
 
 
-Work = Probe | Submit | Generate | Cancel
+Work = Probe | Submit | Generate | Speak | Cancel
 Order = Setup | Load | Work
 Answer = Loaded | Refused | Verdict
 Report = Answer | Started | Event

@@ -16,7 +16,7 @@ from contextlib import suppress
 from headway.config import WorkerConfig
 from headway.errors import SetupError, log_to_terminal, one_line
 from headway.runners.device import Device
-from headway.worker.loading import load_model
+from headway.worker.loading import Loader
 from headway.worker.loop import Worker
 from headway.worker.messages import HEADER, Load, Order, Refused, Report, Setup, decode_order, frame
 
@@ -47,13 +47,14 @@ def serve(channel: Channel, device: Device, setup: Setup) -> None:
 
     def load(order: Load) -> None:
         try:
-            runner, loaded = load_model(order, device, setup)
+            stages, loaded = Loader(order, device, setup).load()
         except Exception as error:
             channel.publish([Refused(order.id, one_line(error))])
         else:
             gc.collect()
             gc.freeze()  # or every full collection walks torch's objects, for tens of ms
-            worker.add_model(loaded.plan, runner)
+            for plan, runner in stages:
+                worker.add_model(plan, runner)
             channel.publish([loaded])
 
     for _ in range(device.lanes):

@@ -6,8 +6,11 @@ from headway.api.openai.completions import CompletionRequest, create_completion
 from headway.api.openai.embeddings import EmbeddingRequest, create_embeddings
 from headway.api.openai.errors import openai_error
 from headway.api.openai.models import list_models, retrieve_model
+from headway.api.openai.speech import SpeechRequest, create_speech, list_voices
 
 ROUTES = [
+    Route("POST", "/v1/audio/speech", create_speech, openai_error, SpeechRequest),
+    Route("GET", "/v1/audio/voices", list_voices, openai_error),
     Route("POST", "/v1/chat/completions", create_chat_completion, openai_error, ChatRequest),
     Route("POST", "/v1/completions", create_completion, openai_error, CompletionRequest),
     Route("POST", "/v1/embeddings", create_embeddings, openai_error, EmbeddingRequest),

@@ -8,10 +8,10 @@ from typing import Protocol
 from fastapi import Response
 
 from headway.api.encoding import json_array, json_response
-from headway.api.events import EventStream, event
 from headway.api.exchange import Exchange
 from headway.api.openai.errors import openai_error
 from headway.api.openai.parameters import Parameters
+from headway.api.streams import EVENTS, Stream, event
 from headway.errors import RequestError
 from headway.gateway.chat.choice import Delta
 from headway.gateway.generation import Generation
@@ -51,7 +51,7 @@ async def answer(
     with_usage = bool(body.stream_options and body.stream_options.include_usage)
     events = _Events(head | ({"usage": None} if with_usage else {}), generation, wording)
     timeout_s = exchange.gateway.config.server.send_timeout_s
-    return EventStream(events.of(deltas), events.more, generation.close, timeout_s)
+    return Stream(EVENTS, events.of(deltas), events.more, generation.close, lambda: timeout_s)
 
 
 async def _whole(

@@ -1,4 +1,4 @@
-"""Server-sent events."""
+"""Responses that are sent as they are made."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -8,25 +8,32 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from headway.api.encoding import dumps
+from headway.errors import RequestError
+
+EVENTS = "text/event-stream; charset=utf-8"
 
 
 def event(content: object) -> bytes:
     return b"data: %b\n\n" % dumps(content)
 
 
-class EventStream(Response):
-    """Sends what `more` gives until that is empty, or the client hangs up or stops reading."""
+class Stream(Response):
+    """Sends what `more` gives until that is empty, or the client hangs up or stops reading.
+
+    If `more` fails, the body is left unfinished, which is how HTTP says that it is not whole.
+    """
 
     def __init__(
         self,
+        media_type: str,
         first: bytes,
         more: Callable[[], Awaitable[bytes]],
         close: Callable[[], None],
-        send_timeout_s: float,
+        send_timeout_s: Callable[[], float],
     ) -> None:
         self.status_code = 200
         self.raw_headers = [
-            (b"content-type", b"text/event-stream; charset=utf-8"),
+            (b"content-type", media_type.encode()),
             (b"cache-control", b"no-cache"),
             (b"x-accel-buffering", b"no"),  # or nginx holds the stream back
         ]
@@ -37,7 +44,7 @@ class EventStream(Response):
         sending, hang_up = asyncio.ensure_future(self._send(send)), asyncio.ensure_future(receive())
         hang_up.add_done_callback(lambda _: sending.cancel())
         try:
-            with suppress(asyncio.CancelledError, TimeoutError):
+            with suppress(asyncio.CancelledError, TimeoutError, RequestError):
                 await sending
         finally:
             hang_up.cancel()
@@ -47,7 +54,7 @@ class EventStream(Response):
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         body = self._first
         while body:
-            async with asyncio.timeout(self._send_timeout_s):
+            async with asyncio.timeout(self._send_timeout_s()):
                 await send({"type": "http.response.body", "body": body, "more_body": True})
             body = await self._more()
         await send({"type": "http.response.body"})

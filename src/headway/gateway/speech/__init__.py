@@ -1,0 +1,1 @@
+"""Text in and audio out. Its modules need the speech extra, so they are imported late."""

@@ -1,0 +1,151 @@
+"""The way of a request from its text to its audio."""
+
+import asyncio
+from collections import Counter
+from dataclasses import dataclass
+from math import inf
+from time import monotonic
+
+import numpy as np
+
+from headway.errors import Cause, RequestError, overloaded
+from headway.gateway.catalog import Speaker
+from headway.gateway.gateway import Gateway, timeout_ms
+from headway.gateway.speech.audio import Encoder
+from headway.gateway.speech.loudness import Loudness
+from headway.runners import Floats
+from headway.runners.speaking import MAX_IDS, Sentence, Sound, decode_sound
+from headway.worker.calls import Call
+from headway.worker.messages import Route
+
+MAX_OPEN, MAX_OPEN_FOR_TENANT = 4096, 1024  # each holds its text and a few sentences of audio
+IDS_PER_CHAR, CHARS_PER_DIGIT = 2, 6
+FEWEST_IDS = 160  # no hurry divides a sentence of about 80 characters
+SLACK_USED = 0.5  # of the time until a sentence is due, by its first stage
+
+
+@dataclass(frozen=True)
+class Delivery:
+    speaker: int
+    speed: float
+    format: str
+
+
+class Speech:
+    """It starts at once, and must be closed.
+
+    Each sentence is a job. Only a few are under way at a time, and the next waits until the
+    listener has taken one, so memory does not grow with the text.
+    """
+
+    def __init__(
+        self, gateway: Gateway, model: Speaker, route: Route, text: str, delivery: Delivery
+    ) -> None:
+        self._open = gateway.open_speeches
+        if self._open.total() >= MAX_OPEN or self._open[route.tenant.name] >= MAX_OPEN_FOR_TENANT:
+            raise overloaded("Too many speech requests are open.", 1000)
+        self._open[route.tenant.name] += 1
+        self.phonemes, self.sent_ms = 0, 0.0
+        self._worker, self._model, self._route = gateway.worker, model, route
+        self._delivery, self._at_ms = delivery, 0.0
+        self._loudness = Loudness(model.spec.level)
+        self._encoder: Encoder | None = None
+        self._began_s: float | None = None
+        self._begun = asyncio.Event()
+        self._calls: set[Call] = set()
+        self._underway: asyncio.Queue[tuple[Call, list[Sound]] | Exception | None]
+        self._underway = asyncio.Queue(model.loaded.lanes)
+        self._current: tuple[Call, list[Sound]] | None = None
+        self._ended = False
+        length_ms = _spoken_chars(text) * IDS_PER_CHAR * model.spec.ms_per_id / delivery.speed
+        self._playback = self._worker.open_playback(model.name, length_ms, delivery.speed)
+        self._feeding = asyncio.create_task(self._feed(text))
+
+    @property
+    def lead_s(self) -> float:
+        """How long its listener can go on playing what was sent."""
+        return max(self.sent_ms / 1000 - (monotonic() - (self._began_s or 0)), 0)
+
+    async def next(self) -> bytes:
+        """More of the encoded audio. Nothing, once all has been given."""
+        encoded = b""
+        while not encoded and not self._ended:
+            samples = await self._samples()
+            self._ended = samples is None
+            encoded = await asyncio.to_thread(self._encode, samples)
+        self._began_s = self._began_s or monotonic()
+        self._begun.set()
+        return encoded
+
+    def close(self) -> None:
+        self._open -= Counter([self._route.tenant.name])
+        self._feeding.cancel()
+        for call in self._calls:
+            self._worker.close(call)
+        self._worker.close_playback(self._playback)
+
+    async def _feed(self, text: str) -> None:
+        try:
+            for ids in self._model.phonemizer.sentences(text, self._most_ids):
+                await (self._speak(ids) if ids else asyncio.sleep(0))
+            if not self.phonemes:
+                raise RequestError(Cause.EMPTY, "There is nothing to speak.", param="input")
+        except Exception as error:
+            await self._underway.put(error)
+        else:
+            await self._underway.put(None)
+
+    async def _speak(self, ids: list[int]) -> None:
+        """Returns once it is known where the next sentence starts, and when that will be."""
+        sentence = Sentence(ids, self._delivery.speaker, self._delivery.speed, self._at_ms)
+        limit_ms = timeout_ms(self._route.tier, self._model.loaded, [len(ids)])
+        call = self._worker.speak(
+            self._route, self._playback, sentence, None if self._at_ms else limit_ms
+        )
+        self._calls.add(call)
+        self.phonemes += len(ids)
+        sounds = await _take(call)
+        self._at_ms += sounds[0].left_ms
+        await self._underway.put((call, sounds))
+        await self._begun.wait()
+
+    def _most_ids(self) -> int:
+        """A sentence that would take too long to be in time is divided at a pause."""
+        target_ms = self._route.tier.first_output_ms
+        if target_ms == inf:
+            return MAX_IDS
+        most = self._model.loaded.plan.cost.tokens_within(SLACK_USED * (self._at_ms or target_ms))
+        return min(max(int(most), FEWEST_IDS), MAX_IDS)
+
+    async def _samples(self) -> Floats | None:
+        if self._current is None:
+            following = await self._underway.get()
+            if isinstance(following, Exception):
+                raise following
+            if following is None:
+                return None
+            self._current = following
+        call, sounds = self._current
+        if not any(sound.samples for sound in sounds):
+            sounds = await _take(call)
+        self._current = (call, []) if sounds[-1].left_ms else None
+        if self._current is None:
+            self._worker.close(call)
+            self._calls.remove(call)
+        return np.frombuffer(b"".join([sound.samples for sound in sounds]), np.float32)
+
+    def _encode(self, samples: Floats | None) -> bytes:
+        rate, speed = self._model.spec.sample_rate, self._delivery.speed
+        self._encoder = self._encoder or Encoder(self._delivery.format, rate, speed)
+        if samples is None:
+            return self._encoder.finish()
+        self.sent_ms += 1000 * len(samples) / rate / speed
+        return self._encoder.encode(self._loudness(samples))
+
+
+async def _take(call: Call) -> list[Sound]:
+    return [decode_sound(output) for _, output in await call.take()]
+
+
+def _spoken_chars(text: str) -> int:
+    return len(text) + CHARS_PER_DIGIT * sum(map(str.isdigit, text[:1000]))

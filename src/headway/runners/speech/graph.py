@@ -1,0 +1,72 @@
+"""Questions about an ONNX graph, and cutting pieces out of it."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+from onnx import ModelProto, NodeProto, TensorProto, helper
+
+
+class Graph:
+    """Tensors are known by name. Nodes are in the order in which they can be computed."""
+
+    def __init__(self, model: ModelProto) -> None:
+        self._model = model
+        self.nodes = list(model.graph.node)
+        self.weights = {weight.name: weight for weight in model.graph.initializer}
+        self.inputs = [each.name for each in model.graph.input if each.name not in self.weights]
+        self.maker = {output: node for node in self.nodes for output in node.output}
+
+    def of_type(self, *kinds: str) -> list[NodeProto]:
+        return [node for node in self.nodes if node.op_type in kinds]
+
+    def downstream(self, sources: Iterable[str]) -> set[str]:
+        """They, and all that is computed from them."""
+        found = set(sources)
+        for node in self.nodes:
+            if not found.isdisjoint(node.input):
+                found.update(node.output)
+        return found
+
+    def computing(self, outputs: Iterable[str], given: Collection[str] = ()) -> list[NodeProto]:
+        """The nodes that it takes."""
+        wanted, nodes = set(outputs).difference(given), []
+        for node in reversed(self.nodes):
+            if not wanted.isdisjoint(node.output):
+                nodes.append(node)
+                wanted.update(name for name in node.input if name and name not in given)
+        return nodes[::-1]
+
+    def piece(self, given: Sequence[str], outputs: Sequence[str]) -> ModelProto:
+        """A model of its own, which also takes whichever of the whole's inputs it needs."""
+        nodes = self.computing(outputs, given)
+        used = dict.fromkeys(name for node in nodes for name in node.input)
+        shape = ("rows", None, None)
+        inputs = [helper.make_tensor_value_info(n, TensorProto.FLOAT, shape) for n in given]
+        graph = helper.make_graph(
+            nodes,
+            "piece",
+            [each for each in (*inputs, *self._model.graph.input) if each.name in used],
+            [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs],
+            [self.weights[name] for name in used if name in self.weights],
+        )
+        return helper.make_model(
+            graph, opset_imports=self._model.opset_import, ir_version=self._model.ir_version
+        )
+
+
+def waists(nodes: Sequence[NodeProto], followed: set[str]) -> Iterator[str]:
+    """The first tensor after each convolution that all the `followed` ones pass through."""
+    uses = Counter(name for node in nodes for name in node.input)
+    live: set[str] = set()
+    convolved = False
+    for node in nodes:
+        uses.subtract(node.input)
+        live = {name for name in (*live, *node.output) if name in followed and uses[name]}
+        convolved |= node.op_type == "Conv"
+        if convolved and len(live) == 1 and live <= set(node.output):
+            convolved = False
+            yield next(iter(live))
+
+
+def ints(node: NodeProto, name: str, default: Sequence[int]) -> list[int]:
+    return list(next((each.ints for each in node.attribute if each.name == name), default))
