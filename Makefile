@@ -3,7 +3,8 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 SOURCES := pyproject.toml constraints.txt $(wildcard src/headway/runners/kernels/*.[ch])
-BENCHMARKS ?= embeddings flood shares capacity decisions lanes rerank generic generation streams speech
+BENCHMARKS ?= embeddings flood shares capacity decisions lanes rerank generic generation streams \
+	speech buckets
 
 .PHONY: serve test lint bench
 
@@ -12,8 +13,9 @@ BENCHMARKS ?= embeddings flood shares capacity decisions lanes rerank generic ge
 serve: $(VENV)/.serve$(EXTRAS)
 	@exec $(BIN)/headway serve $(ARGS)
 
+# Two files at a time, so no idle thread may spin.
 test: $(VENV)/.dev
-	$(BIN)/pytest $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -42,10 +42,12 @@ class Client:
                 raise RuntimeError(f"{response.status}: {content[:300]}")
             return orjson.loads(content), response.headers
 
-    async def lines(self, path, body):
+    def stream(self, path, body):
         url, data = self._url + path, orjson.dumps(body)
-        async with self._session.post(url, data=data, headers=self._headers) as response:
-            response.raise_for_status()
+        return self._session.post(url, data=data, headers=self._headers, raise_for_status=True)
+
+    async def lines(self, path, body):
+        async with self.stream(path, body) as response:
             async for line in response.content:
                 yield line
 

@@ -19,6 +19,7 @@ from benchmarks.workload import MODEL
 
 PEERS = Path(__file__).parent.parent / ".peers"
 INFINITY = ["infinity-emb[torch,optimum,server,logging]==0.0.78", "torch==2.13.0"]
+PIPER = ["piper-tts[http]==1.8.0", "onnxruntime==1.32.0"]
 QUIET = {"DO_NOT_TRACK": "1", "INFINITY_ANONYMOUS_USAGE_STATS": "0", "ORT_DISABLE_TELEMETRY": "1"}
 START_TIMEOUT_S = 300
 
@@ -76,6 +77,14 @@ def infinity(tuned):
             yield server
 
 
+@contextmanager
+def piper(voice_file):
+    command = [install("piper", PIPER) / "bin/python", "-m", "piper.http_server"]
+    command += ["--host", "127.0.0.1", "--model", voice_file]
+    with tempfile.TemporaryDirectory() as folder, serve(command, folder, "/info") as server:
+        yield server
+
+
 def install(name, packages):
     """Each peer gets an environment of its own."""
     home = PEERS / name
@@ -100,7 +109,7 @@ def _copy_onnx_export(folder):
 
 
 @contextmanager
-def serve(command, folder):
+def serve(command, folder, health="/health"):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     log = Path(folder, "log")
@@ -114,7 +123,7 @@ def serve(command, folder):
         )
     server = Server(process, port)
     try:
-        _wait_until_healthy(server.url, process, log)
+        _wait_until_healthy(server.url + health, process, log)
         server.each(psutil.Process.suspend)
         yield server
     finally:
@@ -127,7 +136,7 @@ def _wait_until_healthy(url, process, log):
     deadline = time.monotonic() + START_TIMEOUT_S
     while process.poll() is None and time.monotonic() < deadline:
         with suppress(httpx.TransportError):
-            if httpx.get(f"{url}/health").is_success:
+            if httpx.get(url).is_success:
                 return
         time.sleep(1)
     raise RuntimeError(f"the server did not start:\n{log.read_text()}")

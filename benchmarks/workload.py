@@ -45,6 +45,16 @@ def prose():
     return " ".join(re.findall(r"[A-Za-z]+[,.]?", " ".join(topics.values())))
 
 
+def sentences(count, chars=(20, 260), seed=0):
+    """Whole sentences of plain words, which every reader says alike."""
+    paragraphs = (" ".join(part.split()) for part in "\n".join(topics.values()).split("\n\n"))
+    found = {each for part in paragraphs for each in re.split(r"(?<=\.) ", part)}
+    plain = sorted(each for each in found if re.fullmatch(r"[A-Z][a-z, ]+\.", each))
+    return random.Random(seed).choices(
+        [s for s in plain if chars[0] <= len(s) <= chars[1]], k=count
+    )
+
+
 @cache
 def _prose():
     tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))

@@ -15,5 +15,5 @@ def read_json(path: Path, default: Any = None) -> Any:
         if default is None:
             raise SetupError(f"{path.parent} has no {path.name}") from None
         return default
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise SetupError(f"cannot read {path}: {error}") from None

@@ -3,17 +3,55 @@
 import re
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct, ValidationError, convert, field
 
 from headway.checkpoints.encoder import Task
 from headway.checkpoints.files import read_json
 from headway.checkpoints.hub import fetch_files
-from headway.errors import SetupError, one_line, quoted
+from headway.errors import SetupError
 
-PHONEME_TYPES = ("espeak", "text")
 LIBRARIES = ("av", "markdown_it", "num2words", "onnx", "onnxruntime", "piper")
 ON_HUB = re.compile(r"([\w.-]+/[\w.-]+(?:@[^:]+)?):([\w.-]+)")
+
+
+Scale = Annotated[float, Meta(ge=0, le=10)]
+
+
+class Scales(Struct, frozen=True):
+    """In the order in which the graph takes them, with Piper's defaults."""
+
+    noise_scale: Scale = 0.667
+    length_scale: Scale = 1.0
+    noise_w: Scale = 0.8
+
+
+class _Audio(Struct):
+    sample_rate: Annotated[int, Meta(ge=4000, le=192_000)]
+
+
+class _Espeak(Struct):
+    voice: str
+
+
+class _Language(Struct):
+    code: str = ""
+
+
+class _Settings(Struct):
+    """What is used of the JSON file beside a voice."""
+
+    audio: _Audio
+    espeak: _Espeak
+    num_symbols: int
+    num_speakers: Annotated[int, Meta(le=100_000)]
+    phoneme_id_map: dict[str, list[int]]
+    phoneme_type: Literal["espeak", "text"] = "espeak"
+    speaker_id_map: dict[str, int] = {}
+    default_speaker_id: int = 0
+    inference: Scales = Scales()
+    language: _Language = field(default_factory=_Language)
 
 
 class VoiceSpec(Struct, frozen=True, tag=True):
@@ -22,6 +60,7 @@ class VoiceSpec(Struct, frozen=True, tag=True):
     sample_rate: int
     speakers: dict[str, int]  # empty if there is but one
     default_speaker: int
+    scales: Scales
     task: Task = "speak"
     # Known once it has spoken a sample:
     level: float = 0  # root mean square, pauses aside
@@ -46,26 +85,19 @@ def read_voice(source: str) -> VoiceSpec:
     if not all(map(find_spec, LIBRARIES)):
         raise SetupError("speech needs more packages: pip install '.[speech]' in Headway's folder")
     file = _locate(source)
-    settings = read_json(Path(f"{file}.json"))
     try:
-        kind, language = settings.get("phoneme_type", "espeak"), str(settings["espeak"]["voice"])
-        speakers = {str(id_): id_ for id_ in range(settings["num_speakers"])}
-        names = {str(name): int(id_) for name, id_ in settings.get("speaker_id_map", {}).items()}
-        spec = VoiceSpec(
-            str(file),
-            settings.get("language", {}).get("code", language),
-            int(settings["audio"]["sample_rate"]),
-            (names or speakers) if len(speakers) > 1 else {},
-            int(settings.get("default_speaker_id", 0)),
-        )
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise SetupError(
-            f"{file}.json does not describe a Piper voice ({one_line(error)})"
-        ) from None
-    if kind not in PHONEME_TYPES:
-        message = f"its phoneme_type is {quoted(str(kind))}, not {' or '.join(PHONEME_TYPES)}"
-        raise SetupError(message)
-    return spec
+        settings = convert(read_json(Path(f"{file}.json")), _Settings)
+    except ValidationError as error:
+        raise SetupError(f"{file}.json does not describe a Piper voice ({error})") from None
+    numbered = {str(id_): id_ for id_ in range(settings.num_speakers)}
+    return VoiceSpec(
+        str(file),
+        settings.language.code or settings.espeak.voice,
+        settings.audio.sample_rate,
+        (settings.speaker_id_map or numbered) if len(numbered) > 1 else {},
+        settings.default_speaker_id,
+        settings.inference,
+    )
 
 
 def _locate(source: str) -> Path:

@@ -1,17 +1,20 @@
 """Encoding audio as it is made."""
 
 import struct
+import weakref
 from contextlib import suppress
 from fractions import Fraction
 from typing import NamedTuple
 
 import av
+import numpy as np
 
 from headway.runners import Floats
 
 RATE = 24_000
 UNKNOWN_SIZE = 0xFFFFFFFF  # in a WAV header: players read on until the stream ends
 SLOWEST_TEMPO, FASTEST_TEMPO = 0.5, 2  # of one atempo filter; past 2 it skips samples
+TEMPO_STEP = 1024  # samples; atempo holds back as much as it was last given
 
 
 class Codec(NamedTuple):
@@ -39,62 +42,83 @@ CODECS = {
 }
 
 
+class _Sink(bytearray):
+    """A file that cannot seek, so that no container tries to mend its header."""
+
+    def write(self, data: bytes) -> int:
+        self.extend(data)
+        return len(data)
+
+
 class Encoder:
     """Takes a voice's samples to the speed asked for, to 24 kHz, and into a format."""
 
     def __init__(self, kind: str, rate: int, speed: float) -> None:
-        self._rate, self._taken = rate, 0
-        self._written = bytearray(_wav_header() if kind == "wav" else b"")
+        self._rate, self._speed, self._taken, self._given = rate, speed, 0, 0
+        self._written = _Sink(_wav_header() if kind == "wav" else b"")
         self._codec = codec = CODECS.get(kind)
-        self._filters = _filters(rate, speed, codec.samples if codec else "s16")
+        self._filters = _filters(rate, speed)
         if codec:
             options = {"flush_packets": "1", **codec.container_options}
-            self._file = av.open(self, "w", codec.container, container_options=options)
+            self._file = av.open(self._written, "w", codec.container, container_options=options)
+            # An open one is in a cycle, which would keep megabytes until the next collection.
+            weakref.finalize(self, self._file.close)
             stream = self._file.add_stream(codec.name, RATE, codec.options, layout="mono")
             assert isinstance(stream, av.AudioStream)
             self._stream, stream.format = stream, av.AudioFormat(codec.samples)
 
     def encode(self, samples: Floats) -> bytes:
-        frame = av.AudioFrame.from_ndarray(samples[None], "flt", "mono")
-        frame.sample_rate, frame.pts = self._rate, self._taken
-        self._taken += len(samples)
-        self._push(frame)
+        self._write(self._filtered(samples))
         return self._take_written()
 
     def finish(self) -> bytes:
-        self._push(None)
+        """Silence pushes out what the filters hold, and the cut makes the speed exact."""
+        owed = round(self._taken / self._rate / self._speed * RATE) - self._given
+        self._write(self._filtered(np.zeros(self._rate // 2, np.float32))[: max(owed, 0)])
         if self._codec:
             self._file.mux(self._stream.encode(None))
             self._file.close()
         return self._take_written()
 
-    def write(self, data: bytes) -> int:
-        """For the container."""
-        self._written += data
-        return len(data)
+    def _filtered(self, samples: Floats) -> Floats:
+        step = len(samples) if self._speed == 1 else TEMPO_STEP
+        parts = [np.empty(0, np.float32)]
+        for start in range(0, len(samples), step):
+            frame = _frame(samples[start : start + step], self._rate, self._taken + start)
+            self._filters.push(frame)
+            with suppress(BlockingIOError):
+                while isinstance(filtered := self._filters.pull(), av.AudioFrame):
+                    parts.append(filtered.to_ndarray()[0])
+        self._taken += len(samples)
+        return np.concatenate(parts)
 
-    def _push(self, frame: av.AudioFrame | None) -> None:
-        self._filters.push(frame)
-        with suppress(BlockingIOError, EOFError):
-            while isinstance(filtered := self._filters.pull(), av.AudioFrame):
-                if self._codec:
-                    self._file.mux(self._stream.encode(filtered))
-                else:
-                    self._written += filtered.to_ndarray().astype("<i2", copy=False).tobytes()
+    def _write(self, samples: Floats) -> None:
+        if not self._codec:
+            self._written.extend((samples.clip(-1, 1) * 32767).round().astype("<i2").data)
+        elif len(samples):
+            self._file.mux(self._stream.encode(_frame(samples, RATE, self._given)))
+        self._given += len(samples)
 
     def _take_written(self) -> bytes:
-        written, self._written = bytes(self._written), bytearray()
+        written = bytes(self._written)
+        self._written.clear()
         return written
 
 
-def _filters(rate: int, speed: float, samples: str) -> av.filter.Graph:
+def _frame(samples: Floats, rate: int, start: int) -> av.AudioFrame:
+    frame = av.AudioFrame.from_ndarray(samples[None], "flt", "mono")
+    frame.sample_rate, frame.pts = rate, start
+    return frame
+
+
+def _filters(rate: int, speed: float) -> av.filter.Graph:
     """Speed is a change of tempo: a voice asked to hurry drops sounds, and is harder to follow."""
     graph = av.filter.Graph()
     graph.threads = 1
     source = graph.add_abuffer(None, rate, "flt", "mono", time_base=Fraction(1, rate))
     steps = 1 if SLOWEST_TEMPO <= speed <= FASTEST_TEMPO else 2
     tempo = [graph.add("atempo", str(speed ** (1 / steps))) for _ in range(steps) if speed != 1]
-    shape = graph.add("aformat", sample_fmts=samples, sample_rates=str(RATE))
+    shape = graph.add("aformat", sample_fmts="flt", sample_rates=str(RATE))
     graph.link_nodes(source, *tempo, shape, graph.add("abuffersink")).configure()
     return graph
 

@@ -215,13 +215,15 @@ def _money_after(match: re.Match[str]) -> str:
     return f"{match[1]} {CURRENCIES[match[2]][match[1] != '1']}"
 
 
-@reads(rf"{START}(?:(\d{{1,3}}) )?([1-9])/([2-9]|10|16){END}")
+@reads(rf"{START}(?:(\d{{1,3}}) )?([1-9])/([2-9]|10|16){END}(?: ({_any(UNITS)})(?!\w))?")
 def _fraction(match: re.Match[str]) -> str:
     top, bottom = int(match[2]), int(match[3])
     if top >= bottom:
         return match[0]
     one = {2: "half", 4: "quarter"}.get(bottom) or _words(bottom, "ordinal")
-    return f"{match[1] + ' and ' if match[1] else ''}{top} {one}{'s' * (top > 1)}"
+    unit = UNITS.get(match[4], "").replace("(s)", "s" * bool(match[1]))
+    said = f"{match[1] + ' and ' if match[1] else ''}{top} {one}{'s' * (top > 1)} {unit}"
+    return said.rstrip()
 
 
 @reads(rf"(?<![\w.,])({NUMBER}) ?({_any(UNITS)})(?!\w)")

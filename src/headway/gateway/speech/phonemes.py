@@ -6,6 +6,7 @@ from piper import PiperConfig, PiperVoice
 
 from headway.checkpoints.files import read_json
 from headway.checkpoints.voice import VoiceSpec
+from headway.errors import SetupError, quoted
 from headway.gateway.speech.passages import passages
 
 PAUSES = (",;:", " ")  # where a sentence may be divided, best first
@@ -21,7 +22,10 @@ class Phonemizer:
         self._piper = PiperVoice(None, config)
         self._known = config.phoneme_id_map
         self._english = config.espeak_voice.partition("-")[0] == "en"
-        self._piper.phonemize("1")  # fails now if it does not know the language
+        try:
+            self._piper.phonemize("1")
+        except RuntimeError:
+            raise SetupError(f"eSpeak has no language {quoted(config.espeak_voice)}") from None
 
     def sentences(self, text: str, most_ids: Callable[[], int]) -> Iterator[list[int]]:
         """Gives an empty one after each bit of work, so that its caller can let others run."""

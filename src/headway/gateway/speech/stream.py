@@ -71,15 +71,16 @@ class Speech:
         encoded = b""
         while not encoded and not self._ended:
             samples = await self._samples()
+            self._begun.set()
             self._ended = samples is None
             encoded = await asyncio.to_thread(self._encode, samples)
         self._began_s = self._began_s or monotonic()
-        self._begun.set()
         return encoded
 
     def close(self) -> None:
         self._open -= Counter([self._route.tenant.name])
         self._feeding.cancel()
+        self._encoder = None
         for call in self._calls:
             self._worker.close(call)
         self._worker.close_playback(self._playback)
@@ -136,11 +137,11 @@ class Speech:
 
     def _encode(self, samples: Floats | None) -> bytes:
         rate, speed = self._model.spec.sample_rate, self._delivery.speed
-        self._encoder = self._encoder or Encoder(self._delivery.format, rate, speed)
+        self._encoder = encoder = self._encoder or Encoder(self._delivery.format, rate, speed)
         if samples is None:
-            return self._encoder.finish()
+            return encoder.finish()
         self.sent_ms += 1000 * len(samples) / rate / speed
-        return self._encoder.encode(self._loudness(samples))
+        return encoder.encode(self._loudness(samples))
 
 
 async def _take(call: Call) -> list[Sound]:

@@ -42,10 +42,13 @@ class Graph:
         used = dict.fromkeys(name for node in nodes for name in node.input)
         shape = ("rows", None, None)
         inputs = [helper.make_tensor_value_info(n, TensorProto.FLOAT, shape) for n in given]
+        # Piper exports one speaker for all rows, though the graph can take one for each.
+        speakers = helper.make_tensor_value_info("sid", TensorProto.INT64, ["rows"])
+        inputs += [speakers if each.name == "sid" else each for each in self._model.graph.input]
         graph = helper.make_graph(
             nodes,
             "piece",
-            [each for each in (*inputs, *self._model.graph.input) if each.name in used],
+            [each for each in inputs if each.name in used],
             [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs],
             [self.weights[name] for name in used if name in self.weights],
         )

@@ -6,9 +6,9 @@ from math import ceil
 
 import numpy as np
 import onnx
+from msgspec import structs
 from numpy.typing import NDArray
 
-from headway.checkpoints.files import read_json
 from headway.checkpoints.voice import VoiceSpec
 from headway.config import ModelConfig
 from headway.errors import SetupError, one_line
@@ -18,7 +18,6 @@ from headway.runners.speech.anatomy import dissect
 from headway.runners.speech.sessions import Runtime, Session, Tensors
 from headway.runners.speech.windows import Tail, Window, Windowed
 
-PIPER_DEFAULTS = {"noise_scale": 0.667, "length_scale": 1.0, "noise_w": 0.8}
 MAX_FRAMES_PER_ID = 1000  # ten seconds: past that, the model has failed
 
 
@@ -51,9 +50,8 @@ class Voice:
             anatomy = dissect(onnx.load(spec.file, load_external_data=False))
         except Exception as error:
             raise SetupError(f"{spec.file} is not a Piper voice ({one_line(error)})") from None
-        scales = PIPER_DEFAULTS | read_json(spec.settings_file).get("inference", {})
-        scales |= config.model_dump(include={"noise_scale", "noise_w"}, exclude_none=True)
-        self._scales = np.array([scales[name] for name in PIPER_DEFAULTS], np.float32)
+        noise = config.model_dump(include={"noise_scale", "noise_w"}, exclude_none=True)
+        self._scales = np.array(structs.astuple(structs.replace(spec.scales, **noise)), np.float32)
         self._encoder = [Session(model, runtime) for model in anatomy.encoder]
         self._decoder = [Windowed(layers, anatomy.mask, runtime) for layers in anatomy.decoder]
         lookahead, self.frame_samples = 0.0, 1

@@ -1,0 +1,67 @@
+"""Padding in batches of sentences, with length buckets and without. In process, on one lane."""
+
+import tempfile
+import time
+from dataclasses import replace
+from statistics import mean
+
+from benchmarks.load import compare
+from benchmarks.speech import VOICE
+from benchmarks.workload import sentences
+from headway.checkpoints.voice import read_voice
+from headway.config import ModelConfig, WorkerConfig
+from headway.gateway.speech.phonemes import Phonemizer
+from headway.runners import Piece, finish
+from headway.runners.device import Device
+from headway.runners.speaking import MAX_IDS, Sentence, Take
+from headway.scheduling import Job, Result, Scheduler, Tenant, Tier
+from headway.worker.loading import Loader
+from headway.worker.messages import Load, Setup
+
+WAITING, ROWS = 128, 8
+
+
+def scheduled(plan, lengths):
+    """The batches that the scheduler forms when each sentence is a request of its own."""
+    scheduler, tier = Scheduler(), Tier("any", max_queue_ms=1e9)
+    scheduler.add_model(plan)
+    for id_, length in enumerate(lengths):
+        scheduler.submit([Job(id_, Tenant(str(id_ % 4)), tier, plan.name, length)], 0)
+    now = 1000
+    while batch := scheduler.next_batch(now):
+        now += batch.predicted_ms
+        scheduler.complete(batch, [Result()] * len(batch.slices), now)
+        yield [job.id for job, _, _ in batch.slices]
+
+
+def main():
+    spec, device = read_voice(VOICE), Device.choose(WorkerConfig(threads=1))
+    with tempfile.TemporaryDirectory() as folder:
+        order = Load(0, "voice", spec, ModelConfig(source=VOICE).model_dump_json())
+        [(plan, scorer), _], _ = Loader(order, device, Setup("", folder, 0, 0)).load()
+    read = Phonemizer(spec).sentences(" ".join(sentences(WAITING)), lambda: MAX_IDS)
+    pieces = [Piece(Take(Sentence(ids, 0, 1, 0)), 0, len(ids)) for ids in read if ids]
+    lengths = [piece.tokens for piece in pieces]
+    dense, rows = replace(plan, max_tokens=ROWS * MAX_IDS, max_rows=ROWS), range(len(pieces))
+    ways = {
+        f"buckets, budget of {plan.max_tokens} ids": [*scheduled(plan, lengths)],
+        f"buckets, up to {ROWS} rows": [*scheduled(dense, lengths)],
+        f"arrival order, {ROWS} rows": [rows[at : at + ROWS] for at in rows[::ROWS]],
+    }
+    for name, batches in ways.items():
+        computed = sum(len(batch) * max(lengths[row] for row in batch) for batch in batches)
+        padding = 1 - sum(lengths) / computed
+        print(f"{name}: padding {padding:.1%}, {mean(map(len, batches)):.1f} rows a batch")
+
+    def rate(batches):
+        began = time.perf_counter()
+        for batch in batches:
+            finish(scorer.run([pieces[row] for row in batch]))
+        return sum(lengths) / (time.perf_counter() - began)
+
+    contenders = {name: lambda _, each=batches: rate(each) for name, batches in ways.items()}
+    compare("The text encoder", "ids/s", contenders, 3)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,204 @@
+"""Real voices behind a real server, heard by whisper-tiny."""
+
+import base64
+import io
+import json
+import wave
+
+import numpy as np
+import openai
+import pytest
+import soundfile
+
+from tests.serving import serving
+from tests.voices import JOHN, LJSPEECH, STORY, decoded, save_voice, transcript, word_error, words
+
+# With no noise, a text always gives the same audio, and so the same transcript.
+CONFIG = f"""
+tiers.interactive.first_output_ms = 5000
+
+[models.lj]
+source = "{LJSPEECH}"
+default = true
+voices = {{ onyx = "john", narrator = "choir/bea" }}
+noise_scale = 0
+noise_w = 0
+
+[models.john]
+source = "{JOHN}"
+
+[models.choir]
+source = "choir.onnx"
+voices = {{ default = "cy", nova = "bea" }}
+noise_scale = 0
+noise_w = 0
+"""
+TWO = " ".join(STORY[:2])
+RATE = 24_000
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("server")
+    save_voice(folder / "choir.onnx", ["al", "bea", "cy"])
+    with serving(folder, config=CONFIG) as server:
+        yield server
+
+
+def speak(server, text, kind="pcm", model="lj", voice="alloy", **options):
+    create = server.openai().audio.speech.create
+    return create(model=model, voice=voice, input=text, response_format=kind, **options).content
+
+
+def post(server, **body):
+    return server.http.post("/v1/audio/speech", json={"input": "Hello there."} | body)
+
+
+def test_whisper_understands_it(server):
+    texts = [" ".join(STORY[at : at + 2]) for at in range(0, len(STORY), 2)]
+    assert word_error(texts, [transcript(speak(server, text), "pcm") for text in texts]) < 0.05
+
+
+@pytest.mark.parametrize("kind", ["mp3", "opus", "aac", "flac", "wav", "pcm"])
+def test_every_format_streams_and_decodes_whole(server, kind):
+    create = server.openai().audio.speech.with_streaming_response.create
+    with create(model="tts-1", voice="alloy", input=TWO, response_format=kind) as response:
+        chunks = list(response.iter_bytes())
+    content, seconds = b"".join(chunks), len(speak(server, TWO)) / 2 / RATE
+    assert "content-length" not in response.headers
+    assert seconds > 5
+    assert -0.01 < len(decoded(content, kind)) / RATE - seconds < 0.15  # codecs pad a little
+    assert 0.1 < len(decoded(chunks[0], kind)) / RATE < seconds / 2
+    assert words(transcript(content, kind)).endswith("many times")
+
+
+def test_the_default_is_mp3_and_other_decoders_agree(server):
+    default, pcm = post(server, input=TWO), speak(server, TWO)
+    assert default.headers["content-type"] == "audio/mpeg"
+    for content in (default.content, speak(server, TWO, "opus"), speak(server, TWO, "wav")):
+        samples, rate = soundfile.read(io.BytesIO(content))
+        assert (rate, len(samples)) == (RATE, pytest.approx(len(pcm) / 2, rel=0.02))
+    with wave.open(io.BytesIO(speak(server, TWO, "wav"))) as file:
+        assert (file.getframerate(), len(file.readframes(10**7))) == (RATE, len(pcm))
+
+
+def test_events(server):
+    reply = post(server, input=TWO, response_format="pcm", stream_format="sse")
+    assert reply.headers["content-type"].startswith("text/event-stream")
+    *deltas, done = [json.loads(line[6:]) for line in reply.text.split("\n\n") if line]
+    assert len(deltas) > 2
+    assert {delta["type"] for delta in deltas} == {"speech.audio.delta"}
+    audio = b"".join(base64.b64decode(delta["audio"]) for delta in deltas)
+    assert len(audio) == len(speak(server, TWO))
+    assert done["type"] == "speech.audio.done"
+    assert done["usage"]["output_tokens"] == pytest.approx(50 * len(audio) / 2 / RATE, abs=1)
+    assert done["usage"]["total_tokens"] > done["usage"]["output_tokens"]
+
+
+@pytest.mark.parametrize("text", ["Yes.", "Thanks for calling.", STORY[0]])
+def test_speed_is_true(server, text):
+    usual = len(speak(server, text))
+    for speed in (0.25, 0.4, 0.9, 1.3, 2, 3, 4):
+        assert usual / len(speak(server, text, speed=speed)) == pytest.approx(speed, rel=0.05)
+
+
+@pytest.mark.parametrize("kind", ["mp3", "opus", "aac", "flac"])
+def test_a_sound_shorter_than_a_codec_s_frame(server, kind):
+    assert 0.02 < len(decoded(speak(server, "A", kind, speed=4), kind)) / RATE < 0.4
+
+
+def test_it_is_understood_faster_and_slower(server):
+    heard = [transcript(speak(server, TWO, speed=speed), "pcm") for speed in (0.7, 1.4)]
+    assert word_error([TWO, TWO], heard) < 0.1
+
+
+def test_loudness_is_steady_across_voices_and_never_clips(server):
+    levels_db = []
+    for model in ("lj", "john"):
+        samples = decoded(speak(server, " ".join(STORY), model=model), "pcm")
+        assert np.abs(samples).max() < 0.95
+        for part in np.array_split(samples, 4):
+            blocks = part[: len(part) // 480 * 480].reshape(-1, 480)
+            powers = (blocks**2).mean(axis=1)
+            levels_db.append(10 * np.log10(powers[powers > 1e-4].mean()))
+    assert max(levels_db) - min(levels_db) < 5
+    assert -24 < np.mean(levels_db) < -19
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("The sandwich costs $5.50 today.", "the sandwich costs $5.50 today"),
+        ("We counted 3,497 birds.", "we counted 3497 birds"),
+        ("This is a **bold** idea.", "this is a bold idea"),
+        ("We need:\n- apples\n- water\n- coffee", "we need apples water coffee"),
+    ],
+)
+def test_it_is_heard_as_a_person_would_read_it(server, text, said):
+    assert words(transcript(speak(server, text), "pcm")) == words(said)
+
+
+@pytest.mark.parametrize("text", ["", " \n", "...", "🦙🎉", "👩‍👩‍👧 ❤️", "---\n***", "<br>", "\0"])
+def test_nothing_to_speak(server, text):
+    with pytest.raises(openai.BadRequestError, match="nothing to speak"):
+        speak(server, text)
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "named"),
+    [
+        ({"speed": 4.1}, 400, "speed"),
+        ({"speed": 0}, 400, "speed"),
+        ({"response_format": "ogg"}, 400, "response_format"),
+        ({"stream_format": "json"}, 400, "stream_format"),
+        ({"voice": "nobody"}, 400, "/v1/audio/voices"),
+        ({"voice": "choir/nobody"}, 400, "no voice"),
+        ({"input": ["a"]}, 400, "input"),
+        ({"input": "a" * 1_000_001}, 400, "1,000,000"),
+        ({"model": "nothing"}, 404, "nothing"),
+    ],
+)
+def test_refusals(server, body, status, named):
+    reply = post(server, **body)
+    assert reply.status_code == status
+    assert named in reply.json()["error"]["message"]
+
+
+def test_a_voice_does_nothing_else(server):
+    with pytest.raises(openai.BadRequestError, match="a voice"):
+        server.embed("a", "lj")
+    assert server.http.get("/info").status_code < 500
+
+
+@pytest.mark.parametrize(
+    ("model", "voice", "served"),
+    [
+        ("tts-1-hd", "shimmer", "lj"),
+        ("gpt-4o-mini-tts", "onyx", "john"),
+        (None, "en_US-john-medium", "john"),
+        ("john", "onyx", "john"),
+        ("lj", {"id": "narrator"}, "choir"),
+    ],
+)
+def test_choosing_a_voice(server, model, voice, served):
+    reply = post(server, model=model, voice=voice)
+    assert (reply.status_code, reply.headers["x-headway-model"]) == (200, served)
+
+
+def test_speakers(server):
+    def heard(voice):
+        return decoded(speak(server, "Hello there.", model="choir", voice=voice), "pcm")
+
+    def is_same(a, b):
+        return a.shape == b.shape and np.allclose(a, b, atol=0.01)
+
+    assert is_same(heard("alloy"), heard("cy"))
+    assert is_same(heard("nova"), heard("choir/bea"))
+    assert not is_same(heard("al"), heard("bea"))
+
+
+def test_every_listed_voice_speaks(server):
+    listed = server.http.get("/v1/audio/voices").json()["voices"]
+    assert {"en_US-john-medium", "choir/al", "narrator"} <= {voice["id"] for voice in listed}
+    for voice in listed:
+        assert post(server, model=voice["model"], voice=voice["id"]).status_code == 200

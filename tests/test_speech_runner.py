@@ -1,0 +1,98 @@
+"""The split voice against its stock graph, with the noise off."""
+
+import random
+
+import numpy as np
+import onnx
+import pytest
+from piper import PiperVoice, SynthesisConfig
+
+from headway.checkpoints.voice import read_voice
+from headway.config import ModelConfig, WorkerConfig
+from headway.errors import SetupError
+from headway.runners import finish
+from headway.runners.device import Device
+from headway.runners.speaking import Sentence
+from headway.runners.speech.sessions import Runtime
+from headway.runners.speech.voice import Voice
+from tests.voices import CORI, LJSPEECH, STORY, save_voice
+
+TEXTS = ["No.", "Yes.", "Good morning to you.", STORY[0], STORY[1]]
+
+
+def load(source, threads=1):
+    device = Device.choose(WorkerConfig(device="cpu", threads=threads, lanes=1))
+    config = ModelConfig(source=source, noise_scale=0, noise_w=0)
+    return Voice(read_voice(source), config, Runtime(device))
+
+
+@pytest.fixture(scope="module", params=["medium", "medium, threaded", "high", "three speakers"])
+def pair(request, tmp_path_factory):
+    """Our voice, and sentences with what Piper makes of each alone."""
+    source, speakers = {"high": CORI}.get(request.param, LJSPEECH), 1
+    if request.param == "three speakers":
+        source, speakers = str(save_voice(tmp_path_factory.mktemp("voice") / "v.onnx", "abc")), 3
+    piper, stock = PiperVoice.load(read_voice(source).file), []
+    for number, text in enumerate(TEXTS[:4] if request.param == "high" else TEXTS):
+        ids, speaker = piper.phonemes_to_ids(piper.phonemize(text)[0]), number % speakers
+        quiet = SynthesisConfig(speaker if speakers > 1 else None, noise_scale=0, noise_w_scale=0)
+        stock.append((Sentence(ids, speaker, 1, 0), piper.phoneme_ids_to_audio(ids, quiet)))
+    return load(source, 2 if "threaded" in request.param else 1), stock
+
+
+def window(voice, score, frames):
+    return frames if score.left > frames + voice.lookahead else score.left
+
+
+def assert_equal(parts, expected):
+    assert np.abs(expected).max() > 0.05
+    np.testing.assert_allclose(np.concatenate(parts), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("frames", [32, 10_000])
+def test_windows_equal_the_stock_graph(pair, frames):
+    voice, stock = pair
+    for sentence, expected in stock:
+        [score], parts = finish(voice.score([sentence])), []
+        while score.left:
+            parts += finish(voice.sing([score], [window(voice, score, frames)]))
+        assert_equal(parts, expected)
+    assert (len(parts) > 1) == (frames == 32)
+
+
+def test_batches_equal_the_stock_graph(pair):
+    """First, middle and last windows of any widths, side by side."""
+    (voice, stock), rng = pair, random.Random(0)
+    scores = finish(voice.score([sentence for sentence, _ in stock]))
+    parts, widest = [[] for _ in scores], 0
+    while rows := [row for row, score in enumerate(scores) if score.left]:
+        rows = rng.sample(rows, max(len(rows) - 1, 1))
+        frames = [window(voice, scores[row], rng.randint(32, 64)) for row in rows]
+        sounds = finish(voice.sing([scores[row] for row in rows], frames))
+        for row, samples in zip(rows, sounds, strict=True):
+            parts[row].append(samples)
+        widest = max(widest, len(rows))
+    assert widest >= 3
+    for own, (_, expected) in zip(parts, stock, strict=True):
+        assert_equal(own, expected)
+
+
+def test_a_window_that_is_abandoned_can_be_run_again(pair):
+    voice, stock = pair
+    sentence, expected = stock[-1]
+    [score] = finish(voice.score([sentence]))
+    parts = finish(voice.sing([score], [32]))
+    abandoned = voice.sing([score], [32])
+    for _ in range(4):
+        next(abandoned)
+    assert_equal(parts + finish(voice.sing([score], [score.left])), expected)
+
+
+def test_files_that_are_no_voice(tmp_path):
+    file = save_voice(tmp_path / "v.onnx")
+    whole = file.read_bytes()
+    other = onnx.parser.parse_model("<ir_version: 8> g (float x) => (float y) { y = Relu(x) }")
+    for content in (whole[:5000], b"", b"version https://git-lfs", other.SerializeToString()):
+        file.write_bytes(content)
+        with pytest.raises(SetupError, match=r"v\.onnx is not a Piper voice"):
+            load(str(file))

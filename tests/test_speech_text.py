@@ -1,0 +1,161 @@
+"""What the phonemizer is given to read, and what it makes of it."""
+
+import json
+import random
+import re
+
+import pytest
+from piper import PiperConfig, PiperVoice
+from piper.phoneme_ids import DEFAULT_PHONEME_ID_MAP
+
+from headway.checkpoints.voice import read_voice
+from headway.errors import SetupError
+from headway.gateway.speech.passages import PART_CHARS, passages
+from headway.gateway.speech.phonemes import Phonemizer
+from tests.texts import TEXTS
+from tests.voices import STORY
+
+SETTINGS = {
+    "audio": {"sample_rate": 22_050},
+    "espeak": {"voice": "en-us"},
+    "num_symbols": 256,
+    "num_speakers": 1,
+    "phoneme_id_map": DEFAULT_PHONEME_ID_MAP,
+}
+
+
+def read(text):
+    return [passage for passage in passages(text, english=True) if passage]
+
+
+@pytest.fixture
+def voice(tmp_path):
+    def spec(encoding="utf-8", **settings):
+        (tmp_path / "v.onnx").touch()
+        content = json.dumps(SETTINGS | settings, ensure_ascii=False)
+        (tmp_path / "v.onnx.json").write_text(content, encoding)
+        return read_voice(str(tmp_path / "v.onnx"))
+
+    return spec
+
+
+def sentences(spec, text, most=800):
+    return [ids for ids in Phonemizer(spec).sentences(text, lambda: most) if ids]
+
+
+def as_piper_reads(text, **settings):
+    piper = PiperVoice(None, PiperConfig.from_dict(SETTINGS | settings))
+    return [piper.phonemes_to_ids(each) for each in piper.phonemize(text)]
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("It is $5.50.", "It is 5 dollars and 50 cents."),
+        ("$1, $0.01 and £2.5m.", "1 dollar, 1 cent and 2.5 million pounds."),
+        ("From $5-$10 or 20€.", "From 5 dollars to 10 dollars or 20 euros."),
+        ("In 1984 and the 1990s.", "In nineteen eighty-four and the nineteen nineties."),
+        ("At 3:05 p.m. on 2024-03-01.", "At 3 oh 5 P-M on March first, twenty twenty-four."),
+        ("Call 555-123-4567.", "Call 5 5 5, 1 2 3, 4 5 6 7."),
+        ("Add 1 1/2 tsp at -5 °C.", "Add 1 and 1 half teaspoons at minus 5 degrees Celsius."),
+        ("It weighs 1500 kg.", "It weighs 1,500 kilograms."),
+        ("Dr. Lee lives at 12 Oak St. in town.", "Doctor Lee lives at 12 Oak Street in town."),
+        ("Henry VIII, Chapter IV.", "Henry the eighth, Chapter 4."),
+        ("James T. Kirk met J. R. R. Tolkien.", "James T Kirk met J-R-R Tolkien."),
+        ("**bold**, _soft_, `code` and [a link](http://x.y/z).", "bold, soft, code and a link."),
+        ("So 2*3*4 < 30 🎉", "So 2 times 3 times 4 less than 30."),
+        ("Version 1.2.3 of 0x10.", "Version 1.2.3 of 0x10."),
+    ],
+)
+def test_english(text, said):
+    assert read(text) == [said]
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("apples\nwater\ncoffee", ["apples.", "water.", "coffee."]),
+        ("# List\n- apples\n* water\n• coffee", ["List.", "apples.", "water.", "coffee."]),
+        ("1. Mix\n2. Bake", ["1: Mix.", "2: Bake."]),
+        ("| a | b |\n| - | - |\n| c | d |", ["a, b.", "c, d."]),
+        ("<p>One</p><p>Two</p>", ["One.", "Two."]),
+        (STORY[1].replace("book that ", "book that\n"), [STORY[1]]),
+        ("He left the U.S. Then he came back.", ["He left the U-S.", "Then he came back."]),
+    ],
+)
+def test_a_reader_pauses_where_the_layout_does(text, said, newline):
+    assert [each for each in read(text.replace("\n", newline)) if each != "."] == said
+
+
+@pytest.mark.parametrize(
+    ("text", "as_if"),
+    [
+        ("3,497", "three thousand four hundred ninety seven."),
+        ("$5.50", "five dollars and fifty cents."),
+        ("**bold**", "bold."),
+        ("James T. Kirk", "James tee Kirk."),
+    ],
+)
+def test_it_has_the_sounds_of_the_words_written_out(voice, text, as_if):
+    def sounds(ids):
+        marks = {id_ for mark in " ˈˌ_" for id_ in DEFAULT_PHONEME_ID_MAP[mark]}
+        return [id_ for id_ in ids if id_ not in marks]
+
+    assert [*map(sounds, sentences(voice(), text))] == [*map(sounds, as_piper_reads(as_if))]
+
+
+@pytest.mark.parametrize(
+    "settings", [{"espeak": {"voice": "de"}}, {"espeak": {"voice": "uk"}, "phoneme_type": "text"}]
+)
+def test_other_languages_are_untouched(voice, settings):
+    text = "Dr. Müller zahlte 1984 am 3. Mai 5,50 für eins."
+    assert sentences(voice(**settings), text) == as_piper_reads(text, **settings)
+
+
+def test_no_word_is_lost_between_parts():
+    for separator in (" ", "\n", "\n\n"):
+        text = separator.join(STORY * 20)
+        assert len(text) > 5 * PART_CHARS
+        assert read(text) == STORY * 20
+    assert re.findall(r"\w+", " ".join(read("word " * 3000))) == ["word"] * 3000
+
+
+def test_a_long_sentence_is_divided_at_its_pauses(voice):
+    [whole], parts = sentences(voice(), STORY[1]), sentences(voice(), STORY[1], most=120)
+    assert len(parts) == 2
+    assert DEFAULT_PHONEME_ID_MAP[","][0] in parts[0][-6:]
+    assert parts[0][:-1] + parts[1][2:] == whole
+
+
+def test_any_text_gives_sentences_within_the_limit(voice):
+    rng, spec = random.Random(0), voice()
+    pieces = [*"$€.,:/-*_[]<>#|`\n 019", "[[", "]]", "Mr", "St", "a.m.", "IV", "²", "٣", "½", "𝟗"]
+    texts = ["".join(rng.choices(pieces, k=60)) for _ in range(300)]
+    texts += ["".join(chr(rng.randrange(0xD800)) for _ in range(40)) for _ in range(100)]
+    texts += [text[:3000] for text in TEXTS] + ["9" * 3000, ">" * 3000 + "a", "[" * 3000 + "a"]
+    lengths = [len(ids) for text in texts for ids in sentences(spec, text, most=200)]
+    assert len(lengths) > 500
+    assert max(lengths) <= 200
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_settings_as_editors_save_them(voice, encoding):
+    assert sentences(voice(encoding), "Hello.") == as_piper_reads("Hello.")
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"audio": None}, "does not describe a Piper voice"),
+        ({"audio": {"sample_rate": 0}}, "sample_rate"),
+        ({"num_speakers": 10**9}, "num_speakers"),
+        ({"phoneme_id_map": []}, "phoneme_id_map"),
+        ({"inference": {"length_scale": "slow"}}, "length_scale"),
+        ({"phoneme_type": "pinyin"}, "pinyin"),
+        ({"espeak": {"voice": "zz"}}, "no language .zz"),
+    ],
+)
+def test_settings_that_cannot_be_used(voice, settings, named):
+    with pytest.raises(SetupError, match=named):
+        Phonemizer(voice(**settings))
