@@ -110,9 +110,13 @@ def against_piper(ours, theirs, library):
 
 
 async def cancel(tasks):
+    """Each must still be running, unless it was refused."""
     for task in tasks:
         task.cancel()
-    return await asyncio.gather(*tasks, return_exceptions=True)
+    ends = await asyncio.gather(*tasks, return_exceptions=True)
+    refused = [e for e in ends if isinstance(e, aiohttp.ClientResponseError) and e.status == 429]
+    assert all(isinstance(end, asyncio.CancelledError) or end in refused for end in ends), ends
+    return len(refused)
 
 
 async def beside_a_book(seed, client):
@@ -129,7 +133,7 @@ async def beside_a_book(seed, client):
     reading = asyncio.create_task(book.headway(client, text, "flex"))
     await asyncio.sleep(2)
     beside = await prompts()
-    await cancel([reading])
+    assert not await cancel([reading])
     return median(idle), median(beside), np.percentile(idle, 95), np.percentile(beside, 95)
 
 
@@ -141,7 +145,7 @@ async def machine_rate(seed, client):
     before, began = sum(book.seconds for book in books), time.perf_counter()
     await asyncio.sleep(20)
     rate = (sum(book.seconds for book in books) - before) / (time.perf_counter() - began)
-    await cancel(reading)
+    assert not await cancel(reading)
     return rate
 
 
@@ -155,8 +159,7 @@ async def live_streams(seed, client):
         await asyncio.sleep(5 / asking)
     held = [each for each in heard if each.first_ms]
     await asyncio.sleep(LIVE_S)
-    for error in await cancel(tasks):
-        assert not isinstance(error, aiohttp.ClientError) or error.status == 429, error
+    await cancel(tasks)
     whole = sum(not each.underruns and each.seconds >= LIVE_S for each in held)
     return rate, whole, 100 * whole / rate, sum(each.underruns for each in heard)
 

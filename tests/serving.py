@@ -12,6 +12,7 @@ from pathlib import Path
 import httpx
 import numpy as np
 import openai
+import psutil
 
 HEADWAY = str(Path(sys.executable).with_name("headway"))
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -55,6 +56,12 @@ class Server:
     @property
     def output(self):
         return self._log.read_text()
+
+    @property
+    def worker(self):
+        children = psutil.Process(self.process.pid).children()
+        [worker] = [each for each in children if "headway.worker.process" in each.cmdline()]
+        return worker
 
     def wait_until_ready(self):
         def address():

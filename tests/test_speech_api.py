@@ -16,6 +16,7 @@ from tests.voices import JOHN, LJSPEECH, STORY, decoded, save_voice, transcript,
 # With no noise, a text always gives the same audio, and so the same transcript.
 CONFIG = f"""
 tiers.interactive.first_output_ms = 5000
+tiers.hasty.first_output_ms = 1
 
 [models.lj]
 source = "{LJSPEECH}"
@@ -57,6 +58,13 @@ def post(server, **body):
 def test_whisper_understands_it(server):
     texts = [" ".join(STORY[at : at + 2]) for at in range(0, len(STORY), 2)]
     assert word_error(texts, [transcript(speak(server, text), "pcm") for text in texts]) < 0.05
+
+
+def test_it_is_understood_with_noise_and_with_sentences_divided(server):
+    """The noise cannot be seeded, so the bound is loose."""
+    texts, hasty = [" ".join(STORY[:4]), " ".join(STORY[4:])], {"x-headway-tier": "hasty"}
+    heard = [transcript(speak(server, t, model="john", extra_headers=hasty), "pcm") for t in texts]
+    assert word_error(texts, heard) < 0.2
 
 
 @pytest.mark.parametrize("kind", ["mp3", "opus", "aac", "flac", "wav", "pcm"])

@@ -99,17 +99,27 @@ def test_hang_ups_under_load(server):
     assert sizes_mb[-1] < sizes_mb[1] + 40
 
 
-def test_a_prompt_passes_many_audiobooks(server):
+def test_a_prompt_passes_the_sentences_of_many_audiobooks(server):
     async def scenario(client):
-        body = {"input": ENDLESS, "service_tier": "flex"}
-        books = [asyncio.create_task(client.post(PATH, json=body)) for _ in range(8)]
-        await asyncio.sleep(1)
-        assert (await client.post(PATH, json={"input": "Hello there."})).status_code == 200
+        async def read():
+            async with client.stream("POST", PATH, json=body) as reply:
+                async for chunk in reply.aiter_bytes():
+                    sizes.append(len(chunk))
+
+        body, sizes = {"input": BOOK * 100, "service_tier": "flex", "response_format": "pcm"}, []
+        books, passed_by = [asyncio.create_task(read()) for _ in range(64)], []
+        while len(sizes) < 500:
+            await asyncio.sleep(0.01)
+        for _ in range(9):
+            before = sum(sizes)
+            prompt = await client.post(PATH, json={"input": STORY[0], "response_format": "pcm"})
+            passed_by.append((sum(sizes) - before) / len(prompt.content))
         assert not any(book.done() for book in books)
         for book in books:
             book.cancel()
+        return sorted(passed_by)[4]
 
-    run(server, scenario)
+    assert run(server, scenario) < 32  # sentences; in order of arrival, each book has one ahead
 
 
 def test_nothing_is_made_for_a_listener_that_has_stopped_reading(server):
@@ -128,7 +138,7 @@ def test_a_tenant_may_open_only_so_many(server):
     content = b'{"input": "Hi.", "service_tier": "flex"}'
     head = b"POST /v1/audio/speech HTTP/1.1\r\nhost: x\r\nx-headway-tenant: a\r\n"
     request = head + b"content-length: %d\r\n\r\n%b" % (len(content), content)
-    (_, worker), connections = processes(server), []
+    worker, connections = server.worker, []
     worker.suspend()
     try:
         for _ in range(MAX_OPEN_FOR_TENANT):
@@ -151,7 +161,7 @@ def test_a_stream_that_fails_midway_does_not_look_whole(tmp_path):
             server.http.stream("POST", PATH, json=body) as audio,
             server.http.stream("POST", PATH, json=body | {"stream_format": "sse"}) as events,
         ):
-            processes(server)[1].kill()
+            server.worker.kill()
             with pytest.raises(httpx.RemoteProtocolError):
                 audio.read()
             assert '"type":"error"' in [line for line in events.iter_lines() if line][-1]

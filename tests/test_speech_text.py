@@ -3,15 +3,16 @@
 import json
 import random
 import re
+from contextlib import suppress
 
 import pytest
 from piper import PiperConfig, PiperVoice
 from piper.phoneme_ids import DEFAULT_PHONEME_ID_MAP
 
 from headway.checkpoints.voice import read_voice
-from headway.errors import SetupError
+from headway.errors import RequestError, SetupError
 from headway.gateway.speech.passages import PART_CHARS, passages
-from headway.gateway.speech.phonemes import Phonemizer
+from headway.gateway.speech.phonemes import ESPEAK, Phonemizer
 from tests.texts import TEXTS
 from tests.voices import STORY
 
@@ -64,6 +65,19 @@ def as_piper_reads(text, **settings):
         ("James T. Kirk met J. R. R. Tolkien.", "James T Kirk met J-R-R Tolkien."),
         ("**bold**, _soft_, `code` and [a link](http://x.y/z).", "bold, soft, code and a link."),
         ("So 2*3*4 < 30 🎉", "So 2 times 3 times 4 less than 30."),
+        ("20%-30% off, 9am-5pm.", "20% to 30% off, 9 A-M to 5 P-M."),
+        ("10:15–11:30", "10 15 to 11 30."),
+        ("$50K-$70K", "50 thousand dollars to 70 thousand dollars."),
+        ("$5-10 million", "5 to 10 million dollars."),
+        ("Call 867-5309 for 500-1000.", "Call 8 6 7, 5 3 0 9 for 500 to 1000."),
+        ("On 3 May Dr. Smith came.", "On 3 May Doctor Smith came."),
+        ("Start IV fluids at Stage IV.", "Start IV fluids at Stage 4."),
+        ("Retry in 30s, as in the 80s.", "Retry in 30 seconds, as in the eighties."),
+        ("$5/month, or a $20 bill.", "5 dollars per month, or a 20 dollar bill."),
+        ("Don´t press <kbd>Enter</kbd>.", "Don’t press Enter."),
+        ("If a<b and c>d, <name> wins.", "If a less than b and c greater than d, name wins."),
+        ("<td>Bob</td><td>42</td><td>7</td>", "Bob, 42, 7,"),
+        ("[Agent]: Yes.", "Agent : Yes."),
         ("Version 1.2.3 of 0x10.", "Version 1.2.3 of 0x10."),
     ],
 )
@@ -79,6 +93,7 @@ def test_english(text, said):
         ("# List\n- apples\n* water\n• coffee", ["List.", "apples.", "water.", "coffee."]),
         ("1. Mix\n2. Bake", ["1: Mix.", "2: Bake."]),
         ("| a | b |\n| - | - |\n| c | d |", ["a, b.", "c, d."]),
+        ("~~~ Chapter One ~~~\nIt was dark.", ["Chapter One.", "It was dark."]),
         ("<p>One</p><p>Two</p>", ["One.", "Two."]),
         (STORY[1].replace("book that ", "book that\n"), [STORY[1]]),
         ("He left the U.S. Then he came back.", ["He left the U-S.", "Then he came back."]),
@@ -137,6 +152,21 @@ def test_any_text_gives_sentences_within_the_limit(voice):
     lengths = [len(ids) for text in texts for ids in sentences(spec, text, most=200)]
     assert len(lengths) > 500
     assert max(lengths) <= 200
+
+
+@pytest.mark.parametrize("language", ["en-us", "de"])
+@pytest.mark.parametrize("unit", ["a.", "é.", "я. ", "A.", "a.,", "_𝐚."])
+def test_dotted_letters_are_read(voice, language, unit):
+    assert sentences(voice(espeak={"voice": language}), unit * 150)
+
+
+def test_espeak_is_started_again_when_it_crashes(voice):
+    spec = voice()
+    with suppress(RequestError):  # it overflows a buffer, which may or may not be fatal
+        ESPEAK.phonemize(spec.settings_file, "a." * 150)
+    assert sentences(spec, "Hello.") == as_piper_reads("Hello.")
+    ESPEAK._process.kill()
+    assert sentences(spec, "Hello.") == as_piper_reads("Hello.")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -143,13 +143,21 @@ def prompts_pass_audiobooks(seed):
 
 
 def prompts_pass_a_full_house(seed):
-    sim = Simulation(seed, [TEXT, AUDIO], lanes=2)
+    sim = Simulation(seed, [TEXT, AUDIO], lanes=1 + seed % 2)
     long = _arrivals(sim, range(0, 4000, 200), Tenant("books"), INTERACTIVE, 600)
     prompts = _arrivals(sim, range(15_000, 30_000, 1500), Tenant("agent"), INTERACTIVE, 2)
     sim.run(until=32_000)
     assert any(each.first_ms == inf for each in long)
     assert max(each.first_ms for each in prompts) < INTERACTIVE.first_output_ms
     assert max(each.dry_ms for each in long + prompts) == 0
+
+
+def downloads_wait_their_turn(seed):
+    sim = Simulation(seed, [TEXT, AUDIO])
+    listeners = _arrivals(sim, [0] * int(2 * _capacity(sim)), Tenant("app"), INTERACTIVE, 20)
+    sim.run()
+    assert min(each.made_ms for each in listeners) > 19_000
+    assert max(each.dry_ms for each in listeners) == 0
 
 
 def streams_well_ahead_yield(seed):

@@ -86,7 +86,7 @@ def read_voice(source: str) -> VoiceSpec:
         raise SetupError("speech needs more packages: pip install '.[speech]' in Headway's folder")
     file = _locate(source)
     try:
-        settings = convert(read_json(Path(f"{file}.json")), _Settings)
+        settings = convert(read_json(Path(f"{file}.json")), _Settings, strict=False)
     except ValidationError as error:
         raise SetupError(f"{file}.json does not describe a Piper voice ({error})") from None
     numbered = {str(id_): id_ for id_ in range(settings.num_speakers)}

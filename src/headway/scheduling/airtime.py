@@ -8,9 +8,10 @@ from math import exp, inf
 from headway.scheduling.backlog import Ticket
 from headway.scheduling.jobs import Job, Playback
 
-BOOKABLE = 0.8  # of the device; the rest lets streams build a lead, and others run
+BOOKABLE = 0.85  # of the device; the rest lets streams build a lead, and others run
 RESERVE = 0.1  # of the device, beyond that: for prompts, which should not wait out an audiobook
 BRIEF_MS = 10_000
+BRIEF_COST = 1.3  # a prompt ends before its windows grow wide
 GUARD_MS = 150  # for a lane to come free, and for the output to reach its listener
 CAUTION = 1.25  # predicted times are taken to be this much longer
 HURRIED_OUTPUT_MS = 750  # about what a step makes for a stream that has little lead
@@ -51,6 +52,10 @@ class Airtime:
         soonest_ms = min((each.length_ms - each.made_ms for each in booked), default=0)
         queued_ms = sum(self._load(each) * each.length_ms for each in ahead)
         return max(soonest_ms * BOOKABLE, queued_ms)
+
+    def alone_ms(self, job: Job) -> float:
+        """How long the device would take over its whole playback."""
+        return self._load(_playback(job)) * _playback(job).length_ms
 
     def enter(self, ticket: Ticket) -> None:
         self._waiting.append(ticket)
@@ -140,17 +145,21 @@ class Airtime:
         return start_ms - GUARD_MS, first
 
     def _place(self, playback: Playback, *, blocked: bool) -> bool | None:
-        """Whether it would be in the reserve; None if there is no room. One always has room."""
-        for in_reserve, room in ((False, BOOKABLE), (True, RESERVE)):
+        """Whether it would be in the reserve; None if there is no room.
+
+        However slow the device, the reserve holds one prompt, and the rest holds one stream.
+        """
+        reserve = max(RESERVE, self._costs[playback.model] / self._lanes)
+        for in_reserve, room in ((False, BOOKABLE + RESERVE - reserve), (True, reserve)):
             there = [b.playback for b in self._bookings.values() if b.in_reserve == in_reserve]
             is_open = _is_brief(playback) if in_reserve else not blocked
-            load = sum(map(self._load, (*there, playback)))
-            if is_open and (load <= room or not self._bookings):
+            if is_open and (sum(map(self._load, (*there, playback))) <= room or not there):
                 return in_reserve
         return None
 
     def _load(self, playback: Playback) -> float:
-        return self._costs[playback.model] * playback.pace / self._lanes
+        pace = playback.pace * (BRIEF_COST if _is_brief(playback) else 1)
+        return self._costs[playback.model] * pace / self._lanes
 
 
 def _playback(job: Job) -> Playback:

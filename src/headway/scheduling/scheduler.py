@@ -78,7 +78,8 @@ class Scheduler:
         lengths = [job.pending for job in jobs]
         retry_ms = self.retry_after_ms(tenant, tier, plan.name, lengths, now, jobs[0].may_grow)
         if retry_ms is None and jobs[0].is_live:
-            excess_ms = self._airtime.wait_ms(jobs[0]) - admission.wait_limit_ms(tier, 0)
+            limit_ms = admission.wait_limit_ms(tier, self._airtime.alone_ms(jobs[0]))
+            excess_ms = self._airtime.wait_ms(jobs[0]) - limit_ms
             retry_ms = excess_ms if excess_ms > 0 else None
         if retry_ms is not None:
             return [Rejected(job.id, retry_ms) for job in jobs]

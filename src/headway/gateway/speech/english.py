@@ -81,12 +81,18 @@ SUFFIXES = {"Jr": "Junior", "Sr": "Senior", "Ltd": "Limited", "Inc": "Inc", "Cor
 PHRASES = {"e.g": "for example", "i.e": "that is", "vs": "versus", "approx": "approximately"}
 LABELS = {"No": "number", "Fig": "figure", "Vol": "volume", "p": "page", "pp": "pages"}
 ROMAN = "I II III IV V VI VII VIII IX X XI XII XIII XIV XV XVI XVII XVIII XIX XX".split()  # noqa: SIM905
-NUMBERED = r"(?:Chapter|CHAPTER|Part|PART|Book|BOOK|Act|Scene|Volume|War|Section|Phase|Type)"
+NUMBERED = (
+    "Chapter|CHAPTER|Part|PART|Book|BOOK|Act|Scene|Volume|War|Section|Phase|Type|Stage|Title"
+    "|Level|Class|Article|Episode"
+)
+MONARCHS = "Henry|Edward|George|Charles|James|William|Richard|Elizabeth|Mary|Louis|Philip|Paul|John"
+PERIODS = "second|minute|hour|day|night|week|month|year|person|user|seat|unit"
 SPOKEN_SYMBOLS = "°©®"  # other pictures are not read aloud
 
 NUMBER = r"(?:\d{1,3}(?:,\d{3}){1,5}|\d{1,18})(?:\.\d{1,18})?(?!\d)"
 START, END = r"(?<![\w.,/:-])", r"(?![\w/-]|[.,:]\d)"  # of a number that stands alone
 MONTH = "|".join(f"{name[:3]}(?:{name[3:]})?" for name in MONTHS) + "|Sept"
+PLACE = rf"(?!(?:{MONTH}|\w+day)\b)[A-Z]\w+"
 # A full stop that belongs to an abbreviation ends the sentence too, before words like these.
 OPENER = r"(?:The|This|That|It|He|She|We|They|You|I|But|And|Then|There|If|In|Please|So)\b"
 STOP = rf"(?:\.(?!\s*$|\s+{OPENER}))?"
@@ -106,6 +112,8 @@ def in_words(text: str) -> str:
 
 def _audible(character: str) -> str:
     kind = unicodedata.category(character)
+    if character == "´":  # typed for an apostrophe
+        return "’"
     if kind in ("Cf", "Me") or character == "\ufe0f":  # joiners, soft hyphens, emoji's modifiers
         return ""
     return (
@@ -151,7 +159,11 @@ replaces(r" > ", " greater than ")
 replaces(r"#(?=\d)", "number ")
 replaces(r"~(?=[\d$€£])", "about ")
 replaces(r"(?<![\w.])\.(?=\d)", "0.")
-replaces(r"(?<![\w)])[-\N{MINUS SIGN}](?=[$€£]?\d)", "minus ")
+replaces(r"(\d ?[ap]\.?m\.?|\d ?[AP]\.?M\.?|\d:\d\d) ?[-–] ?(?=\d)", r"\1 to ")
+replaces(rf"([$€£]{NUMBER}(?i:k|m|bn|b)?) ?[-–] ?(?=[$€£]\d)", r"\1 to ")
+replaces(rf"([$€£])({NUMBER})[-–](?=\d)", r"\2 to \1")
+replaces(rf"(?<=\d) ?/ ?(?=(?:{PERIODS})\b)", " per ")
+replaces(r"(?<![\w)%])[-\N{MINUS SIGN}](?=[$€£]?\d)", "minus ")
 
 
 @reads(rf"{START}(\d{{4}})-(0[1-9]|1[0-2])-([0-3]\d){END}")
@@ -159,7 +171,7 @@ def _iso_date(match: re.Match[str]) -> str:
     return f"{MONTHS[int(match[2]) - 1]} {match[3]}, {match[1]}"
 
 
-@reads(rf"{START}(0?[1-9]|1[0-2])/([0-3]?\d)/(\d{{4}}){END}")
+@reads(rf"{START}(0?[1-9]|1[0-2])/([0-3]?\d)/(\d{{4}}|\d\d){END}")
 def _american_date(match: re.Match[str]) -> str:
     return f"{MONTHS[int(match[1]) - 1]} {match[2]}, {match[3]}"
 
@@ -174,6 +186,7 @@ def _month_before_number(match: re.Match[str]) -> str:
     return _month(match[1])
 
 
+@reads(rf"{START}(?:[2-9]\d\d|\d{{5}})-(?!\d\d00)\d{{4}}{END}")  # a range would be round
 @reads(rf"{START}(?:(?:\+?1[ .-])?(?:\(\d{{3}}\) ?|\d{{3}}[.-])\d{{3}}[.-]|555-)\d{{4}}{END}")
 def _telephone(match: re.Match[str]) -> str:
     return ", ".join(" ".join(group) for group in re.findall(r"\d+", match[0]))
@@ -204,6 +217,8 @@ def _money(match: re.Match[str]) -> str:
     if scale or len(fraction) > 2:
         return f" {match[2]} {scale or ''} {many}"
     units, hundredths = int(whole.replace(",", "")), int(fraction.ljust(2, "0"))
+    if re.search(r"\b[aA]n? $", match.string[max(match.start() - 4, 0) : match.start()]):
+        many, cents = one, cent  # a $20 bill
     parts = [f"{units:,} {one if units == 1 else many}"] if units or not hundredths else []
     if hundredths:
         parts.append(f"{hundredths} {cent if hundredths == 1 else cents}")
@@ -232,8 +247,11 @@ def _measure(match: re.Match[str]) -> str:
     return f"{number} {UNITS[match[2]].replace('(s)', 's' * (number != '1'))}"
 
 
-@reads(rf"{START}['’]?((?:1\d|20)?[0-9]0)['’]?s\b")
+@reads(r"(?<![\w.,/:])['’]?((?:1\d|20)?[0-9]0)['’]?s\b")
 def _decade(match: re.Match[str]) -> str:
+    before = match.string[max(match.start() - 8, 0) : match.start()]
+    if len(match[0]) == 3 and re.search(r"(?i)(?:^|\b(?:in|for|after|every|took|of) )$", before):
+        return f"{match[1]} seconds"
     return re.sub("y$", "ie", _words(match[1], "year")) + "s"
 
 
@@ -247,7 +265,7 @@ def _label(match: re.Match[str]) -> str:
     return f"{LABELS[match[1]]} "
 
 
-@reads(rf"(\b\d+(?:st|nd|rd|th)? (?:[A-Z]\w+ ){{1,2}})({_any(STREETS)})\b{STOP}")
+@reads(rf"(\b\d+(?:st|nd|rd|th)? (?:{PLACE} ){{1,2}})({_any(STREETS)})\b{STOP}")
 @reads(rf"\b((?:[A-Z]|\d)\w+ )({_any(STREETS)})\b{STOP}(?!\.? (?!{OPENER})[A-Z])")
 def _street(match: re.Match[str]) -> str:
     return match[1] + STREETS[match[2]]
@@ -268,7 +286,7 @@ def _phrase(match: re.Match[str]) -> str:
     return PHRASES[match[1].lower()]
 
 
-@reads(rf"\b({NUMBERED}) +([IVX]{{1,5}})\b|\b([A-Z][a-z]+) ([IVX]{{2,5}})\b")
+@reads(rf"\b({NUMBERED}) +([IVX]{{1,5}})\b|\b({MONARCHS}) ([IVX]{{2,5}})\b")
 def _roman(match: re.Match[str]) -> str:
     if (numeral := match[2] or match[4]) not in ROMAN:
         return match[0]

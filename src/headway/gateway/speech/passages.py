@@ -24,14 +24,18 @@ SENTENCE_END = re.compile(r"(?<=[.!?])\s+(?=[A-Z])")
 PUNCTUATED = re.compile(r"[.!?,;:…—][\"'”’)\]]*$")
 PRODUCT = re.compile(r"(?<=\d)\*(?=\d)")  # which Markdown would take for emphasis
 BULLET = re.compile(r"^(?:[•‣◦▪●·]|\[[ xX]\])\s*")
-BREAKING_TAG = re.compile(r"<(br|/p|/li|/div|/h\d|/tr)\b", re.IGNORECASE)
+BREAKING_TAG = re.compile(r"<(br|/(p|li|div|h\d|tr|blockquote|title|dd|dt|section))\b", re.I)
+CELL_END = re.compile(r"</t[dh]\b", re.IGNORECASE)
+# Another name may be a placeholder, and words with no = may be a comparison: a<b and c>d.
 TAG = re.compile(
-    r"</?(a|b|i|u|s|p|br|hr|em|strong|span|div|li|ul|ol|h\d|img|code|pre|su[bp]|t[rdh]|table"
-    r"|speak|break|prosody|emphasis|say-as)\b|<!--",
+    r"<(a|b|i|u|s|p|q|br|hr|em|strong|span|div|li|[uod]l|d[dt]|h\d|img|code|pre|su[bp]|t[rdh]|table"
+    r"|t(head|body)|html|head|title|body|section|blockquote|small|kbd|mark|del|ins|cite|font|center"
+    r"|speak|break|prosody|emphasis|say-as)\s*/?>|<[^>]*=|</|<!",
     re.IGNORECASE,
 )
-# Indented prose is not code, and what is inside a block of HTML is still text.
-MARKDOWN = MarkdownIt().enable(["table", "strikethrough"]).disable(["code", "html_block"])
+# Indented prose is not code, the inside of a block of HTML is text, and "[Ann]: Hi" is no link.
+MARKDOWN = MarkdownIt().enable(["table", "strikethrough"])
+MARKDOWN.disable(["code", "html_block", "reference"])
 
 
 def passages(text: str, *, english: bool) -> Iterator[str]:
@@ -73,6 +77,8 @@ def _lines(tokens: list[Token]) -> Iterator[str]:
             cells = None
         elif token.type in ("inline", "fence"):
             text = token.content if token.children is None else _plain(token.children)
+            if len(token.info.split()) > 1:  # a heading between tildes, and no language's name
+                text = f"{token.info.strip('~ ')}\n{text}"
             yield from _unwrapped(number + text)
             number = ""
         elif token.type == "list_item_close" and number:  # a number and a full stop, no more
@@ -87,10 +93,13 @@ def _plain(tokens: Iterable[Token]) -> str:
             token.type == "html_inline" and BREAKING_TAG.match(token.content)
         ):
             pieces.append("\n")
-        elif token.type != "html_inline" or not TAG.match(token.content):
-            pieces.append(
-                token.content.strip("<>") if token.type == "html_inline" else token.content
-            )
+        elif token.type != "html_inline":
+            pieces.append(token.content)
+        elif CELL_END.match(token.content):
+            pieces.append(", ")
+        elif not TAG.match(token.content):
+            inside = token.content[1:-1]
+            pieces.append(f" < {inside} > " if " " in inside else f" {inside} ")
     return "".join(pieces)
 
 

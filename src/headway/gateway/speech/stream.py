@@ -2,7 +2,9 @@
 
 import asyncio
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from math import inf
 from time import monotonic
 
@@ -10,11 +12,12 @@ import numpy as np
 
 from headway.errors import Cause, RequestError, overloaded
 from headway.gateway.catalog import Speaker
-from headway.gateway.gateway import Gateway, timeout_ms
+from headway.gateway.gateway import Gateway
 from headway.gateway.speech.audio import Encoder
 from headway.gateway.speech.loudness import Loudness
 from headway.runners import Floats
 from headway.runners.speaking import MAX_IDS, Sentence, Sound, decode_sound
+from headway.scheduling.admission import queue_timeout_ms
 from headway.worker.calls import Call
 from headway.worker.messages import Route
 
@@ -22,6 +25,7 @@ MAX_OPEN, MAX_OPEN_FOR_TENANT = 4096, 1024  # each holds its text and a few sent
 IDS_PER_CHAR, CHARS_PER_DIGIT = 2, 6
 FEWEST_IDS = 160  # no hurry divides a sentence of about 80 characters
 SLACK_USED = 0.5  # of the time until a sentence is due, by its first stage
+READER = ThreadPoolExecutor(1, "reader")  # streams take turns there, a passage at a time
 
 
 @dataclass(frozen=True)
@@ -87,8 +91,13 @@ class Speech:
 
     async def _feed(self, text: str) -> None:
         try:
-            for ids in self._model.phonemizer.sentences(text, self._most_ids):
-                await (self._speak(ids) if ids else asyncio.sleep(0))
+            sentences = self._model.phonemizer.sentences(text, self._most_ids)
+            read = partial(
+                asyncio.get_running_loop().run_in_executor, READER, next, sentences, None
+            )
+            while (ids := await read()) is not None:
+                if ids:
+                    await self._speak(ids)
             if not self.phonemes:
                 raise RequestError(Cause.EMPTY, "There is nothing to speak.", param="input")
         except Exception as error:
@@ -99,7 +108,10 @@ class Speech:
     async def _speak(self, ids: list[int]) -> None:
         """Returns once it is known where the next sentence starts, and when that will be."""
         sentence = Sentence(ids, self._delivery.speaker, self._delivery.speed, self._at_ms)
-        limit_ms = timeout_ms(self._route.tier, self._model.loaded, [len(ids)])
+        loaded, plays_ms = self._model.loaded, self._playback.length_ms * self._playback.pace
+        limit_ms = queue_timeout_ms(
+            self._route.tier, plays_ms * loaded.plan.play_cost / loaded.lanes
+        )
         call = self._worker.speak(
             self._route, self._playback, sentence, None if self._at_ms else limit_ms
         )
