@@ -40,7 +40,7 @@ def main():
         order = Load(0, "voice", spec, ModelConfig(source=VOICE).model_dump_json())
         [(plan, scorer), _], _ = Loader(order, device, Setup("", folder, 0, 0)).load()
     read = Phonemizer(spec).sentences(" ".join(sentences(WAITING)), lambda: MAX_IDS)
-    pieces = [Piece(Take(Sentence(ids, 0, 1, 0)), 0, len(ids)) for ids in read if ids]
+    pieces = [Piece(Take(Sentence(ids, 0, 1, 0)), 0, len(ids), ()) for ids in read if ids]
     lengths = [piece.tokens for piece in pieces]
     dense, rows = replace(plan, max_tokens=ROWS * MAX_IDS, max_rows=ROWS), range(len(pieces))
     ways = {
