@@ -25,6 +25,10 @@ class Reply:
         return 1000 * (self.answered - self.sent)
 
 
+class Refusal(Exception):
+    pass
+
+
 class Client:
     def __init__(self, session, url, key=None):
         self._session, self._url = session, url
@@ -39,8 +43,13 @@ class Client:
         async with self._session.post(url, data=data, headers=self._headers) as response:
             content = await response.read()
             if response.status != 200:
-                raise RuntimeError(f"{response.status}: {content[:300]}")
+                kind = Refusal if response.status == 429 else RuntimeError
+                raise kind(f"{response.status}: {content[:300]}")
             return orjson.loads(content), response.headers
+
+    async def get(self, path):
+        async with self._session.get(self._url + path, raise_for_status=True) as response:
+            return await response.read()
 
     def stream(self, path, body):
         url, data = self._url + path, orjson.dumps(body)

@@ -53,10 +53,10 @@ class Server:
 
 
 @contextmanager
-def headway(*arguments, config=""):
+def headway(*arguments, config="", program=("-m", "headway")):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "headway.toml").write_text(config)
-        command = [sys.executable, "-m", "headway", "serve", "--state-dir", "state", *arguments]
+        command = [sys.executable, *program, "serve", "--state-dir", "state", *arguments]
         with serve([*command, "--config", "headway.toml"], folder) as server:
             yield server
 

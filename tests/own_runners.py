@@ -1,5 +1,8 @@
-"""Runners that the server imports in tests/test_own_code.py."""
+"""Runners that the servers under test import."""
 
+import json
+import os
+import signal
 import threading
 import time
 from pathlib import Path
@@ -42,6 +45,30 @@ class Witness:
         if "wide" in texts:
             return [[1, 2]] * len(texts)
         return [[float("nan") if text == "nan" else 1.0] for text in texts if text != "drop"]
+
+
+class Moody:
+    """Notes each batch in its folder. A text's first word may say what goes wrong."""
+
+    def __init__(self, source):
+        self.folder = Path(source)
+        if (self.folder / "broken").exists():
+            raise RuntimeError("as asked")
+
+    def run(self, texts):
+        with (self.folder / "batches").open("a") as batches:
+            batches.write(json.dumps(texts) + "\n")
+        words = [text.split()[0] for text in texts]
+        while "hold" in words and not (self.folder / "go").exists():
+            time.sleep(0.01)
+        if "crash" in words:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if "raise" in words:
+            raise ValueError(f"cannot read {texts}")
+        if words.count("heavy") > 2:
+            raise MemoryError
+        time.sleep(0.0002 * len(texts) + 0.02 * words.count("slow"))
+        return [[len(text), 1] for text in texts]
 
 
 class NoRun:

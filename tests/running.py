@@ -14,8 +14,8 @@ from headway.runners.encoder.runner import EncoderRunner
 from headway.runners.generation import Prompt, Sampling, decode_token
 from headway.scheduling import CostModel, ModelPlan, Tenant, Tier
 from headway.scheduling.blocks import blocks_for
-from headway.worker.loop import Worker, now_ms
-from headway.worker.messages import Generate, Route, Started
+from headway.worker.loop import Lane, Worker, now_ms
+from headway.worker.messages import Generate, Ran, Route, Started
 
 
 class InProcess:
@@ -62,7 +62,7 @@ class Generating:
         self._worker.handle(Generate(jobs.start, route, asked, Sampling(temperature=0)))
         while batch := self._worker._scheduler.next_batch(now_ms()):
             self.batches.append(batch)
-            self._worker._run(batch)
+            self._worker._run(batch, Lane(0))
         return [self.tokens[job] for job in jobs]
 
     def logits(self, ids):
@@ -72,5 +72,5 @@ class Generating:
 
     def _note(self, reports):
         for report in reports:
-            if not isinstance(report, Started):
+            if not isinstance(report, Started | Ran):
                 self.tokens[report.job].append(decode_token(report.output))

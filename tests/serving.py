@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -66,7 +67,7 @@ class Server:
     def wait_until_ready(self):
         def address():
             assert self.process.poll() is None, self.output
-            return re.search(r"ready at (\S+)\nTry: .*\n", self.output)
+            return re.search(r'ready at ([^\s"]+)(\nTry: .*|"})\n', self.output)
 
         self.url = eventually(address, 500)[1]
         self.http = httpx.Client(base_url=self.url, timeout=300)
@@ -101,7 +102,7 @@ def serving(folder, *arguments, config=None, env=None, wait=True, cwd=None):
             server.wait_until_ready()
         yield server
     finally:
-        process.terminate()
+        process.send_signal(signal.SIGINT)  # with no delay before it drains
         try:
             process.wait(60)
         finally:

@@ -132,13 +132,16 @@ def test_sigterm_drains(tmp_path, tiny):
         [worker] = psutil.Process(server.process.pid).children()
         reply = waiting_request(server, pool)
         server.process.terminate()
+        eventually(lambda: server.http.get("/health").json()["status"] == "stopping")
+        assert status_of(f"{server.url}/health") == 503
+        assert httpx.post(f"{server.url}/embed", json={"inputs": "a"}).status_code == 200
         assert "200" in reply.result()
         assert server.process.wait(30) == 0
         assert not worker.is_running()
 
 
 def test_what_outlasts_the_drain_is_told_to_retry(tmp_path, tiny):
-    config = f"server.drain_timeout_s = 0\n{SLOW_TIER}"
+    config = f"server.drain_timeout_s = 0\nserver.drain_delay_s = 0\n{SLOW_TIER}"
     with serving(tmp_path, tiny, config=config) as server, ThreadPoolExecutor() as pool:
         reply = waiting_request(server, pool)
         server.process.terminate()
@@ -151,16 +154,6 @@ def test_it_does_not_open_to_everyone_by_accident(tiny):
     assert "is empty" in command("serve", tiny, env={"HEADWAY_API_KEY": ""}).stderr
 
 
-def test_a_dead_worker_fails_its_requests_and_stops_the_server(tmp_path, tiny):
-    with serving(tmp_path, tiny, config=SLOW_TIER) as server, ThreadPoolExecutor() as pool:
-        [worker] = psutil.Process(server.process.pid).children()
-        reply = waiting_request(server, pool)
-        worker.kill()
-        assert "503" in reply.result()
-        assert server.process.wait(30) == 1
-        assert "worker process stopped" in server.output
-
-
 def test_the_worker_does_not_outlive_a_killed_front(tmp_path, tiny):
     def gone():
         with suppress(psutil.NoSuchProcess):
@@ -170,6 +163,7 @@ def test_the_worker_does_not_outlive_a_killed_front(tmp_path, tiny):
     with serving(tmp_path, tiny) as server:
         [worker] = psutil.Process(server.process.pid).children()
         assert not gone()
+        worker.suspend()  # so that it cannot leave by itself
         server.process.kill()
         eventually(gone, 30)
 

@@ -16,7 +16,7 @@ from headway.runners.whole import WholeInputs
 from headway.scheduling import Cancelled, CostModel, Failed, Finished, ModelPlan, Tenant
 from headway.worker import calibration
 from headway.worker.loop import Worker
-from headway.worker.messages import Cancel, Route, Started, Submit
+from headway.worker.messages import Cancel, Ran, Route, Started, Submit
 
 BAD, HELD = 13, 14
 
@@ -62,7 +62,7 @@ class Bench:
     def events(self, count):
         reports = iter(lambda: self._reports.get(timeout=60), None)
         return list(
-            islice((report for report in reports if not isinstance(report, Started)), count)
+            islice((report for report in reports if not isinstance(report, Started | Ran)), count)
         )
 
 

@@ -1,6 +1,5 @@
 """Failures that are someone's to mend, as opposed to bugs."""
 
-import logging
 from enum import Enum, auto
 
 
@@ -18,11 +17,21 @@ class Cause(Enum):
     PAST_CONTEXT = auto()
     TOO_LARGE = auto()
     UNAUTHORIZED = auto()
+    FORBIDDEN = auto()
     UNKNOWN_MODEL = auto()
     WRONG_MODEL = auto()  # it cannot do what the route asks
     NO_ROUTE = auto()
     WRONG_METHOD = auto()
-    OVERLOADED = auto()
+    OVERLOADED = auto()  # it would wait too long
+    QUEUE_TIMEOUT = auto()  # it did
+    REQUEST_RATE = auto()
+    TOKEN_RATE = auto()
+    CONCURRENCY = auto()
+    PAUSED = auto()
+    TIMEOUT = auto()
+    CANCELLED = auto()  # by an operator
+    SLOW_CLIENT = auto()
+    HUNG_UP = auto()
     UNAVAILABLE = auto()
     MODEL_FAILED = auto()
     INTERNAL = auto()
@@ -44,15 +53,18 @@ class RequestError(Exception):
         self.retry_after_ms = retry_after_ms
 
 
-def overloaded(reason: str, retry_after_ms: float) -> RequestError:
+class WorkerLost(RequestError):
+    """A request that has sent nothing yet can be tried again."""
+
+    def __init__(self, *, had_started: bool = False) -> None:
+        message = "The worker process has stopped, and is being started again."
+        super().__init__(Cause.UNAVAILABLE, message, retry_after_ms=5000)
+        self.had_started = had_started
+
+
+def overloaded(reason: str, retry_after_ms: float, cause: Cause = Cause.OVERLOADED) -> RequestError:
     message = f"{reason} Retry in {max(retry_after_ms / 1000, 0.1):,.1f} s."
-    return RequestError(Cause.OVERLOADED, message, retry_after_ms=retry_after_ms)
-
-
-def log_to_terminal() -> None:
-    """Ours from INFO up, and other libraries' from WARNING."""
-    logging.basicConfig(format="headway: %(message)s", level=logging.WARNING)
-    logging.getLogger("headway").setLevel(logging.INFO)
+    return RequestError(cause, message, retry_after_ms=retry_after_ms)
 
 
 def one_line(error: BaseException) -> str:

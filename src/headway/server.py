@@ -4,23 +4,31 @@ import asyncio
 import errno
 import gc
 import json
+import logging
+import resource
 import shlex
 import signal
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from ipaddress import ip_address
+from pathlib import Path
+from types import FrameType
 
 import uvicorn
 
 from headway.api.app import create_app
+from headway.api.connections import KEEP_ALIVE_S, MAX_CONNECTIONS, Connection, sweep
 from headway.config import Config
 from headway.errors import SetupError
 from headway.gateway import voices
 from headway.gateway.gateway import Gateway
-from headway.worker.client import WorkerClient
+from headway.gateway.reloading import Reloader
+from headway.worker.supervision import supervise
+
+log = logging.getLogger(__name__)
 
 BACKLOG = 4096
-KEEP_ALIVE_S = 75  # longer than load balancers' usual 60, so that they are the ones to close
 EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
     "embed": ("/v1/embeddings", {"input": "Hello"}),
     "sparse": ("/embed_sparse", {"inputs": "Hello"}),
@@ -31,59 +39,94 @@ EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
 }
 
 
-async def serve(config: Config) -> None:
+async def serve(config: Config, file: Path | None, reread: Callable[[], Config]) -> None:
     """Answers probes at once, loads the models, and serves until a signal asks it to stop."""
     _check_exposure(config)
-    listener = _listen(config.server.host, config.server.port)
-    worker = await WorkerClient.start()
-    gateway = Gateway(config, worker)
-    http = _http_server(gateway)
-    serving = asyncio.create_task(http.serve([listener]))
-    running = asyncio.create_task(_load_and_watch(gateway, listener))
+    _allow_many_files()
+    server = config.server
+    listeners = [_listen(server.host, server.port, "--port")]
+    if server.metrics_port is not None:
+        listeners.append(_listen(server.host, server.metrics_port, "--metrics-port"))
+    gateway = Gateway(config)
+    reloader = Reloader(gateway, file, reread)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloader.asked.set)
+    await gateway.worker.start()
+    http = HttpServer(gateway, metrics_port=next((s.getsockname()[1] for s in listeners[1:]), None))
+    serving = asyncio.create_task(http.serve(listeners))
+    duties = [
+        asyncio.create_task(_load_and_supervise(gateway, listeners)),
+        asyncio.create_task(reloader.watch()),
+        asyncio.create_task(gateway.telemetry.keep_writing()),
+        asyncio.create_task(sweep(http.server_state.connections, server.receive_timeout_s)),
+    ]
     try:
-        await asyncio.wait([serving, running], return_when=asyncio.FIRST_COMPLETED)
-        if running.done():
-            running.result()
+        done, _ = await asyncio.wait([serving, *duties], return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
     finally:
-        running.cancel()
         http.should_exit = True
         await serving
-        await worker.stop()
+        for duty in duties:
+            duty.cancel()
+        if cancelled := set(http.server_state.tasks):  # they have yet to say so
+            await asyncio.wait(cancelled, timeout=1)
+        await gateway.worker.link.stop()
+        await gateway.telemetry.close()
 
 
-async def _load_and_watch(gateway: Gateway, listener: socket.socket) -> None:
+async def _load_and_supervise(gateway: Gateway, listeners: list[socket.socket]) -> None:
     await gateway.catalog.load(gateway.worker, gateway.config)
     voices.check(gateway.catalog)
     gc.freeze()  # or every full collection walks all that start-up made
-    print(_greeting(gateway, listener), flush=True)
-    await asyncio.wait([gateway.worker.listening])
-    raise SetupError(f"the worker process stopped with status {await gateway.worker.stop()}")
+    for listener in listeners[1:]:
+        log.info("metrics are on port %d", listener.getsockname()[1])
+    greeting = _greeting(gateway, listeners[0])
+    if gateway.config.server.log_format == "json":
+        log.info("%s", greeting.splitlines()[0])
+    else:
+        print(greeting, flush=True)
+    await supervise(gateway.worker, gateway.config.worker.hang_timeout_s)
 
 
-def _http_server(gateway: Gateway) -> uvicorn.Server:
-    settings = uvicorn.Config(
-        create_app(gateway),
-        http="httptools",
-        ws="none",
-        lifespan="off",
-        log_config=None,
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        backlog=BACKLOG,
-        timeout_keep_alive=KEEP_ALIVE_S,
-        timeout_graceful_shutdown=gateway.config.server.drain_timeout_s,
-    )
-    server = uvicorn.Server(settings)
-    # Having drained, uvicorn raises the signal again, which would otherwise kill the process.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: setattr(server, "should_exit", True))
-    return server
+class HttpServer(uvicorn.Server):
+    def __init__(self, gateway: Gateway, metrics_port: int | None) -> None:
+        settings = uvicorn.Config(
+            create_app(gateway, metrics_port),
+            http=Connection,
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            backlog=BACKLOG,
+            timeout_keep_alive=KEEP_ALIVE_S,
+            timeout_graceful_shutdown=gateway.config.server.drain_timeout_s,
+        )
+        super().__init__(settings)
+        self._gateway = gateway
+        # Having drained, uvicorn raises the signal again, which would otherwise kill the process.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self.handle_exit)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """After SIGTERM it goes on accepting, until a load balancer has seen `/health` fail."""
+        if sig == signal.SIGTERM and self._gateway.catalog.healthy:
+            self.config.timeout_lame_duck = self._gateway.config.server.drain_delay_s
+        self._gateway.is_stopping = True
+        super().handle_exit(sig, frame)
+
+
+def _allow_many_files() -> None:
+    """The usual 1,024 would be the limit on connections."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        wanted = 2 * MAX_CONNECTIONS if hard == resource.RLIM_INFINITY else hard
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 def _check_exposure(config: Config) -> None:
     host = config.server.host
-    if config.tenants or config.server.api_keys or config.server.allow_anonymous:
+    if config.needs_keys or config.server.allow_anonymous:
         return
     with suppress(ValueError):
         if host == "localhost" or ip_address(host).is_loopback:
@@ -93,13 +136,13 @@ def _check_exposure(config: Config) -> None:
     )
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def _listen(host: str, port: int, flag: str) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family, backlog=BACKLOG)
     except (OSError, TypeError) as error:  # TypeError: a host name that cannot be encoded
         if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
-            raise SetupError(f"port {port} is in use; choose another with --port") from None
+            raise SetupError(f"port {port} is in use; choose another with {flag}") from None
         raise SetupError(f"cannot listen on {host} port {port}: {error}") from None
 
 

@@ -1,5 +1,7 @@
 """The HTTP application: every family's routes, the probes and the OpenAPI description."""
 
+from dataclasses import dataclass
+
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -9,22 +11,25 @@ from headway import __version__
 from headway.api import cohere, openai, tei
 from headway.api.description import describe
 from headway.api.encoding import json_response
-from headway.api.exchange import PATH_MODEL, Route, error_response, request_id
+from headway.api.exchange import PATH_MODEL, request_id
 from headway.api.openai.errors import openai_error
+from headway.api.operating import metrics_response, operating_routes
+from headway.api.routes import Route, error_response
 from headway.errors import Cause, RequestError, quoted
 from headway.gateway.gateway import Gateway
+from headway.worker.supervision import is_responsive
 
 ROUTES = {"OpenAI": openai.ROUTES, "TEI": tei.ROUTES, "Cohere and Jina": cohere.ROUTES}
 MODEL_PREFIX = "/models/"
 
 
-def create_app(gateway: Gateway) -> ASGIApp:
+def create_app(gateway: Gateway, metrics_port: int | None = None) -> ASGIApp:
     app = FastAPI(
         title="Headway",
         version=__version__,
         redoc_url=None,
         telemetry={"tracing": False, "metrics": False, "logs": False},
-        exception_handlers={HTTPException: _no_such_route},
+        exception_handlers={HTTPException: _no_such_route, RequestError: _refused},
     )
     app.router.redirect_slashes = False
 
@@ -32,11 +37,16 @@ def create_app(gateway: Gateway) -> ASGIApp:
     @app.get("/ping", include_in_schema=False)
     @app.get("/", include_in_schema=False)
     async def health() -> Response:
-        """200 once every required model is warm, and 503 until then."""
-        body = {"status": "ok", "models": gateway.catalog.states}
+        """200 while every required model is warm, the worker answers, and it is not stopping."""
+        states: dict[str, str] = dict(gateway.catalog.states)
+        if not is_responsive(gateway.worker):
+            state = "unresponsive" if gateway.worker.ready.is_set() else "restarting"
+            states |= {name: state for name in states if states[name] == "ready"}
+        body = {"status": "ok", "models": states}
         if gateway.healthy:
             return json_response(body)
-        trouble = {"status": "unavailable", "error": "unhealthy", "error_type": "Unhealthy"}
+        trouble = {"status": "stopping" if gateway.is_stopping else "unavailable"}
+        trouble |= {"error": "unhealthy", "error_type": "Unhealthy"}
         return json_response(body | trouble, 503)
 
     @app.get("/health/live", tags=["Operating"])
@@ -44,13 +54,36 @@ def create_app(gateway: Gateway) -> ASGIApp:
         """200 for as long as the server answers at all."""
         return json_response({"status": "ok"})
 
+    app.include_router(operating_routes(gateway))
     description = app.openapi()
     describe(description, ROUTES)
     app.openapi = lambda: description  # type: ignore[method-assign]
     served: ASGIApp = _Router(app, gateway)
     if origins := gateway.config.server.cors_origins:
         served = CORSMiddleware(served, origins, ["GET", "POST"], ["*"], expose_headers=["*"])
-    return served
+    return served if metrics_port is None else _with_metrics_port(served, gateway, metrics_port)
+
+
+def _with_metrics_port(rest: ASGIApp, gateway: Gateway, port: int) -> ASGIApp:
+    """That port serves the metrics, to anyone, and nothing else."""
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["server"][1] != port:
+            return await rest(scope, receive, send)
+        is_asked = scope["path"] in ("/", "/metrics")
+        response = await metrics_response(gateway) if is_asked else Response(status_code=404)
+        return await response(scope, receive, send)
+
+    return app
+
+
+@dataclass(frozen=True)
+class _Endpoint:
+    route: Route
+    gateway: Gateway
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.route.serve(Request(scope, receive), send, self.gateway)
 
 
 class _Router:
@@ -65,7 +98,7 @@ class _Router:
         self._routes = {(route.method, route.path): route for route in routes}
         self._names = sorted(gateway.catalog.names, key=len, reverse=True)  # they may hold slashes
         for route in routes:  # for paths with parameters, and for the answer to a wrong method
-            self._add(route)
+            rest.router.add_route(route.path, _Endpoint(route, gateway), [route.method])  # type: ignore[arg-type]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["method"] == "HEAD":  # the server leaves the body out
@@ -75,14 +108,7 @@ class _Router:
         route = self._routes.get((scope["method"], scope["path"]))
         if route is None or "{" in route.path:
             return await self._rest(scope, receive, send)
-        response = await route.respond(Request(scope, receive), self._gateway)
-        return await response(scope, receive, send)
-
-    def _add(self, route: Route) -> None:
-        async def respond(request: Request) -> Response:
-            return await route.respond(request, self._gateway)
-
-        self._rest.router.add_route(route.path, respond, [route.method])
+        return await route.serve(Request(scope, receive), send, self._gateway)
 
     def _without_model(self, scope: Scope) -> Scope:
         rest = scope["path"].removeprefix(MODEL_PREFIX)
@@ -91,6 +117,14 @@ class _Router:
             paths = [path for _, path in self._routes if rest.endswith(path)]
             name = rest.removesuffix(max(paths, key=len, default=""))
         return {**scope, "path": rest.removeprefix(name) or "/", PATH_MODEL: name}
+
+
+async def _refused(request: Request, error: RequestError) -> Response:
+    """On an operator's route."""
+    response = error_response(error, openai_error)
+    if error.cause is Cause.UNAUTHORIZED:
+        response.headers["www-authenticate"] = 'Basic realm="Headway"'  # so that a browser asks
+    return response
 
 
 async def _no_such_route(request: Request, error: HTTPException) -> Response:

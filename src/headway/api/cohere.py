@@ -9,8 +9,9 @@ from fastapi import Response
 from msgspec import Meta, Struct
 
 from headway.api.encoding import json_array, json_response
-from headway.api.exchange import Exchange, Route
+from headway.api.exchange import Exchange
 from headway.api.openai.errors import KINDS
+from headway.api.routes import Route
 from headway.errors import Cause, RequestError, quoted
 from headway.gateway.outputs import best_first, logits, probabilities
 from headway.gateway.text import Reading

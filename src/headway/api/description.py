@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from headway.api.exchange import Route
+from headway.api.routes import Route
 
 
 def describe(description: dict[str, Any], families: Mapping[str, Sequence[Route]]) -> None:
@@ -16,13 +16,14 @@ def describe(description: dict[str, Any], families: Mapping[str, Sequence[Route]
         [route.body for _, route in routes], ref_template="#/components/schemas/{name}"
     )
     bearer = {"bearer": {"type": "http", "scheme": "bearer"}}
+    components |= description.get("components", {}).get("schemas", {})
     description["components"] = {"schemas": components, "securitySchemes": bearer}
+    description["security"] = [{"bearer": []}, {}]
     for (family, route), schema in zip(routes, schemas, strict=True):
         path = route.path.replace(":path", "")
         operation: dict[str, Any] = {
             "tags": [family],
             "summary": route.handler.__doc__,
-            "security": [{"bearer": []}, {}],
             "parameters": [
                 {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
                 for name in re.findall(r"{(\w+)}", path)

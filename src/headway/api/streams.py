@@ -2,15 +2,17 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from time import monotonic
 
 from fastapi import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
+from headway.api.bodies import SLOWEST_BYTES_PER_S
 from headway.api.encoding import dumps
-from headway.errors import RequestError
+from headway.errors import Cause, RequestError
 
 EVENTS = "text/event-stream; charset=utf-8"
+PART_BYTES = 256 * 1024
 
 
 def event(content: object) -> bytes:
@@ -37,6 +39,7 @@ class Stream(Response):
             (b"cache-control", b"no-cache"),
             (b"x-accel-buffering", b"no"),  # or nginx holds the stream back
         ]
+        self.failure: RequestError | None = None
         self._first, self._more, self._close = first, more, close
         self._send_timeout_s = send_timeout_s
 
@@ -44,17 +47,46 @@ class Stream(Response):
         sending, hang_up = asyncio.ensure_future(self._send(send)), asyncio.ensure_future(receive())
         hang_up.add_done_callback(lambda _: sending.cancel())
         try:
-            with suppress(asyncio.CancelledError, TimeoutError, RequestError):
-                await sending
+            await sending
+        except asyncio.CancelledError:
+            cause = Cause.HUNG_UP if hang_up.done() else Cause.UNAVAILABLE
+            self.failure = RequestError(cause, "The answer was cut short.")
+        except TimeoutError:
+            self.failure = RequestError(Cause.SLOW_CLIENT, "The client stopped reading.")
+        except RequestError as error:
+            self.failure = error
         finally:
             hang_up.cancel()
             self._close()
 
     async def _send(self, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        start = {"type": "http.response.start", "status": self.status_code}
+        await self._put(send, start | {"headers": self.raw_headers})
         body = self._first
         while body:
-            async with asyncio.timeout(self._send_timeout_s()):
-                await send({"type": "http.response.body", "body": body, "more_body": True})
+            await self._put(send, {"type": "http.response.body", "body": body, "more_body": True})
             body = await self._more()
-        await send({"type": "http.response.body"})
+        await self._put(send, {"type": "http.response.body"})
+
+    async def _put(self, send: Send, message: Message) -> None:
+        async with asyncio.timeout(self._send_timeout_s()):
+            await send(message)
+
+
+def in_parts(whole: Response, send_timeout_s: float) -> Response:
+    """A large answer is sent as its client reads, so that one which does not can be dropped."""
+    if len(whole.body) <= PART_BYTES:
+        return whole
+    body, began, sent = memoryview(whole.body), monotonic(), PART_BYTES
+
+    async def more() -> bytes:
+        nonlocal sent
+        sent += PART_BYTES
+        return bytes(body[sent - PART_BYTES : sent])
+
+    def patience_s() -> float:
+        return send_timeout_s + min(began + sent / SLOWEST_BYTES_PER_S - monotonic(), 0)
+
+    stream = Stream("", bytes(body[:sent]), more, lambda: None, patience_s)
+    stream.status_code, stream.raw_headers = whole.status_code, whole.raw_headers
+    return stream

@@ -1,5 +1,6 @@
 """The `headway` command. Commands import what they need when they run, so that help is quick."""
 
+import logging
 import os
 import sys
 from typing import Annotated
@@ -8,8 +9,11 @@ import typer
 
 from headway import __version__
 from headway.cli.check import check
+from headway.cli.key import key
 from headway.cli.serve import ServeCommand, serve
-from headway.errors import SetupError, log_to_terminal
+from headway.cli.usage import usage
+from headway.errors import SetupError
+from headway.logs import log_as
 
 app = typer.Typer(
     help="A multi-tenant inference server.",
@@ -20,6 +24,8 @@ app = typer.Typer(
 )
 app.command(cls=ServeCommand)(serve)
 app.command()(check)
+app.command()(key)
+app.command()(usage)
 
 
 def _print_version(wanted: bool) -> None:
@@ -37,7 +43,7 @@ def _options(
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its pool would fight the model for cores
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    log_to_terminal()
+    log_as()
 
 
 def main() -> None:
@@ -45,5 +51,5 @@ def main() -> None:
         app(prog_name="headway")
     except SetupError as error:
         for line in str(error).splitlines():
-            print(f"headway: {line}", file=sys.stderr)
+            logging.getLogger("headway").error("%s", line)
         sys.exit(1)

@@ -16,5 +16,5 @@ def check(file: Annotated[Path, typer.Argument(help="A TOML configuration.")]) -
     print(f"tiers:   {', '.join(config.all_tiers)}")
     print(f"tenants: {', '.join(config.tenants) or 'named by the x-headway-tenant header'}")
     for name, tenant in config.tenants.items():
-        if not tenant.keys:
+        if not tenant.keys and not config.server.gateway_keys:
             print(f"note: tenants.{name} has no keys, so nothing can call as it")

@@ -19,15 +19,9 @@ Table = dict[str, Any]
 
 # Flags that are named as the key that they set, by the section that it is in.
 SERVER_KEYS = {
-    *(
-        "host",
-        "port",
-        "allow_anonymous",
-        "cors_origins",
-        "state_dir",
-        "max_body_bytes",
-        "max_inputs",
-    )
+    *("host", "port", "allow_anonymous", "cors_origins", "state_dir", "max_body_bytes"),
+    *("max_inputs", "metrics_port", "request_log", "otlp_endpoint", "otlp_service_name"),
+    "log_format",
 }
 WORKER_KEYS = {"device", "threads", "lanes"}
 MODEL_KEYS = {
@@ -40,17 +34,13 @@ TEI_VARIABLES = {
     *("MODEL_ID", "REVISION", "SERVED_MODEL_NAME", "DTYPE", "POOLING", "DENSE_PATH", "PORT"),
     *("MAX_BATCH_TOKENS", "MAX_BATCH_REQUESTS", "MAX_CLIENT_BATCH_SIZE", "AUTO_TRUNCATE"),
     *("DEFAULT_PROMPT", "DEFAULT_PROMPT_NAME", "PAYLOAD_LIMIT", "API_KEY", "CORS_ALLOW_ORIGIN"),
-    *("HF_TOKEN", "HF_API_TOKEN"),
+    *("HF_TOKEN", "HF_API_TOKEN", "OTLP_ENDPOINT", "OTLP_SERVICE_NAME", "JSON_OUTPUT"),
 }
 # TEI's flags for what Headway does not have, and whether each takes a value.
 TEI_ONLY = {
     "--max-concurrent-requests": True,
     "--tokenization-workers": True,
     "--uds-path": True,
-    "--otlp-endpoint": True,
-    "--otlp-service-name": True,
-    "--prometheus-port": True,
-    "--json-output": False,
     "--disable-spans": False,
 }
 TEI_SERVER = {"host": "0.0.0.0", "port": 3000, "allow_anonymous": True, "cors_origins": ["*"]}
@@ -89,7 +79,8 @@ def configure(context: typer.Context) -> "Config":
 
     # The file is checked alone first, so that what is wrong after that is the flags' fault.
     path = context.params["config"]
-    table = build_config(read_config(Path(path)) if path else {}).model_dump(exclude_unset=True)
+    file = build_config(read_config(Path(path)) if path else {}, all_models=False)
+    table = file.model_dump(exclude_unset=True)
     given = _given(context)
     table["server"] = _server(table.get("server", {}), given)
     table["models"] = _models(table.get("models", {}), given)
@@ -125,13 +116,15 @@ def _given(context: typer.Context) -> Table:
     for variable in ["HEADWAY_API_KEY", *(["API_KEY"] if given.get("tei") else [])]:
         if os.environ.get(variable) == "" and "api_key" not in given:  # a missing secret
             raise typer.BadParameter(f"{variable} is empty; unset it to serve without a key")
+    if given.get("json_output"):
+        given.setdefault("log_format", "json")
     if "pooling" in given:
         given["pooling"] = given["pooling"].replace("-", "_")
     return given
 
 
 def _server(server: Table, given: Table) -> Table:
-    keys = {"api_keys": [given["api_key"]]} if "api_key" in given else {}
+    keys = {f"{name}s": [key] for name, key in _only({"api_key", "admin_key"}, given).items()}
     return (TEI_SERVER if given.get("tei") else {}) | server | _only(SERVER_KEYS, given) | keys
 
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,6 +11,7 @@ from typer.core import TyperCommand
 
 from headway.cli import flags
 from headway.cli.flags import flag
+from headway.logs import log_as
 
 if TYPE_CHECKING:
     from headway.config import Config
@@ -35,13 +37,30 @@ def serve(
     host: Annotated[Text, flag("--host", "--hostname", help="Default: 127.0.0.1.")] = None,
     port: Annotated[Text, flag("--port", "-p", metavar="<int>", help="Default: 8000.")] = None,
     api_key: Annotated[Text, flag("--api-key", help="Ask every request for this key.")] = None,
+    admin_key: Annotated[
+        Text, flag("--admin-key", help="For /admin, /metrics and /dashboard.")
+    ] = None,
     allow_anonymous: Annotated[
         Switch, flag("--allow-anonymous", help="Listen beyond loopback with no keys.")
     ] = None,
     cors_origins: Annotated[
         list[str] | None, flag("--cors-allow-origin", help="Let pages of this origin call.")
     ] = None,
-    state_dir: Annotated[Path | None, flag("--state-dir", help="Where costs are kept.")] = None,
+    state_dir: Annotated[Path | None, flag("--state-dir", help="For costs and usage.")] = None,
+    metrics_port: Annotated[
+        Number, flag("--metrics-port", "--prometheus-port", help="Serve /metrics there, to anyone.")
+    ] = None,
+    request_log: Annotated[
+        Path | None, flag("--request-log", help="A file for sizes and timings.")
+    ] = None,
+    log_format: Annotated[Text, flag("--log-format", help="text (the default) or json.")] = None,
+    json_output: Annotated[Switch, flag("--json-output", help="As --log-format json.")] = None,
+    otlp_endpoint: Annotated[
+        Text, flag("--otlp-endpoint", help="Send traces there, over HTTP.")
+    ] = None,
+    otlp_service_name: Annotated[
+        Text, flag("--otlp-service-name", help="Default: headway.")
+    ] = None,
     max_body_bytes: Annotated[
         Number, flag("--max-body-bytes", "--payload-limit", help="Default: 16 MiB.")
     ] = None,
@@ -109,10 +128,15 @@ def serve(
     for variable, value in {"HF_TOKEN": hf_token, "HF_HUB_CACHE": hub_cache}.items():
         if value:
             os.environ[variable] = value
-    _run(flags.configure(context))
+    _run(config, lambda: flags.configure(context))
 
 
-def _run(config: "Config") -> None:
+def _run(file: Path | None, read: Callable[[], "Config"]) -> None:
+    config = read()
+    log_as(config.server.log_format)
+    if config.server.log_format == "json":
+        os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+
     import asyncio
 
     import uvloop
@@ -121,7 +145,7 @@ def _run(config: "Config") -> None:
 
     loop = uvloop.new_event_loop()
     asyncio.set_event_loop(loop)
-    loop.run_until_complete(serve(config))
+    loop.run_until_complete(serve(config, file, read))
     # A download cannot be interrupted, and an ordinary exit would wait for it.
     sys.stdout.flush()
     os._exit(0)

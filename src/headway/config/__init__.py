@@ -1,11 +1,13 @@
 """The configuration: what it may say, and reading it from a file."""
 
-from headway.config.reading import build_config, read_config
+from headway.config.checking import build_config
+from headway.config.reading import read_config, read_state_dir
 from headway.config.schema import (
     BUILT_IN_TIERS,
     DEFAULT_MODEL,
     Config,
     ModelConfig,
+    TenantConfig,
     WorkerConfig,
     key_digest,
 )
@@ -15,8 +17,10 @@ __all__ = [
     "DEFAULT_MODEL",
     "Config",
     "ModelConfig",
+    "TenantConfig",
     "WorkerConfig",
     "build_config",
     "key_digest",
     "read_config",
+    "read_state_dir",
 ]

@@ -1,52 +1,71 @@
-"""From a TOML file to a checked configuration, with errors that name the key and the mend."""
+"""Reading a configuration file, and the files of keys that it names."""
 
 import codecs
 import os
 import re
 import tomllib
-from collections.abc import Iterable, Iterator
-from difflib import get_close_matches
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
-from pydantic import ValidationError
-from pydantic_core import ErrorDetails
-
-from headway.config.schema import Config, key_digest
+from headway.config.checking import Table, dotted
+from headway.config.schema import ServerConfig, check_key
 from headway.errors import SetupError
 
 MAX_FILE_BYTES = 8 * 1024 * 1024
-Table = dict[str, Any]
 
 
 def read_config(path: Path) -> Table:
     """The file's tables, with the environment put in and paths taken from the file's folder."""
+    table = _read_table(path)
+    server = table.get("server")
+    for key in ("state_dir", "request_log"):
+        if isinstance(server, dict) and isinstance(server.get(key), str):
+            server[key] = _beside(path, server[key])
+    for model in _tables(table, "models"):
+        source = model.get("source")
+        if source and isinstance(source, str) and _is_beside(path, source):
+            model["source"] = _beside(path, source)
+    for tenant in _tables(table, "tenants"):
+        if isinstance(tenant.get("keys_file"), str):
+            tenant["keys_file"] = _beside(path, tenant["keys_file"])
+            if isinstance(tenant.setdefault("keys", []), list):
+                tenant["keys"] += _read_keys(Path(tenant["keys_file"]))
+    return table
+
+
+def read_state_dir(path: Path) -> Path:
+    """That key alone, so that whoever reads the state needs none of the secrets."""
+    folder = _read_table(path, only=("server", "state_dir")).get("server", {}).get("state_dir")
+    return Path(_beside(path, str(folder))) if folder else ServerConfig().state_dir
+
+
+def _read_table(path: Path, only: tuple[str, str] | None = None) -> Table:
     try:
-        table: Table = _expand(tomllib.loads(_read_text(path)), ())
+        table = tomllib.loads(_read_text(path))
+        if only:
+            section, key = table.get(only[0]), only[1]
+            table = {only[0]: {key: section.get(key)}} if isinstance(section, dict) else {}
+        expanded: Table = _expand(table, ())
     except (tomllib.TOMLDecodeError, ValueError) as error:
         raise SetupError(f"{path} is not valid TOML: {error}") from None
     except RecursionError:
         raise SetupError(f"{path} is nested too deeply") from None
-    server, models = table.get("server"), table.get("models")
-    if isinstance(server, dict) and isinstance(server.get("state_dir"), str):
-        server["state_dir"] = _beside(path, server["state_dir"])
-    for model in models.values() if isinstance(models, dict) else ():
-        source = model.get("source") if isinstance(model, dict) else None
-        if source and isinstance(source, str) and _is_beside(path, source):
-            model["source"] = _beside(path, source)
-    return table
+    return expanded
 
 
-def build_config(table: Table) -> Config:
-    """Raises with one line for each problem."""
-    try:
-        config = Config.model_validate(table)
-    except ValidationError as error:
-        raise SetupError("\n".join(map(_explain, error.errors()))) from None
-    problems = [*_model_problems(config), *_tenant_problems(config), *_other_problems(config)]
-    if problems:
-        raise SetupError("\n".join(problems))
-    return config
+def _tables(table: Table, section: str) -> list[Table]:
+    named = table.get(section)
+    return [t for t in named.values() if isinstance(t, dict)] if isinstance(named, dict) else []
+
+
+def _read_keys(path: Path) -> Iterator[str]:
+    for number, line in enumerate(_read_text(path).splitlines(), 1):
+        if key := re.sub(r"(^|\s)#.*", "", line).strip():
+            try:
+                yield check_key(key)
+            except ValueError as error:
+                raise SetupError(f"{path}, line {number}: {error}") from None
 
 
 def _is_beside(path: Path, source: str) -> bool:
@@ -79,7 +98,7 @@ def _beside(config_path: Path, path: str) -> str:
 def _expand(value: Any, where: tuple[str | int, ...]) -> Any:
     def variable(match: re.Match[str]) -> str:
         if match[1] not in os.environ:
-            raise SetupError(f"{_dotted(where)}: the environment variable {match[1]} is not set")
+            raise SetupError(f"{dotted(where)}: the environment variable {match[1]} is not set")
         return os.environ[match[1]]
 
     if isinstance(value, dict):
@@ -87,82 +106,3 @@ def _expand(value: Any, where: tuple[str | int, ...]) -> Any:
     if isinstance(value, list):
         return [_expand(item, (*where, index)) for index, item in enumerate(value)]
     return re.sub(r"\$\{(\w+)\}", variable, value) if isinstance(value, str) else value
-
-
-def _dotted(where: Iterable[str | int]) -> str:
-    def step(part: str | int) -> str:
-        if isinstance(part, int):
-            return f"[{part}]"
-        return f".{part}" if re.fullmatch(r"[\w-]+", part) else f".{part!r}"
-
-    return "".join(map(step, where)).removeprefix(".")
-
-
-def _explain(error: ErrorDetails) -> str:
-    """Never repeats the value, which may be a key."""
-    where = error["loc"]
-    match error["type"]:
-        case "extra_forbidden":
-            problem = f"unknown key; {_suggest(str(where[-1]), _keys_beside(where))}"
-        case "model_type" | "dict_type":
-            shape = "" if error["type"] == "model_type" else ".NAME"
-            problem = f"must be a table, like [{_dotted(where)}{shape}]"
-            if len(where) == 2:
-                problem += f"; settings go under [{where[0]}.NAME]"
-        case "list_type":
-            problem = 'must be a list, like ["a", "b"]'
-        case _:
-            problem = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
-    return f"{_dotted(where)}: {problem}"
-
-
-def _keys_beside(where: tuple[str | int, ...]) -> list[str]:
-    if len(where) == 1:
-        return list(Config.model_fields)
-    section: Any = Config.model_fields[str(where[0])].annotation
-    return list((get_args(section) or (section,))[-1].model_fields)
-
-
-def _suggest(wrong: str, known: Iterable[str]) -> str:
-    choices = list(known)
-    close = get_close_matches(wrong.lower(), choices, n=1)
-    return f"did you mean {close[0]}?" if close else f"use one of {', '.join(choices)}"
-
-
-def _model_problems(config: Config) -> Iterator[str]:
-    owners = {name: name for name in config.models}
-    for name, model in config.models.items():
-        for alias in model.aliases:
-            if owners.setdefault(alias, name) != name:
-                where = _dotted(("models", name, "aliases"))
-                yield f"{where}: {alias!r} already names the model {owners[alias]!r}; drop one"
-
-
-def _tenant_problems(config: Config) -> Iterator[str]:
-    tiers = config.all_tiers
-    owners: dict[bytes, str] = {}
-    for name, tenant in config.tenants.items():
-        where = _dotted(("tenants", name))
-        named = [("tier", tenant.tier), *(("allowed_tiers", t) for t in tenant.allowed_tiers or ())]
-        for key, tier in named:
-            if tier not in tiers:
-                yield f"{where}.{key}: no tier is named {tier!r}; {_suggest(tier, tiers)}"
-        if tenant.allowed_tiers is not None and tenant.tier not in tenant.allowed_tiers:
-            yield f"{where}.allowed_tiers: must include its default tier, {tenant.tier!r}"
-        for index, key in enumerate(tenant.keys):
-            owner = owners.setdefault(key_digest(key), name)
-            if owner != name:
-                yield f"{where}.keys[{index}]: is also a key of {owner!r}; give each its own"
-
-
-def _other_problems(config: Config) -> Iterator[str]:
-    if config.tenants and config.server.api_keys:
-        yield "server.api_keys: with tenants configured, put each key under its tenant instead"
-    if len(config.workers) > 1:
-        yield "workers: one worker serves every model; keep one [workers.NAME] table"
-    for name, tier in config.all_tiers.items():
-        where = _dotted(("tiers", name))
-        if not re.fullmatch(r"[A-Za-z0-9_.-]+", name):
-            yield f"{where}: a tier's name goes in headers, so use only letters, digits and _ . -"
-        if tier.window_ms >= (5000 if tier.max_queue_ms is None else tier.max_queue_ms):
-            yield f"{where}.max_queue_ms: set it above window_ms, or a lone request would time out"

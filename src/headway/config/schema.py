@@ -10,7 +10,7 @@ from typing import Annotated, Literal, Self
 from platformdirs import user_data_path
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from headway.scheduling import Tier
+from headway.scheduling import Isolation, Tier
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 BUILT_IN_TIERS = {
@@ -27,7 +27,7 @@ def key_digest(key: str) -> bytes:
     return hashlib.sha256(key.encode()).digest()
 
 
-def _check_key(key: str) -> str:
+def check_key(key: str) -> str:
     if key.startswith(HASH_PREFIX) and not re.fullmatch(HASH_PREFIX + "[0-9a-fA-F]{64}", key):
         raise ValueError(f'a hashed key is "{HASH_PREFIX}" and 64 hexadecimal digits')
     if not re.fullmatch("[!-~]+", key):
@@ -47,6 +47,12 @@ def _check_runner(runner: str) -> str:
     return runner
 
 
+def _check_url(url: str) -> str:
+    if not re.fullmatch(r"https?://\S+", url):
+        raise ValueError('must be like "http://localhost:4318"')
+    return url
+
+
 def _refuse_boolean(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("must be a number, not true or false")
@@ -61,8 +67,11 @@ Target = Annotated[float, Field(gt=0, le=86_400_000), _Number]
 Noise = Annotated[float, Field(ge=0, le=2), _Number]
 Count = Annotated[int, Field(ge=1, le=2**31 - 1), _Number]
 Cores = Annotated[int, Field(ge=1, le=1024), _Number]
+Rate = Annotated[int, Field(ge=1, le=10**15), _Number]
+Port = Annotated[int, Field(ge=0, le=65535), _Number]
+Seconds = Annotated[int, Field(ge=1, le=86_400), _Number]
 Name = Annotated[str, Field(min_length=1, max_length=1024)]
-Key = Annotated[str, AfterValidator(_check_key)]
+Key = Annotated[str, AfterValidator(check_key)]
 
 
 class Section(BaseModel):
@@ -71,15 +80,25 @@ class Section(BaseModel):
 
 class ServerConfig(Section):
     host: Name = "127.0.0.1"
-    port: Annotated[int, Field(ge=0, le=65535), _Number] = 8000
+    port: Port = 8000
     state_dir: Path = Field(default_factory=lambda: user_data_path("headway"))
     api_keys: list[Key] = []  # guard a server that has no tenants
+    admin_keys: list[Key] = []
+    gateway_keys: list[Key] = []  # their holders may name any tenant
     allow_anonymous: bool = False  # beyond loopback, with no keys
     cors_origins: list[Name] = []
     drain_timeout_s: Annotated[int, Field(ge=0, le=86_400), _Number] = 30
-    send_timeout_s: Annotated[int, Field(ge=1, le=86_400), _Number] = 30
+    drain_delay_s: Annotated[int, Field(ge=0, le=86_400), _Number] = 3
+    send_timeout_s: Seconds = 30
+    receive_timeout_s: Seconds = 30
     max_body_bytes: Count = 16 * 1024 * 1024
     max_inputs: Annotated[int, Field(ge=1, le=65_536), _Number] = 2048
+    metrics_port: Port | None = None
+    request_log: Path | None = None
+    request_log_bytes: Rate = 100_000_000
+    log_format: Literal["text", "json"] = "text"
+    otlp_endpoint: Annotated[str, AfterValidator(_check_url)] | None = None
+    otlp_service_name: Name | None = None
 
 
 class ModelConfig(Section):
@@ -130,20 +149,37 @@ class TierConfig(Section):
     first_output_ms: Target | None = None
     gap_ms: Target | None = None
     max_queue_ms: Target | None = None
+    timeout_ms: Target | None = None
     max_batch_size: Count | None = None
 
 
+class KeyConfig(Section):
+    key: Key
+    tier: Name | None = None  # its default, and the highest that it may ask for
+
+
+def _as_table(key: object) -> object:
+    return key if isinstance(key, dict | KeyConfig) else {"key": key}
+
+
 class TenantConfig(Section):
-    keys: list[Key] = []
+    keys: list[Annotated[KeyConfig, BeforeValidator(_as_table)]] = []
+    keys_file: Path | None = None  # read into `keys` with the configuration
     weight: Weight = 1
     tier: Name = "standard"
     allowed_tiers: list[Name] | None = None  # None: its tier and those of less weight
+    models: list[Name] | None = None
+    requests_per_minute: Rate | None = None
+    tokens_per_minute: Rate | None = None
+    max_concurrent_requests: Count | None = None
+    isolation: Isolation = "shared"
 
 
 class WorkerConfig(Section):
     device: Annotated[str, AfterValidator(_check_device)] = "auto"
     threads: Cores | None = None  # in all; None: the cores that the process may use
     lanes: Cores | None = None  # batches that run at once
+    hang_timeout_s: Seconds = 60
 
 
 class Config(Section):
@@ -160,6 +196,10 @@ class Config(Section):
             base = BUILT_IN_TIERS.get(name, BUILT_IN_TIERS["standard"])
             tiers[name] = replace(base, name=name, **changes.model_dump(exclude_none=True))
         return tiers
+
+    @property
+    def needs_keys(self) -> bool:
+        return bool(self.tenants or self.server.api_keys or self.server.gateway_keys)
 
     @property
     def worker(self) -> WorkerConfig:

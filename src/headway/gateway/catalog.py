@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
@@ -94,7 +95,20 @@ class Catalog:
 
     @property
     def speakers(self) -> list[Speaker]:
-        return [model for model in self._ready.values() if isinstance(model, Speaker)]
+        return [model for model in map(self._ready.get, self.configs) if isinstance(model, Speaker)]
+
+    @property
+    def lanes(self) -> int:
+        return max((model.loaded.lanes for model in self._ready.values()), default=1)
+
+    def only(self, allowed: Sequence[str] | None) -> "Catalog":
+        """As a tenant sees it: the other models do not exist."""
+        if allowed is None:
+            return self
+        seen, names = copy(self), {self.names.get(alias) for alias in allowed}
+        seen.configs = {name: config for name, config in self.configs.items() if name in names}
+        seen.names = {alias: name for alias, name in self.names.items() if name in names}
+        return seen
 
     def resolve(self, asked: str) -> str:
         name = self.names.get(asked) or self.names.get(ANY_NAME)
@@ -139,7 +153,8 @@ class Catalog:
         tiers, previews = whole.all_tiers, await self._preview_decoders()
         gap_ms = min(tier.gap_ms for tier in tiers.values())
         state_dir = str(whole.server.state_dir)
-        worker.set_up(Setup(whole.worker.model_dump_json(), state_dir, gap_ms, len(previews)))
+        settings, log_format = whole.worker.model_dump_json(), whole.server.log_format
+        worker.set_up(Setup(settings, state_dir, gap_ms, len(previews), log_format))
         for name, config in sorted(self.configs.items(), key=lambda item: not item[1].required):
             log.info("loading %s", name)
             try:

@@ -13,13 +13,18 @@ from weakref import WeakValueDictionary
 from headway.config import Config
 from headway.errors import Cause, RequestError, overloaded
 from headway.gateway.catalog import Catalog, Model
-from headway.gateway.tenants import Tenants
+from headway.gateway.limits import Limits
+from headway.gateway.tenants import Caller, Tenants
 from headway.gateway.text import Item, Reading, length_of
+from headway.gateway.visit import Visit
 from headway.scheduling import Tier
 from headway.scheduling.admission import queue_timeout_ms
+from headway.telemetry.record import Record
+from headway.telemetry.telemetry import Telemetry
 from headway.worker.calls import Call
 from headway.worker.client import WorkerClient
-from headway.worker.messages import Loaded, Route
+from headway.worker.messages import Loaded
+from headway.worker.supervision import is_responsive
 
 INLINE_SIZE = 2_000  # tokenizing this much takes less time than handing it to a thread
 ALWAYS_ASIDE = INLINE_SIZE + 1  # the size of work whose time cannot be told from its length
@@ -45,11 +50,15 @@ class Outcome:
 
 
 class Gateway:
-    def __init__(self, config: Config, worker: WorkerClient) -> None:
+    def __init__(self, config: Config) -> None:
         self.config = config
-        self.tenants = Tenants(config)
+        self.tenants, self.limits = Tenants(config), Limits()
         self.catalog = Catalog(config.models)
-        self.worker = worker
+        self.telemetry = Telemetry(config)
+        self.worker = WorkerClient(self.telemetry.add_batch)
+        self.visits: dict[Visit, None] = {}  # the open ones, oldest first
+        self.is_stopping = False
+        self.reload_error: str | None = None
         self.open_speeches: Counter[str] = Counter()  # by tenant
         self._tokenizer_thread = ThreadPoolExecutor(1, "tokenizer")
         self._turns: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
@@ -57,13 +66,30 @@ class Gateway:
 
     @property
     def healthy(self) -> bool:
-        return self.catalog.healthy and not self.worker.listening.done()
+        return self.catalog.healthy and is_responsive(self.worker) and not self.is_stopping
+
+    def reconfigure(self, config: Config) -> None:
+        """Open requests go on as they began."""
+        self.tenants, self.config = Tenants(config), config
+        self.telemetry.configured = config.tenants
+
+    def visit(self, record: Record) -> Visit:
+        return Visit(record, self.worker, self.limits, self.telemetry)
+
+    def begin_visit(self, visit: Visit, caller: Caller, tier: Tier) -> None:
+        visit.enter(caller, tier)
+        self.visits[visit] = None
+
+    def end_visit(self, visit: Visit, status: int) -> None:
+        self.visits.pop(visit, None)
+        visit.end(status)
 
     async def run(
-        self, route: Route, model: Model, items: Sequence[Item], reading: Reading
+        self, visit: Visit, model: Model, items: Sequence[Item], reading: Reading
     ) -> Outcome:
         self.check(items)
-        tenant, tier, began = route.tenant, route.tier, monotonic()
+        route, began = visit.route, monotonic()
+        tenant, tier = route.tenant, route.tier
         if sum(map(_size, items)) > INLINE_SIZE:
             # Asked first, so that a flood is refused before it costs any tokenizing.
             estimates = list(map(model.text.estimate, items))
@@ -74,11 +100,13 @@ class Gateway:
         if reading.per_token and sum(lengths) > MAX_TOKEN_STATES:
             message = f"One request may ask for the states of {MAX_TOKEN_STATES:,} tokens."
             raise RequestError(Cause.INVALID, message)
+        visit.charge(lengths)
         call = self.worker.submit(route, inputs, timeout_ms(tier, model.loaded, lengths))
         try:
-            outputs = [output for _, output in sorted(await call.take())]
+            outputs = [output for _, output in sorted(await visit.take(visit.follow(call)))]
         finally:
-            self.worker.close(call)
+            visit.release(call)
+        visit.note_output(call.ended)
         return Outcome(outputs, lengths, call.submitted - began, call)
 
     def check(self, items: Sequence[Item]) -> None:

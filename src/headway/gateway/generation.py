@@ -4,9 +4,8 @@ from headway.gateway.catalog import Generator
 from headway.gateway.chat.choice import Choice, Delta
 from headway.gateway.chat.grammar import unusable
 from headway.gateway.gateway import timeout_ms
+from headway.gateway.visit import Visit
 from headway.runners.generation import Prompt, Sampling, decode_token
-from headway.worker.client import WorkerClient
-from headway.worker.messages import Route
 
 
 class Generation:
@@ -14,19 +13,19 @@ class Generation:
 
     def __init__(
         self,
-        worker: WorkerClient,
+        visit: Visit,
         model: Generator,
-        route: Route,
         prompts: list[Prompt],
         sampling: Sampling,
         choices: list[Choice],
     ) -> None:
         self.choices = choices
-        self._worker, self._n, self._open = worker, sampling.n, len(choices)
+        self._visit, self._n, self._open = visit, sampling.n, len(choices)
         lengths = [len(prompt.ids) for prompt in prompts]
         self.prompt_tokens = sum(lengths)
-        limit_ms = timeout_ms(route.tier, model.loaded, lengths, prompts[0].max_tokens)
-        self.call = worker.generate(route, prompts, sampling, limit_ms)
+        limit_ms = timeout_ms(visit.route.tier, model.loaded, lengths, prompts[0].max_tokens)
+        visit.charge(lengths)
+        self.call = visit.follow(visit.worker.generate(visit.route, prompts, sampling, limit_ms))
 
     @property
     def completion_tokens(self) -> int:
@@ -39,19 +38,24 @@ class Generation:
     async def next(self) -> list[Delta]:
         """What has come since it was last asked. Nothing, once every choice is finished."""
         deltas: list[Delta] = []
+        answers = self._open
         while self._open and not deltas:
-            for index, output in await self.call.take():
+            for index, output in await self._visit.take(self.call):
                 choice = self.choices[index]
                 if choice.finish:  # the worker had not yet heard of its stop string
                     continue
                 token = decode_token(output)
                 if token.problem is not None:
-                    raise unusable(token.problem)
+                    self._visit.error = error = unusable(token.problem)
+                    raise error
                 deltas.append(choice.take(token))
                 if choice.finish:
                     self._open -= 1
-                    self._worker.drop([self.call.jobs[index]])
+                    self._visit.worker.drop([self.call.jobs[index]])
+        if deltas:
+            self._visit.note_tokens(len(deltas), answers, self.call.ended)
         return deltas
 
     def close(self) -> None:
-        self._worker.close(self.call)
+        self._visit.record.cached_tokens = self.cached_tokens
+        self._visit.release(self.call)

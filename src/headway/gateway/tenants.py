@@ -1,23 +1,28 @@
 """Who is asking, and in which tier."""
 
 import hashlib
+import hmac
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
-from headway.config import Config, key_digest
+from headway.config import Config, TenantConfig, key_digest
 from headway.errors import Cause, RequestError
 from headway.scheduling import Tenant, Tier
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 ANONYMOUS = "default"
 MAX_NAME_CHARS = 256
+INDEX_BYTES = 16
 
 
 @dataclass(frozen=True, slots=True)
 class Caller:
     tenant: Tenant
+    config: TenantConfig
     default_tier: Tier
     allowed_tiers: Mapping[str, Tier]
 
@@ -25,38 +30,63 @@ class Caller:
         return self.allowed_tiers.get(asked or "", self.default_tier)
 
 
+class Keyring(Generic[T]):
+    """Half of a key's digest finds it, and the whole is compared in constant time."""
+
+    def __init__(self, owners: Iterable[tuple[str, T]]) -> None:
+        digests = [(key_digest(key), owner) for key, owner in owners]
+        self._entries = {digest[:INDEX_BYTES]: (digest, owner) for digest, owner in digests}
+
+    def find(self, key: str) -> T | None:
+        given = hashlib.sha256(key.encode()).digest()
+        digest, owner = self._entries.get(given[:INDEX_BYTES], (bytes(len(given)), None))
+        return owner if hmac.compare_digest(digest, given) else None
+
+
 class Tenants:
-    """Keys are looked up by their digests, so the time that takes tells nothing about a key."""
+    """As one configuration has them."""
 
     def __init__(self, config: Config) -> None:
-        self._tiers = config.all_tiers
-        self._server_keys = set(map(key_digest, config.server.api_keys))
-        self._has_tenants = bool(config.tenants)
-        self._by_key: dict[bytes, Caller] = {}
+        server, self._tiers = config.server, config.all_tiers
+        self.need_keys = config.needs_keys
+        self.guards_admin = bool(self.need_keys or server.admin_keys)
+        self._named = {name: self._caller(name, each) for name, each in config.tenants.items()}
+        self._keys = Keyring(
+            (key.key, self._caller(name, each, key.tier) if key.tier else self._named[name])
+            for name, each in config.tenants.items()
+            for key in each.keys
+        )
+        self._gateways = Keyring((key, True) for key in (*server.api_keys, *server.gateway_keys))
+        self._admins = Keyring((key, True) for key in server.admin_keys or server.api_keys)
+        # Among configured tenants, one that only a header names gets no more than their defaults.
+        open_to_all = TenantConfig(tier="interactive", allowed_tiers=[*self._tiers])
+        self._unlisted = self._caller(ANONYMOUS, TenantConfig() if config.tenants else open_to_all)
         for name, tenant in config.tenants.items():
-            if not tenant.keys:
+            if not tenant.keys and not server.gateway_keys:
                 log.warning("the tenant %s has no keys, so nothing can call as it", name)
-            default = self._tiers[tenant.tier]
-            lighter = [tier.name for tier in self._tiers.values() if tier.weight < default.weight]
-            allowed = {tier: self._tiers[tier] for tier in tenant.allowed_tiers or lighter}
-            caller = Caller(Tenant(name, tenant.weight), default, allowed)
-            self._by_key.update(dict.fromkeys(map(key_digest, tenant.keys), caller))
-
-    @property
-    def need_keys(self) -> bool:
-        return self._has_tenants or bool(self._server_keys)
 
     def identify(self, key: str | None, named: str | None) -> Caller:
         if self.need_keys:
             if not key:
                 message = "No API key was given. Send it as 'Authorization: Bearer KEY'."
                 raise RequestError(Cause.UNAUTHORIZED, message)
-            digest = hashlib.sha256(key.encode()).digest()
-            if digest in self._by_key:
-                return self._by_key[digest]
-            if digest not in self._server_keys:
+            if caller := self._keys.find(key):
+                return caller
+            if not self._gateways.find(key):
                 raise RequestError(Cause.UNAUTHORIZED, "The API key is not valid.")
         if named and len(named) > MAX_NAME_CHARS:
             message = f"x-headway-tenant is longer than {MAX_NAME_CHARS} characters."
             raise RequestError(Cause.INVALID, message)
-        return Caller(Tenant(named or ANONYMOUS), self._tiers["interactive"], self._tiers)
+        name, like = named or ANONYMOUS, self._unlisted
+        unlisted = Caller(Tenant(name), like.config, like.default_tier, like.allowed_tiers)
+        return self._named.get(name, unlisted)
+
+    def is_admin(self, key: str | None) -> bool:
+        return bool(key and self._admins.find(key))
+
+    def _caller(self, name: str, config: TenantConfig, key_tier: str | None = None) -> Caller:
+        default = self._tiers[key_tier or config.tier]
+        lighter = [tier.name for tier in self._tiers.values() if tier.weight < default.weight]
+        names = config.allowed_tiers or lighter
+        allowed = {tier: self._tiers[tier] for tier in names if not key_tier or tier in lighter}
+        return Caller(Tenant(name, config.weight, config.isolation), config, default, allowed)

@@ -2,7 +2,7 @@
 
 from headway.scheduling.cost import CostModel
 from headway.scheduling.events import Cancelled, Event, Failed, Finished, Output, Rejected
-from headway.scheduling.jobs import Batch, Job, Playback, Result, Slice, Tenant, Tier
+from headway.scheduling.jobs import Batch, Isolation, Job, Playback, Result, Slice, Tenant, Tier
 from headway.scheduling.plan import ModelPlan
 from headway.scheduling.scheduler import Scheduler
 
@@ -13,6 +13,7 @@ __all__ = [
     "Event",
     "Failed",
     "Finished",
+    "Isolation",
     "Job",
     "ModelPlan",
     "Output",

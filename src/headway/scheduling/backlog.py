@@ -115,7 +115,7 @@ class Backlog:
     def rerank(self, flows: Iterable[Flow], now: float) -> None:
         changed = list(dict.fromkeys(flows))
         for flow in changed:
-            if flow.tier.window_ms > LEAD_MS:
+            if flow.tier.window_ms > LEAD_MS or flow in self._resting:
                 self._note_rest(flow, now)
             if flow.streams:
                 self._note_streams(flow, now)

@@ -23,12 +23,14 @@ class Draft:
         self._floor_ms = MIN_BATCH_COST * plan.cost.fixed_ms
         self._limit_ms = max(limit_ms, self._floor_ms)
         self._max_rows = plan.max_rows
+        self._group: str | int | None = None
         self._slices: list[Slice] = []
         self._tokens = self._attention = self._longest = 0
         self._ms = plan.cost.fixed_ms
 
     def fill(self, backlog: Backlog, leader: Queue) -> None:
         """Takes from the leader's flow, then from the others in the order of their ranks."""
+        self._group = leader.tickets.first().job.group
         own = backlog.queues(leader.pool, leader.flow)
         self._take([leader, *(queue for queue in own if queue is not leader)], leader)
         misses = 0
@@ -58,6 +60,8 @@ class Draft:
         return len(self.tickets) > before
 
     def _add(self, job: Job) -> bool:
+        if job.group != self._group:
+            return False
         plan, rows = self._plan, len(self._slices) + 1
         size = self._chunk(job) if plan.divisible else job.pending
         longest = max(self._longest, size)

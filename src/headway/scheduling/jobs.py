@@ -3,7 +3,9 @@
 import sys
 from dataclasses import dataclass, field
 from math import inf
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+Isolation = Literal["shared", "tenant", "request"]  # whom its jobs may be batched with
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,12 +17,14 @@ class Tier:
     gap_ms: float = inf
     max_queue_ms: float | None = None  # None: it grows with the request
     max_batch_size: int = sys.maxsize
+    timeout_ms: float = inf
 
 
 @dataclass(frozen=True, slots=True)
 class Tenant:
     name: str
     weight: float = 1
+    isolation: Isolation = "shared"
 
 
 @dataclass(eq=False, slots=True)
@@ -50,6 +54,7 @@ class Job:
     digests: list[bytes] = field(default_factory=list)  # of its full blocks, for the prefix cache
     playback: Playback | None = None
     at_ms: float = 0  # where in that its next output belongs
+    group: str | int | None = None  # a batch holds only one; the scheduler sets it
 
     @property
     def is_live(self) -> bool:

@@ -70,6 +70,10 @@ class Scheduler:
     def submit(self, jobs: Sequence[Job], now: float) -> list[Event]:
         """Queues one request's jobs, or rejects them all. Ids must rise with arrival."""
         tenant, tier, plan = jobs[0].tenant, jobs[0].tier, self._plans[jobs[0].model]
+        request = (jobs[0].playback or jobs[0]).id
+        groups: dict[str, str | int] = {"tenant": tenant.name, "request": request}
+        for job in jobs:
+            job.group = groups.get(tenant.isolation)
         if jobs[0].at_ms:
             return self._carry_on(jobs, now)
         memory = self._memories.get(plan.name)
@@ -149,6 +153,23 @@ class Scheduler:
 
     def should_pause(self, batch: Batch, now: float) -> bool:
         return self._interrupter(self._runs[batch], now) is not None
+
+    def charges_ms(self, batch: Batch, now: float) -> list[float]:
+        """Each slice's part of the time that a batch has run for, on its lane."""
+        run = self._runs[batch]
+        scale = run.ran_ms(now) / batch.predicted_ms
+        return [charge_ms * scale for charge_ms in run.charges_ms]
+
+    def waiting(self) -> dict[str, int]:
+        """Jobs that are in no batch, by tenant."""
+        counts = self._shares.unfinished()
+        counts.subtract(t.flow.tenant.name for run in self._runs.values() for t in run.tickets)
+        return dict(+counts)
+
+    def kv_use(self) -> dict[str, float]:
+        """The part of each model's blocks that jobs hold."""
+        pools = {model: memory.pool for model, memory in self._memories.items()}
+        return {model: 1 - pool.available / pool.size for model, pool in pools.items()}
 
     def complete(self, batch: Batch, results: Sequence[Result], now: float) -> list[Event]:
         """Takes one result for each slice, and corrects the charges and the cost model."""

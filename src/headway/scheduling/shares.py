@@ -1,6 +1,6 @@
 """Fair shares of device time: among flows by weight, and within a flow among sizes of request."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Container
 from dataclasses import dataclass, field
 from itertools import count
@@ -74,7 +74,16 @@ class Shares:
         if tier.name not in flows:
             flows[tier.name] = Flow(tenant, tier, next(self._serials), load_at_ms=now)
             self._idle_since[flows[tier.name]] = now
-        return flows[tier.name]
+        flow = flows[tier.name]
+        if flow.tenant != tenant or flow.tier != tier:  # the configuration has changed
+            flow.tenant, flow.tier = tenant, tier
+            self._reweigh(tenant)
+        return flow
+
+    def unfinished(self) -> Counter[str]:
+        """Jobs, by tenant."""
+        tenants = self._tenants.items()
+        return Counter({name: sum(f.unfinished for f in own.values()) for name, own in tenants})
 
     def classify(self, flow: Flow, plan: ModelPlan, cost_ms: float, now: float) -> SizeClass:
         """Notes the arrival of a request, and returns its class."""

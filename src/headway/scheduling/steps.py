@@ -23,6 +23,7 @@ class Step(Draft):
         self._limit_ms = max(min(plan.step_ms, inf if interrupts else limit_ms), self._floor_ms)
 
     def fill(self, backlog: Backlog, leader: Queue) -> None:
+        self._group = leader.tickets.first().job.group
         queues = self._candidates(backlog, leader)
         streams = self._stream_tickets([queue for queue in queues if queue.size_class.streams])
         prompts = sorted((q for q in queues if not q.size_class.streams), key=lambda q: q.rank)
@@ -41,12 +42,14 @@ class Step(Draft):
         pool = leader.pool
         flows = dict.fromkeys([leader.flow, *islice(pool.flows, self._max_rows + LOOKAHEAD)])
         queues = [queue for flow in flows for queue in backlog.queues(pool, flow)]
+        queues = [queue for queue in queues if queue.tickets.first().job.group == self._group]
         return [queue for queue in queues if queue.rank[0] < AHEAD or leader.rank[0] == AHEAD]
 
     def _stream_tickets(self, queues: list[Queue]) -> deque[Ticket]:
         """In fair order, so that a few streams never wait behind another flow's hundreds."""
         queues.sort(key=lambda q: q.flow.served + q.size_class.backlog_ms / q.flow.weight)
-        return deque(islice((t for queue in queues for t in queue.tickets), self._max_rows))
+        tickets = (t for queue in queues for t in queue.tickets if t.job.group == self._group)
+        return deque(islice(tickets, self._max_rows))
 
     def _take_streams(self, streams: deque[Ticket], part: float) -> None:
         while streams and self._ms < part * self._limit_ms:

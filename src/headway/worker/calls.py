@@ -56,7 +56,9 @@ class Call:
 
 
 def not_started(timeout_ms: float) -> RequestError:
-    return overloaded(f"The request did not start within {timeout_ms:,.0f} ms.", timeout_ms)
+    return overloaded(
+        f"The request did not start within {timeout_ms:,.0f} ms.", timeout_ms, Cause.QUEUE_TIMEOUT
+    )
 
 
 def queue_full(retry_after_ms: float) -> RequestError:

@@ -1,71 +1,62 @@
-"""The front's end of a worker process."""
+"""The front's end of a worker, whichever process that is at the moment."""
 
 import asyncio
-import socket
-import sys
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from time import monotonic
-from typing import Self
 
-from headway.errors import Cause, RequestError, SetupError, overloaded
+from headway.errors import SetupError, WorkerLost, overloaded
 from headway.runners import Input
 from headway.runners.generation import Prompt, Sampling
 from headway.runners.speaking import Sentence
 from headway.scheduling import Output, Playback
 from headway.worker import messages
 from headway.worker.calls import Call, not_started, queue_full
-from headway.worker.messages import HEADER, Answer, Loaded, Order, Report, Route, Verdict
+from headway.worker.link import Link
+from headway.worker.messages import Answer, Loaded, Order, Pulse, Ran, Report, Route, Verdict
 
-EXIT_WAIT_S = 2
 MAX_UNSENT_BYTES = 256 * 1024 * 1024
 
 
 class WorkerClient:
-    def __init__(
-        self,
-        process: asyncio.subprocess.Process,
-        reader: asyncio.StreamReader,
-        writer: asyncio.StreamWriter,
-    ) -> None:
-        self._process, self._writer = process, writer
+    def __init__(self, on_batch: Callable[[Ran], None]) -> None:
+        self.ready = asyncio.Event()  # for work
+        self.pulse, self.unanswered = Pulse(), 0  # pings
+        self.restarts = 0
+        self._on_batch = on_batch
+        self._setup: messages.Setup | None = None
+        self._loads: list[messages.Load] = []
         self._calls: dict[int, Call] = {}  # by job
         self._questions: dict[int, asyncio.Future[Answer]] = {}
         self._next_id = 0
-        self.listening = asyncio.create_task(self._listen(reader))  # done when the worker is gone
 
-    @classmethod
-    async def start(cls) -> Self:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "headway.worker.process", str(theirs.fileno())),
-                stdin=asyncio.subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C is for the front, which drains
-            )
-        return cls(process, *await asyncio.open_unix_connection(sock=ours, limit=1 << 20))
+    async def start(self) -> None:
+        """A new process, with every model that the last one had."""
+        self.link = await Link.start()
+        self.listening = asyncio.create_task(self._listen())  # done when that process is gone
+        if self._setup:
+            self.link.send(self._setup)
+        for order in self._loads:
+            await self._load(order)
+        if not self.link.is_open:
+            raise WorkerLost
+        self.ready.set()
 
-    async def stop(self) -> int:
-        """Returns the worker's exit status."""
-        self._writer.close()
-        with suppress(TimeoutError):
-            return await asyncio.wait_for(self._process.wait(), EXIT_WAIT_S)
-        self._process.kill()
-        return await self._process.wait()
+    def ping(self) -> None:
+        self.unanswered += 1
+        self.link.send(messages.Ping())
 
     def set_up(self, setup: messages.Setup) -> None:
-        self._send(setup)
+        self._setup = setup
+        self.link.send(setup)
 
-    async def load(self, order: Callable[[int], messages.Load]) -> Loaded:
-        answer = await self._ask(order(self._take_ids(1).start))
-        if isinstance(answer, messages.Refused):
-            raise SetupError(answer.reason)
-        assert isinstance(answer, Loaded)
-        return answer
+    async def load(self, order_of: Callable[[int], messages.Load]) -> Loaded:
+        loaded = await self._load(order := order_of(self._take_ids(1).start))
+        self._loads.append(order)
+        return loaded
 
     async def probe(self, route: Route, lengths: list[int], queue_timeout_ms: float) -> None:
         """Raises if a request of about these lengths would be refused."""
+        self._check()
         try:
             async with asyncio.timeout(queue_timeout_ms / 1000):
                 answer = await self._ask(messages.Probe(self._take_ids(1).start, route, lengths))
@@ -110,11 +101,12 @@ class WorkerClient:
         self._cancel([job for job in jobs if self._calls.pop(job, None)])
 
     def _cancel(self, ids: list[int]) -> None:
-        if ids and not self._writer.is_closing():
-            self._writer.write(messages.frame(messages.Cancel(ids)))
+        if ids and self.ready.is_set():
+            self.link.send(messages.Cancel(ids))
 
     def _open(self, call: Call, order: Order, timeout_ms: float | None) -> Call:
-        self._send(order)
+        self._check()
+        self.link.send(order)
         self._calls.update(dict.fromkeys(call.jobs, call))
         # The timer is here and not in the worker, so that it is on time whatever the device does.
         if timeout_ms is not None:
@@ -126,42 +118,56 @@ class WorkerClient:
         self._next_id += count
         return range(self._next_id - count, self._next_id)
 
+    async def _load(self, order: messages.Load) -> Loaded:
+        try:
+            answer = await self._ask(order)
+        except WorkerLost:
+            status = await self.link.stop()
+            raise SetupError(f"the worker process stopped with status {status}") from None
+        if isinstance(answer, messages.Refused):
+            raise SetupError(answer.reason)
+        assert isinstance(answer, Loaded)
+        return answer
+
     async def _ask(self, question: messages.Load | messages.Probe) -> Answer:
+        if not self.link.is_open:
+            raise WorkerLost
         answer: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
         self._questions[question.id] = answer
         try:
-            self._send(question)
+            self.link.send(question)
             return await answer
         finally:
             answer.cancel()
             del self._questions[question.id]
 
-    def _send(self, order: Order) -> None:
-        """Never waits, so that a worker which has stopped reading holds up no timer."""
-        if self._writer.is_closing():
-            raise _worker_gone()
-        if self._writer.transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
+    def _check(self) -> None:
+        if not self.ready.is_set():
+            raise WorkerLost
+        if self.link.unsent_bytes > MAX_UNSENT_BYTES:
             raise overloaded("The worker is not keeping up.", 1000)
-        self._writer.write(messages.frame(order))
 
-    async def _listen(self, reader: asyncio.StreamReader) -> None:
+    async def _listen(self) -> None:
         try:
-            while True:
-                (size,) = HEADER.unpack(await reader.readexactly(HEADER.size))
-                for report in messages.decode_reports(await reader.readexactly(size)):
+            async for reports in self.link.reports():
+                for report in reports:
                     self._receive(report)
-        except (asyncio.IncompleteReadError, ConnectionError):
-            pass
         finally:
-            self._writer.close()
-            for call in self._calls.values():
-                call.fail(_worker_gone())
+            self.ready.clear()
+            self.pulse, self.unanswered = Pulse(), 0
+            calls, self._calls = set(self._calls.values()), {}
+            for call in sorted(calls, key=lambda call: call.jobs.start):
+                call.fail(WorkerLost(had_started=call.started is not None))
             for answer in self._questions.values():
                 if not answer.done():
-                    answer.set_exception(_worker_gone())
+                    answer.set_exception(WorkerLost())
 
     def _receive(self, report: Report) -> None:
-        if isinstance(report, messages.Started):
+        if isinstance(report, Ran):
+            self._on_batch(report)
+        elif isinstance(report, Pulse):
+            self.pulse, self.unanswered = report, 0
+        elif isinstance(report, messages.Started):
             for call in filter(None, map(self._calls.get, report.jobs)):
                 call.started = call.started or monotonic()
         elif isinstance(report, Answer):
@@ -172,7 +178,3 @@ class WorkerClient:
             concerned.record(report)
             if not isinstance(report, Output):
                 del self._calls[report.job]
-
-
-def _worker_gone() -> RequestError:
-    return RequestError(Cause.UNAVAILABLE, "The worker process has stopped.")

@@ -18,7 +18,7 @@ from headway.runners.whole import WholeInputs
 from headway.scheduling import ModelPlan
 from headway.scheduling.plan import GAP_USED, MIN_BUDGET, default_budget
 from headway.worker.calibration import SHORT, cost_of
-from headway.worker.messages import Load, Loaded, Setup, Spec
+from headway.worker.messages import STAGE_MARK, Load, Loaded, Setup, Spec
 
 Stages = list[tuple[ModelPlan, Runner[Any]]]  # a job starts in the first
 
@@ -66,7 +66,7 @@ class Loader:
         runtime = Runtime(self._device)
         voice = Voice(spec, self._config, runtime)
         spec, play_cost = audition(voice, spec, self._device.lanes)
-        singer = Singer(voice, f"{self._order.model}\0audio")  # no model can have this name
+        singer = Singer(voice, f"{self._order.model}{STAGE_MARK}audio")
         scorer = Scorer(voice, singer)
         text = self._measure(scorer, spec.file, runtime, "text", step=SHORT)
         text = replace(text, padded=True, play_cost=play_cost)

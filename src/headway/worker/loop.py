@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import product
 from math import inf
 from typing import Any
@@ -14,10 +15,15 @@ from headway.runners.decoder.runner import DecoderRunner
 from headway.runners.speaking import Take
 from headway.scheduling import Batch, Event, Job, ModelPlan, Output, Playback, Result, Scheduler
 from headway.worker.messages import (
+    STAGE_MARK,
     Cancel,
     Generate,
+    Ping,
     Probe,
+    Pulse,
+    Ran,
     Report,
+    Share,
     Speak,
     Started,
     Submit,
@@ -34,6 +40,13 @@ def now_ms() -> float:
     return time.monotonic() * 1000
 
 
+@dataclass
+class Lane:
+    number: int
+    is_busy: bool = False
+    stuck: int = 0  # pings since it last made progress
+
+
 class Worker:
     """One thread calls `handle`, and each lane's thread calls `run_lane`.
 
@@ -43,6 +56,8 @@ class Worker:
 
     def __init__(self, lanes: int, publish: Callable[[Sequence[Report]], None]) -> None:
         self._scheduler = Scheduler(lanes)
+        self._lanes = [Lane(number) for number in range(lanes)]
+        self._plans: dict[str, ModelPlan] = {}
         self._runners: dict[str, Runner[Any]] = {}
         self._payloads: dict[int, object] = {}
         self._playbacks: dict[int, Playback] = {}
@@ -53,7 +68,7 @@ class Worker:
 
     def add_model(self, plan: ModelPlan, runner: Runner[Any]) -> None:
         with self._lock:
-            self._runners[plan.name] = runner
+            self._plans[plan.name], self._runners[plan.name] = plan, runner
             self._scheduler.add_model(plan)
 
     def handle(self, order: Work) -> None:
@@ -64,9 +79,13 @@ class Worker:
         if reports:
             self._publish(reports)
 
-    def run_lane(self) -> None:
+    def run_lane(self, number: int = 0) -> None:
+        lane = self._lanes[number]
         while True:
-            self._run(self._wait_for_batch())
+            batch = self._wait_for_batch()
+            lane.is_busy = True
+            self._run(batch, lane)
+            lane.is_busy, lane.stuck = False, 0
 
     def _jobs(self, order: Submit | Generate | Speak) -> dict[Job, object]:
         """Each with its payload."""
@@ -82,7 +101,7 @@ class Worker:
         runner, sampling = self._runners[order.route.model], order.sampling
         assert isinstance(runner, DecoderRunner)
         answers = [
-            runner.begin(prompt, sampling, index, order.route.tenant.name)
+            runner.begin(prompt, sampling, index, order.route.tenant)
             for prompt, index in product(order.prompts, range(sampling.n))
         ]
         return {
@@ -95,6 +114,11 @@ class Worker:
             for id_ in self._playbacks.keys() & order.ids:
                 del self._playbacks[id_]
             return self._release(self._scheduler.cancel(order.ids, now_ms()))
+        if isinstance(order, Ping):
+            for lane in self._lanes:
+                lane.stuck += lane.is_busy
+            stuck = max(lane.stuck for lane in self._lanes)
+            return [Pulse(stuck, self._scheduler.waiting(), self._scheduler.kv_use())]
         if isinstance(order, Probe):
             route = (order.route.tenant, order.route.tier, order.route.model)
             return [
@@ -113,7 +137,8 @@ class Worker:
                 self._lock.notify()  # there is work left for another lane
             return batch
 
-    def _run(self, batch: Batch) -> None:
+    def _run(self, batch: Batch, lane: Lane) -> None:
+        started_ms = now_ms()
         with self._lock:
             started = [job.id for job, _, _ in batch.slices if job.id in self._unstarted]
             self._unstarted.difference_update(started)
@@ -128,20 +153,38 @@ class Worker:
         try:
             while True:
                 next(steps)
+                lane.stuck = 0
                 if now_ms() >= check_at:
                     while urgent := self._interruption(batch):
-                        self._run(urgent)
+                        self._run(urgent, lane)
                     check_at = now_ms() + PAUSE_CHECK_MS
         except StopIteration as end:
             results = end.value
         with self._lock:
-            events = self._release(self._scheduler.complete(batch, results, now_ms()))
+            now = now_ms()
+            charges_ms = self._scheduler.charges_ms(batch, now)
+            events = self._release(self._scheduler.complete(batch, results, now))
             self._in_order.acquire()  # or another lane could send a job's next token first
         try:
-            if events:
-                self._publish(events)
+            self._publish([*events, self._account(batch, lane, started_ms, now, charges_ms)])
         finally:
             self._in_order.release()
+
+    def _account(
+        self, batch: Batch, lane: Lane, started_ms: float, now: float, charges_ms: list[float]
+    ) -> Ran:
+        shares: dict[tuple[str, str], Share] = {}
+        for (job, _, tokens), ms in zip(batch.slices, charges_ms, strict=True):
+            flow = (job.tenant.name, job.tier.name)
+            if flow not in shares:
+                shares[flow] = Share(*flow, job.tenant.weight * job.tier.weight)
+            shares[flow].tokens += tokens
+            shares[flow].ms += ms / len(self._lanes)
+        plan, rows = self._plans[batch.model], len(batch.slices)
+        occupancy = min(max(batch.tokens / plan.max_tokens, rows / plan.max_rows), 1)
+        times = (started_ms, now, sum(charges_ms), batch.predicted_ms)
+        model = batch.model.partition(STAGE_MARK)[0]
+        return Ran(model, lane.number, *times, rows, batch.tokens, occupancy, [*shares.values()])
 
     def _interruption(self, batch: Batch) -> Batch | None:
         with self._lock:

@@ -13,6 +13,7 @@ from headway.runners.speaking import Sentence
 from headway.scheduling import Event, ModelPlan, Playback, Tenant, Tier
 
 HEADER = struct.Struct("<Q")  # the length of the message that follows
+STAGE_MARK = "\0"  # between a model's name and that of a later stage
 
 Spec = EncoderSpec | DecoderSpec | VoiceSpec
 
@@ -36,6 +37,7 @@ class Setup(_Message, frozen=True):
     state_dir: str
     gap_ms: float  # the shortest of any tier
     decoders: int  # how many will be loaded
+    log_format: str = "text"
 
 
 class Load(_Message, frozen=True):
@@ -85,6 +87,10 @@ class Cancel(_Message, frozen=True):
     ids: list[int]  # of jobs and playbacks
 
 
+class Ping(_Message, frozen=True):
+    """Answered by `Pulse`."""
+
+
 class Loaded(_Message, frozen=True):
     id: int
     spec: Spec
@@ -110,10 +116,41 @@ class Started(_Message, frozen=True):
     jobs: list[int]
 
 
-Work = Probe | Submit | Generate | Speak | Cancel
+class Pulse(_Message, frozen=True):
+    stuck: int = 0  # pings in a row in which some busy lane has reached no pause point
+    waiting: dict[str, int] = {}  # jobs, by tenant
+    kv_use: dict[str, float] = {}  # by model
+
+
+class Share(Struct, array_like=True, gc=False):
+    """One flow's part of a batch."""
+
+    tenant: str
+    tier: str
+    weight: float  # the two together
+    tokens: int = 0
+    ms: float = 0  # of the whole device
+
+
+class Ran(_Message, frozen=True):
+    """A batch has ended. Times are those of `time.monotonic()`, in ms."""
+
+    model: str
+    lane: int
+    started_ms: float
+    ended_ms: float
+    ran_ms: float  # pauses aside
+    predicted_ms: float
+    rows: int
+    tokens: int  # padding included
+    occupancy: float  # of its budget
+    shares: list[Share]
+
+
+Work = Probe | Submit | Generate | Speak | Cancel | Ping
 Order = Setup | Load | Work
 Answer = Loaded | Refused | Verdict
-Report = Answer | Started | Event
+Report = Answer | Started | Event | Pulse | Ran
 
 decode_order = msgpack.Decoder(Order).decode
 decode_reports = msgpack.Decoder(list[Report]).decode

@@ -3,24 +3,27 @@
 It lives exactly as long as its socket to the front, so it cannot be orphaned.
 """
 
+import ctypes
 import gc
+import logging
 import os
 import signal
 import socket
 import sys
 import threading
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 from headway.config import WorkerConfig
-from headway.errors import SetupError, log_to_terminal, one_line
+from headway.errors import SetupError, one_line
+from headway.logs import log_as
 from headway.runners.device import Device
 from headway.worker.loading import Loader
 from headway.worker.loop import Worker
 from headway.worker.messages import HEADER, Load, Order, Refused, Report, Setup, decode_order, frame
 
 LANE_NICENESS = 10
+PR_SET_PDEATHSIG = 1
 
 
 class Channel:
@@ -57,8 +60,8 @@ def serve(channel: Channel, device: Device, setup: Setup) -> None:
                 worker.add_model(plan, runner)
             channel.publish([loaded])
 
-    for _ in range(device.lanes):
-        _start_computing(device, worker.run_lane)
+    for lane in range(device.lanes):
+        _start_computing(device, worker.run_lane, lane)
     for order in channel.orders:
         if isinstance(order, Load):
             _start_computing(device, load, order)
@@ -75,7 +78,7 @@ def _start_computing(device: Device, work: Callable[..., None], *arguments: obje
         try:
             work(*arguments)
         except BaseException:  # a lost lane would hang its requests; a lost worker fails them
-            traceback.print_exc()
+            logging.getLogger("headway.worker").exception("the worker hit a bug")
             os._exit(1)
 
     threading.Thread(target=run, daemon=True).start()
@@ -84,10 +87,12 @@ def _start_computing(device: Device, work: Callable[..., None], *arguments: obje
 def main(descriptor: str) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the front drains first, then hangs up
     sys.setswitchinterval(0.0005)  # lanes take the GIL back after every kernel
-    log_to_terminal()
+    if sys.platform == "linux":  # a hung worker would not notice its socket close
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     channel = Channel(int(descriptor))
     setup = next(channel.orders, None)
     if isinstance(setup, Setup):
+        log_as(setup.log_format)
         try:
             config = WorkerConfig.model_validate_json(setup.config)
             device = Device.choose(config, decodes=setup.decoders > 0)

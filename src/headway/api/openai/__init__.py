@@ -1,12 +1,12 @@
 """OpenAI's routes."""
 
-from headway.api.exchange import Route
 from headway.api.openai.chat import ChatRequest, create_chat_completion
 from headway.api.openai.completions import CompletionRequest, create_completion
 from headway.api.openai.embeddings import EmbeddingRequest, create_embeddings
 from headway.api.openai.errors import openai_error
 from headway.api.openai.models import list_models, retrieve_model
 from headway.api.openai.speech import SpeechRequest, create_speech, list_voices
+from headway.api.routes import Route
 
 ROUTES = [
     Route("POST", "/v1/audio/speech", create_speech, openai_error, SpeechRequest),

@@ -69,7 +69,7 @@ async def create_chat_completion(exchange: Exchange) -> Response:
         for index in range(body.n or 1)
     ]
     sampling = body.sampling(model, (body.top_logprobs or 0) if body.logprobs else None, rules)
-    generation = Generation(exchange.gateway.worker, model, route, [prompt], sampling, choices)
+    generation = Generation(exchange.visit, model, [prompt], sampling, choices)
     wording = _Wording(vocabulary, bool(body.logprobs))
     return await answer(exchange, model.name, body, generation, wording)
 

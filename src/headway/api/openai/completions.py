@@ -64,7 +64,7 @@ async def create_completion(exchange: Exchange) -> Response:
     echoes = [_text_of(item, vocabulary) for item in items for _ in range(n)] if body.echo else []
     wording = _Wording(vocabulary, dict(enumerate(echoes)), body.logprobs is not None)
     sampling = body.sampling(model, body.logprobs, grammar)
-    generation = Generation(exchange.gateway.worker, model, route, prompts, sampling, choices)
+    generation = Generation(exchange.visit, model, prompts, sampling, choices)
     return await answer(exchange, model.name, body, generation, wording)
 
 

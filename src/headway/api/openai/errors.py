@@ -16,6 +16,16 @@ KINDS: dict[Cause, tuple[int, str, str | None]] = {  # status, type, code
     Cause.NO_ROUTE: (404, INVALID, "unknown_url"),
     Cause.WRONG_METHOD: (405, INVALID, "method_not_allowed"),
     Cause.OVERLOADED: (429, "rate_limit_error", "rate_limit_exceeded"),
+    Cause.QUEUE_TIMEOUT: (429, "rate_limit_error", "rate_limit_exceeded"),
+    Cause.REQUEST_RATE: (429, "requests", "rate_limit_exceeded"),
+    Cause.TOKEN_RATE: (429, "tokens", "rate_limit_exceeded"),
+    Cause.CONCURRENCY: (429, "rate_limit_error", "rate_limit_exceeded"),
+    Cause.PAUSED: (429, "rate_limit_error", "tenant_paused"),
+    Cause.FORBIDDEN: (403, INVALID, None),
+    Cause.SLOW_CLIENT: (408, INVALID, "request_timeout"),
+    Cause.CANCELLED: (410, INVALID, "request_cancelled"),  # a status that no client retries
+    Cause.HUNG_UP: (499, INVALID, None),  # never delivered
+    Cause.TIMEOUT: (504, "server_error", "timeout"),
     Cause.UNAVAILABLE: (503, "server_error", "model_unavailable"),
     Cause.MODEL_FAILED: (500, "server_error", "model_failed"),
     Cause.INTERNAL: (500, "server_error", None),

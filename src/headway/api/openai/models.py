@@ -9,7 +9,7 @@ from headway.gateway.catalog import ANY_NAME, Catalog
 
 async def list_models(exchange: Exchange) -> Response:
     """Lists every name that a request may give, aliases included."""
-    catalog = exchange.gateway.catalog
+    catalog = exchange.catalog
     names = [alias for alias, name in catalog.names.items() if catalog.states[name] != "failed"]
     data = [_describe(name, catalog) for name in names if name != ANY_NAME]
     return json_response({"object": "list", "data": data})
@@ -17,7 +17,7 @@ async def list_models(exchange: Exchange) -> Response:
 
 async def retrieve_model(exchange: Exchange) -> Response:
     """Describes one model."""
-    catalog, name = exchange.gateway.catalog, exchange.request.path_params["model"]
+    catalog, name = exchange.catalog, exchange.request.path_params["model"]
     catalog.resolve(name)
     return json_response(_describe(name, catalog))
 

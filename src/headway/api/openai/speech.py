@@ -54,9 +54,10 @@ async def create_speech(exchange: Exchange) -> Response:
 
     from headway.gateway.speech.stream import Delivery, Speech
 
-    route, kind = exchange.route(model.name, body.service_tier), body.response_format or "mp3"
+    exchange.route(model.name, body.service_tier)
+    kind = body.response_format or "mp3"
     delivery = Delivery(speaker, body.speed or 1, kind)
-    speech = Speech(exchange.gateway, model, route, body.input, delivery)
+    speech = Speech(exchange.gateway, model, exchange.visit, body.input, delivery)
     try:
         # The status waits for the first audio, so that a refusal is still a 429.
         first = await exchange.unless_hung_up(speech.next())
@@ -77,7 +78,7 @@ async def list_voices(exchange: Exchange) -> Response:
     """Lists the names that `voice` may take, beside OpenAI's own."""
     listed = [
         {"id": name, "name": name, "model": model.name, "language": model.spec.language}
-        for name, model in voices.listed(exchange.gateway.catalog)
+        for name, model in voices.listed(exchange.catalog)
     ]
     return json_response({"voices": listed})
 

@@ -1,6 +1,6 @@
 """The routes of Text Embeddings Inference, with its fields, defaults and errors."""
 
-from headway.api.exchange import Route
+from headway.api.routes import Route
 from headway.api.tei import embed, scores, tokens
 from headway.api.tei.dispatch import by_shape
 from headway.api.tei.info import info

@@ -4,30 +4,24 @@ from typing import Literal
 
 from msgspec import Raw, Struct
 
+from headway.api.openai.errors import openai_error
 from headway.errors import Cause, RequestError
 from headway.gateway.text import Reading
 
-KINDS = {
-    Cause.MALFORMED: (400, "Validation"),
+KINDS = {  # where the status differs from OpenAI's, or the kind does not follow from it
     Cause.INVALID: (422, "Validation"),
     Cause.EMPTY: (400, "Empty"),
     Cause.UNSUPPORTED: (422, "Validation"),
     Cause.PAST_CONTEXT: (422, "Validation"),
-    Cause.TOO_LARGE: (413, "Validation"),
-    Cause.UNAUTHORIZED: (401, "Validation"),
-    Cause.UNKNOWN_MODEL: (404, "Validation"),
     Cause.WRONG_MODEL: (424, "Backend"),
-    Cause.NO_ROUTE: (404, "Validation"),
-    Cause.WRONG_METHOD: (405, "Validation"),
-    Cause.OVERLOADED: (429, "Overloaded"),
-    Cause.UNAVAILABLE: (503, "Unhealthy"),
     Cause.MODEL_FAILED: (424, "Backend"),
-    Cause.INTERNAL: (500, "Backend"),
 }
+KIND_OF_STATUS = {429: "Overloaded", 500: "Backend", 503: "Unhealthy", 504: "Backend"}
 
 
 def tei_error(error: RequestError) -> tuple[int, dict[str, object]]:
-    status, kind = KINDS[error.cause]
+    usual, _ = openai_error(error)
+    status, kind = KINDS.get(error.cause, (usual, KIND_OF_STATUS.get(usual, "Validation")))
     return status, {"error": error.message, "error_type": kind}
 
 

@@ -15,11 +15,11 @@ from headway.gateway.catalog import Speaker
 from headway.gateway.gateway import Gateway
 from headway.gateway.speech.audio import Encoder
 from headway.gateway.speech.loudness import Loudness
+from headway.gateway.visit import Visit
 from headway.runners import Floats
 from headway.runners.speaking import MAX_IDS, Sentence, Sound, decode_sound
 from headway.scheduling.admission import queue_timeout_ms
 from headway.worker.calls import Call
-from headway.worker.messages import Route
 
 MAX_OPEN, MAX_OPEN_FOR_TENANT = 4096, 1024  # each holds its text and a few sentences of audio
 IDS_PER_CHAR, CHARS_PER_DIGIT = 2, 6
@@ -43,8 +43,9 @@ class Speech:
     """
 
     def __init__(
-        self, gateway: Gateway, model: Speaker, route: Route, text: str, delivery: Delivery
+        self, gateway: Gateway, model: Speaker, visit: Visit, text: str, delivery: Delivery
     ) -> None:
+        self._visit, route = visit, visit.route
         self._open = gateway.open_speeches
         if self._open.total() >= MAX_OPEN or self._open[route.tenant.name] >= MAX_OPEN_FOR_TENANT:
             raise overloaded("Too many speech requests are open.", 1000)
@@ -54,9 +55,8 @@ class Speech:
         self._delivery, self._at_ms = delivery, 0.0
         self._loudness = Loudness(model.spec.level)
         self._encoder: Encoder | None = None
-        self._began_s: float | None = None
+        self._began_s = 0.0
         self._begun = asyncio.Event()
-        self._calls: set[Call] = set()
         self._underway: asyncio.Queue[tuple[Call, list[Sound]] | Exception | None]
         self._underway = asyncio.Queue(model.loaded.lanes)
         self._current: tuple[Call, list[Sound]] | None = None
@@ -68,25 +68,32 @@ class Speech:
     @property
     def lead_s(self) -> float:
         """How long its listener can go on playing what was sent."""
-        return max(self.sent_ms / 1000 - (monotonic() - (self._began_s or 0)), 0)
+        return max(self.sent_ms / 1000 - (monotonic() - self._began_s), 0)
 
     async def next(self) -> bytes:
         """More of the encoded audio. Nothing, once all has been given."""
-        encoded = b""
+        encoded, lead_s, asked = b"", self.lead_s, monotonic()
         while not encoded and not self._ended:
             samples = await self._samples()
             self._begun.set()
             self._ended = samples is None
             encoded = await asyncio.to_thread(self._encode, samples)
-        self._began_s = self._began_s or monotonic()
+        now, record = monotonic(), self._visit.record
+        # With no lead when it asked, it was the listener that was late.
+        if record.target_ms and not self._ended and 0 < lead_s < now - asked:
+            record.underruns += 1
+            self._began_s += now - asked - lead_s
+        self._began_s = self._began_s or now
+        record.audio_ms = round(self.sent_ms, 1)
+        self._visit.note_output(now)
         return encoded
 
     def close(self) -> None:
         self._open -= Counter([self._route.tenant.name])
         self._feeding.cancel()
         self._encoder = None
-        for call in self._calls:
-            self._worker.close(call)
+        for call in list(self._visit.calls):
+            self._visit.release(call)
         self._worker.close_playback(self._playback)
 
     async def _feed(self, text: str) -> None:
@@ -112,12 +119,13 @@ class Speech:
         limit_ms = queue_timeout_ms(
             self._route.tier, plays_ms * loaded.plan.play_cost / loaded.lanes
         )
+        self._visit.charge([len(ids)])
         call = self._worker.speak(
             self._route, self._playback, sentence, None if self._at_ms else limit_ms
         )
-        self._calls.add(call)
+        self._visit.follow(call)
         self.phonemes += len(ids)
-        sounds = await _take(call)
+        sounds = await self._take(call)
         self._at_ms += sounds[0].left_ms
         await self._underway.put((call, sounds))
         await self._begun.wait()
@@ -140,11 +148,10 @@ class Speech:
             self._current = following
         call, sounds = self._current
         if not any(sound.samples for sound in sounds):
-            sounds = await _take(call)
+            sounds = await self._take(call)
         self._current = (call, []) if sounds[-1].left_ms else None
         if self._current is None:
-            self._worker.close(call)
-            self._calls.remove(call)
+            self._visit.release(call)
         return np.frombuffer(b"".join([sound.samples for sound in sounds]), np.float32)
 
     def _encode(self, samples: Floats | None) -> bytes:
@@ -155,9 +162,8 @@ class Speech:
         self.sent_ms += 1000 * len(samples) / rate / speed
         return encoder.encode(self._loudness(samples))
 
-
-async def _take(call: Call) -> list[Sound]:
-    return [decode_sound(output) for _, output in await call.take()]
+    async def _take(self, call: Call) -> list[Sound]:
+        return [decode_sound(output) for _, output in await self._visit.take(call)]
 
 
 def _spoken_chars(text: str) -> int:

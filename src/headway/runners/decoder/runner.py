@@ -23,7 +23,7 @@ from headway.runners.generation import Prompt, Sampling, guide_tokenizer
 from headway.runners.kernels import Backend
 from headway.runners.kernels.operands import Sequences
 from headway.runners.weights import Weights
-from headway.scheduling import Result
+from headway.scheduling import Result, Tenant
 from headway.scheduling.blocks import BLOCK, blocks_for
 
 KEPT_GRAMMARS = 32
@@ -54,9 +54,10 @@ class DecoderRunner:
     def tokenizer(self) -> str:
         return Path(self.spec.folder, "tokenizer.json").read_text(encoding="utf-8")
 
-    def begin(self, prompt: Prompt, sampling: Sampling, index: int, tenant: str) -> Answer:
+    def begin(self, prompt: Prompt, sampling: Sampling, index: int, tenant: Tenant) -> Answer:
         sampler = Sampler(sampling, prompt.ids, index, lambda g: self._compiled(g).deep_copy())
-        owner = {"tenant": tenant, "shared": ""}.get(self._prefix_cache)
+        shared = "" if tenant.isolation == "shared" else tenant.name
+        owner = {"tenant": tenant.name, "shared": shared}.get(self._prefix_cache)
         return Answer(prompt, sampling, sampler, owner)
 
     def run(self, pieces: Sequence[Piece[Answer]]) -> Steps[list[Result]]:

@@ -1,0 +1,89 @@
+"""Three times capacity: what is still answered, how soon the rest is refused, and for whom."""
+
+import asyncio
+import random
+import time
+from functools import partial
+from itertools import cycle
+
+import numpy as np
+
+from benchmarks import servers
+from benchmarks.load import Refusal, drive, requests_of, spread
+from benchmarks.workload import MODEL, SHORT, between, mixed
+
+CONFIG = """
+tenants.flood = { keys = ["flood"], tier = "interactive" }
+tenants.steady = { keys = ["steady"], tier = "interactive" }
+"""
+ROUNDS, PEAK_S, SETTLE_S, LOAD_S = 3, 12, 8, 30
+QUERIES_A_SECOND, TARGET_MS = 10, 500
+
+
+async def peak(client, requests):
+    """Tokens a second for 32 clients that wait for their answers."""
+    began = time.perf_counter()
+    replies = await client.flood(requests, 32, began + PEAK_S)
+    return sum(reply.tokens for reply in replies) / (time.perf_counter() - began)
+
+
+async def arrivals(client, requests, per_second, seed):
+    """At random times, whatever the server does. Returns replies, and the ms that refusals took."""
+
+    async def send(texts):
+        sent = time.perf_counter()
+        try:
+            replies.append(await client.embed(texts))
+        except Refusal:
+            refusals_ms.append(1000 * (time.perf_counter() - sent))
+
+    rng, replies, refusals_ms, tasks = random.Random(seed), [], [], []
+    planned = began = time.perf_counter()
+    for texts in cycle(requests):
+        if (planned := planned + rng.expovariate(per_second)) > began + SETTLE_S + LOAD_S:
+            break
+        await asyncio.sleep(planned - time.perf_counter())
+        tasks.append(asyncio.create_task(send(texts)))
+    await asyncio.gather(*tasks)
+    return replies, refusals_ms
+
+
+async def one_round(size, seed, client):
+    flood, steady = client.with_key("flood"), client.with_key("steady")
+    requests, queries = requests_of(size, mixed(2000, seed)), requests_of(1, between(SHORT, 400))
+    tokens_each = np.mean([sum(text.tokens for text in texts) for texts in requests])
+    before, began = await peak(flood, requests), time.perf_counter() + SETTLE_S
+    (flooded, refusals_ms), (answers, refused) = await asyncio.gather(
+        arrivals(flood, requests, 3 * before / tokens_each, seed),
+        arrivals(steady, queries, QUERIES_A_SECOND, seed),
+    )
+    inside = [each for each in flooded + answers if 0 <= each.answered - began < LOAD_S]
+    rate, most = (
+        sum(each.tokens for each in inside) / LOAD_S,
+        (before + await peak(flood, requests)) / 2,
+    )
+    return {
+        "peak, tokens/s": most,
+        "answered, % of peak": 100 * rate / most,
+        "flood's requests refused, %": 100 * len(refusals_ms) / (len(refusals_ms) + len(flooded)),
+        "refusal, median ms": np.median(refusals_ms),
+        "refusal, p99 ms": np.percentile(refusals_ms, 99),
+        "refusal, worst ms": max(refusals_ms),
+        "steady tenant: % of device": sum(e.device_ms for e in answers) / 10 / (SETTLE_S + LOAD_S),
+        "steady tenant: refusals": len(refused),
+        "steady tenant: targets met, %": 100 * np.mean([each.ms <= TARGET_MS for each in answers]),
+        "steady tenant: p99 ms": np.percentile([each.ms for each in answers], 99),
+    }
+
+
+def main():
+    with servers.headway(MODEL, config=CONFIG) as server:
+        for size in (1, 8):
+            rounds = [drive(server, partial(one_round, size, seed)) for seed in range(ROUNDS)]
+            print(f"\nA flood of requests of {size}")
+            for name in rounds[0]:
+                print(f"  {name:<34}{spread([each[name] for each in rounds], ',.1f')}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,67 @@
+"""Limits on a connection, which apply before a request reaches a route and after it has left."""
+
+import asyncio
+from collections.abc import Iterable
+from typing import NoReturn
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+MAX_CONNECTIONS = 20_000
+MAX_HEAD_BYTES = 64 * 1024
+KEEP_ALIVE_S = 75  # longer than load balancers' usual 60, so that they are the ones to close
+LINGER_S = 600  # for the last few kilobytes of an answer: a listener reads them as it plays
+MAX_PIPELINED = 256
+
+
+class Connection(HttpToolsProtocol):
+    """Seconds are counted by `sweep`, which costs a request nothing."""
+
+    _head_bytes: int | None = None  # None unless a head is arriving
+    _waited_s = 0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        if len(self.connections) > MAX_CONNECTIONS:
+            transport.abort()
+
+    def data_received(self, data: bytes) -> None:
+        was_in_head = self._head_bytes is not None
+        super().data_received(data)
+        if self._head_bytes is not None and was_in_head:  # the parser keeps an unfinished header
+            self._head_bytes += len(data)
+            if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
+                self.send_400_response("The request's head is too large.")
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._head_bytes, self._waited_s = 0, 0
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        size = len(self.url) + sum([len(name) + len(value) for name, value in self.headers])
+        if size > MAX_HEAD_BYTES or len(self.pipeline) >= MAX_PIPELINED:
+            raise ValueError("too much")  # the parser stops, and the answer is 400
+        super().on_headers_complete()
+
+    def tick(self, receive_timeout_s: int) -> None:
+        in_request = self.cycle is not None and not self.cycle.response_complete
+        if in_request and not self.transport.is_closing():
+            self._waited_s = 0
+            return
+        self._waited_s += 1
+        if in_request:  # its answer was given up, and closing waits for a reader
+            limit_s = 1
+        elif self._head_bytes is not None or self.cycle is None or self.cycle.more_body:
+            limit_s = receive_timeout_s
+        else:
+            limit_s = LINGER_S
+        if self._waited_s > limit_s:
+            self.transport.abort()
+
+
+async def sweep(connections: Iterable[object], receive_timeout_s: int) -> NoReturn:
+    while True:
+        await asyncio.sleep(1)
+        for connection in list(connections):
+            if isinstance(connection, Connection):
+                connection.tick(receive_timeout_s)

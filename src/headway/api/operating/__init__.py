@@ -1,0 +1,158 @@
+"""The operator's routes: metrics, the dashboard, and `/admin`."""
+
+import asyncio
+import base64
+import re
+from contextlib import suppress
+from importlib.resources import files
+from ipaddress import ip_address
+from time import monotonic
+from urllib.parse import urlsplit
+
+from fastapi import APIRouter, Depends, Request, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from headway.api.encoding import json_response
+from headway.api.exchange import credentials
+from headway.config import Config
+from headway.errors import Cause, RequestError, quoted
+from headway.gateway.gateway import Gateway
+from headway.gateway.visit import Visit
+
+MAX_LISTED = 1000
+HIDDEN = "(hidden)"
+PAGE = files(__name__).joinpath("dashboard.html").read_bytes()
+PAGE_POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
+    "connect-src 'self'; img-src data:; frame-ancestors 'none'"
+)
+
+
+def operating_routes(gateway: Gateway) -> APIRouter:
+    async def guard(request: Request) -> None:
+        _check_access(gateway, request)
+
+    router = APIRouter(tags=["Operating"], dependencies=[Depends(guard)])
+
+    @router.get("/metrics")
+    async def metrics() -> Response:
+        """For Prometheus."""
+        return await metrics_response(gateway)
+
+    @router.get("/dashboard")
+    async def dashboard() -> Response:
+        """A live page."""
+        return Response(PAGE, 200, {"content-security-policy": PAGE_POLICY}, "text/html")
+
+    @router.get("/dashboard/state", include_in_schema=False)
+    async def dashboard_state() -> Response:
+        recent, tiers = gateway.telemetry.recent, gateway.config.all_tiers
+        state = await asyncio.to_thread(lambda: recent.device() | {"flows": recent.flows(tiers)})
+        state["open"], state["healthy"] = len(gateway.visits), gateway.healthy
+        state["waiting"] = sum(gateway.worker.pulse.waiting.values())
+        return json_response(state | {"lanes": gateway.catalog.lanes})
+
+    @router.get("/admin/queue")
+    async def list_queue(tenant: str | None = None) -> Response:
+        """Open requests, the oldest first."""
+        visits = [each for each in gateway.visits if tenant in (None, each.record.tenant)]
+        listed = [_described(visit) for visit in visits[:MAX_LISTED]]
+        paused = sorted(gateway.limits.paused)
+        return json_response({"open": len(visits), "requests": listed, "paused": paused})
+
+    @router.delete("/admin/requests/{id:path}")
+    async def cancel_request(id: str, tenant: str | None = None) -> Response:
+        """Clients may choose their ids, so several may match. `tenant` narrows them."""
+        own = [each for each in gateway.visits if tenant in (None, each.record.tenant)]
+        if not (cancelled := _cancel([each for each in own if each.record.id == id])):
+            raise RequestError(Cause.NO_ROUTE, f"No open request has the id {quoted(id)}.")
+        return json_response({"cancelled": cancelled})
+
+    @router.post("/admin/tenants/{name:path}/pause")
+    async def pause_tenant(name: str, cancel: bool = False) -> Response:
+        """Refuses its new requests. With `cancel`, ends its open ones too."""
+        config = gateway.config
+        if config.tenants and not config.server.gateway_keys and name not in config.tenants:
+            raise RequestError(Cause.NO_ROUTE, f"There is no tenant {quoted(name)}.")
+        gateway.limits.paused.add(name)
+        cancelled = _cancel([v for v in gateway.visits if cancel and v.record.tenant == name])
+        return json_response({"paused": sorted(gateway.limits.paused), "cancelled": cancelled})
+
+    @router.post("/admin/tenants/{name:path}/resume")
+    async def resume_tenant(name: str) -> Response:
+        """Ends a pause."""
+        gateway.limits.paused.discard(name)
+        return json_response({"paused": sorted(gateway.limits.paused)})
+
+    @router.get("/admin/config")
+    async def show_config() -> Response:
+        """The configuration in force, without its secrets, and why the last reload failed."""
+        return json_response(
+            _without_secrets(gateway.config) | {"reload_error": gateway.reload_error}
+        )
+
+    return router
+
+
+async def metrics_response(gateway: Gateway) -> Response:
+    content = await gateway.telemetry.exposition(gateway.worker, len(gateway.visits))
+    return Response(content, headers={"content-type": CONTENT_TYPE_PLAIN_0_0_4})
+
+
+def _check_access(gateway: Gateway, request: Request) -> None:
+    if gateway.tenants.guards_admin:
+        key = credentials(request, "bearer")
+        # A browser sends Basic by itself, whichever page asks, so that may only read.
+        if request.method == "GET" and (basic := credentials(request, "basic")):
+            with suppress(ValueError):
+                key = base64.b64decode(basic).decode().partition(":")[2]
+        if not gateway.tenants.is_admin(key):
+            message = "This needs one of server.admin_keys: as a bearer key, or as the password."
+            raise RequestError(Cause.UNAUTHORIZED, message)
+    elif request.scope["path"].startswith("/admin") and not _is_local(request):
+        raise RequestError(Cause.FORBIDDEN, "Set server.admin_keys to use /admin from elsewhere.")
+
+
+def _is_local(request: Request) -> bool:
+    """From this machine, and neither through a proxy nor from another site's page."""
+    headers, origin = request.headers, request.headers.get("origin")
+    with suppress(ValueError):
+        if origin and urlsplit(origin).netloc != headers.get("host"):
+            return False
+        is_proxied = "x-forwarded-for" in headers or "forwarded" in headers
+        return not is_proxied and bool(
+            request.client and ip_address(request.client.host).is_loopback
+        )
+    return False
+
+
+def _described(visit: Visit) -> dict[str, object]:
+    record = visit.record
+    return {
+        **{key: getattr(record, key) for key in ("id", "tenant", "tier", "model", "route")},
+        "state": visit.state,
+        "age_ms": round(1000 * (monotonic() - visit.began)),
+        "inputs": len(record.lengths),
+        "input_tokens": sum(record.lengths),
+        "output_tokens": record.output_tokens,
+    }
+
+
+def _cancel(visits: list[Visit]) -> int:
+    for visit in visits:
+        visit.abort(RequestError(Cause.CANCELLED, "An operator cancelled the request."))
+    return len(visits)
+
+
+def _without_secrets(config: Config) -> dict[str, object]:
+    shown = config.model_dump(mode="json")
+    server = shown["server"]
+    for name in ("api_keys", "admin_keys", "gateway_keys"):
+        server[name] = [HIDDEN] * len(server[name])
+    if server["otlp_endpoint"]:
+        server["otlp_endpoint"] = re.sub(
+            r"(?<=//).*(?=@)|(?<=\?).*", HIDDEN, server["otlp_endpoint"]
+        )
+    for key in (key for tenant in shown["tenants"].values() for key in tenant["keys"]):
+        key["key"] = HIDDEN
+    return shown | {"tiers": config.all_tiers}

@@ -1,0 +1,119 @@
+"""The course of every request: admit it, try it until it has an answer, send that, record it."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from time import monotonic
+
+from fastapi import Request, Response
+from starlette.requests import ClientDisconnect
+from starlette.types import Send
+
+from headway.api.encoding import json_response
+from headway.api.exchange import ErrorShape, Exchange, whole_ms
+from headway.api.streams import Stream, in_parts
+from headway.errors import Cause, RequestError, WorkerLost
+from headway.gateway.gateway import Gateway
+
+log = logging.getLogger(__name__)
+
+RESTART_WAIT_MS = 120_000  # in a tier with no max_queue_ms
+MAX_RETRIES = 3
+
+
+@dataclass(frozen=True)
+class Route:
+    method: str
+    path: str
+    handler: Callable[[Exchange], Awaitable[Response]]
+    errors: ErrorShape
+    body: type | None = None  # for the OpenAPI description
+
+    async def serve(self, request: Request, send: Send, gateway: Gateway) -> None:
+        exchange = Exchange(request, gateway, self.errors, self.path)
+        visit, status = exchange.visit, 500
+        try:
+            response = await self._respond(exchange)
+            status, headers = response.status_code, exchange.all_headers()
+            if not isinstance(response, Stream):
+                took_ms = whole_ms(monotonic() - visit.began)
+                headers["x-total-time"] = headers["x-compute-time"] = took_ms
+                visit.hold(len(response.body), may_refuse=False)
+                response = in_parts(response, gateway.config.server.send_timeout_s)
+            response.raw_headers += [
+                (key.encode(), value.encode()) for key, value in headers.items()
+            ]
+            await response(request.scope, request.receive, send)
+            if isinstance(response, Stream):
+                visit.error = visit.error or response.failure
+        finally:
+            if self.method == "POST":
+                gateway.end_visit(visit, status)
+
+    async def _respond(self, exchange: Exchange) -> Response:
+        visit = exchange.visit
+        try:
+            exchange.admit()
+            async with asyncio.timeout(None) as scope:
+                visit.interrupt = lambda: scope.reschedule(0)
+                return await self._attempt(exchange)
+        except RequestError as refusal:
+            error = refusal
+        except ClientDisconnect:
+            error = RequestError(Cause.HUNG_UP, "The client hung up.")
+        except asyncio.CancelledError:  # the time to drain has run out
+            error = RequestError(Cause.UNAVAILABLE, "The server is stopping.", retry_after_ms=1000)
+        except Exception as other:
+            message = "The server failed. Its log has the details, under this request's id."
+            if isinstance(other, TimeoutError) and visit.error:
+                error = visit.error
+            else:
+                log.exception("request %s hit a bug", visit.record.id)
+                error = RequestError(Cause.INTERNAL, message)
+        finally:
+            visit.interrupt = None
+        visit.error = error.with_traceback(None)
+        return error_response(error, exchange.errors)
+
+    async def _attempt(self, exchange: Exchange) -> Response:
+        """Nothing has been sent until the handler returns, so it can simply be called again."""
+        while True:
+            try:
+                return await self.handler(exchange)
+            except WorkerLost as lost:
+                # It may be what stops the worker, so its second try is in batches of its own.
+                if lost.had_started and exchange.runs_alone:
+                    message = "The worker process stopped twice while it ran this request."
+                    raise RequestError(Cause.MODEL_FAILED, message) from None
+                exchange.runs_alone |= lost.had_started
+                if exchange.visit.record.retries >= MAX_RETRIES:
+                    raise
+                exchange.visit.start_over()
+                await exchange.unless_hung_up(_restart(exchange))
+
+
+async def _restart(exchange: Exchange) -> None:
+    wait_ms = exchange.visit.route.tier.max_queue_ms or RESTART_WAIT_MS
+    with suppress(TimeoutError):
+        async with asyncio.timeout(wait_ms / 1000):
+            await exchange.gateway.worker.ready.wait()
+            return
+    raise WorkerLost
+
+
+def error_response(error: RequestError, shape: ErrorShape) -> Response:
+    status, body = shape(error)
+    response = json_response(body, status)
+    if error.retry_after_ms is not None:
+        response.headers["retry-after"] = str(math.ceil(error.retry_after_ms / 1000))
+        response.headers["retry-after-ms"] = str(math.ceil(error.retry_after_ms))
+    if error.cause is Cause.UNAUTHORIZED:
+        response.headers["www-authenticate"] = "Bearer"
+    if error.cause is Cause.MODEL_FAILED:
+        response.headers["x-should-retry"] = "false"  # OpenAI's clients would, at any 5xx
+    if error.cause is Cause.SLOW_CLIENT:
+        response.headers["connection"] = "close"
+    return response

@@ -1,0 +1,131 @@
+"""From tables to a checked configuration, with errors that name the key and the mend."""
+
+import re
+from collections.abc import Iterable, Iterator
+from difflib import get_close_matches
+from typing import Any, get_args
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from headway.config.schema import Config, KeyConfig, key_digest
+from headway.errors import SetupError
+
+Table = dict[str, Any]
+
+
+def build_config(table: Table, *, all_models: bool = True) -> Config:
+    """Raises with one line for each problem. Without `all_models`, flags may yet add some."""
+    try:
+        config = Config.model_validate(table)
+    except ValidationError as error:
+        raise SetupError("\n".join(map(_explain, error.errors()))) from None
+    problems = [*_model_problems(config), *_tenant_problems(config, all_models)]
+    problems += [*_key_problems(config), *_other_problems(config)]
+    if problems:
+        raise SetupError("\n".join(problems))
+    return config
+
+
+def dotted(where: Iterable[str | int]) -> str:
+    def step(part: str | int) -> str:
+        if isinstance(part, int):
+            return f"[{part}]"
+        return f".{part}" if re.fullmatch(r"[\w-]+", part) else f".{part!r}"
+
+    return "".join(map(step, where)).removeprefix(".")
+
+
+def _explain(error: ErrorDetails) -> str:
+    """Never repeats the value, which may be a key."""
+    where = error["loc"]
+    if where[-1:] == ("key",) and len(where) == 5 and error["type"] != "missing":
+        where = where[:-1]  # as most are written: a string in the list
+    match error["type"]:
+        case "extra_forbidden":
+            problem = f"unknown key; {_suggest(str(where[-1]), _keys_beside(where))}"
+        case "model_type" | "dict_type":
+            shape = "" if error["type"] == "model_type" else ".NAME"
+            problem = f"must be a table, like [{dotted(where)}{shape}]"
+            if len(where) == 2:
+                problem += f"; settings go under [{where[0]}.NAME]"
+        case "list_type":
+            problem = 'must be a list, like ["a", "b"]'
+        case _:
+            problem = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
+    return f"{dotted(where)}: {problem}"
+
+
+def _keys_beside(where: tuple[str | int, ...]) -> list[str]:
+    if len(where) == 1:
+        return list(Config.model_fields)
+    if len(where) == 5:
+        return list(KeyConfig.model_fields)
+    section: Any = Config.model_fields[str(where[0])].annotation
+    return list((get_args(section) or (section,))[-1].model_fields)
+
+
+def _suggest(wrong: str, known: Iterable[str]) -> str:
+    choices = list(known)
+    close = get_close_matches(wrong.lower(), choices, n=1)
+    return f"did you mean {close[0]}?" if close else f"use one of {', '.join(choices)}"
+
+
+def _model_problems(config: Config) -> Iterator[str]:
+    owners = {name: name for name in config.models}
+    for name, model in config.models.items():
+        for alias in model.aliases:
+            if owners.setdefault(alias, name) != name:
+                where = dotted(("models", name, "aliases"))
+                yield f"{where}: {alias!r} already names the model {owners[alias]!r}; drop one"
+
+
+def _tenant_problems(config: Config, all_models: bool) -> Iterator[str]:
+    tiers = config.all_tiers
+    served = [alias for name, model in config.models.items() for alias in (name, *model.aliases)]
+    for name, tenant in config.tenants.items():
+        where = dotted(("tenants", name))
+        defaults = [("tier", tenant.tier)]
+        defaults += [
+            (f"keys[{at}].tier", key.tier) for at, key in enumerate(tenant.keys) if key.tier
+        ]
+        for key, tier in [*defaults, *(("allowed_tiers", t) for t in tenant.allowed_tiers or ())]:
+            if tier not in tiers:
+                yield f"{where}.{key}: no tier is named {tier!r}; {_suggest(tier, tiers)}"
+        for key, tier in defaults if tenant.allowed_tiers is not None else ():
+            if tier not in (tenant.allowed_tiers or ()):
+                whose = "its default tier" if key == "tier" else key
+                yield f"{where}.allowed_tiers: must include {whose}, {tier!r}"
+        for model in (tenant.models or ()) if served and all_models else ():
+            if model not in served:
+                yield f"{where}.models: no model is named {model!r}; {_suggest(model, served)}"
+
+
+def _key_problems(config: Config) -> Iterator[str]:
+    owners: dict[bytes, tuple[str, str | None]] = {}
+    lists: list[tuple[tuple[str, ...], str, list[KeyConfig]]] = [
+        (("tenants", name, "keys"), repr(name), tenant.keys)
+        for name, tenant in config.tenants.items()
+    ]
+    for kind in ("api_keys", "gateway_keys", "admin_keys") if config.tenants else ():
+        keys = [KeyConfig(key=key) for key in getattr(config.server, kind)]
+        lists.append((("server", kind), f"server.{kind}", keys))
+    for where, name, keys in lists:
+        for index, key in enumerate(keys):
+            owner = owners.setdefault(key_digest(key.key), (name, key.tier))
+            if owner != (name, key.tier):
+                problem = f"is also a key of {owner[0]}; give each its own"
+                yield f"{dotted((*where, index))}: {problem}"
+
+
+def _other_problems(config: Config) -> Iterator[str]:
+    if config.tenants and config.server.api_keys:
+        yield "server.api_keys: with tenants configured, put each key under its tenant instead"
+    if len(config.workers) > 1:
+        yield "workers: one worker serves every model; keep one [workers.NAME] table"
+    for name, tier in config.all_tiers.items():
+        where = dotted(("tiers", name))
+        if not re.fullmatch(r"[A-Za-z0-9_.-]+", name):
+            yield f"{where}: a tier's name goes in headers, so use only letters, digits and _ . -"
+        if tier.window_ms >= (5000 if tier.max_queue_ms is None else tier.max_queue_ms):
+            yield f"{where}.max_queue_ms: set it above window_ms, or a lone request would time out"

@@ -1,0 +1,165 @@
+"""One request from its arrival to its last byte: its limits, its deadline and its record."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from math import inf
+from time import monotonic
+
+from headway.errors import Cause, RequestError
+from headway.gateway.limits import Limits
+from headway.gateway.tenants import Caller
+from headway.scheduling import Tier
+from headway.telemetry.record import Record
+from headway.telemetry.telemetry import Telemetry
+from headway.worker.calls import Call
+from headway.worker.client import WorkerClient
+from headway.worker.messages import Route
+
+TURNED_AWAY = {Cause.OVERLOADED, Cause.QUEUE_TIMEOUT, Cause.TOKEN_RATE, Cause.UNAVAILABLE}
+
+
+class Visit:
+    route: Route  # once it is directed
+
+    def __init__(
+        self, record: Record, worker: WorkerClient, limits: Limits, telemetry: Telemetry
+    ) -> None:
+        self.record, self.worker, self._limits, self._telemetry = record, worker, limits, telemetry
+        self.error: RequestError | None = None  # what ended it
+        self.interrupt: Callable[[], None] | None = None  # whatever it does before it answers
+        self.calls: set[Call] = set()
+        self.began = monotonic()
+        self._caller: Caller | None = None
+        self._held = self._spent = 0
+        self._timer: asyncio.TimerHandle | None = None
+        self._read = self._queued = self._started = self._first = self._last = 0.0
+
+    @property
+    def state(self) -> str:
+        if self._started or any(call.started for call in self.calls):
+            return "running"
+        return "queued" if self._queued else "preparing" if self._read else "receiving"
+
+    def enter(self, caller: Caller, tier: Tier) -> None:
+        self.record.tenant = caller.tenant.name
+        self._set_tier(tier)
+        self._limits.enter(caller)
+        self._caller = caller
+
+    def hold(self, size: int, *, may_refuse: bool) -> None:
+        """Counts bytes of its body or its answer, until it ends."""
+        if self._caller:
+            self._held += size
+            self._limits.hold(self._caller, size)
+            if may_refuse:
+                self._limits.check_memory(self._caller, self._held)
+
+    def note_read(self) -> None:
+        self._read = monotonic()
+
+    def direct(self, route: Route) -> None:
+        self.route = route
+        self._set_tier(route.tier)
+
+    def charge(self, lengths: Sequence[int]) -> None:
+        """For inputs that are about to be queued. Only its first can be refused."""
+        if self._caller and not self._queued:
+            self._limits.check(self._caller, "tokens")
+        self._queued = self._queued or monotonic()
+        self.record.lengths += lengths
+        self._spend(sum(lengths))
+
+    def start_over(self) -> None:
+        """After its worker was lost. The time until then counts as queueing."""
+        self._spend(-self._spent)
+        record, self.error = self.record, None
+        record.retries += 1
+        record.lengths, record.output_tokens, record.audio_ms = [], 0, 0
+        self._queued = self._queued or monotonic()
+        self._started = self._first = self._last = 0
+
+    def follow(self, call: Call) -> Call:
+        self.calls.add(call)
+        if self.error:
+            self.abort(self.error)
+        return call
+
+    async def take(self, call: Call) -> list[tuple[int, bytes]]:
+        try:
+            return await call.take()
+        except RequestError as error:
+            self.error = self.error or error
+            raise
+
+    def note_output(self, at: float) -> None:
+        self._first, self._last = self._first or at, at
+
+    def note_tokens(self, tokens: int, answers: int, at: float) -> None:
+        """They came since the last were taken, for so many answers."""
+        gap_ms = 1000 * (at - self._last) / max(tokens / answers, 1) if self._last else None
+        self._telemetry.add_tokens(self.record, tokens, gap_ms, self.route.tier.gap_ms)
+        self.record.output_tokens += tokens
+        self._spend(tokens)
+        self.note_output(at)
+
+    def release(self, call: Call) -> None:
+        if call in self.calls:
+            self.calls.remove(call)
+            self.worker.close(call)
+            self.record.device_ms += call.device_ms
+            self._started = self._started or call.started or 0
+
+    def abort(self, error: RequestError) -> None:
+        """Its work stops now, and its client is told as soon as it can be."""
+        self.error = self.error or error
+        for call in self.calls:
+            call.fail(self.error)
+            self.worker.close(call)
+        if interrupt := self.interrupt:
+            self.interrupt = None
+            interrupt()
+
+    def end(self, status: int) -> None:
+        if self._timer:
+            self._timer.cancel()
+        for call in list(self.calls):
+            self.release(call)
+        if self._caller:
+            if not self._started:
+                self._spend(-self._spent)
+                if self.error and self.error.cause in TURNED_AWAY:
+                    self._limits.spend(self._caller, "requests", -1)
+            self._limits.leave(self._caller, self._held)
+        self._complete_record(status)
+        self._telemetry.add_request(self.record)
+
+    def _set_tier(self, tier: Tier) -> None:
+        self.record.tier = tier.name
+        self.record.target_ms = tier.first_output_ms if tier.first_output_ms < inf else None
+        if self._timer:
+            self._timer.cancel()
+        if tier.timeout_ms < inf:
+            late = RequestError(Cause.TIMEOUT, f"The request took over {tier.timeout_ms:,.0f} ms.")
+            left_s = self.began + tier.timeout_ms / 1000 - monotonic()
+            self._timer = asyncio.get_running_loop().call_later(max(left_s, 0), self.abort, late)
+
+    def _spend(self, tokens: int) -> None:
+        self._spent += tokens
+        if self._caller and self._caller.config.tokens_per_minute:
+            self._limits.spend(self._caller, "tokens", tokens)
+
+    def _complete_record(self, status: int) -> None:
+        def between(start: float, end: float) -> float:
+            return round(1000 * max((end or now) - start, 0), 3) if start else 0
+
+        record, now = self.record, monotonic()
+        record.status, record.started = status, bool(self._started)
+        record.cause = self.error.cause.name.lower() if self.error else None
+        record.receive_ms = between(self.began, self._read)
+        record.tokenize_ms = between(self._read, self._queued)
+        record.queue_ms = between(self._queued, self._started)
+        record.model_ms = between(self._started, self._last)
+        record.first_output_ms = between(self._read, self._first) if self._first else None
+        record.total_ms = between(self.began, now)
+        record.device_ms = round(record.device_ms, 3)
+        self.error = None  # its traceback leads back here, and holds the request's text

@@ -1,0 +1,100 @@
+"""Headway's own metrics."""
+
+from headway.telemetry.record import Record
+from headway.telemetry.series import Histogram, Labels, Numbers
+from headway.worker.messages import Ran
+
+MODEL, FLOW = ("model",), ("model", "tier", "tenant")
+SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
+DOUBLINGS = tuple(2**power for power in range(15))
+FRACTIONS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 1)
+
+
+def _counter(name: str, help: str, labels: Labels = FLOW) -> Numbers:
+    return Numbers(f"headway_{name}_total", help, labels)
+
+
+def _gauge(name: str, help: str, labels: Labels = ()) -> Numbers:
+    return Numbers(f"headway_{name}", help, labels, "gauge")
+
+
+def _seconds(name: str, help: str) -> Histogram:
+    return Histogram(f"headway_{name}_seconds", help, FLOW, SECONDS)
+
+
+def _fraction(name: str, help: str) -> Histogram:
+    return Histogram(f"headway_{name}", help, MODEL, FRACTIONS)
+
+
+class RequestMetrics:
+    def __init__(self) -> None:
+        self.requests = _counter("requests", "Requests that have ended.", (*FLOW, "outcome"))
+        self.refusals = _counter("refusals", "Requests turned away.", (*FLOW, "cause"))
+        self.failures = _counter("failures", "Requests that began and failed.", (*FLOW, "cause"))
+        self.tokenize = _seconds("tokenize", "From the end of the body to the queue.")
+        self.queue = _seconds("queue", "From the queue to the first batch.")
+        self.model = _seconds("model", "From the first batch to the last output.")
+        self.first_output = _seconds("first_output", "To the answer, first token or first audio.")
+        self.gap = _seconds("gap", "Between an answer's tokens.")
+        self.targets = _counter("targets", "Outputs with a target.", (*FLOW, "target", "met"))
+        self.tokens = _counter("tokens", "Input, output and cached tokens.", (*FLOW, "kind"))
+        self.audio = _counter("audio_seconds", "Speech made.")
+        self.underruns = _counter("underruns", "Times that a listener had nothing to play.")
+        self.real_time = _fraction("real_time_factor", "Device time over the length of the audio.")
+
+    def add(self, record: Record, tenant: str) -> None:
+        flow, outcome = (record.model, record.tier, tenant), record.outcome
+        self.requests.add((*flow, outcome))
+        if record.cause and outcome != "hung_up":
+            (self.refusals if outcome == "refused" else self.failures).add((*flow, record.cause))
+        if (met := record.met_target) is not None:
+            self.targets.add((*flow, "first_output", str(met).lower()))
+        if not record.started:
+            return
+        self.tokenize.add(flow, record.tokenize_ms / 1000)
+        self.queue.add(flow, record.queue_ms / 1000)
+        self.model.add(flow, record.model_ms / 1000)
+        if record.first_output_ms is not None:
+            self.first_output.add(flow, record.first_output_ms / 1000)
+        self.tokens.add((*flow, "input"), record.input_tokens)
+        if record.task == "generate":
+            self.tokens.add((*flow, "cached"), record.cached_tokens)
+        if record.audio_ms:
+            self.audio.add(flow, record.audio_ms / 1000)
+            self.underruns.add(flow, record.underruns)
+            self.real_time.add((record.model,), record.device_ms / record.audio_ms)
+
+    def add_tokens(self, flow: Labels, tokens: int, gap_ms: float | None, target_ms: float) -> None:
+        self.tokens.add((*flow, "output"), tokens)
+        if gap_ms is not None:
+            self.gap.add(flow, gap_ms / 1000, tokens)
+            if target_ms < float("inf"):
+                self.targets.add((*flow, "gap", str(gap_ms <= target_ms).lower()), tokens)
+
+
+class DeviceMetrics:
+    def __init__(self) -> None:
+        self.device = _counter("device_seconds", "Time on the whole device.")
+        self.computed = _counter("computed_tokens", "Tokens in batches, padding aside.")
+        self.size = Histogram("headway_batch_size", "Inputs in a batch.", MODEL, DOUBLINGS[:10])
+        self.occupancy = _fraction("batch_occupancy", "The part of its budget that a batch fills.")
+        self.padding = _fraction("batch_padding_fraction", "The part of a batch that is padding.")
+        self.cost_error = _fraction("cost_model_error", "Relative, of a batch's predicted time.")
+        self.busy = _gauge("device_busy_share", "Of the last half minute.")
+        self.rate = _gauge("tokens_per_second", "Computed, over the last half minute.", MODEL)
+        self.kv_use = _gauge("kv_cache_use", "The part of the KV cache that jobs hold.", MODEL)
+        self.waiting = _gauge("waiting_jobs", "Inputs that are in no batch.", ("tenant",))
+        self.open = _gauge("open_requests", "Requests that have not ended.")
+        self.up = _gauge("worker_up", "Whether the worker is ready and answers.")
+        self.restarts = _counter("worker_restarts", "Workers that died or hung.", ())
+
+    def add(self, batch: Ran, tenants: list[str]) -> None:
+        model, tokens = (batch.model,), 0
+        for share, tenant in zip(batch.shares, tenants, strict=True):
+            self.device.add((batch.model, share.tier, tenant), share.ms / 1000)
+            self.computed.add((batch.model, share.tier, tenant), share.tokens)
+            tokens += share.tokens
+        self.size.add(model, batch.rows)
+        self.occupancy.add(model, batch.occupancy)
+        self.padding.add(model, 1 - tokens / batch.tokens)
+        self.cost_error.add(model, abs(batch.ran_ms / batch.predicted_ms - 1))

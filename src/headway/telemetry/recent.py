@@ -1,0 +1,118 @@
+"""The last half minute, for the dashboard."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Mapping
+from statistics import fmean
+from time import monotonic
+from typing import Any
+
+from headway.scheduling import Tier
+from headway.telemetry.record import Record
+from headway.worker.messages import Ran
+
+WINDOW_MS, TIMELINE_MS = 30_000, 6_000
+MAX_KEPT = 10_000  # of each kind; on a busier server, the window is shorter
+MAX_ROWS = 24
+
+Json = dict[str, Any]
+
+
+class Recent:
+    def __init__(self) -> None:
+        self._began_ms = _now_ms()
+        self._batches: deque[Ran] = deque(maxlen=MAX_KEPT)
+        self._requests: deque[tuple[float, Record]] = deque(maxlen=MAX_KEPT)
+
+    def add_batch(self, batch: Ran) -> None:
+        self._batches.append(batch)
+        while self._batches[0].ended_ms < batch.ended_ms - WINDOW_MS:
+            self._batches.popleft()
+
+    def add(self, record: Record) -> None:
+        self._requests.append((now := _now_ms(), record))
+        while self._requests[0][0] < now - WINDOW_MS:
+            self._requests.popleft()
+
+    def device(self) -> Json:
+        now = _now_ms()
+        batches = [batch for batch in self._batches.copy() if batch.ended_ms > now - WINDOW_MS]
+        is_cut = len(batches) == MAX_KEPT
+        span_ms = min(now - (batches[0].started_ms if is_cut else self._began_ms), WINDOW_MS)
+        busy_ms = sum(share.ms for batch in batches for share in batch.shares)
+        by_model = defaultdict(list)
+        for batch in batches:
+            by_model[batch.model].append(batch)
+        return {
+            "busy": min(busy_ms / span_ms, 1),
+            "models": [_model(name, own, span_ms) for name, own in sorted(by_model.items())],
+            "shares": _shares(batches),
+            "timeline_ms": TIMELINE_MS,
+            "batches": [_bar(each, now) for each in batches if each.ended_ms > now - TIMELINE_MS],
+        }
+
+    def flows(self, tiers: Mapping[str, Tier]) -> list[Json]:
+        """The busiest, by tier."""
+        since, by_flow = _now_ms() - WINDOW_MS, defaultdict(list)
+        for ended_ms, record in self._requests.copy():
+            if ended_ms > since and record.tenant and record.tier in tiers:
+                by_flow[record.tier, record.tenant].append(record)
+        busiest = sorted(by_flow, key=lambda flow: -len(by_flow[flow]))[:MAX_ROWS]
+        busiest.sort(key=lambda flow: (-tiers[flow[0]].weight, flow))
+        return [_flow(by_flow[flow]) for flow in busiest]
+
+
+def _now_ms() -> float:
+    return 1000 * monotonic()
+
+
+def _bar(batch: Ran, now: float) -> Json:
+    parts = [(share.tenant, share.ms) for share in batch.shares]
+    times = {"from": round(batch.started_ms - now, 1), "to": round(batch.ended_ms - now, 1)}
+    return times | {"lane": batch.lane, "model": batch.model, "rows": batch.rows, "parts": parts}
+
+
+def _model(name: str, batches: list[Ran], span_ms: float) -> Json:
+    tokens = sum(share.tokens for batch in batches for share in batch.shares)
+    return {
+        "model": name,
+        "tokens_per_second": 1000 * tokens / span_ms,
+        "rows": fmean(batch.rows for batch in batches),
+        "occupancy": fmean([b.occupancy for b in batches], [b.ran_ms for b in batches]),
+        "padding": 1 - tokens / sum(batch.tokens for batch in batches),
+    }
+
+
+def _shares(batches: Iterable[Ran]) -> list[Json]:
+    """A tenant's weight is that of its highest tier, among the tenants that ran at all."""
+    used: defaultdict[str, float] = defaultdict(float)
+    weights: dict[str, float] = {}
+    for share in (share for batch in batches for share in batch.shares):
+        used[share.tenant] += share.ms
+        weights[share.tenant] = max(weights.get(share.tenant, 0), share.weight)
+    all_ms, all_weight = sum(used.values()), sum(weights.values())
+    return [
+        {"tenant": name, "share": used[name] / all_ms, "weight": weights[name] / all_weight}
+        for name in sorted(sorted(used, key=lambda name: -used[name])[:MAX_ROWS])
+    ]
+
+
+def _flow(records: list[Record]) -> Json:
+    answered = [record for record in records if record.first_output_ms is not None]
+    answered.sort(key=lambda record: record.first_output_ms or 0)
+    met = Counter(record.met_target for record in records)
+    return {
+        "tier": records[-1].tier,
+        "tenant": records[-1].tenant,
+        "target_ms": next((r.target_ms for r in reversed(records) if r.target_ms), None),
+        "requests": len(records),
+        "refused": sum(record.outcome == "refused" for record in records),
+        "met": met[True] / (met[True] + met[False]) if met[True] or met[False] else None,
+        "p50": _split(answered[len(answered) // 2]) if answered else None,
+        "p95": _split(answered[int(0.95 * len(answered))]) if answered else None,
+    }
+
+
+def _split(record: Record) -> Json:
+    """The time to one request's first output, so that the parts add up."""
+    model_ms = (record.first_output_ms or 0) - record.tokenize_ms - record.queue_ms
+    return {"tokenize": record.tokenize_ms, "queue": record.queue_ms, "model": max(model_ms, 0)}

@@ -1,0 +1,54 @@
+"""Keeping a worker alive."""
+
+import asyncio
+import logging
+from typing import NoReturn
+
+from headway.errors import SetupError, WorkerLost, one_line
+from headway.worker.client import WorkerClient
+
+log = logging.getLogger(__name__)
+
+PING_S = 1
+DOUBTFUL_PINGS = 5  # unanswered, after which it no longer counts as healthy
+LONGEST_BACKOFF_S = 30
+
+
+def is_responsive(worker: WorkerClient) -> bool:
+    return worker.ready.is_set() and worker.unanswered <= DOUBTFUL_PINGS
+
+
+async def supervise(worker: WorkerClient, hang_timeout_s: int) -> NoReturn:
+    while True:
+        hung = await _watch(worker, hang_timeout_s // PING_S)
+        worker.ready.clear()
+        status = await worker.link.stop(0 if hung else 1)
+        await worker.listening
+        fate = f"made no progress for {hang_timeout_s} s" if hung else f"ended with status {status}"
+        log.error("the worker process %s; starting another", fate)
+        worker.restarts += 1
+        await _restart(worker)
+        log.info("the worker is ready again")
+
+
+async def _watch(worker: WorkerClient, most_pings: int) -> bool:
+    """Returns whether it hung. Pings are counted and not timed, since the front may stall too."""
+    while not worker.listening.done() and not worker.link.has_exited:
+        if max(worker.unanswered, worker.pulse.stuck) > most_pings:
+            return True
+        worker.ping()
+        await asyncio.wait([worker.listening], timeout=PING_S)
+    return False
+
+
+async def _restart(worker: WorkerClient) -> None:
+    backoff_s = 1
+    while True:
+        try:
+            return await worker.start()
+        except (SetupError, WorkerLost, OSError) as error:
+            log.error("the worker did not start: %s; again in %d s", one_line(error), backoff_s)
+        await worker.link.stop()
+        await worker.listening
+        await asyncio.sleep(backoff_s)
+        backoff_s = min(2 * backoff_s, LONGEST_BACKOFF_S)

@@ -1,0 +1,93 @@
+"""Calling a server as its tenants and its operator do."""
+
+import json
+import socket
+from contextlib import contextmanager
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.serving import eventually, serving
+
+ADMIN = {"authorization": "Bearer admin-secret"}
+
+
+@contextmanager
+def operating(folder, config, *arguments, env=None):
+    """With the model `moody`, an admin key, and a request log. A tenant's key is NAME-secret."""
+    config = f"""
+        server.admin_keys = ["admin-secret"]
+        server.request_log = "requests.jsonl"
+        models.moody = {{ runner = "tests.own_runners:Moody", source = "{folder}", default = true }}
+        {config}
+    """
+    root = Path(__file__).parent.parent
+    with serving(folder, *arguments, config=config, cwd=root, env=env) as server:
+        yield Operated(server, folder)
+
+
+class Operated:
+    def __init__(self, server, folder):
+        self._server, self.folder = server, folder
+
+    def __getattr__(self, name):
+        return getattr(self._server, name)
+
+    def post(self, tenant, body, path="/v1/embeddings", **headers):
+        body = body if isinstance(body, dict) else {"input": body}
+        headers = {name.replace("_", "-"): value for name, value in headers.items()}
+        return self.http.post(path, json=body, headers=key_of(tenant) | headers)
+
+    def admin(self, path, method="GET"):
+        return self.http.request(method, path, headers=ADMIN)
+
+    def queue(self):
+        return self.admin("/admin/queue").json()["requests"]
+
+    def batches(self):
+        return _lines(self.folder / "batches")
+
+    def record(self, request_id):
+        def find():
+            return [r for r in _lines(self.folder / "requests.jsonl") if r["id"] == request_id]
+
+        [record] = eventually(find, 30)
+        return record
+
+    def metric(self, name, **labels):
+        """The sum of the samples that have these labels."""
+        return sum(s.value for s in self.samples(name) if labels.items() <= s.labels.items())
+
+    def samples(self, name):
+        families = text_string_to_metric_families(self.admin("/metrics").text)
+        return [sample for family in families for sample in family.samples if sample.name == name]
+
+    @contextmanager
+    def holding(self):
+        """Batches with the text "hold" run until this ends."""
+        (self.folder / "go").unlink(missing_ok=True)
+        try:
+            yield
+        finally:
+            (self.folder / "go").touch()
+
+    def connect(self):
+        connection = socket.socket()
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        connection.settimeout(60)
+        connection.connect(("127.0.0.1", self.http.base_url.port))
+        return connection
+
+
+def key_of(tenant):
+    return {"authorization": f"Bearer {tenant}-secret"}
+
+
+def head(tenant, size, path="/v1/embeddings", more=""):
+    lines = f"POST {path} HTTP/1.1\r\nauthorization: Bearer {tenant}-secret\r\n{more}"
+    return f"{lines}content-length: {size}\r\n\r\n".encode()
+
+
+def _lines(file):
+    whole = file.read_text().rpartition("\n")[0] if file.exists() else ""
+    return [json.loads(line) for line in whole.splitlines()]

@@ -1,0 +1,162 @@
+"""Clients that send too much or too slowly, or that do not read, with the front's memory capped."""
+
+import json
+import re
+import resource
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from headway.gateway.limits import MAX_TENANT_BYTES
+from tests.checkpoints import save_decoder
+from tests.operating import head, operating
+from tests.serving import eventually
+from tests.voices import save_voice
+
+CONFIG = """
+server.receive_timeout_s = 4
+server.send_timeout_s = 2
+server.gateway_keys = ["gateway-secret"]
+models.llm = {{ source = "llm", kv_cache_tokens = 4096 }}
+models.voice.source = "voice.onnx"
+models.tiny.source = "{tiny}"
+tenants.a.keys = ["a-secret"]
+tenants.b.keys = ["b-secret"]
+"""
+MIB = 2**20
+HEADROOM = 900 * MIB  # of address space, which counts threads' stacks and heaps whole
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, tiny):
+    folder = tmp_path_factory.mktemp("server")
+    save_decoder(folder / "llm")
+    save_voice(folder / "voice.onnx")
+    with operating(folder, CONFIG.format(tiny=tiny), env={"MALLOC_ARENA_MAX": "2"}) as server:
+        front = psutil.Process(server.process.pid)
+        front.rlimit(resource.RLIMIT_AS, (front.memory_info().vms + HEADROOM,) * 2)
+        yield server
+
+
+def status(connection):
+    """None if it was closed with no answer."""
+    with suppress(ConnectionError):
+        if line := connection.recv(12):
+            return int(line[9:])
+    return None
+
+
+def send(connection, data):
+    with suppress(ConnectionError):
+        connection.sendall(data)
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "named"),
+    [
+        ("/v1/embeddings", lambda: {"input": "a" * 17 * MIB}, "16,777,216"),
+        ("/v1/embeddings", lambda: {"input": ["a"] * 3_000_000}, "2,048"),
+        ("/v1/embeddings", lambda: {"input": "a" * 1_000_001}, "1,000,000"),
+        ("/embed_all", lambda: {"model": "tiny", "inputs": ["a " * 99] * 2000}, "32,768"),
+        ("/tokenize", lambda: {"model": "tiny", "inputs": "a " * 4_000_000}, "1,000,000"),
+        ("/decode", lambda: {"model": "tiny", "ids": [5] * 4_000_000}, "1,000,000"),
+        ("/v1/completions", lambda: {"prompt": "a " * 7_000_000}, "context"),
+        ("/v1/completions", lambda: {"prompt": [5] * 4_000_000}, "context"),
+        ("/v1/completions", lambda: {"prompt": "a", "n": 10**9}, "n"),
+        ("/v1/completions", lambda: {"prompt": "a", "stop": ["a"] * 1_000_000}, "stop"),
+        ("/v1/audio/speech", lambda: {"input": "a " * 7_000_000}, "1,000,000"),
+        ("/v1/chat/completions", lambda: b'{"messages":[],"x":' + b"[" * 8 * MIB, "nested"),
+    ],
+)
+def test_input_past_a_limit_is_refused_with_little_work(server, path, body, named):
+    body, front = body(), psutil.Process(server.process.pid)
+    content = body if isinstance(body, bytes) else json.dumps(body).encode()
+    before_s = sum(front.cpu_times()[:2])
+    reply = server.http.post(path, content=content, headers={"authorization": "Bearer a-secret"})
+    assert reply.status_code in (400, 413, 422)
+    assert named in reply.text
+    assert sum(front.cpu_times()[:2]) - before_s < 5  # of the processor, whatever else runs
+
+
+def test_a_body_with_no_stated_length_is_cut_off(server):
+    with server.connect() as connection:
+        send(connection, head("a", 0).replace(b"content-length: 0", b"transfer-encoding: chunked"))
+        send(connection, b"%x\r\n%b" % (2**31, b" " * 17 * MIB))
+        assert status(connection) == 413
+
+
+@pytest.mark.parametrize("start", [b"GET /", b"GET / HTTP/1.1\r\nx: ", b"GET / HTTP/1.1\r\n"])
+def test_an_endless_head(server, start):
+    with server.connect() as connection:
+        connection.sendall(start)
+        with pytest.raises(ConnectionError):
+            connection.sendall((b"a: b\r\n" if start.endswith(b"\n") else b"aaaaaa") * 20 * MIB)
+    assert server.post("gateway", "a", x_headway_tenant="t" * 257).status_code == 400
+
+
+@pytest.mark.parametrize(
+    "sent", [b"", b"POST /embed HTTP/1.1\r\nx: ", head("a", 500), head("no", 500)]
+)
+def test_a_slow_sender_is_dropped_however_it_drips(server, sent):
+    with server.connect() as connection:
+        connection.sendall(sent)
+        with pytest.raises(ConnectionError):  # noqa: PT012
+            for _ in range(200):
+                time.sleep(0.2)
+                connection.sendall(b"a" if sent else b"\n")
+    assert not server.queue()
+
+
+def test_unfinished_bodies_hold_a_bounded_amount_and_only_their_owner_is_refused(server):
+    size = 15 * MIB
+    with ExitStack() as stack:
+        connections = [stack.enter_context(server.connect()) for _ in range(80)]
+        for connection in connections:
+            send(connection, head("a", size + 1) + b" " * size)
+            assert len(server.queue()) <= MAX_TENANT_BYTES / size + 3
+        assert server.post("b", {"model": "tiny", "input": "a " * 100_000}).status_code == 200
+        assert set(map(status, connections)) - {None} == {408, 429}
+    eventually(lambda: not server.queue())
+
+
+def test_a_slow_reader_is_dropped(server):
+    body = json.dumps({"model": "tiny", "inputs": ["a " * 50] * 500}).encode()
+    with server.connect() as connection:
+        connection.sendall(head("a", len(body), "/embed_all", "x-request-id: unread\r\n") + body)
+        assert status(connection) == 200
+        record = server.record("unread")
+        assert (record["status"], record["cause"]) == (200, "slow_client")
+        front, port = psutil.Process(server.process.pid), connection.getsockname()[1]
+        eventually(lambda: all(each.raddr[1:] != (port,) for each in front.net_connections()))
+    assert len(server.post("a", json.loads(body), "/embed_all").json()) == 500
+
+
+@pytest.mark.parametrize("key", ["a-secret", "admin-secret"])
+def test_schemathesis_finds_no_server_error(server, tmp_path, key):
+    """It is told the models' names, or few of its requests would reach one."""
+    description = server.http.get("/openapi.json").json()
+    description["paths"] = {
+        path: operations
+        for path, operations in description["paths"].items()
+        if key.startswith("admin") == path.startswith(("/admin", "/metrics", "/dashboard"))
+    }
+    models = {"ChatRequest": "llm", "CompletionRequest": "llm", "SpeechRequest": "voice"}
+    for name, schema in description["components"]["schemas"].items():
+        if "model" in schema.get("properties", ()):
+            schema["properties"]["model"] = {"enum": [models.get(name, "tiny")]}
+    (tmp_path / "openapi.json").write_text(json.dumps(description))
+    options = ["--url", server.url, "--header", f"Authorization: Bearer {key}", "--no-color"]
+    options += ["--checks", "not_a_server_error", "--max-examples", "25", "--seed", "1"]
+    options += ["--phases", "coverage,fuzzing", "--request-timeout", "120"]
+    options += ["--generation-database", "none", "--suppress-health-check", "all"]
+    program = Path(sys.executable).with_name("schemathesis")
+    done = subprocess.run(
+        [program, "run", "openapi.json", *options], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout[-6000:]
+    assert int(re.search(r"(\d+) generated", done.stdout)[1]) > 100

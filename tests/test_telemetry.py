@@ -1,0 +1,254 @@
+"""Metrics, traces, logs and usage, read by their own tools."""
+
+import json
+import re
+import sqlite3
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import httpx
+import pytest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+
+from headway.telemetry.telemetry import MAX_LABELLED
+from tests.checkpoints import save_decoder
+from tests.operating import key_of, operating
+from tests.serving import command, eventually, serving
+from tests.voices import STORY, save_voice
+
+CONFIG = """
+server.gateway_keys = ["gateway-secret"]
+server.metrics_port = 0
+server.state_dir = "state"
+workers.main.lanes = 1
+models.llm.source = "llm"
+models.voice.source = "voice.onnx"
+tiers.standard = { first_output_ms = 100000, gap_ms = 100000, max_queue_ms = 100000 }
+tiers.instant = { weight = 1, first_output_ms = 0.001 }
+tenants.a.keys = ["${A_KEY}"]
+tenants.b.keys = ["b-secret"]
+tenants.once = { keys = ["once-secret"], requests_per_minute = 1 }
+"""
+TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
+
+
+@pytest.fixture(scope="module")
+def collector():
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers["content-length"]))
+            if self.path == "/v1/traces":
+                for resource in ExportTraceServiceRequest.FromString(body).resource_spans:
+                    collector.spans += [s for scope in resource.scope_spans for s in scope.spans]
+            self.send_response(200)
+            self.end_headers()
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as collector:
+        collector.spans = []
+        threading.Thread(target=collector.serve_forever, daemon=True).start()
+        yield collector
+        collector.shutdown()
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, collector):
+    folder = tmp_path_factory.mktemp("server")
+    save_decoder(folder / "llm")
+    save_voice(folder / "voice.onnx")
+    flags = ["--json-output", "--otlp-endpoint", f"http://127.0.0.1:{collector.server_port}"]
+    env = {"A_KEY": "a-secret", "OTEL_BSP_SCHEDULE_DELAY": "200"}
+    with operating(folder, CONFIG, *flags, env=env) as server:
+        yield server
+
+
+def usage(*arguments):
+    done = command("usage", "--json", *arguments)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)["tenants"]
+
+
+def test_queueing_is_told_from_model_time_for_each_tenant(server):
+    with ThreadPoolExecutor() as pool:
+        with server.holding():
+            running = pool.submit(server.post, "a", "hold", x_request_id="running")
+            eventually(lambda: ["hold"] in server.batches())
+            waiting = pool.submit(server.post, "b", ["x", "y"], x_request_id="waiting")
+            eventually(lambda: server.metric("te_queue_size") == 2)
+            assert server.metric("headway_waiting_jobs", tenant="b") == 2
+            eventually(lambda: server.queue()[1]["age_ms"] > 2000)
+        tokens = waiting.result().json()["usage"]["prompt_tokens"]
+        assert running.result().status_code == 200
+    a, b = server.record("running"), server.record("waiting")
+    assert a["queue_ms"] < 1000 < min(a["model_ms"], a["device_ms"])
+    assert max(b["model_ms"], b["device_ms"]) < 1000 < b["queue_ms"]
+    parts = sum(b[f"{part}_ms"] for part in ("receive", "tokenize", "queue", "model"))
+    assert parts <= b["total_ms"] < parts + 500
+    assert server.metric("headway_queue_seconds_sum", tenant="b") == b["queue_ms"] / 1000
+    assert server.metric("headway_model_seconds_bucket", tenant="a", le="1.0") == 0
+    assert server.metric("headway_device_seconds_total", tenant="a") == pytest.approx(
+        a["device_ms"] / 1000, rel=0.01
+    )
+    assert server.metric("headway_device_busy_share") > 0.05
+    totals = eventually(
+        lambda: (u := usage("--config", server.folder / "headway.toml")).get("b") and u
+    )
+    assert (totals["b"]["requests"], totals["b"]["input_tokens"]) == (1, tokens)
+    assert totals["b"]["mean_queue_ms"] == pytest.approx(b["queue_ms"])
+    assert totals["a"]["device_seconds"] == pytest.approx(a["device_ms"] / 1000, rel=0.01)
+    assert usage("--state-dir", server.folder / "state", "--until", "2h") == {}
+
+
+def test_tei_s_names(server):
+    names = ("te_request_success", "te_embed_count", "te_embed_inference_duration_count")
+    names += ("te_request_duration_count", "te_batch_next_size_sum", "te_request_failure")
+    before = [server.metric(name) for name in names]
+    server.post("a", {"inputs": ["x", "y", "z"]}, "/embed")
+    server.post("a", {"inputs": []}, "/embed")
+    assert [server.metric(n) - old for n, old in zip(names, before, strict=True)] == [
+        1,
+        3,
+        3,
+        1,
+        3,
+        1,
+    ]
+    assert server.metric("te_request_count", method="batch") >= 1
+
+
+def test_generation(server):
+    body = {"model": "llm", "prompt": list(range(100, 200)), "max_tokens": 30, "ignore_eos": True}
+    server.post("a", body, "/v1/completions")
+    server.post("a", body | {"stream": True}, "/v1/completions", x_headway_tier="instant")
+    eventually(lambda: server.metric("headway_requests_total", model="llm", outcome="ok") == 2)
+    tokens = [
+        server.metric("headway_tokens_total", model="llm", kind=k)
+        for k in ("input", "cached", "output")
+    ]
+    assert tokens == [200, 96, 60]
+    assert 0 < server.metric("headway_gap_seconds_count") <= 58
+    first = {"model": "llm", "target": "first_output"}
+    assert server.metric("headway_targets_total", tier="standard", met="true", **first) == 1
+    assert server.metric("headway_targets_total", tier="instant", met="false", **first) == 1
+    assert server.metric("headway_computed_tokens_total", model="llm") == 100 + 4 + 2 * 29
+    assert server.metric("headway_tokens_per_second", model="llm") > 0
+    for name in ("batch_size", "batch_occupancy", "batch_padding_fraction", "cost_model_error"):
+        assert server.metric(f"headway_{name}_count", model="llm") >= 60
+
+
+def test_speech_and_an_underrun(server):
+    body = {"input": " ".join(STORY * 3), "response_format": "pcm", "speed": 4}
+    seconds = len(server.post("a", body, "/v1/audio/speech").content) / 48_000
+    eventually(lambda: server.metric("headway_real_time_factor_count") == 1)
+    assert server.metric("headway_audio_seconds_total") == pytest.approx(seconds, rel=0.01)
+    assert 0 < server.metric("headway_real_time_factor_sum") < 1
+    body["input"] = " ".join(STORY * 50)
+    with (
+        ThreadPoolExecutor() as pool,
+        server.holding(),
+        server.http.stream("POST", "/v1/audio/speech", json=body, headers=key_of("b")) as reply,
+    ):
+        held, heard = pool.submit(server.post, "a", "hold", x_headway_tier="standard"), []
+        chunks = reply.iter_bytes()
+        reading = pool.submit(lambda: [heard.append(len(chunk)) for chunk in chunks])
+        eventually(lambda: server.queue()[0]["age_ms"] > sum(heard) / 48 + 1500)
+        (server.folder / "go").touch()
+        assert held.result().status_code == 200
+        reading.result()
+    assert server.record(reply.headers["x-request-id"])["underruns"] >= 1
+    assert server.metric("headway_underruns_total", tenant="b") >= 1
+
+
+def test_each_refusal_has_its_cause(server):
+    assert server.post("once", "a").status_code == 200
+    refusals = {
+        "request_rate": server.post("once", "a"),
+        "unauthorized": server.post("nobody", "a"),
+        "empty": server.post("a", ""),
+        "unknown_model": server.post("a", {"model": "made up", "input": "a"}),
+    }
+    for cause, reply in refusals.items():
+        record = server.record(reply.headers["x-request-id"])
+        assert (record["cause"], record["status"], record["version"]) == (
+            cause,
+            reply.status_code,
+            1,
+        )
+        assert server.metric("headway_refusals_total", cause=cause) >= 1
+    assert "made up" not in server.admin("/metrics").text
+
+
+def test_a_trace_goes_on_from_its_parent(server, collector):
+    parent = f"00-{TRACE}-{PARENT}-01"
+    reply = server.post("a", "a", traceparent=parent, x_request_id="traced")
+    assert reply.headers["traceparent"] == server.record("traced")["traceparent"] == parent
+
+    def spans():
+        return {span.name: span for span in collector.spans if span.trace_id.hex() == TRACE}
+
+    eventually(lambda: len(spans()) == 4)
+    whole, *phases = map(spans().get, ["POST /v1/embeddings", "tokenize", "queue", "model"])
+    assert whole.parent_span_id.hex() == PARENT
+    assert {phase.parent_span_id for phase in phases} == {whole.span_id}
+    assert {a.key: a.value.string_value for a in whole.attributes}["headway.tenant"] == "a"
+    times = [
+        at for phase in phases for at in (phase.start_time_unix_nano, phase.end_time_unix_nano)
+    ]
+    assert sorted(times := [whole.start_time_unix_nano, *times, whole.end_time_unix_nano]) == times
+
+
+def test_names_from_a_header_are_bounded_and_stay_text(server):
+    odd = 'a"\\}[bold]\tb'
+    for name in [odd, *map(str, range(MAX_LABELLED + 50))]:
+        server.post("gateway", "a", x_headway_tenant=name)
+    labels = {sample.labels["tenant"] for sample in server.samples("headway_requests_total")}
+    assert {odd, "(others)", "a"} <= labels
+    assert len(labels) <= MAX_LABELLED + 5
+    state = ("--state-dir", server.folder / "state")
+    eventually(lambda: len(usage(*state)) > MAX_LABELLED + 50)
+    assert ascii(odd) in command("usage", *state).stdout
+
+
+def test_the_metrics_port_needs_no_key_and_serves_nothing_else(server):
+    url = f"http://127.0.0.1:{re.search(r'metrics are on port ([0-9]+)', server.output)[1]}"
+    assert "headway_worker_up 1.0" in httpx.get(f"{url}/metrics").text
+    assert httpx.get(f"{url}/admin/queue", headers=key_of("admin")).status_code == 404
+
+
+def test_every_line_of_the_log_is_json(server):
+    server.post("a", "raise")
+    lines = [json.loads(line) for line in server.output.splitlines()]
+    assert {"headway.worker.loop", "headway.gateway.catalog"} <= {line["logger"] for line in lines}
+
+
+def test_the_log_rotates_and_usage_outlasts_a_restart_and_a_bad_file(tmp_path, tiny):
+    def run(requests, during=lambda server: None):
+        config = 'server = { request_log = "logs/r.jsonl", request_log_bytes = 1000 }'
+        with serving(tmp_path, tiny, config=config) as server:
+            for _ in range(requests):
+                assert server.http.post("/embed", json={"inputs": "a"}).status_code == 200
+            during(server)
+
+    def set_version(number):
+        with closing(sqlite3.connect(tmp_path / "state/usage.sqlite3")) as database:
+            database.execute(f"PRAGMA user_version = {number}")
+
+    def while_newer(server):
+        eventually(lambda: "from a newer Headway" in server.output)
+        assert "newer Headway" in command("usage", "--state-dir", tmp_path / "state").stderr
+        set_version(1)
+        assert server.http.get("/admin/queue").status_code == 200  # with no keys, from here alone
+        for header in ({"x-forwarded-for": "192.0.2.1"}, {"origin": "http://other.invalid"}):
+            assert server.http.post("/admin/tenants/x/pause", headers=header).status_code == 403
+
+    run(10)
+    set_version(2)
+    run(10, while_newer)
+    assert usage("--state-dir", tmp_path / "state")["default"]["requests"] == 20
+    logs = list((tmp_path / "logs").iterdir())
+    assert len(logs) >= 2
+    assert sum(len(log.read_text().splitlines()) for log in logs) == 20
