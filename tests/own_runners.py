@@ -58,7 +58,7 @@ class Moody:
     def run(self, texts):
         with (self.folder / "batches").open("a") as batches:
             batches.write(json.dumps(texts) + "\n")
-        words = [text.split()[0] for text in texts]
+        words = [text.partition(" ")[0] for text in texts]
         while "hold" in words and not (self.folder / "go").exists():
             time.sleep(0.01)
         if "crash" in words:
@@ -69,6 +69,16 @@ class Moody:
             raise MemoryError
         time.sleep(0.0002 * len(texts) + 0.02 * words.count("slow"))
         return [[len(text), 1] for text in texts]
+
+
+class Steady(Moody):
+    """Its time follows its tokens, so that it can be predicted however busy the machine is."""
+
+    max_tokens = 128
+
+    def run(self, texts):
+        time.sleep(0.00005 * sum(map(len, texts)))
+        return super().run(texts)
 
 
 class NoRun:

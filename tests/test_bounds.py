@@ -151,8 +151,8 @@ def test_schemathesis_finds_no_server_error(server, tmp_path, key):
             schema["properties"]["model"] = {"enum": [models.get(name, "tiny")]}
     (tmp_path / "openapi.json").write_text(json.dumps(description))
     options = ["--url", server.url, "--header", f"Authorization: Bearer {key}", "--no-color"]
-    options += ["--checks", "not_a_server_error", "--max-examples", "25", "--seed", "1"]
-    options += ["--phases", "coverage,fuzzing", "--request-timeout", "120"]
+    options += ["--checks", "not_a_server_error", "--max-examples", "60", "--seed", "1"]
+    options += ["--phases", "fuzzing", "--request-timeout", "120"]
     options += ["--generation-database", "none", "--suppress-health-check", "all"]
     program = Path(sys.executable).with_name("schemathesis")
     done = subprocess.run(

@@ -26,7 +26,9 @@ def load(tmp_path, content):
 def configured(monkeypatch):
     """The configuration that `headway serve` would run with."""
     seen = []
-    monkeypatch.setattr(importlib.import_module("headway.cli.serve"), "_run", seen.append)
+    monkeypatch.setattr(
+        importlib.import_module("headway.cli.serve"), "_run", lambda _, read: seen.append(read())
+    )
 
     def invoke(*arguments, **env):
         result = CliRunner().invoke(app, ["serve", *map(str, arguments)], env=env)

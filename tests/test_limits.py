@@ -19,6 +19,7 @@ server.gateway_keys = ["gateway-secret"]
 workers.main.lanes = 1
 models.llm = { source = "llm", aliases = ["chat"], prefix_cache = "shared" }
 models.private = { source = "llm" }
+models.steady = { runner = "tests.own_runners:Steady", source = "{folder}" }
 tiers.lazy = { weight = 1, window_ms = 700, max_queue_ms = 60000 }
 tiers.brief = { weight = 1, timeout_ms = 700 }
 tiers.strict = { weight = 1, window_ms = 0, max_queue_ms = 1500 }
@@ -42,7 +43,7 @@ def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
     save_decoder(folder / "llm", max_position_embeddings=2**16)
     (folder / "b.keys").write_text("# Team B\r\nb-secret  # since March\r\n\r\n", "utf-16")
-    with operating(folder, CONFIG) as server:
+    with operating(folder, CONFIG.replace("{folder}", str(folder))) as server:
         yield server
 
 
@@ -182,17 +183,16 @@ def test_no_tenant_reads_another_s_text_or_usage(server, pool):
 
 def test_a_flood_is_refused_whole_and_alone_and_may_come_back_when_told(server, pool):
     def flood(number):
-        return server.post("a", [f"slow {number}"] * 10, x_headway_tier="strict")
+        body = {"model": "steady", "input": [f"{number:<400}"] * 10}
+        return server.post("a", body, x_headway_tier="strict")
 
-    for _ in range(8):  # until the cost model knows what these take
-        flood(-1)
     floods = [pool.submit(flood, number) for number in range(40)]
     eventually(lambda: any(each.done() and each.result().status_code == 429 for each in floods))
     assert server.post("b", "a").status_code == 200
     replies = [each.result() for each in floods]
     refused = [number for number, reply in enumerate(replies) if "is full" in reply.text]
     assert len(refused) > 10
-    assert not {f"slow {n}" for n in refused} & {text for b in server.batches() for text in b}
+    assert not {f"{n:<400}" for n in refused} & {text for b in server.batches() for text in b}
     wait_as_told(replies[refused[-1]])
     assert flood(-1).status_code == 200
 

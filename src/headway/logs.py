@@ -23,6 +23,7 @@ def log_as(style: str = "text") -> None:
     handler = logging.StreamHandler()
     plain = logging.Formatter("headway: %(message)s")
     handler.setFormatter(JsonFormatter() if style == "json" else plain)
-    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    handler.name, root = __name__, logging.getLogger()
+    root.handlers = [*(other for other in root.handlers if other.name != __name__), handler]
     logging.getLogger("headway").setLevel(logging.INFO)
     logging.captureWarnings(style == "json")
