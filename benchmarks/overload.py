@@ -1,12 +1,14 @@
 """Three times capacity: what is still answered, how soon the rest is refused, and for whom."""
 
 import asyncio
+import gc
 import random
 import time
 from functools import partial
 from itertools import cycle
 
 import numpy as np
+import psutil
 
 from benchmarks import servers
 from benchmarks.load import Refusal, drive, requests_of, spread
@@ -48,15 +50,22 @@ async def arrivals(client, requests, per_second, seed):
     return replies, refusals_ms
 
 
-async def one_round(size, seed, client):
+def processor_s(processes):
+    return np.array([sum(process.cpu_times()[:2]) for process in processes])
+
+
+async def one_round(server, size, seed, client):
+    processes = [psutil.Process(), server.processes[0]]
     flood, steady = client.with_key("flood"), client.with_key("steady")
     requests, queries = requests_of(size, mixed(2000, seed)), requests_of(1, between(SHORT, 400))
     tokens_each = np.mean([sum(text.tokens for text in texts) for texts in requests])
     before, began = await peak(flood, requests), time.perf_counter() + SETTLE_S
+    used_s = processor_s(processes)
     (flooded, refusals_ms), (answers, refused) = await asyncio.gather(
         arrivals(flood, requests, 3 * before / tokens_each, seed),
         arrivals(steady, queries, QUERIES_A_SECOND, seed),
     )
+    client_part, front_part = 50 * (processor_s(processes) - used_s) / (SETTLE_S + LOAD_S)
     inside = [each for each in flooded + answers if 0 <= each.answered - began < LOAD_S]
     rate, most = (
         sum(each.tokens for each in inside) / LOAD_S,
@@ -66,6 +75,8 @@ async def one_round(size, seed, client):
         "peak, tokens/s": most,
         "answered, % of peak": 100 * rate / most,
         "flood's requests refused, %": 100 * len(refusals_ms) / (len(refusals_ms) + len(flooded)),
+        "two cores: clients, %": client_part,
+        "two cores: front, %": front_part,
         "refusal, median ms": np.median(refusals_ms),
         "refusal, p99 ms": np.percentile(refusals_ms, 99),
         "refusal, worst ms": max(refusals_ms),
@@ -77,9 +88,12 @@ async def one_round(size, seed, client):
 
 
 def main():
+    gc.disable()  # or this process's pauses would count as the server's
     with servers.headway(MODEL, config=CONFIG) as server:
         for size in (1, 8):
-            rounds = [drive(server, partial(one_round, size, seed)) for seed in range(ROUNDS)]
+            rounds = [
+                drive(server, partial(one_round, server, size, seed)) for seed in range(ROUNDS)
+            ]
             print(f"\nA flood of requests of {size}")
             for name in rounds[0]:
                 print(f"  {name:<34}{spread([each[name] for each in rounds], ',.1f')}", flush=True)

@@ -63,3 +63,17 @@ def test_the_number_of_jobs_is_bounded(seed, monkeypatch):
     crowd = [sim.submit(tenant, patient, SMALL, [200] * 10) for tenant in tenants(50)]
     assert not crowd[0].endings
     assert len(sim.scheduler) == 200
+
+
+def test_under_lasting_overload_what_is_admitted_starts_in_time(seed):
+    """Though smaller requests and another tenant's queries keep coming, and never queue."""
+    sim, tier = Simulation(seed, [SMALL]), replace(INTERACTIVE, max_queue_ms=3000)
+    sim.poisson(
+        Tenant("search"), INTERACTIVE, SMALL, sim.texts(1, 20, 40), 15 * sim.lanes, 0, 40_000
+    )
+    sim.poisson(Tenant("flood"), tier, SMALL, sim.texts(1, 40, 60), 15 * sim.lanes, 0, 40_000)
+    large = sim.poisson(Tenant("flood"), tier, SMALL, sim.texts(2, 200, 250), 25, 0, 40_000)
+    sim.run()
+    waits_ms = [each.started - each.arrived for each in large if each.served]
+    assert len(waits_ms) < len(large) / 2
+    assert 0.5 * tier.max_queue_ms < max(waits_ms) < 1.1 * tier.max_queue_ms

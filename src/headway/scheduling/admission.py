@@ -1,12 +1,14 @@
 """How long a request would wait, and how long it may."""
 
 from headway.scheduling.jobs import Tier
-from headway.scheduling.shares import Flow, SizeClass
+from headway.scheduling.shares import LOAD_MEMORY_MS, Flow, Shares, SizeClass, decay
 
 # With no limit set, a request may wait in proportion to its size: ingestion queues, it is not
 # refused. Sixteen requests of one class fit, even if the last is half the size of the others.
 PATIENCE = 32
 MIN_WAIT_MS, MAX_WAIT_MS = 5_000, 300_000
+FORESIGHT_MS = 5_000  # for how long recent arrivals are expected to go on
+MAX_LIGHT_LOAD = 0.5
 MAX_JOBS = 250_000  # bounds memory on a device so fast that waits do not
 
 
@@ -26,12 +28,19 @@ def queue_timeout_ms(tier: Tier, alone_ms: float) -> float:
     return wait_limit_ms(tier, alone_ms) * (2 if tier.max_queue_ms is None else 1)
 
 
-def work_ahead_ms(flow: Flow, size_class: SizeClass, total_weight: float, total_ms: float) -> float:
-    """Device time that passes before the last job of a class has been served."""
+def wait_ms(
+    shares: Shares, flow: Flow, size_class: SizeClass, total_ms: float, now: float
+) -> float:
+    """Until the last job of a class has been served, if requests keep coming as of late."""
+    backlog_ms = size_class.backlog_ms
+    ahead = FORESIGHT_MS / LOAD_MEMORY_MS * decay(flow.load_at_ms, now)
+    classes = [*flow.classes.values(), *flow.streams.values()]
     # Its sibling classes get as much time as it does, for as long as they have work.
-    own_ms = sum(min(other.backlog_ms, size_class.backlog_ms) for other in flow.waiting)
-    others_ms = total_ms - sum(other.backlog_ms for other in flow.waiting)
-    return min(own_ms * total_weight / flow.weight, own_ms + others_ms)
+    own_ms = sum([min(other.backlog_ms + ahead * other.load_ms, backlog_ms) for other in classes])
+    others_ms = total_ms - sum([other.backlog_ms for other in flow.waiting])
+    work_ms = min(own_ms * shares.total_weight / flow.weight, own_ms + others_ms)
+    # Light work has no backlog to count, since it goes first.
+    return work_ms / shares.lanes / (1 - min(shares.light_load_beside(flow, now), MAX_LIGHT_LOAD))
 
 
 def is_crowded(flow: Flow, total_weight: float, total_jobs: int) -> bool:

@@ -4,7 +4,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Container
 from dataclasses import dataclass, field
 from itertools import count
-from math import ceil, exp, log2
+from math import ceil, exp, inf, log2
 
 from headway.scheduling.jobs import Tenant, Tier
 from headway.scheduling.plan import ModelPlan
@@ -44,7 +44,12 @@ class Flow:
     streams: dict[str, SizeClass] = field(default_factory=dict)  # by model
     waiting: list[SizeClass] = field(default_factory=list)
     class_clock_ms: float = 0  # where its least served class stands
+    light_ms: float = 0  # the part of its classes' loads that came as light work
     load_at_ms: float = 0
+
+
+def decay(since_ms: float, now: float) -> float:
+    return exp((since_ms - now) / LOAD_MEMORY_MS)
 
 
 def size_of(plan: ModelPlan, cost_ms: float) -> int:
@@ -64,6 +69,7 @@ class Shares:
         self._ahead: Ranking[Flow] = Ranking()  # by the clock at which each is eligible again
         self._idle_since: OrderedDict[Flow, float] = OrderedDict()
         self._serials = count()
+        self._light_ms, self._light_at_ms = 0.0, -inf
 
     def __len__(self) -> int:
         return sum(map(len, self._tenants.values()))
@@ -91,13 +97,23 @@ class Shares:
         key = (size, plan.name)
         if key not in flow.classes:
             flow.classes[key] = SizeClass(size)
-        decay = exp((flow.load_at_ms - now) / LOAD_MEMORY_MS)
-        flow.load_at_ms = now
+        kept, flow.load_at_ms = decay(flow.load_at_ms, now), now
         for other in flow.classes.values():
-            other.load_ms *= decay
+            other.load_ms *= kept
         flow.classes[key].load_ms += cost_ms
         self._mark_light(flow)
+        light_ms = cost_ms * (flow.classes[key].light and flow.tier.first_output_ms < inf)
+        flow.light_ms = kept * flow.light_ms + light_ms
+        self._light_ms = decay(self._light_at_ms, now) * self._light_ms + light_ms
+        self._light_at_ms = now
         return flow.classes[key]
+
+    def light_load_beside(self, flow: Flow, now: float) -> float:
+        """The part of the device that other flows' light work has lately asked for."""
+        own_ms = flow.light_ms * decay(flow.load_at_ms, now)
+        return (
+            (self._light_ms * decay(self._light_at_ms, now) - own_ms) / LOAD_MEMORY_MS / self.lanes
+        )
 
     def stream_class(self, flow: Flow, plan: ModelPlan) -> SizeClass:
         """Streams take all the time that they are given, so they say nothing of a flow's load."""
