@@ -19,7 +19,7 @@ tenants.flood = { keys = ["flood"], tier = "interactive" }
 tenants.steady = { keys = ["steady"], tier = "interactive" }
 """
 ROUNDS, PEAK_S, SETTLE_S, LOAD_S = 3, 12, 8, 30
-QUERIES_A_SECOND, TARGET_MS = 10, 500
+QUERIES_A_SECOND, TARGET_MS = 30, 500  # alone, they would take about a fifth of the device
 
 
 async def peak(client, requests):

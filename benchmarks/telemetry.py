@@ -11,10 +11,19 @@ from benchmarks.load import compare, drive, requests_of
 from benchmarks.workload import MODEL, mixed
 
 ROUNDS, SCRAPE_S = 21, 5
-WITHOUT = """
+WORKER_WITHOUT = """
+import sys
+from headway.worker import loop, process
+loop.Worker._account = lambda *_: loop.Started([])
+loop.Scheduler.charges_ms = lambda *_: []
+process.main(sys.argv[1])
+"""
+WITHOUT = f"""
 from headway.cli import main
-from headway.telemetry.telemetry import Telemetry
-Telemetry.add_request = Telemetry.add_tokens = Telemetry.add_batch = lambda *_: None
+from headway.gateway.visit import Telemetry, Visit
+from headway.worker import link
+Telemetry.add_request = Telemetry.add_tokens = Visit._complete_record = lambda *_: None
+link.PROGRAM = ("-c", {WORKER_WITHOUT!r})
 main()
 """
 

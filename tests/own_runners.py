@@ -7,6 +7,8 @@ import threading
 import time
 from pathlib import Path
 
+import numpy as np
+
 
 class Lengths:
     """Only the required method."""
@@ -79,6 +81,11 @@ class Steady(Moody):
     def run(self, texts):
         time.sleep(0.00005 * sum(map(len, texts)))
         return super().run(texts)
+
+
+class Wide:
+    def run(self, texts):
+        return np.ones((len(texts), 4096))
 
 
 class NoRun:

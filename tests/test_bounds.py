@@ -24,6 +24,7 @@ server.send_timeout_s = 2
 server.gateway_keys = ["gateway-secret"]
 models.llm = {{ source = "llm", kv_cache_tokens = 4096 }}
 models.voice.source = "voice.onnx"
+models.pairs.runner = "tests.own_runners:Overlap"
 models.tiny.source = "{tiny}"
 tenants.a.keys = ["a-secret"]
 tenants.b.keys = ["b-secret"]
@@ -67,7 +68,7 @@ def send(connection, data):
         ("/decode", lambda: {"model": "tiny", "ids": [5] * 4_000_000}, "1,000,000"),
         ("/v1/completions", lambda: {"prompt": "a " * 7_000_000}, "context"),
         ("/v1/completions", lambda: {"prompt": [5] * 4_000_000}, "context"),
-        ("/v1/completions", lambda: {"prompt": "a", "n": 10**9}, "n"),
+        ("/v1/completions", lambda: {"prompt": "a", "n": 10**9}, "$.n"),
         ("/v1/completions", lambda: {"prompt": "a", "stop": ["a"] * 1_000_000}, "stop"),
         ("/v1/audio/speech", lambda: {"input": "a " * 7_000_000}, "1,000,000"),
         ("/v1/chat/completions", lambda: b'{"messages":[],"x":' + b"[" * 8 * MIB, "nested"),
@@ -136,6 +137,22 @@ def test_a_slow_reader_is_dropped(server):
     assert len(server.post("a", json.loads(body), "/embed_all").json()) == 500
 
 
+def test_unread_answers_hold_a_bounded_amount_and_can_be_cancelled(tmp_path):
+    config = 'models.wide.runner = "tests.own_runners:Wide"\ntenants.a.keys = ["a-secret"]'
+    body = json.dumps({"model": "wide", "inputs": ["a"] * 1000}).encode()
+    with (
+        operating(tmp_path, f"{config}\nserver.send_timeout_s = 300") as server,
+        ExitStack() as stack,
+    ):
+        connections = [stack.enter_context(server.connect()) for _ in range(10)]
+        for connection in connections:
+            connection.sendall(head("a", len(body), "/embed") + body)
+        statuses = list(map(status, connections))
+        assert set(statuses) == {200, 429}
+        assert server.admin("/admin/tenants/a/pause?cancel=true", "POST").json()["cancelled"] > 3
+        eventually(lambda: not server.queue(), 30)
+
+
 @pytest.mark.parametrize("key", ["a-secret", "admin-secret"])
 def test_schemathesis_finds_no_server_error(server, tmp_path, key):
     """It is told the models' names, or few of its requests would reach one."""
@@ -146,6 +163,8 @@ def test_schemathesis_finds_no_server_error(server, tmp_path, key):
         if key.startswith("admin") == path.startswith(("/admin", "/metrics", "/dashboard"))
     }
     models = {"ChatRequest": "llm", "CompletionRequest": "llm", "SpeechRequest": "voice"}
+    models |= dict.fromkeys(("RerankRequest", "DocumentsRequest", "PredictRequest"), "pairs")
+    assert models.keys() <= description["components"]["schemas"].keys()
     for name, schema in description["components"]["schemas"].items():
         if "model" in schema.get("properties", ()):
             schema["properties"]["model"] = {"enum": [models.get(name, "tiny")]}

@@ -71,6 +71,15 @@ def test_files_as_editors_save_them(tmp_path, encoding, newline):
         ('models.a.source = "x"\nmodels.b = {source = "y", aliases = ["a"]}', "already names"),
         ("[tiers.bulk]\nmax_queue_ms = 20", "tiers.bulk.max_queue_ms: set it above window_ms"),
         ('[workers.a]\ndevice = "gpu"', "workers.a.device: must be"),
+        (
+            'tenants.a.keys = [{key = "secret", teir = "bulk"}]',
+            "keys[0].teir: unknown key; did you",
+        ),
+        ('tenants.a.keys = [{key = "secret", tier = "x"}]', "keys[0].tier: no tier is named"),
+        ('tenants.a.keys_file = "absent"', "absent: No such file"),
+        ('tenants.a.keys_file = "headway.toml"  # secret', "line 1: a key must be"),
+        ('tenants.a.keys = ["secret"]\nserver.admin_keys = ["secret"]', "is also a key of 'a'"),
+        ('models.embed.source = "x"\ntenants.a.models = ["embd"]', "did you mean embed"),
         ("[server\n", "line 1"),
         (GOOD.encode("cp1252"), "line 2: this is not UTF-8"),
         ("a = " + "[" * 5000, "nested too deeply"),
@@ -129,6 +138,7 @@ def test_a_flag_beats_the_environment_which_beats_the_file(tmp_path, configured)
 
 def test_what_kubernetes_sets_is_not_misread(configured):
     config = configured(HEADWAY_PORT="tcp://127.0.0.1:80", HOSTNAME="headway-7d9f")
+    assert configured(HEADWAY_METRICS_PORT="tcp://127.0.0.1:80").server.metrics_port is None
     assert (config.server.host, config.server.port) == ("127.0.0.1", 8000)
     assert list(config.models) == [DEFAULT_MODEL]
 

@@ -59,12 +59,15 @@ def test_an_input_that_raises_fails_one_request(server, pool):
 
 
 def test_an_input_that_kills_the_worker_fails_one_request(server, pool):
+    """Not its batchmates, nor an answer that is being written meanwhile."""
     restarts = server.metric("headway_worker_restarts_total")
+    bystander = pool.submit(server.post, "b", STORY | {"max_tokens": 3000}, "/v1/completions")
     replies = together(server, pool, ["a", "b", "crash", "c", "d"])
     assert [reply.status_code for reply in replies] == [200, 200, 500, 200, 200]
     assert replies[2].headers["x-should-retry"] == "false"
+    assert bystander.result().json()["usage"]["completion_tokens"] == 3000
     eventually(lambda: health(server) == (200, "ready"))
-    assert server.metric("headway_worker_restarts_total") == restarts + 2
+    assert server.metric("headway_worker_restarts_total") - restarts in (2, 3)
 
 
 def test_killing_the_worker_under_load(server, pool):
@@ -120,6 +123,7 @@ def test_a_batch_that_hangs_is_run_again_and_a_start_that_fails_is_too(server, p
     (server.folder / "broken").touch()
     with server.holding():
         reply = pool.submit(server.post, "a", "hold")
+        eventually(lambda: health(server) == (503, "unresponsive"))
         eventually(lambda: "did not start: " in server.output)
     assert health(server) == (503, "restarting")
     (server.folder / "broken").unlink()

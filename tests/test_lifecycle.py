@@ -155,17 +155,18 @@ def test_it_does_not_open_to_everyone_by_accident(tiny):
 
 
 def test_the_worker_does_not_outlive_a_killed_front(tmp_path, tiny):
-    def gone():
+    def gone(process):
         with suppress(psutil.NoSuchProcess):
-            return worker.status() == psutil.STATUS_ZOMBIE
+            return process.status() == psutil.STATUS_ZOMBIE
         return True
 
     with serving(tmp_path, tiny) as server:
         [worker] = psutil.Process(server.process.pid).children()
-        assert not gone()
+        family = [worker, *worker.children()]
+        assert not any(map(gone, family))
         worker.suspend()  # so that it cannot leave by itself
         server.process.kill()
-        eventually(gone, 30)
+        eventually(lambda: all(map(gone, family)), 30)
 
 
 def test_a_queue_limit_fires_while_the_worker_is_stuck(tmp_path, tiny):

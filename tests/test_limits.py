@@ -31,6 +31,7 @@ asker = { keys = ["asker-secret"], requests_per_minute = 20 }
 talker = { keys = ["talker-secret"], tokens_per_minute = 3000 }
 writer = { keys = ["writer-secret"], tokens_per_minute = 100 }
 pair = { keys = ["pair-secret"], max_concurrent_requests = 2 }
+"équipe" = { models = ["chat"] }
 narrow = { keys = ["narrow-secret"], models = ["chat"] }
 walled = { keys = ["walled-secret"], isolation = "tenant" }
 lone = { keys = ["lone-secret"], isolation = "request" }
@@ -131,6 +132,7 @@ def test_only_a_gateway_names_tenants(server):
 
     assert [tenant("gateway", "b"), tenant("gateway", "new"), tenant("a", "b")] == ["b", "new", "a"]
     assert server.post("gateway", "a", x_headway_tenant="narrow").status_code == 400
+    assert server.post("gateway", "a", x_headway_tenant="équipe".encode()).status_code == 400
     assert server.post("admin", "a").status_code == 401
 
 
@@ -187,14 +189,18 @@ def test_a_flood_is_refused_whole_and_alone_and_may_come_back_when_told(server, 
         return server.post("a", body, x_headway_tier="strict")
 
     floods = [pool.submit(flood, number) for number in range(40)]
-    eventually(lambda: any(each.done() and each.result().status_code == 429 for each in floods))
-    assert server.post("b", "a").status_code == 200
-    replies = [each.result() for each in floods]
-    refused = [number for number, reply in enumerate(replies) if "is full" in reply.text]
+    eventually(lambda: sum(each.done() for each in floods) + len(server.queue()) >= 40)
+    while (refusal := flood(-1)).status_code == 200:  # the queue had just made room
+        floods += [pool.submit(flood, len(floods) + number) for number in range(20)]
+        time.sleep(0.1)
+    neighbor = pool.submit(server.post, "b", "a")
+    wait_as_told(refusal)
+    time.sleep(0.3)  # a fifth of the queue, for a busy machine
+    assert "is full" not in flood(-1).text
+    assert neighbor.result().status_code == 200
+    refused = [number for number, each in enumerate(floods) if "is full" in each.result().text]
     assert len(refused) > 10
     assert not {f"{n:<400}" for n in refused} & {text for b in server.batches() for text in b}
-    wait_as_told(replies[refused[-1]])
-    assert flood(-1).status_code == 200
 
 
 def test_a_timeout_fires_while_the_batch_still_runs(server):

@@ -27,6 +27,8 @@ models.llm.source = "llm"
 models.voice.source = "voice.onnx"
 tiers.standard = { first_output_ms = 100000, gap_ms = 100000, max_queue_ms = 100000 }
 tiers.instant = { weight = 1, first_output_ms = 0.001 }
+tiers.single = { weight = 1, max_batch_size = 1 }
+tiers.hasty = { weight = 1, max_queue_ms = 1500 }
 tenants.a.keys = ["${A_KEY}"]
 tenants.b.keys = ["b-secret"]
 tenants.once = { keys = ["once-secret"], requests_per_minute = 1 }
@@ -101,6 +103,21 @@ def test_queueing_is_told_from_model_time_for_each_tenant(server):
     assert totals["b"]["mean_queue_ms"] == pytest.approx(b["queue_ms"])
     assert totals["a"]["device_seconds"] == pytest.approx(a["device_ms"] / 1000, rel=0.01)
     assert usage("--state-dir", server.folder / "state", "--until", "2h") == {}
+
+
+def test_a_wait_between_its_batches_is_queueing_and_so_is_one_that_times_out(server):
+    with ThreadPoolExecutor() as pool:
+        with server.holding():
+            long = pool.submit(server.post, "b", ["slow"] * 50, x_headway_tier="single")
+            eventually(lambda: ["slow"] in server.batches())
+            held = pool.submit(server.post, "a", "hold")
+            eventually(lambda: server.batches()[-1] == ["hold"])
+            assert server.post("b", "a", x_headway_tier="hasty").status_code == 429
+        assert held.result().status_code == 200
+    record = server.record(long.result().headers["x-request-id"])
+    assert record["queue_ms"] > 1400
+    assert record["model_ms"] == pytest.approx(record["device_ms"], rel=0.05)
+    assert server.metric("headway_queue_seconds_sum", tier="hasty") > 1.4
 
 
 def test_tei_s_names(server):

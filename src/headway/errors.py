@@ -56,10 +56,10 @@ class RequestError(Exception):
 class WorkerLost(RequestError):
     """A request that has sent nothing yet can be tried again."""
 
-    def __init__(self, *, had_started: bool = False) -> None:
+    def __init__(self, *, suspects: int = 0) -> None:
         message = "The worker process has stopped, and is being started again."
         super().__init__(Cause.UNAVAILABLE, message, retry_after_ms=5000)
-        self.had_started = had_started
+        self.suspects = suspects  # the requests that had started, if this was one
 
 
 def overloaded(reason: str, retry_after_ms: float, cause: Cause = Cause.OVERLOADED) -> RequestError:

@@ -17,6 +17,7 @@ class Connection(HttpToolsProtocol):
     """Seconds are counted by `sweep`, which costs a request nothing."""
 
     _head_bytes: int | None = None  # None unless a head is arriving
+    _is_expecting = True  # a first request, or the rest of one
     _waited_s = 0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -34,7 +35,11 @@ class Connection(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
-        self._head_bytes, self._waited_s = 0, 0
+        self._head_bytes, self._is_expecting, self._waited_s = 0, True, 0
+
+    def on_message_complete(self) -> None:
+        super().on_message_complete()
+        self._is_expecting = False
 
     def on_headers_complete(self) -> None:
         self._head_bytes = None
@@ -51,7 +56,7 @@ class Connection(HttpToolsProtocol):
         self._waited_s += 1
         if in_request:  # its answer was given up, and closing waits for a reader
             limit_s = 1
-        elif self._head_bytes is not None or self.cycle is None or self.cycle.more_body:
+        elif self._is_expecting:
             limit_s = receive_timeout_s
         else:
             limit_s = LINGER_S

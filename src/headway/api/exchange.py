@@ -51,7 +51,9 @@ class Exchange:
         """Before the body is read, so that a refusal is quick. Only a POST counts."""
         gateway, header = self.gateway, self.request.headers.get
         key = credentials(self.request, "bearer")
-        self.caller = caller = gateway.tenants.identify(key, header("x-headway-tenant"))
+        self.caller = caller = gateway.tenants.identify(
+            key, _as_typed(header("x-headway-tenant", ""))
+        )
         self.catalog = gateway.catalog.only(caller.config.models)
         self._allowances = gateway.limits.allowances(caller)
         if self.request.method == "POST":
@@ -153,6 +155,14 @@ def credentials(request: Request, scheme: str) -> str | None:
 def request_id(request: Request) -> str:
     given = request.headers.get("x-request-id", "")
     return given if REQUEST_ID.fullmatch(given) else f"req_{secrets.token_hex(12)}"
+
+
+def _as_typed(header: str) -> str:
+    """Headers are read as Latin-1, and most clients write UTF-8."""
+    try:
+        return header.encode("latin-1").decode()
+    except UnicodeError:
+        return header
 
 
 def _duration(seconds: float) -> str:

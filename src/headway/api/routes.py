@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from time import monotonic
 
@@ -21,7 +21,7 @@ from headway.gateway.gateway import Gateway
 log = logging.getLogger(__name__)
 
 RESTART_WAIT_MS = 120_000  # in a tier with no max_queue_ms
-MAX_RETRIES = 3
+MAX_RETRIES = 5
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,8 @@ class Route:
             if not isinstance(response, Stream):
                 took_ms = whole_ms(monotonic() - visit.began)
                 headers["x-total-time"] = headers["x-compute-time"] = took_ms
-                visit.hold(len(response.body), may_refuse=False)
                 response = in_parts(response, gateway.config.server.send_timeout_s)
+                visit.interrupt = response.cut if isinstance(response, Stream) else None
             response.raw_headers += [
                 (key.encode(), value.encode()) for key, value in headers.items()
             ]
@@ -50,6 +50,7 @@ class Route:
             if isinstance(response, Stream):
                 visit.error = visit.error or response.failure
         finally:
+            visit.interrupt = None
             if self.method == "POST":
                 gateway.end_visit(visit, status)
 
@@ -59,7 +60,10 @@ class Route:
             exchange.admit()
             async with asyncio.timeout(None) as scope:
                 visit.interrupt = lambda: scope.reschedule(0)
-                return await self._attempt(exchange)
+                response = await self._attempt(exchange)
+            if not isinstance(response, Stream):
+                visit.note_answered(len(response.body))
+            return response
         except RequestError as refusal:
             error = refusal
         except ClientDisconnect:
@@ -68,8 +72,8 @@ class Route:
             error = RequestError(Cause.UNAVAILABLE, "The server is stopping.", retry_after_ms=1000)
         except Exception as other:
             message = "The server failed. Its log has the details, under this request's id."
-            if isinstance(other, TimeoutError) and visit.error:
-                error = visit.error
+            if isinstance(other, TimeoutError) and visit.aborted:
+                error = visit.aborted
             else:
                 log.exception("request %s hit a bug", visit.record.id)
                 error = RequestError(Cause.INTERNAL, message)
@@ -79,20 +83,27 @@ class Route:
         return error_response(error, exchange.errors)
 
     async def _attempt(self, exchange: Exchange) -> Response:
-        """Nothing has been sent until the handler returns, so it can simply be called again."""
+        """Nothing has been sent until the handler returns, so it can simply be called again.
+
+        A request that was running may be what stopped the worker. Its second try is in batches of
+        its own, and if that leaves several suspects, they have a third one at a time.
+        """
+        strikes, last_tries = 0, exchange.gateway.last_tries
         while True:
             try:
-                return await self.handler(exchange)
+                async with last_tries if strikes == 2 else nullcontext():
+                    if exchange.visit.record.retries:
+                        await exchange.unless_hung_up(_restart(exchange))
+                    return await self.handler(exchange)
             except WorkerLost as lost:
-                # It may be what stops the worker, so its second try is in batches of its own.
-                if lost.had_started and exchange.runs_alone:
-                    message = "The worker process stopped twice while it ran this request."
+                strikes += lost.suspects > 0
+                if strikes == 3 or (strikes == 2 and lost.suspects == 1):
+                    message = "The worker process stopped each time that it ran this request."
                     raise RequestError(Cause.MODEL_FAILED, message) from None
-                exchange.runs_alone |= lost.had_started
                 if exchange.visit.record.retries >= MAX_RETRIES:
                     raise
+                exchange.runs_alone = strikes > 0
                 exchange.visit.start_over()
-                await exchange.unless_hung_up(_restart(exchange))
 
 
 async def _restart(exchange: Exchange) -> None:
@@ -101,7 +112,8 @@ async def _restart(exchange: Exchange) -> None:
         async with asyncio.timeout(wait_ms / 1000):
             await exchange.gateway.worker.ready.wait()
             return
-    raise WorkerLost
+    message = "The worker process is being started again."
+    raise RequestError(Cause.UNAVAILABLE, message, retry_after_ms=5000)
 
 
 def error_response(error: RequestError, shape: ErrorShape) -> Response:

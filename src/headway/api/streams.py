@@ -45,6 +45,7 @@ class Stream(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         sending, hang_up = asyncio.ensure_future(self._send(send)), asyncio.ensure_future(receive())
+        self._sending = sending
         hang_up.add_done_callback(lambda _: sending.cancel())
         try:
             await sending
@@ -58,6 +59,9 @@ class Stream(Response):
         finally:
             hang_up.cancel()
             self._close()
+
+    def cut(self) -> None:
+        self._sending.cancel()
 
     async def _send(self, send: Send) -> None:
         start = {"type": "http.response.start", "status": self.status_code}

@@ -105,6 +105,8 @@ def _given(context: typer.Context) -> Table:
         drop_variable("port")
         if os.environ.get("PORT", "").isdigit():
             given.setdefault("port", os.environ["PORT"])
+    if "://" in given.get("metrics_port", ""):
+        drop_variable("metrics_port")
     with suppress(ValueError):
         given.setdefault("host", str(ipaddress.ip_address(os.environ.get("HOSTNAME", ""))))
     if "sources" in given:

@@ -48,7 +48,8 @@ def serve(
     ] = None,
     state_dir: Annotated[Path | None, flag("--state-dir", help="For costs and usage.")] = None,
     metrics_port: Annotated[
-        Number, flag("--metrics-port", "--prometheus-port", help="Serve /metrics there, to anyone.")
+        Text,
+        flag("--metrics-port", "--prometheus-port", metavar="<int>", help="/metrics, for anyone."),
     ] = None,
     request_log: Annotated[
         Path | None, flag("--request-log", help="A file for sizes and timings.")

@@ -55,8 +55,8 @@ def usage(
     folder = state_dir or (read_state_dir(config) if config else ServerConfig().state_dir)
     rows = read_usage(folder, since or 0, until or float("inf"))
     for row in rows:
-        for part in ("queue", "model"):
-            row[f"mean_{part}_ms"] = 1000 * row[f"{part}_seconds"] / max(row["started"], 1)
+        for part, count in (("queue", "queued"), ("model", "started")):
+            row[f"mean_{part}_ms"] = 1000 * row[f"{part}_seconds"] / max(row[count], 1)
     if as_json:
         print(json.dumps({"tenants": {row.pop("tenant"): row for row in rows}}))
     elif rows:

@@ -11,7 +11,7 @@ from typing import TypeVar
 from weakref import WeakValueDictionary
 
 from headway.config import Config
-from headway.errors import Cause, RequestError, overloaded
+from headway.errors import Cause, RequestError
 from headway.gateway.catalog import Catalog, Model
 from headway.gateway.limits import Limits
 from headway.gateway.tenants import Caller, Tenants
@@ -30,7 +30,6 @@ INLINE_SIZE = 2_000  # tokenizing this much takes less time than handing it to a
 ALWAYS_ASIDE = INLINE_SIZE + 1  # the size of work whose time cannot be told from its length
 CHUNK_SIZE = 16_000  # one turn at the tokenizer
 ITEM_SIZE = 50  # what an input costs to tokenize beyond its characters
-MAX_UNTOKENIZED_SIZE = 256_000_000
 MAX_TOKEN_STATES = 32_768  # each is a whole vector in the answer
 
 T = TypeVar("T")
@@ -57,12 +56,12 @@ class Gateway:
         self.telemetry = Telemetry(config)
         self.worker = WorkerClient(self.telemetry.add_batch)
         self.visits: dict[Visit, None] = {}  # the open ones, oldest first
+        self.last_tries = asyncio.Lock()  # of requests that may be what stops the worker
         self.is_stopping = False
         self.reload_error: str | None = None
         self.open_speeches: Counter[str] = Counter()  # by tenant
         self._tokenizer_thread = ThreadPoolExecutor(1, "tokenizer")
         self._turns: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
-        self._untokenized = 0
 
     @property
     def healthy(self) -> bool:
@@ -139,17 +138,11 @@ class Gateway:
         """
         if size <= INLINE_SIZE:
             return [task() for task in tasks]
-        if self._untokenized > MAX_UNTOKENIZED_SIZE:
-            raise overloaded("Too much text is waiting to be tokenized.", 5000)
         loop, results = asyncio.get_running_loop(), []
         turn = self._turns.setdefault(owner, asyncio.Lock())
-        self._untokenized += size
-        try:
-            for task in tasks:
-                async with turn:
-                    results.append(await loop.run_in_executor(self._tokenizer_thread, task))
-        finally:
-            self._untokenized -= size
+        for task in tasks:
+            async with turn:
+                results.append(await loop.run_in_executor(self._tokenizer_thread, task))
         return results
 
 

@@ -6,7 +6,7 @@ from math import inf
 from time import monotonic
 
 from headway.errors import Cause, RequestError
-from headway.gateway.limits import Limits
+from headway.gateway.limits import SMALL_BYTES, Limits
 from headway.gateway.tenants import Caller
 from headway.scheduling import Tier
 from headway.telemetry.record import Record
@@ -26,11 +26,13 @@ class Visit:
     ) -> None:
         self.record, self.worker, self._limits, self._telemetry = record, worker, limits, telemetry
         self.error: RequestError | None = None  # what ended it
+        self.aborted: RequestError | None = None  # which no retry undoes
         self.interrupt: Callable[[], None] | None = None  # whatever it does before it answers
         self.calls: set[Call] = set()
         self.began = monotonic()
         self._caller: Caller | None = None
         self._held = self._spent = 0
+        self._ran_s = self._waited_s = 0.0  # by its released calls, once they had started
         self._timer: asyncio.TimerHandle | None = None
         self._read = self._queued = self._started = self._first = self._last = 0.0
 
@@ -72,16 +74,16 @@ class Visit:
     def start_over(self) -> None:
         """After its worker was lost. The time until then counts as queueing."""
         self._spend(-self._spent)
-        record, self.error = self.record, None
+        record, self.error = self.record, self.aborted
         record.retries += 1
         record.lengths, record.output_tokens, record.audio_ms = [], 0, 0
         self._queued = self._queued or monotonic()
-        self._started = self._first = self._last = 0
+        self._started = self._first = self._last = self._ran_s = self._waited_s = 0
 
     def follow(self, call: Call) -> Call:
         self.calls.add(call)
-        if self.error:
-            self.abort(self.error)
+        if self.aborted:
+            self.abort(self.aborted)
         return call
 
     async def take(self, call: Call) -> list[tuple[int, bytes]]:
@@ -92,6 +94,9 @@ class Visit:
             raise
 
     def note_output(self, at: float) -> None:
+        if not self._first:
+            ran_s = self._ran_s + sum([call.split()[0] for call in self.calls])
+            self.record.first_queue_ms = round(1000 * max(at - self._queued - ran_s, 0), 3)
         self._first, self._last = self._first or at, at
 
     def note_tokens(self, tokens: int, answers: int, at: float) -> None:
@@ -108,16 +113,24 @@ class Visit:
             self.worker.close(call)
             self.record.device_ms += call.device_ms
             self._started = self._started or call.started or 0
+            ran_s, waited_s = call.split()
+            self._ran_s, self._waited_s = self._ran_s + ran_s, self._waited_s + waited_s
 
     def abort(self, error: RequestError) -> None:
         """Its work stops now, and its client is told as soon as it can be."""
-        self.error = self.error or error
+        self.error, self.aborted = self.error or error, error
         for call in self.calls:
-            call.fail(self.error)
+            call.fail(error)
             self.worker.close(call)
         if interrupt := self.interrupt:
             self.interrupt = None
             interrupt()
+
+    def note_answered(self, size: int) -> None:
+        """With a whole answer, which is not late however slowly it is read."""
+        if self._timer:
+            self._timer.cancel()
+        self.hold(size, may_refuse=size > SMALL_BYTES)
 
     def end(self, status: int) -> None:
         if self._timer:
@@ -157,9 +170,15 @@ class Visit:
         record.cause = self.error.cause.name.lower() if self.error else None
         record.receive_ms = between(self.began, self._read)
         record.tokenize_ms = between(self._read, self._queued)
-        record.queue_ms = between(self._queued, self._started)
-        record.model_ms = between(self._started, self._last)
+        since_ms = between(
+            self._started, now
+        )  # a speech's sentences overlap, and may add up to more
+        record.model_ms = round(min(1000 * self._ran_s, since_ms), 3)
+        later_ms = min(1000 * self._waited_s, since_ms - record.model_ms)
+        record.queue_ms = round(between(self._queued, self._started) + later_ms, 3)
         record.first_output_ms = between(self._read, self._first) if self._first else None
         record.total_ms = between(self.began, now)
         record.device_ms = round(record.device_ms, 3)
-        self.error = None  # its traceback leads back here, and holds the request's text
+        self.error = self.aborted = (
+            None  # its traceback leads back here, and holds the request's text
+        )

@@ -63,13 +63,15 @@ class Keeper:
         row = self._row(tenant, record.model, record.tier)
         row["requests"] += 1
         row[record.outcome] += 1
+        if record.was_queued:
+            row["queued"] += 1
+            row["queue_seconds"] += record.queue_ms / 1000
         if record.started:
             row["started"] += 1
             row["input_tokens"] += record.input_tokens
             row["output_tokens"] += record.output_tokens
             row["cached_tokens"] += record.cached_tokens
             row["audio_seconds"] += record.audio_ms / 1000
-            row["queue_seconds"] += record.queue_ms / 1000
             row["model_seconds"] += record.model_ms / 1000
 
     def add_share(self, model: str, share: Share, tenant: str) -> None:

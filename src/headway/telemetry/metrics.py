@@ -32,8 +32,8 @@ class RequestMetrics:
         self.refusals = _counter("refusals", "Requests turned away.", (*FLOW, "cause"))
         self.failures = _counter("failures", "Requests that began and failed.", (*FLOW, "cause"))
         self.tokenize = _seconds("tokenize", "From the end of the body to the queue.")
-        self.queue = _seconds("queue", "From the queue to the first batch.")
-        self.model = _seconds("model", "From the first batch to the last output.")
+        self.queue = _seconds("queue", "Waiting for a batch, the first or a later one.")
+        self.model = _seconds("model", "In a batch that is running.")
         self.first_output = _seconds("first_output", "To the answer, first token or first audio.")
         self.gap = _seconds("gap", "Between an answer's tokens.")
         self.targets = _counter("targets", "Outputs with a target.", (*FLOW, "target", "met"))
@@ -49,10 +49,11 @@ class RequestMetrics:
             (self.refusals if outcome == "refused" else self.failures).add((*flow, record.cause))
         if (met := record.met_target) is not None:
             self.targets.add((*flow, "first_output", str(met).lower()))
+        if record.was_queued:
+            self.tokenize.add(flow, record.tokenize_ms / 1000)
+            self.queue.add(flow, record.queue_ms / 1000)
         if not record.started:
             return
-        self.tokenize.add(flow, record.tokenize_ms / 1000)
-        self.queue.add(flow, record.queue_ms / 1000)
         self.model.add(flow, record.model_ms / 1000)
         if record.first_output_ms is not None:
             self.first_output.add(flow, record.first_output_ms / 1000)
@@ -94,7 +95,7 @@ class DeviceMetrics:
             self.device.add((batch.model, share.tier, tenant), share.ms / 1000)
             self.computed.add((batch.model, share.tier, tenant), share.tokens)
             tokens += share.tokens
-        self.size.add(model, batch.rows)
+        self.size.add(model, len(batch.jobs))
         self.occupancy.add(model, batch.occupancy)
         self.padding.add(model, 1 - tokens / batch.tokens)
         self.cost_error.add(model, abs(batch.ran_ms / batch.predicted_ms - 1))

@@ -68,7 +68,12 @@ def _now_ms() -> float:
 def _bar(batch: Ran, now: float) -> Json:
     parts = [(share.tenant, share.ms) for share in batch.shares]
     times = {"from": round(batch.started_ms - now, 1), "to": round(batch.ended_ms - now, 1)}
-    return times | {"lane": batch.lane, "model": batch.model, "rows": batch.rows, "parts": parts}
+    return times | {
+        "lane": batch.lane,
+        "model": batch.model,
+        "rows": len(batch.jobs),
+        "parts": parts,
+    }
 
 
 def _model(name: str, batches: list[Ran], span_ms: float) -> Json:
@@ -76,7 +81,7 @@ def _model(name: str, batches: list[Ran], span_ms: float) -> Json:
     return {
         "model": name,
         "tokens_per_second": 1000 * tokens / span_ms,
-        "rows": fmean(batch.rows for batch in batches),
+        "rows": fmean(len(batch.jobs) for batch in batches),
         "occupancy": fmean([b.occupancy for b in batches], [b.ran_ms for b in batches]),
         "padding": 1 - tokens / sum(batch.tokens for batch in batches),
     }
@@ -114,5 +119,5 @@ def _flow(records: list[Record]) -> Json:
 
 def _split(record: Record) -> Json:
     """The time to one request's first output, so that the parts add up."""
-    model_ms = (record.first_output_ms or 0) - record.tokenize_ms - record.queue_ms
-    return {"tokenize": record.tokenize_ms, "queue": record.queue_ms, "model": max(model_ms, 0)}
+    parts = {"tokenize": record.tokenize_ms, "queue": record.first_queue_ms}
+    return parts | {"model": max((record.first_output_ms or 0) - sum(parts.values()), 0)}

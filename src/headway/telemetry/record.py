@@ -25,12 +25,12 @@ class Record(Struct, kw_only=True, gc=False):
     cached_tokens: int = 0
     audio_ms: float = 0
     underruns: int = 0
-    # These four follow each other.
     receive_ms: float = 0
     tokenize_ms: float = 0
     queue_ms: float = 0
     model_ms: float = 0
     first_output_ms: float | None = None  # from the end of its body, as its target is
+    first_queue_ms: float = 0  # the part of that which was queueing
     target_ms: float | None = None
     device_ms: float = 0
     total_ms: float = 0
@@ -39,6 +39,10 @@ class Record(Struct, kw_only=True, gc=False):
     @property
     def input_tokens(self) -> int:
         return sum(self.lengths) if self.started else 0
+
+    @property
+    def was_queued(self) -> bool:
+        return self.started or (self.queue_ms > 0 and self.cause != "overloaded")
 
     @property
     def outcome(self) -> str:

@@ -46,7 +46,7 @@ class TeiMetrics:
         self.batch_tokens = Histogram("te_batch_next_tokens", "Tokens in a batch.", (), DOUBLINGS)
 
     def add(self, record: Record) -> None:
-        if record.task in ("generate", "speak"):
+        if record.route.endswith(("/completions", "/speech")):
             return
         if record.cause:
             other = "overloaded" if record.status in (429, 503, 504) else "validation"
@@ -60,5 +60,5 @@ class TeiMetrics:
                 self.lengths.add((), length, count)
 
     def add_batch(self, batch: Ran) -> None:
-        self.batch_size.add((), batch.rows)
+        self.batch_size.add((), len(batch.jobs))
         self.batch_tokens.add((), sum(share.tokens for share in batch.shares))

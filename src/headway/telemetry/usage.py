@@ -10,7 +10,7 @@ from headway.errors import SetupError
 
 FILE, VERSION = "usage.sqlite3", 1
 HOUR_S = 3600
-COUNTS = ("requests", "refused", "failed", "started")
+COUNTS = ("requests", "refused", "failed", "queued", "started")
 COUNTS_OF_TOKENS = ("input_tokens", "output_tokens", "cached_tokens")
 SECONDS = ("audio_seconds", "device_seconds", "queue_seconds", "model_seconds")
 FIGURES = (*COUNTS, *COUNTS_OF_TOKENS, *SECONDS)

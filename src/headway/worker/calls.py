@@ -1,6 +1,7 @@
 """A request in the worker's hands, as the front follows it. Times are `time.monotonic()`."""
 
 import asyncio
+from math import inf
 from time import monotonic
 
 from headway.errors import Cause, RequestError, overloaded
@@ -13,6 +14,7 @@ class Call:
         self.submitted, self.ended = monotonic(), 0.0
         self.started: float | None = None
         self.device_ms, self.padding = 0.0, 0
+        self._ran_s = self._ran_until = 0.0
         self.timer: asyncio.TimerHandle | None = None
         self._streams = streams
         self._missing = len(jobs)
@@ -28,6 +30,17 @@ class Call:
         self._news.clear()
         outputs, self._outputs = self._outputs, []
         return outputs
+
+    def split(self) -> tuple[float, float]:
+        """The seconds since it started: in a batch, and waiting for its next."""
+        span_s = (monotonic() if self._missing else self.ended) - (self.started or inf)
+        ran_s = max(min(self._ran_s or span_s, span_s), 0)
+        return ran_s, max(span_s - ran_s, 0)
+
+    def note_batch(self, ran_s: float, ended: float) -> None:
+        """Batches that run side by side count once."""
+        self._ran_s += min(ran_s, ended - self._ran_until)
+        self._ran_until = ended
 
     def record(self, event: Event) -> None:
         index = event.job - self.jobs.start

@@ -21,7 +21,7 @@ class WorkerClient:
     def __init__(self, on_batch: Callable[[Ran], None]) -> None:
         self.ready = asyncio.Event()  # for work
         self.pulse, self.unanswered = Pulse(), 0  # pings
-        self.restarts = 0
+        self.restarts, self.is_doubtful = 0, False
         self._on_batch = on_batch
         self._setup: messages.Setup | None = None
         self._loads: list[messages.Load] = []
@@ -156,14 +156,17 @@ class WorkerClient:
             self.ready.clear()
             self.pulse, self.unanswered = Pulse(), 0
             calls, self._calls = set(self._calls.values()), {}
+            started = sum(call.started is not None for call in calls)
             for call in sorted(calls, key=lambda call: call.jobs.start):
-                call.fail(WorkerLost(had_started=call.started is not None))
+                call.fail(WorkerLost(suspects=started if call.started else 0))
             for answer in self._questions.values():
                 if not answer.done():
                     answer.set_exception(WorkerLost())
 
     def _receive(self, report: Report) -> None:
         if isinstance(report, Ran):
+            for call in set(filter(None, map(self._calls.get, report.jobs))):
+                call.note_batch(report.ran_ms / 1000, report.ended_ms / 1000)
             self._on_batch(report)
         elif isinstance(report, Pulse):
             self.pulse, self.unanswered = report, 0

@@ -11,6 +11,7 @@ from typing import Self
 
 from headway.worker.messages import HEADER, Order, Report, decode_reports, frame
 
+PROGRAM = ("-m", "headway.worker.process")
 EXIT_WAIT_S = 2
 
 
@@ -28,8 +29,8 @@ class Link:
         ours, theirs = socket.socketpair()
         with theirs:
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "headway.worker.process", str(theirs.fileno())),
-                stdin=asyncio.subprocess.DEVNULL,
+                *(sys.executable, "-P", *PROGRAM, str(theirs.fileno())),
+                stdin=asyncio.subprocess.PIPE,  # it closes when this process ends
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for the front, which drains
             )

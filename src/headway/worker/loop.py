@@ -166,7 +166,7 @@ class Worker:
             events = self._release(self._scheduler.complete(batch, results, now))
             self._in_order.acquire()  # or another lane could send a job's next token first
         try:
-            self._publish([*events, self._account(batch, lane, started_ms, now, charges_ms)])
+            self._publish([self._account(batch, lane, started_ms, now, charges_ms), *events])
         finally:
             self._in_order.release()
 
@@ -184,7 +184,8 @@ class Worker:
         occupancy = min(max(batch.tokens / plan.max_tokens, rows / plan.max_rows), 1)
         times = (started_ms, now, sum(charges_ms), batch.predicted_ms)
         model = batch.model.partition(STAGE_MARK)[0]
-        return Ran(model, lane.number, *times, rows, batch.tokens, occupancy, [*shares.values()])
+        jobs = [job.id for job, _, _ in batch.slices]
+        return Ran(model, lane.number, *times, jobs, batch.tokens, occupancy, [*shares.values()])
 
     def _interruption(self, batch: Batch) -> Batch | None:
         with self._lock:

@@ -141,7 +141,7 @@ class Ran(_Message, frozen=True):
     ended_ms: float
     ran_ms: float  # pauses aside
     predicted_ms: float
-    rows: int
+    jobs: list[int]
     tokens: int  # padding included
     occupancy: float  # of its budget
     shares: list[Share]

@@ -3,16 +3,17 @@
 It lives exactly as long as its socket to the front, so it cannot be orphaned.
 """
 
-import ctypes
 import gc
 import logging
 import os
 import signal
 import socket
+import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from headway.config import WorkerConfig
 from headway.errors import SetupError, one_line
@@ -23,7 +24,6 @@ from headway.worker.loop import Worker
 from headway.worker.messages import HEADER, Load, Order, Refused, Report, Setup, decode_order, frame
 
 LANE_NICENESS = 10
-PR_SET_PDEATHSIG = 1
 
 
 class Channel:
@@ -84,11 +84,20 @@ def _start_computing(device: Device, work: Callable[..., None], *arguments: obje
     threading.Thread(target=run, daemon=True).start()
 
 
+def _end_with_the_front() -> None:
+    """A hung worker would not see its socket close, nor would what a runner has started.
+
+    So a shell waits on the input, which only the front can write to, and then kills them all.
+    """
+    with suppress(OSError), Path(os.devnull).open() as nothing:
+        subprocess.Popen(["/bin/sh", "-c", "read _; kill -s KILL 0"])
+        os.dup2(nothing.fileno(), 0)
+
+
 def main(descriptor: str) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the front drains first, then hangs up
     sys.setswitchinterval(0.0005)  # lanes take the GIL back after every kernel
-    if sys.platform == "linux":  # a hung worker would not notice its socket close
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    _end_with_the_front()
     channel = Channel(int(descriptor))
     setup = next(channel.orders, None)
     if isinstance(setup, Setup):

@@ -11,17 +11,19 @@ log = logging.getLogger(__name__)
 
 PING_S = 1
 DOUBTFUL_PINGS = 5  # unanswered, after which it no longer counts as healthy
+DOUBTFUL_PART = 0.25  # of the time-out, for a batch that makes no progress
 LONGEST_BACKOFF_S = 30
 
 
 def is_responsive(worker: WorkerClient) -> bool:
-    return worker.ready.is_set() and worker.unanswered <= DOUBTFUL_PINGS
+    return worker.ready.is_set() and not worker.is_doubtful
 
 
 async def supervise(worker: WorkerClient, hang_timeout_s: int) -> NoReturn:
     while True:
         hung = await _watch(worker, hang_timeout_s // PING_S)
         worker.ready.clear()
+        worker.is_doubtful = False
         status = await worker.link.stop(0 if hung else 1)
         await worker.listening
         fate = f"made no progress for {hang_timeout_s} s" if hung else f"ended with status {status}"
@@ -36,6 +38,8 @@ async def _watch(worker: WorkerClient, most_pings: int) -> bool:
     while not worker.listening.done() and not worker.link.has_exited:
         if max(worker.unanswered, worker.pulse.stuck) > most_pings:
             return True
+        is_stuck = worker.pulse.stuck > max(DOUBTFUL_PINGS, DOUBTFUL_PART * most_pings)
+        worker.is_doubtful = is_stuck or worker.unanswered >= DOUBTFUL_PINGS
         worker.ping()
         await asyncio.wait([worker.listening], timeout=PING_S)
     return False
