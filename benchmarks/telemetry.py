@@ -10,7 +10,7 @@ from benchmarks import servers
 from benchmarks.load import compare, drive, requests_of
 from benchmarks.workload import MODEL, mixed
 
-ROUNDS, SCRAPE_S = 21, 5
+ROUNDS, SCRAPE_S = 25, 5
 WORKER_WITHOUT = """
 import sys
 from headway.worker import loop, process

@@ -218,6 +218,17 @@ def test_a_trace_goes_on_from_its_parent(server, collector):
     assert sorted(times := [whole.start_time_unix_nano, *times, whole.end_time_unix_nano]) == times
 
 
+def test_a_request_with_no_parent_is_one_span(server, collector):
+    def own():
+        spans = [{a.key: a.value for a in span.attributes} for span in collector.spans[:]]
+        ids = [(span.get("headway.request_id"), span) for span in spans]
+        return [span for id_, span in ids if id_ and id_.string_value == "alone"]
+
+    server.post("a", "a", x_request_id="alone")
+    [span] = eventually(own)
+    assert span["headway.model_ms"].double_value == server.record("alone")["model_ms"]
+
+
 def test_names_from_a_header_are_bounded_and_stay_text(server):
     odd = 'a"\\}[bold]\tb'
     for name in [odd, *map(str, range(MAX_LABELLED + 50))]:

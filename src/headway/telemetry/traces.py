@@ -33,7 +33,6 @@ class Traces:
         began = int(record.time * 1e9)
         parent = TraceContextTextMapPropagator().extract({"traceparent": record.traceparent or ""})
         attributes: dict[str, str | int | float] = {
-            "http.request.method": "POST",
             "http.route": record.route,
             "http.response.status_code": record.status,
             "gen_ai.request.model": record.model,
@@ -42,6 +41,9 @@ class Traces:
             "headway.request_id": record.id,
             "headway.tenant": record.tenant,
             "headway.tier": record.tier,
+            "headway.tokenize_ms": record.tokenize_ms,
+            "headway.queue_ms": record.queue_ms,
+            "headway.model_ms": record.model_ms,
             "headway.device_ms": record.device_ms,
         }
         if record.cause:
@@ -50,7 +52,8 @@ class Traces:
         span = self._tracer.start_span(name, parent, kind, attributes, start_time=began)
         if record.outcome == "failed":
             span.set_status(trace.StatusCode.ERROR)
-        if span.is_recording():
+        # Spans are most of what telemetry costs, so only a request that is followed has more.
+        if record.traceparent and span.is_recording():
             self._add_phases(span, record, began + int(record.receive_ms * NS_PER_MS))
         span.end(began + int(record.total_ms * NS_PER_MS))
 
