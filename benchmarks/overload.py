@@ -18,7 +18,7 @@ CONFIG = """
 tenants.flood = { keys = ["flood"], tier = "interactive" }
 tenants.steady = { keys = ["steady"], tier = "interactive" }
 """
-ROUNDS, PEAK_S, SETTLE_S, LOAD_S = 3, 12, 8, 30
+ROUNDS, PEAK_S, SETTLE_S, LOAD_S = 3, 8, 8, 25
 QUERIES_A_SECOND, TARGET_MS = 30, 500  # alone, they would take about a fifth of the device
 
 

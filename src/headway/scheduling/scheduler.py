@@ -60,9 +60,9 @@ class Scheduler:
         size_class = flow.classes.get((size_of(plan, cost_ms), model))
         if size_class is None or not size_class.waiting:
             return None
-        wait_ms = admission.wait_ms(shares, flow, size_class, self._backlog.total_ms, now)
         alone_ms = cost_ms / self.lanes + plan.growth_ms(growth)
-        excess_ms = wait_ms - admission.wait_limit_ms(tier, alone_ms)
+        total_ms = self._backlog.total_ms
+        excess_ms = admission.excess_ms(shares, flow, size_class, total_ms, alone_ms, now)
         return excess_ms if excess_ms > 0 else None
 
     def submit(self, jobs: Sequence[Job], now: float) -> list[Event]:
