@@ -1,6 +1,7 @@
 import hashlib
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import distribution
 
 import pytest
@@ -15,6 +16,12 @@ for name in [*TEI_VARIABLES, "HOSTNAME", *(n for n in os.environ if n.startswith
         os.environ.pop(name, None)  # or the machine's settings would reach the servers under test
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+
+@pytest.fixture
+def pool():
+    with ThreadPoolExecutor(64) as pool:
+        yield pool
 
 
 @pytest.fixture(scope="session")

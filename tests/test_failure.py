@@ -2,7 +2,6 @@
 
 import json
 import random
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -28,12 +27,6 @@ def server(tmp_path_factory):
     save_decoder(folder / "llm", max_position_embeddings=2**16)
     with operating(folder, CONFIG) as server:
         yield server
-
-
-@pytest.fixture
-def pool():
-    with ThreadPoolExecutor(40) as pool:
-        yield pool
 
 
 def health(server):

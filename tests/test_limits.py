@@ -4,7 +4,6 @@ import json
 import re
 import signal
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import openai
@@ -46,12 +45,6 @@ def server(tmp_path_factory):
     (folder / "b.keys").write_text("# Team B\r\nb-secret  # since March\r\n\r\n", "utf-16")
     with operating(folder, CONFIG.replace("{folder}", str(folder))) as server:
         yield server
-
-
-@pytest.fixture
-def pool():
-    with ThreadPoolExecutor(64) as pool:
-        yield pool
 
 
 def complete(server, tenant, **body):

@@ -170,15 +170,13 @@ class Visit:
         record.cause = self.error.cause.name.lower() if self.error else None
         record.receive_ms = between(self.began, self._read)
         record.tokenize_ms = between(self._read, self._queued)
-        since_ms = between(
-            self._started, now
-        )  # a speech's sentences overlap, and may add up to more
+        # A speech's sentences overlap, so their times may add up to more than has passed.
+        since_ms = between(self._started, now)
         record.model_ms = round(min(1000 * self._ran_s, since_ms), 3)
         later_ms = min(1000 * self._waited_s, since_ms - record.model_ms)
         record.queue_ms = round(between(self._queued, self._started) + later_ms, 3)
         record.first_output_ms = between(self._read, self._first) if self._first else None
         record.total_ms = between(self.began, now)
         record.device_ms = round(record.device_ms, 3)
-        self.error = self.aborted = (
-            None  # its traceback leads back here, and holds the request's text
-        )
+        # Their tracebacks lead back here, and hold the request's text.
+        self.error = self.aborted = None

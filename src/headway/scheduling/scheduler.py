@@ -228,16 +228,12 @@ class Scheduler:
 
     def _carry_on(self, jobs: Sequence[Job], now: float) -> list[Event]:
         """More of a playback that has begun, which is never refused."""
-        flow, plan = (
-            self._shares.flow(jobs[0].tenant, jobs[0].tier, now),
-            self._plans[jobs[0].model],
-        )
+        plan = self._plans[jobs[0].model]
+        flow = self._shares.flow(jobs[0].tenant, jobs[0].tier, now)
+        size_class = self._shares.stream_class(flow, plan)
         self._shares.begin(flow, len(jobs))
         for job in jobs:
-            size_class, cost_ms = (
-                self._shares.stream_class(flow, plan),
-                plan.request_ms([job.tokens]),
-            )
+            cost_ms = plan.request_ms([job.tokens])
             ticket = self._tickets[job.id] = Ticket(job, flow, size_class, cost_ms, now)
             self._airtime.play(ticket, 0, now)
             self._backlog.add(ticket, plan)

@@ -45,13 +45,12 @@ class Speech:
     def __init__(
         self, gateway: Gateway, model: Speaker, visit: Visit, text: str, delivery: Delivery
     ) -> None:
-        self._visit, route = visit, visit.route
-        self._open = gateway.open_speeches
-        if self._open.total() >= MAX_OPEN or self._open[route.tenant.name] >= MAX_OPEN_FOR_TENANT:
+        self._visit, self._open, tenant = visit, gateway.open_speeches, visit.route.tenant.name
+        if self._open.total() >= MAX_OPEN or self._open[tenant] >= MAX_OPEN_FOR_TENANT:
             raise overloaded("Too many speech requests are open.", 1000)
-        self._open[route.tenant.name] += 1
+        self._open[tenant] += 1
         self.phonemes, self.sent_ms = 0, 0.0
-        self._worker, self._model, self._route = gateway.worker, model, route
+        self._worker, self._model, self._route = visit.worker, model, visit.route
         self._delivery, self._at_ms = delivery, 0.0
         self._loudness = Loudness(model.spec.level)
         self._encoder: Encoder | None = None
