@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
-SOURCES := pyproject.toml constraints.txt $(wildcard src/headway/runners/kernels/*.[ch])
+SOURCES := pyproject.toml constraints.txt $(wildcard src/headway/kernels/*.[ch])
 BENCHMARKS ?= embeddings flood shares capacity decisions lanes rerank generic generation streams \
 	speech buckets overload telemetry bulk simulator planning upstreams near_misses pools fleet \
 	quantized everything soak

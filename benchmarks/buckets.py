@@ -10,13 +10,13 @@ from benchmarks.speech import VOICE
 from benchmarks.workload import sentences
 from headway.checkpoints.voice import read_voice
 from headway.config import ModelConfig, WorkerConfig
-from headway.gateway.speech.phonemes import Phonemizer
-from headway.runners import Piece, finish
-from headway.runners.device import Device
-from headway.runners.speaking import MAX_IDS, Sentence, Take
+from headway.models.device import Device
+from headway.models.runner import Piece, finish
+from headway.protocol.messages import Load, Setup
+from headway.protocol.speech import MAX_IDS, Sentence, Take
 from headway.scheduling import Job, Result, Scheduler, Tenant, Tier
+from headway.tasks.speak.phonemes import Phonemizer
 from headway.worker.loading import Loader
-from headway.worker.messages import Load, Setup
 
 WAITING, ROWS = 128, 8
 

@@ -6,11 +6,11 @@ from collections import Counter
 from statistics import median
 
 from headway.config import build_config
-from headway.planning.outcomes import OK
-from headway.planning.simulation.fleet import Fleet
-from headway.planning.simulation.setting import Setting
-from headway.planning.traces.requests import Request
 from headway.telemetry.profile import ModelProfile, Profile, Timing
+from headway.tools.outcomes import OK
+from headway.tools.simulate.fleet import Fleet
+from headway.tools.simulate.setting import Setting
+from headway.tools.traces.requests import Request
 
 TOKEN_MS, WEIGHTS = 0.2, (1, 2, 4)
 MODEL = ModelProfile(

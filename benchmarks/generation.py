@@ -8,8 +8,8 @@ import torch
 from benchmarks import llama_cpp, openvino_peer, servers
 from benchmarks.completions import MODEL, Stream, prompts
 from benchmarks.load import compare, drive
-from headway.runners.kernels import cpu
-from headway.runners.kernels.operands import Activation, Projection, Quantized
+from headway.kernels import cpu
+from headway.kernels.operands import Activation, Projection, Quantized
 
 ROUNDS, PROMPT, ANSWER, LONG_PROMPT = 5, 128, 128, 512
 SEQUENCES, REPEATS = (0, 1, 16, 32), 40

@@ -8,7 +8,7 @@ import numpy as np
 from benchmarks import workload
 from benchmarks.load import compare, requests_of
 from headway.checkpoints.hub import fetch
-from headway.runners.kernels import choice, cpu
+from headway.kernels import choice, cpu
 from tests.running import InProcess
 from tests.serving import cosines
 

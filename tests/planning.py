@@ -3,9 +3,9 @@
 import random
 
 from headway.config import build_config
-from headway.planning.simulation.setting import Setting
-from headway.planning.traces.requests import Request
 from headway.telemetry.profile import ModelProfile, Profile, Timing
+from headway.tools.simulate.setting import Setting
+from headway.tools.traces.requests import Request
 
 
 def model(task, fixed_ms, token_ms, **more):

@@ -8,17 +8,17 @@ import torch
 from headway.checkpoints.decoder import read_decoder_spec
 from headway.checkpoints.encoder import read_spec
 from headway.config import ModelConfig, WorkerConfig
-from headway.gateway.outputs import vectors
-from headway.gateway.text import Reading, TextEncoder
-from headway.runners import Piece, finish
-from headway.runners.decoder.runner import DecoderRunner
-from headway.runners.device import Device
-from headway.runners.encoder.runner import EncoderRunner
-from headway.runners.generation import Prompt, Sampling, decode_token
+from headway.models.decoder.runner import DecoderRunner
+from headway.models.device import Device
+from headway.models.encoder.runner import EncoderRunner
+from headway.models.runner import Piece, finish
+from headway.protocol.generation import Prompt, Sampling, decode_token
+from headway.protocol.messages import BatchStats, Generate, Routing, Started
 from headway.scheduling import CostModel, ModelPlan, Tenant, Tier
 from headway.scheduling.blocks import blocks_for
+from headway.tasks.encode.inputs import EncodeOptions, InputProcessor
+from headway.tasks.encode.outputs import vectors
 from headway.worker.loop import Lane, Worker, now_ms
-from headway.worker.messages import Generate, Ran, Route, Started
 
 needs_a_card = [
     pytest.mark.gpu,
@@ -31,10 +31,10 @@ class InProcess:
         config = ModelConfig(source=str(folder), **settings)
         self.spec = read_spec(folder, config)
         self.runner = EncoderRunner(self.spec, config, Device.choose(WorkerConfig(device=device)))
-        self._text = TextEncoder(self.spec, config, self.runner.tokenizer())
+        self._text = InputProcessor(self.spec, config, self.runner.tokenizer())
 
     def inputs(self, items, reading=None):
-        return self._text.encode(items, reading or Reading())
+        return self._text.encode(items, reading or EncodeOptions())
 
     def run(self, items):
         return finish(self.runner.run(self.inputs(items)))
@@ -65,7 +65,7 @@ class Generating:
         """Greedily, and all at once."""
         jobs = range(self._jobs, self._jobs + len(prompts))
         self._jobs = jobs.stop
-        route = Route(Tenant("t"), Tier("any", max_queue_ms=1e12), "m")
+        route = Routing(Tenant("t"), Tier("any", max_queue_ms=1e12), "m")
         asked = [Prompt(ids, max_tokens) for ids in prompts]
         self._worker.handle(Generate(jobs.start, route, asked, Sampling(temperature=0)))
         while batch := self._worker._scheduler.next_batch(now_ms()):
@@ -81,5 +81,5 @@ class Generating:
 
     def _note(self, reports):
         for report in reports:
-            if not isinstance(report, Started | Ran):
+            if not isinstance(report, Started | BatchStats):
                 self.tokens[report.job].append(decode_token(report.output))

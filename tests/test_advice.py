@@ -8,14 +8,14 @@ import msgspec
 import pytest
 
 from headway.config import build_config
-from headway.planning.advice.advise import advise
-from headway.planning.advice.facts import Given
-from headway.planning.advice.targets import attainment
-from headway.planning.outcomes import summarize
-from headway.planning.reports.advise import data
-from headway.planning.simulation.fleet import simulate
-from headway.planning.simulation.setting import Setting
-from headway.planning.traces.requests import Request, Trace
+from headway.tools.advise.advise import advise
+from headway.tools.advise.facts import Given
+from headway.tools.advise.targets import attainment
+from headway.tools.outcomes import summarize
+from headway.tools.reports.advise import data
+from headway.tools.simulate.fleet import simulate
+from headway.tools.simulate.setting import Setting
+from headway.tools.traces.requests import Request, Trace
 from tests.browser import chromium, needs_browser
 from tests.planning import merged, profile, traffic
 from tests.serving import command

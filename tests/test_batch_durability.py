@@ -13,9 +13,9 @@ import openai
 import psutil
 import pytest
 
-from headway.bulk.batches.journal import Journal, Reason, Response, Result
-from headway.bulk.batches.store import Store
+from headway.batches.journal import Journal, LineResponse, LineResult, Reason
 from headway.errors import SetupError
+from headway.store.batches import BatchStore
 from tests.batches import OVER, results, submit, until, upload
 from tests.operating import operating
 from tests.serving import eventually
@@ -81,8 +81,10 @@ def gone(process):
 
 def test_a_journal_cut_at_any_byte_is_carried_on_exactly(tmp_path):
     paths = (tmp_path / "output", tmp_path / "errors")
-    answers = [Result("r", "é\n", n, Response(200, "q", msgspec.Raw(b"{}"))) for n in range(3)]
-    answers.append(Result("r", "x", 3, error=Reason("code", "message")))
+    answers = [
+        LineResult("r", "é\n", n, LineResponse(200, "q", msgspec.Raw(b"{}"))) for n in range(3)
+    ]
+    answers.append(LineResult("r", "x", 3, error=Reason("code", "message")))
     Journal(*paths).append(answers)
     whole = [path.read_bytes() for path in paths]
     for cut in range(len(whole[0])):
@@ -133,7 +135,7 @@ def test_a_full_disk_a_second_server_and_a_missing_model(tmp_path):
 
 
 def test_results_leave_room_on_the_disk_for_ending_a_batch(tmp_path):
-    journal, results = Journal(tmp_path / "output", tmp_path / "errors"), [Result("r", "x", 1)]
+    journal, results = Journal(tmp_path / "output", tmp_path / "errors"), [LineResult("r", "x", 1)]
     with pytest.raises(OSError, match="no room"):
         journal.append(results, leave_bytes=shutil.disk_usage(tmp_path).total)
     assert (journal.done, [*tmp_path.iterdir()]) == (set(), [])
@@ -150,14 +152,14 @@ def test_a_newer_folder_is_refused_untouched(tmp_path):
         database.execute("CREATE TABLE things (id)")
     before = contents()
     with pytest.raises(SetupError, match="format 2, from a newer Headway"):
-        Store(tmp_path)
+        BatchStore(tmp_path)
     assert contents() == before
 
 
 def test_files_are_not_swept_away_for_want_of_their_index(tmp_path):
-    Store(tmp_path).close()
+    BatchStore(tmp_path).close()
     (tmp_path / "files/upload_1").write_text("someone's work")
     (tmp_path / "index.sqlite3").unlink()
     with pytest.raises(SetupError, match="missing"):
-        Store(tmp_path)
+        BatchStore(tmp_path)
     assert (tmp_path / "files/upload_1").exists()

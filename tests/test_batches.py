@@ -12,7 +12,7 @@ from openai.types import Batch, CreateEmbeddingResponse, FileObject
 from openai.types.chat import ChatCompletion
 from sentence_transformers import SentenceTransformer
 
-from headway.bulk.batches.feeding import FIRST_WIDTH
+from headway.batches.feeder import FIRST_WIDTH
 from tests.batches import jsonl, request, results, submit, until, upload
 from tests.checkpoints import save_decoder
 from tests.operating import head, key_of, operating

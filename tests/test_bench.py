@@ -11,13 +11,13 @@ import pytest
 from aiohttp import web
 
 from headway.errors import SetupError
-from headway.planning.load import calling, driving
-from headway.planning.load.bench import Plan, bench
-from headway.planning.load.driving import Server
-from headway.planning.load.traffic import Shapes
-from headway.planning.outcomes import summarize
-from headway.planning.reports.bench import data, report
-from headway.planning.traces.requests import Request, Trace
+from headway.tools.bench import calling, driving
+from headway.tools.bench.bench import Plan, bench
+from headway.tools.bench.driving import Server
+from headway.tools.bench.traffic import Shapes
+from headway.tools.outcomes import summarize
+from headway.tools.reports.bench import data, report
+from headway.tools.traces.requests import Request, Trace
 from tests.checkpoints import save_decoder
 from tests.operating import operating
 from tests.serving import command, eventually

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from headway.gateway.limits import MAX_TENANT_BYTES
+from headway.store.limits import MAX_TENANT_BYTES
 from tests.checkpoints import save_decoder
 from tests.operating import head, operating
 from tests.serving import eventually

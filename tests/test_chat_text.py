@@ -12,14 +12,14 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 from headway.checkpoints.decoder import read_decoder_spec
 from headway.checkpoints.hub import fetch
 from headway.config import ModelConfig
-from headway.gateway.chat.choice import Choice
-from headway.gateway.chat.grammar import grammar_for
-from headway.gateway.chat.parsing import Parser
-from headway.gateway.chat.stops import Stops
-from headway.gateway.chat.template import ChatTemplate, Thinking
-from headway.gateway.chat.tools import LLAMA, QWEN, Toolbox
-from headway.gateway.chat.vocabulary import MARKERS, Vocabulary
-from headway.runners.generation import Token
+from headway.protocol.generation import Token
+from headway.tasks.generate.grammar import grammar_for
+from headway.tasks.generate.output_processor import OutputProcessor
+from headway.tasks.generate.parser import OutputParser
+from headway.tasks.generate.stops import StopMatcher
+from headway.tasks.generate.template import ChatTemplate, Thinking
+from headway.tasks.generate.tools import LLAMA, QWEN, ToolSet
+from headway.tasks.generate.vocabulary import MARKERS, Vocabulary
 from tests.serving import SMOL
 from tests.templates import LLAMA_LIKE, QWEN_LIKE
 
@@ -54,7 +54,7 @@ def cuttings(text):
 
 
 def box(format, required=False, parallel=True):
-    return Toolbox([FUNCTION], format, required, parallel)
+    return ToolSet([FUNCTION], format, required, parallel)
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +85,7 @@ def vocabulary(tokenizer, spec):
 )
 def test_stops(text, stops, expected):
     for pieces in cuttings(text):
-        cutter, sent = Stops(stops), ""
+        cutter, sent = StopMatcher(stops), ""
         for index, piece in enumerate(pieces, 1):
             sent += "" if cutter.hit else cutter.feed(piece, last=index == len(pieces))
         assert (sent, cutter.hit) == (expected, expected != text)
@@ -115,7 +115,7 @@ def test_stops(text, stops, expected):
 )
 def test_parsing(thinking, toolbox, text, expected):
     for pieces in cuttings(text):
-        parser, reasoning, content, calls = Parser(thinking, toolbox), "", "", []
+        parser, reasoning, content, calls = OutputParser(thinking, toolbox), "", "", []
         for index, piece in enumerate(pieces, 1):
             parts = parser.feed(piece, last=index == len(pieces))
             reasoning, content = reasoning + parts.reasoning, content + parts.content
@@ -194,5 +194,5 @@ def test_a_sentencepiece_vocabulary(spec):
     vocabulary = Vocabulary(tokenizer.to_str(), structs.replace(spec, vocabulary=len(pieces)))
     ids = [*tokenizer.encode("a 歪🦙 a").ids, 2]
     for opens_text, expected in [(True, "a 歪🦙 a"), (False, " a 歪🦙 a")]:
-        choice = Choice(0, vocabulary, [], Parser(), opens_text=opens_text)
+        choice = OutputProcessor(0, vocabulary, [], OutputParser(), opens_text=opens_text)
         assert "".join(choice.take(Token(id_, None, 0)).parts.content for id_ in ids) == expected

@@ -10,8 +10,8 @@ from typer.testing import CliRunner
 from headway.cli import app
 from headway.config import DEFAULT_MODEL, build_config, read_config
 from headway.errors import SetupError
-from headway.planning.advice.facts import read_facts
-from headway.runners.device import usable_cores
+from headway.models.device import usable_cores
+from headway.tools.advise.facts import read_facts
 from tests.serving import command
 
 GOOD = '[models.embed]\nsource = "org/größe"\n[tenants.a]\nkeys = ["k"]\nweight = 3\n'

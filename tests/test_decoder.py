@@ -10,9 +10,9 @@ import transformers
 
 from headway.checkpoints.hub import fetch
 from headway.errors import SetupError
-from headway.runners.device import usable_bytes
-from headway.runners.kernels import choice
-from headway.scheduling.memory import Memory
+from headway.kernels import choice
+from headway.models.device import usable_bytes
+from headway.scheduling.kv_cache import KVCacheManager
 from tests.checkpoints import save_decoder
 from tests.running import Generating
 from tests.serving import SMOL, command
@@ -120,12 +120,12 @@ def test_chunked(smol, prompts, expected):
 
 @pytest.mark.parametrize("prefix_cache", ["tenant", "off"])
 def test_preempted(smol, prompts, expected, monkeypatch, prefix_cache):
-    def unseat(memory, ticket, real=Memory._unseat):
+    def unseat(memory, ticket, real=KVCacheManager._unseat):
         preempted.append(ticket.job.done)
         return real(memory, ticket)
 
     preempted = []
-    monkeypatch.setattr(Memory, "_unseat", unseat)
+    monkeypatch.setattr(KVCacheManager, "_unseat", unseat)
     monkeypatch.setattr(smol.runner, "_prefix_cache", prefix_cache)
     smol.restart(blocks=7)
     assert_greedy(smol.generate(prompts[:3], LENGTH), expected[:3])

@@ -14,9 +14,9 @@ from sentence_transformers.sentence_transformer import modules
 
 from headway.checkpoints.hub import fetch
 from headway.errors import SetupError
-from headway.gateway.text import Reading
-from headway.runners import finish
-from headway.runners.kernels import choice, cpu
+from headway.kernels import choice, cpu
+from headway.models.runner import finish
+from headway.tasks.encode.inputs import EncodeOptions
 from tests.checkpoints import save_embedder, save_transformer
 from tests.running import InProcess
 from tests.serving import MINILM, cosines
@@ -190,7 +190,7 @@ def test_pairs_are_truncated_as_the_tokenizer_would(tiny, side, length):
     for first, second in itertools.product(sizes, sizes):
         pair = (" ".join(map(str, range(first))), " ".join(map(str, range(50, 50 + second))))
         expected = tokenizer(*pair, truncation=True, max_length=length)
-        [ours] = model.inputs([pair], Reading(keep_end=side == "left"))
+        [ours] = model.inputs([pair], EncodeOptions(keep_end=side == "left"))
         assert ours.array().tolist() == expected["input_ids"]
         assert ours.second_segment == sum(expected["token_type_ids"])
 

@@ -8,7 +8,7 @@ import pytest
 
 from headway.config import CacheConfig, build_config
 from headway.errors import SetupError
-from headway.gateway.caching.store import ENTRY_BYTES, Cache
+from headway.service.cache.store import ENTRY_BYTES, Cache
 from tests.fronting import CHAT, SPEECH, asking, events, fronting, rows, streaming, tenants
 from tests.serving import command, eventually, free_port
 from tests.upstream_mock import Mock, vector

@@ -12,9 +12,10 @@ import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer, SparseEncoder
 
 from benchmarks.gpu_models import WORDS, save_decoder, save_embedder, save_encoder, served
-from headway.runners import Input, Piece, finish, pack_ids
-from headway.runners.graphs import Graphs
-from headway.runners.kernels import trial
+from headway.kernels import trial
+from headway.models.graphs import Graphs
+from headway.models.runner import Piece, finish
+from headway.protocol.inputs import Input, pack_ids
 from tests.running import Generating, InProcess, needs_a_card
 
 pytestmark = needs_a_card

@@ -9,22 +9,23 @@ import torch
 from safetensors.torch import save_file
 
 from headway.checkpoints.encoder import EncoderSpec
-from headway.runners import Input, Piece, finish, pack_ids
-from headway.runners.decoder.llama import Llama
-from headway.runners.encoder.bert import Bert
-from headway.runners.encoder.families import BERT
-from headway.runners.encoder.packing import Packed
-from headway.runners.kernels import Backend, choice, plain, trial
-from headway.runners.kernels.operands import Activation, Heads, Projection, Quantized, Sequences
-from headway.runners.launching import upload
-from headway.runners.weights import Weights
+from headway.kernels import Backend, choice, plain, trial
+from headway.kernels.operands import Activation, Heads, Projection, Quantized, Sequences
+from headway.models.decoder.llama import Llama
+from headway.models.encoder.bert import Bert
+from headway.models.encoder.families import BERT
+from headway.models.encoder.packing import Packed
+from headway.models.launching import upload
+from headway.models.runner import Piece, finish
+from headway.models.weights import Weights
+from headway.protocol.inputs import Input, pack_ids
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 if not (INTERPRETED or torch.cuda.is_available()):
     pytest.skip("test_kernels.py runs these under the interpreter", allow_module_level=True)
-gpu = pytest.importorskip("headway.runners.kernels.gpu")
-CudaBert = pytest.importorskip("headway.runners.encoder.cuda").CudaBert
-CudaLlama = pytest.importorskip("headway.runners.decoder.cuda").CudaLlama
+gpu = pytest.importorskip("headway.kernels.gpu")
+CudaBert = pytest.importorskip("headway.models.encoder.cuda").CudaBert
+CudaLlama = pytest.importorskip("headway.models.decoder.cuda").CudaLlama
 
 pytestmark = pytest.mark.gpu
 DEVICE = torch.device("cpu" if INTERPRETED else "cuda")

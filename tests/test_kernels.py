@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 import torch
 
-from headway.runners import kernels
-from headway.runners.kernels import cpu, plain
-from headway.runners.kernels.operands import Activation, Heads, Projection, Quantized, Sequences
+from headway import kernels
+from headway.kernels import cpu, plain
+from headway.kernels.operands import Activation, Heads, Projection, Quantized, Sequences
 
 each_set = pytest.mark.parametrize("using", cpu.SETS, ids=lambda using: using.name)
 STORED = {

@@ -18,7 +18,7 @@ import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 import headway
-from headway.gateway.speech.stream import Speech
+from headway.tasks.speak.synthesis import Speech
 from tests.checkpoints import save_decoder, save_transformer
 from tests.serving import cosines, eventually
 from tests.texts import TEXTS

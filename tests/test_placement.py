@@ -8,15 +8,15 @@ import pytest
 from benchmarks.fleet import share_errors
 from headway.config import BUILT_IN_TIERS, build_config
 from headway.errors import SetupError
-from headway.planning.outcomes import OK, summarize
-from headway.planning.simulation.fleet import Fleet, simulate
-from headway.planning.simulation.setting import Setting
-from headway.planning.traces.requests import Request
 from headway.scheduling import Tenant
 from headway.scheduling.blocks import BlockPool
 from headway.scheduling.placement import Placement
 from headway.scheduling.scaling import Scaler
-from headway.scheduling.sites import Ask
+from headway.scheduling.worker_load import PlacementRequest
+from headway.tools.outcomes import OK, summarize
+from headway.tools.simulate.fleet import Fleet, simulate
+from headway.tools.simulate.setting import Setting
+from headway.tools.traces.requests import Request
 from tests.planning import merged, profile, setting, traffic
 
 INTERACTIVE, STANDARD, BULK = BUILT_IN_TIERS.values()
@@ -36,13 +36,13 @@ def placement_on(where):
 
 
 def chat(length, marks=(), tenant="a"):
-    return Ask(Tenant(tenant), INTERACTIVE, "generate", [length], 100, marks)
+    return PlacementRequest(Tenant(tenant), INTERACTIVE, "generate", [length], 100, marks)
 
 
 def test_the_least_loaded_and_the_faster_are_chosen():
     placement, (slow, fast) = placement_on(setting(2))
     slow.plans["embed"].cost.token_ms *= 3
-    ask = Ask(Tenant("a"), BULK, "embed", [500])
+    ask = PlacementRequest(Tenant("a"), BULK, "embed", [500])
     chosen = [placement.place(ask).parts[0].site for _ in range(40)]
     assert chosen[0] is fast
     assert 9 <= chosen.count(slow) <= 12
@@ -66,7 +66,7 @@ def test_pools_are_kept_for_their_tiers():
     found = [placement.fitting("embed", tier) for tier in BUILT_IN_TIERS]
     assert found == [[live], [live, deep], [deep]]
     placement.set_sites([live, deep], [live])
-    assert not placement.place(Ask(Tenant("a"), BULK, "embed", [5])).parts
+    assert not placement.place(PlacementRequest(Tenant("a"), BULK, "embed", [5])).parts
 
 
 def test_a_worker_in_doubt_is_a_last_resort():
@@ -88,7 +88,7 @@ def test_a_lead_counts_only_among_workers_that_take_the_same_requests():
 def test_a_large_request_is_divided():
     placement, sites = placement_on(setting(4))
     sites[0].work_ms = 10**6
-    parts = placement.place(Ask(Tenant("a"), BULK, "embed", [100] * 1000)).parts
+    parts = placement.place(PlacementRequest(Tenant("a"), BULK, "embed", [100] * 1000)).parts
     assert {part.site for part in parts} == set(sites)
     assert [(part.first, len(part.ask.lengths)) for part in parts] == [
         (250 * n, 250) for n in range(4)

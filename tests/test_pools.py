@@ -6,7 +6,7 @@ import pytest
 from headway.checkpoints.reading import read
 from headway.config import ModelConfig, WorkerConfig
 from headway.errors import SetupError
-from headway.runners.device import Device
+from headway.models.device import Device
 from headway.worker.room import check_room
 from tests import pooling
 from tests.checkpoints import save_decoder

@@ -6,9 +6,9 @@ import torch
 import transformers
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-from headway.runners.decoder.sampling import NO_TOKEN, Sampler
-from headway.runners.decoder.together import propose_together
-from headway.runners.generation import Sampling
+from headway.models.decoder.batched_sampler import propose_together
+from headway.models.decoder.sampling import NO_TOKEN, Sampler
+from headway.protocol.generation import Sampling
 
 LOGITS = np.random.default_rng(0).normal(0, 3, 700).astype(np.float32)
 PROMPT = np.argsort(-LOGITS)[:3].tolist()

@@ -5,12 +5,12 @@ from math import inf
 
 import pytest
 
-from headway.planning.outcomes import OK, REFUSED, TOO_LONG, by_workload, summarize
-from headway.planning.simulation.fleet import Fleet, shares, simulate
-from headway.planning.simulation.plain import NO_BATCHING, Policy
-from headway.planning.traces.requests import Request
 from headway.telemetry.profile import Timing
-from headway.telemetry.profiling import Sample, fit
+from headway.telemetry.profiler import Sample, fit
+from headway.tools.outcomes import OK, REFUSED, TOO_LONG, by_workload, summarize
+from headway.tools.simulate.fleet import Fleet, shares, simulate
+from headway.tools.simulate.plain import NO_BATCHING, Policy
+from headway.tools.traces.requests import Request
 from tests.planning import merged, setting, traffic
 
 

@@ -9,7 +9,7 @@ import httpx
 import psutil
 import pytest
 
-from headway.gateway.speech.stream import MAX_OPEN_FOR_TENANT
+from headway.tasks.speak.synthesis import MAX_OPEN_FOR_TENANT
 from tests.serving import command, eventually, serving
 from tests.voices import STORY, save_voice
 

@@ -10,11 +10,11 @@ from piper import PiperVoice, SynthesisConfig
 from headway.checkpoints.voice import read_voice
 from headway.config import ModelConfig, WorkerConfig
 from headway.errors import SetupError
-from headway.runners import finish
-from headway.runners.device import Device
-from headway.runners.speaking import Sentence
-from headway.runners.speech.sessions import Runtime
-from headway.runners.speech.voice import Voice
+from headway.models.device import Device
+from headway.models.runner import finish
+from headway.models.speech.sessions import Runtime
+from headway.models.speech.voice import Voice
+from headway.protocol.speech import Sentence
 from tests.running import needs_a_card
 from tests.voices import CORI, LJSPEECH, MEDIUM, STORY, save_voice
 

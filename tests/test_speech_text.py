@@ -11,8 +11,8 @@ from piper.phoneme_ids import DEFAULT_PHONEME_ID_MAP
 
 from headway.checkpoints.voice import read_voice
 from headway.errors import RequestError, SetupError
-from headway.gateway.speech.passages import PART_CHARS, passages
-from headway.gateway.speech.phonemes import ESPEAK, Phonemizer
+from headway.tasks.speak.passages import PART_CHARS, passages
+from headway.tasks.speak.phonemes import ESPEAK, Phonemizer
 from tests.texts import TEXTS
 from tests.voices import STORY
 
@@ -170,7 +170,7 @@ def test_espeak_is_started_again_when_it_crashes(voice):
 
 
 def test_espeak_is_replaced_before_its_leak_matters(voice, monkeypatch):
-    monkeypatch.setattr("headway.gateway.speech.espeak.TEXTS_PER_PROCESS", 3)
+    monkeypatch.setattr("headway.tasks.speak.espeak.TEXTS_PER_PROCESS", 3)
     spec, processes = voice(), set()
     for _ in range(4):
         assert sentences(spec, "Hello.") == as_piper_reads("Hello.")

@@ -14,11 +14,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from headway.bulk.embedding.computing import Embedder, TextRefused
-from headway.bulk.embedding.run import embed_table
-from headway.bulk.tables import rows as row_tables
-from headway.bulk.tables.reading import open_table
 from headway.errors import SetupError
+from headway.tools.embed.computing import Embedder, TextRefused
+from headway.tools.embed.run import embed_table
+from headway.tools.tables import rows as row_tables
+from headway.tools.tables.reading import open_table
 
 ROWS = [
     ["007", "Café, “fresh”; €5"],

@@ -7,8 +7,8 @@ from datetime import UTC, datetime, timedelta, timezone
 import pytest
 
 from headway.errors import SetupError
-from headway.planning.traces.reading import read_trace
-from headway.planning.traces.times import Clock
+from headway.tools.traces.reading import read_trace
+from headway.tools.traces.times import Clock
 
 START = datetime(2026, 3, 13, 23, 59, 58, tzinfo=UTC)
 SECONDS, SIZES = [0, 1, 5], [1200, 7, 30]

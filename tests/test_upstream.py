@@ -8,8 +8,8 @@ import numpy as np
 import openai
 import pytest
 
+from headway.backends.upstream.errors import ErrorKind, of_event, of_reply
 from headway.errors import Cause
-from headway.upstream.faults import Trouble, of_event, of_reply
 from tests.fronting import CHAT, SPEECH, asking, events, fronting, rows, streaming, tenants
 from tests.serving import eventually
 from tests.upstream_mock import MALFORMED, Mock, vector
@@ -407,4 +407,4 @@ def test_the_errors_of_vllm_tei_llama_cpp_and_infinity(status, body, cause):
 
 
 def test_an_error_event_has_its_status_as_its_code():
-    assert of_event(json.dumps(error("Bad value", "", 400)).encode()).trouble is Trouble.REFUSED
+    assert of_event(json.dumps(error("Bad value", "", 400)).encode()).trouble is ErrorKind.REFUSED

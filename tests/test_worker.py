@@ -12,12 +12,13 @@ import torch
 
 from headway.checkpoints.encoder import EncoderSpec
 from headway.config import BUILT_IN_TIERS
-from headway.runners import Input, Launched, pack_ids
-from headway.runners.whole import WholeInputs
+from headway.models.runner import Launched
+from headway.models.whole import WholeInputs
+from headway.protocol.inputs import Input, pack_ids
+from headway.protocol.messages import BatchStats, Cancel, Routing, Started, Submit
 from headway.scheduling import Cancelled, CostModel, Failed, Finished, ModelPlan, Tenant
 from headway.worker import calibration
 from headway.worker.loop import Worker
-from headway.worker.messages import Cancel, Ran, Route, Started, Submit
 
 BAD, HELD = 13, 14
 
@@ -58,12 +59,15 @@ class Bench:
     def submit(self, first_job, ids, tokens=1, tier="bulk"):
         tier = replace(BUILT_IN_TIERS[tier], first_output_ms=1e9)
         inputs = [Input(tokens, pack_ids([first] * tokens)) for first in ids]
-        self.worker.handle(Submit(first_job, Route(Tenant("t"), tier, "m"), inputs))
+        self.worker.handle(Submit(first_job, Routing(Tenant("t"), tier, "m"), inputs))
 
     def events(self, count):
         reports = iter(lambda: self._reports.get(timeout=60), None)
         return list(
-            islice((report for report in reports if not isinstance(report, Started | Ran)), count)
+            islice(
+                (report for report in reports if not isinstance(report, Started | BatchStats)),
+                count,
+            )
         )
 
 
@@ -83,7 +87,7 @@ def test_a_fault_of_the_device_ends_the_lane_and_blames_no_input(monkeypatch):
     monkeypatch.setattr(Echo, "run", fault)
     worker = Worker(1, lambda _: None)
     worker.add_model(ModelPlan("m", CostModel(1, 100, 1e-9), 1024), ECHO)
-    route = Route(Tenant("t"), BUILT_IN_TIERS["interactive"], "m")
+    route = Routing(Tenant("t"), BUILT_IN_TIERS["interactive"], "m")
     worker.handle(Submit(0, route, [Input(1, pack_ids([1]))]))
     with pytest.raises(torch.AcceleratorError):
         worker.run_lane()
@@ -107,14 +111,16 @@ def test_the_next_batch_is_begun_before_a_launched_one_is_waited_for():
     worker.add_model(
         ModelPlan("m", CostModel(1, 100, 1e-9), 1, 1), WholeInputs(runner, launches=True)
     )
-    route = Route(Tenant("t"), BUILT_IN_TIERS["standard"], "m")
+    route = Routing(Tenant("t"), BUILT_IN_TIERS["standard"], "m")
     worker.handle(Submit(0, route, [Input(1, pack_ids([first])) for first in (1, 2, 3)]))
     worker.run_lane()
     assert steps == [
         *(("begun", 1), ("begun", 2), ("awaited", 1)),
         *(("begun", 3), ("awaited", 2), ("awaited", 3)),
     ]
-    charged = [share.ms for each in reports if isinstance(each, Ran) for share in each.shares]
+    charged = [
+        share.ms for each in reports if isinstance(each, BatchStats) for share in each.shares
+    ]
     assert charged == pytest.approx([100, 200, 300])
 
 

@@ -22,9 +22,9 @@ from headway.api.connections import KEEP_ALIVE_S, MAX_CONNECTIONS, Connection, s
 from headway.api.lines import LineServer
 from headway.config import Config
 from headway.errors import SetupError
-from headway.gateway.gateway import Gateway
-from headway.gateway.reloading import Reloader
-from headway.gateway.tenants import warn_of_keyless
+from headway.service.reloader import Reloader
+from headway.service.service import Gateway
+from headway.store.tenants import warn_of_keyless
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from math import inf
 from statistics import median
 
-from headway.runners.speaking import window_frames
+from headway.protocol.speech import window_frames
 from headway.scheduling import CostModel, ModelPlan, Playback, Rejected, Result, Tenant
 from tests.scheduling.simulation import (
     BULK,

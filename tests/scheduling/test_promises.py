@@ -6,12 +6,12 @@ from math import inf
 import pytest
 
 from headway.scheduling import (
-    airtime,
     backlog,
+    batch_builder,
     blocks,
-    forming,
-    memory,
+    kv_cache,
     plan,
+    realtime,
     runs,
     scheduler,
     shares,
@@ -21,7 +21,7 @@ from tests.scheduling import generation, promises, speech
 
 SEEDS = range(8)
 Scheduler, Shares = scheduler.Scheduler, shares.Shares
-real_rank, real_add, real_cancel = backlog.rank, forming.Draft._add, Scheduler.cancel
+real_rank, real_add, real_cancel = backlog.rank, batch_builder.BatchBuilder._add, Scheduler.cancel
 
 
 def rank_by_deadline(queue, excess_ms, now):
@@ -111,8 +111,8 @@ BREAKAGES = {
         "waking up": [(Scheduler, "wakeup_ms", lambda self: inf)],
     },
     promises.budget: {
-        "tokens": [(forming.Draft, "_add", add_without_token_budget)],
-        "rows": [(forming.Draft, "_add", add_without_row_budget)],
+        "tokens": [(batch_builder.BatchBuilder, "_add", add_without_token_budget)],
+        "rows": [(batch_builder.BatchBuilder, "_add", add_without_row_budget)],
         "buckets": [(plan.ModelPlan, "bucket", lambda model, tokens: 0)],
     },
     promises.fair_shares: {
@@ -136,7 +136,7 @@ BREAKAGES = {
         "resting": [(backlog.Backlog, "_note_rest", never)],
     },
     promises.urgent_batches_are_not_held_up: {
-        "the deadline's limit": [(forming, "SLACK_USED", inf)],
+        "the deadline's limit": [(batch_builder, "SLACK_USED", inf)],
         "the tier's rank": [(runs.Run, "gives_way_to", interrupt_any_tier)],
     },
     promises.deadlines: {
@@ -155,7 +155,9 @@ BREAKAGES = {
         "cancelling running jobs": [(Scheduler, "cancel", cancel_waiting_only)],
         "forgetting idle flows": [(shares, "FORGET_MS", inf)],
     },
-    promises.growing_jobs: {"chunks": [(forming.Draft, "_chunk", lambda _, job: job.pending)]},
+    promises.growing_jobs: {
+        "chunks": [(batch_builder.BatchBuilder, "_chunk", lambda _, job: job.pending)]
+    },
     generation.short_prompts_pass_long_ones: {
         "the length of a step": [(steps, "MIN_STEP_COST", 1000)],
         "pausing": [(Scheduler, "should_pause", never)],
@@ -173,30 +175,36 @@ BREAKAGES = {
         "sharing steps": [(steps.Step, "_candidates", lambda _, __, leader: [leader])]
     },
     generation.shares_hold_across_kinds: {"eligibility": [(backlog, "rank", rank_oldest_first)]},
-    generation.no_flow_holds_the_memory: {"preemption": [(memory, "MARGIN", 1e9)]},
-    generation.no_flow_is_shut_out_of_memory: {"keeping room": [(memory, "PASSED_MS", inf)]},
+    generation.no_flow_holds_the_memory: {"preemption": [(kv_cache, "MARGIN", 1e9)]},
+    generation.no_flow_is_shut_out_of_memory: {"keeping room": [(kv_cache, "PASSED_MS", inf)]},
     generation.small_prompts_are_seated_first: {
-        "passing": [(memory.Memory, "_contenders", lambda _, line: [line.oldest.first()])],
+        "passing": [
+            (kv_cache.KVCacheManager, "_contenders", lambda _, line: [line.oldest.first()])
+        ],
     },
     generation.one_prompt_is_computed_once: {
-        "looking again": [(memory.Memory, "skip_cached", never)]
+        "looking again": [(kv_cache.KVCacheManager, "skip_cached", never)]
     },
-    generation.preemption_does_not_thrash: {"the margin": [(memory, "MARGIN", 1.001)]},
+    generation.preemption_does_not_thrash: {"the margin": [(kv_cache, "MARGIN", 1.001)]},
     generation.a_cached_flood_starves_no_one: {
         "the prefix cache": [(blocks.BlockPool, "find", lambda *_: [])],
     },
     generation.no_block_leaks: {"releasing": [(blocks.BlockPool, "release", release_all_but_one)]},
     speech.no_stream_runs_dry: {
-        "booking": [(airtime, "BOOKABLE", 100)],
-        "pressing streams": [(airtime.Airtime, "pressing", lambda *_: None)],
+        "booking": [(realtime, "BOOKABLE", 100)],
+        "pressing streams": [(realtime.RealtimeAdmission, "pressing", lambda *_: None)],
     },
-    speech.bookings_follow_a_slower_device: {"learning": [(airtime.Airtime, "learn", never)]},
+    speech.bookings_follow_a_slower_device: {
+        "learning": [(realtime.RealtimeAdmission, "learn", never)]
+    },
     speech.prompts_pass_audiobooks: {"pausing": [(Scheduler, "should_pause", never)]},
-    speech.prompts_pass_a_full_house: {"the reserve": [(airtime, "BRIEF_MS", 0)]},
-    speech.downloads_wait_their_turn: {"patience": [(airtime.Airtime, "alone_ms", lambda *_: 0)]},
+    speech.prompts_pass_a_full_house: {"the reserve": [(realtime, "BRIEF_MS", 0)]},
+    speech.downloads_wait_their_turn: {
+        "patience": [(realtime.RealtimeAdmission, "alone_ms", lambda *_: 0)]
+    },
     speech.streams_well_ahead_yield: {"deadlines": [(backlog, "rank", rank_oldest_first)]},
-    speech.tenants_take_turns_at_airtime: {"fair order": [(airtime, "_weight", lambda _: inf)]},
-    speech.no_booking_leaks: {"releasing": [(airtime.Airtime, "release", never)]},
+    speech.tenants_take_turns_at_airtime: {"fair order": [(realtime, "_weight", lambda _: inf)]},
+    speech.no_booking_leaks: {"releasing": [(realtime.RealtimeAdmission, "release", never)]},
 }
 
 

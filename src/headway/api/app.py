@@ -16,7 +16,7 @@ from headway.api.openai.errors import openai_error
 from headway.api.operating import metrics_response, operating_routes
 from headway.api.routes import Route, error_response
 from headway.errors import Cause, RequestError, quoted
-from headway.gateway.gateway import Gateway
+from headway.service.service import Gateway
 
 ROUTES = {"OpenAI": openai.ROUTES, "TEI": tei.ROUTES, "Cohere and Jina": cohere.ROUTES}
 MODEL_PREFIX = "/models/"

@@ -11,14 +11,14 @@ from fastapi import Request
 
 from headway.config.schema import ServerConfig
 from headway.errors import Cause, RequestError
-from headway.gateway.visit import Visit
+from headway.service.context import RequestContext
 
 T = TypeVar("T")
 
 SLOWEST_BYTES_PER_S = 16_384  # each so many give a client another second, to send or to read
 
 
-async def receive(request: Request, server: ServerConfig, visit: Visit) -> bytes:
+async def receive(request: Request, server: ServerConfig, visit: RequestContext) -> bytes:
     async def take(chunk: bytes) -> None:
         body.extend(chunk)
         visit.hold(len(chunk), may_refuse=bool(chunk))

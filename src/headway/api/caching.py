@@ -8,13 +8,13 @@ from fastapi import Response
 from msgspec import Raw, Struct, json
 
 from headway.api.choosing import Asked, Handler
-from headway.api.exchange import Exchange
+from headway.api.exchange import HttpContext
 from headway.api.recording import Recording
 from headway.api.streams import PART_BYTES, Stream, listening_s
-from headway.checkpoints.encoder import Task
-from headway.gateway.caching import questions
-from headway.gateway.caching.store import Cache, digest
-from headway.runners import Floats
+from headway.checkpoints.encoder import ModelKind
+from headway.protocol.inputs import Floats
+from headway.service.cache import questions
+from headway.service.cache.store import Cache, digest
 
 MAX_SPEECH_CHARS = 4096  # OpenAI's limit; an answer is held whole until it ends
 MAX_REQUEST_BYTES = 2**20
@@ -37,7 +37,7 @@ class Spoken(Struct):
     input: Any = None
 
 
-async def cached_speech(handler: Handler, exchange: Exchange) -> Response:
+async def cached_speech(handler: Handler, exchange: HttpContext) -> Response:
     cache = exchange.gateway.caches.get(exchange.chosen or "")
     text = (await exchange.read(Spoken)).input if cache else None
     if not cache or not isinstance(text, str) or len(text) > MAX_SPEECH_CHARS:
@@ -46,7 +46,7 @@ async def cached_speech(handler: Handler, exchange: Exchange) -> Response:
     return await lookup.answer(handler)
 
 
-async def cached_chat(handler: Handler, exchange: Exchange) -> Response:
+async def cached_chat(handler: Handler, exchange: HttpContext) -> Response:
     """Everything but the words of the last message must be the same."""
     cache = exchange.gateway.caches.get(exchange.chosen or "")
     judge = cache.config.embed_with if cache else None
@@ -70,13 +70,13 @@ async def cached_chat(handler: Handler, exchange: Exchange) -> Response:
     return await lookup.answer(handler, context, embed)
 
 
-async def _uncached(handler: Handler, exchange: Exchange, cache: Cache | None) -> Response:
+async def _uncached(handler: Handler, exchange: HttpContext, cache: Cache | None) -> Response:
     if cache:
         exchange.note_cache("bypass")
     return await handler(exchange)
 
 
-async def _key(exchange: Exchange, **instead: Raw) -> bytes:
+async def _key(exchange: HttpContext, **instead: Raw) -> bytes:
     fields = await exchange.fields() | instead
     given = sorted((name, bytes(raw)) for name, raw in fields.items() if name not in IRRELEVANT)
     return digest(exchange.visit.record.route, given)
@@ -84,7 +84,12 @@ async def _key(exchange: Exchange, **instead: Raw) -> bytes:
 
 class _Lookup:
     def __init__(
-        self, exchange: Exchange, cache: Cache, task: Task, key: bytes, listening_s: float = 0
+        self,
+        exchange: HttpContext,
+        cache: Cache,
+        task: ModelKind,
+        key: bytes,
+        listening_s: float = 0,
     ) -> None:
         self._exchange, self._cache, self._task, self._key = exchange, cache, task, key
         self._timeout_s = exchange.gateway.config.server.send_timeout_s + listening_s

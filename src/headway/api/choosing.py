@@ -8,14 +8,15 @@ from functools import partial, wraps
 from fastapi import Response
 from msgspec import Raw, Struct
 
-from headway.api.exchange import Exchange
-from headway.checkpoints.encoder import Task
+from headway.api.exchange import HttpContext
+from headway.checkpoints.encoder import ModelKind
 from headway.errors import Cause, RequestError
-from headway.gateway import routing, voices
-from headway.runners import CHARS_PER_TOKEN
+from headway.protocol.inputs import CHARS_PER_TOKEN
+from headway.service import routing
+from headway.tasks.speak import voices
 
-Handler = Callable[[Exchange], Awaitable[Response]]
-Around = Callable[[Handler, Exchange], Awaitable[Response]]
+Handler = Callable[[HttpContext], Awaitable[Response]]
+Around = Callable[[Handler, HttpContext], Awaitable[Response]]
 
 INPUTS = ("messages", "tools", "prompt", "input", "inputs", "query", "texts", "documents")
 INLINE_FILE = re.compile(rb'"data:[\w.+/\\-]{1,80};base64,[\w+/=\\]*"')
@@ -29,12 +30,12 @@ class Asked(Struct):
     service_tier: str | None = None
 
 
-def offered(*tasks: Task, around: Around | None = None) -> Callable[[Handler], Handler]:
+def offered(*tasks: ModelKind, around: Around | None = None) -> Callable[[Handler], Handler]:
     """The handler is called for one model after another, with `exchange.chosen` set."""
 
     def decorate(handler: Handler) -> Handler:
         @wraps(handler)
-        async def choose(exchange: Exchange) -> Response:
+        async def choose(exchange: HttpContext) -> Response:
             exchange.chosen = None
             if exchange.catalog.is_plain or not (models := await _candidates(exchange, tasks)):
                 return await handler(exchange)
@@ -51,7 +52,7 @@ def input_tokens(fields: dict[str, Raw]) -> int:
     return sum(map(len, texts)) // CHARS_PER_TOKEN + 1
 
 
-async def _candidates(exchange: Exchange, tasks: Sequence[Task]) -> list[str]:
+async def _candidates(exchange: HttpContext, tasks: Sequence[ModelKind]) -> list[str]:
     body, catalog = await exchange.read(Asked), exchange.catalog
     asked = exchange.asked(body.model)
     try:
@@ -64,7 +65,7 @@ async def _candidates(exchange: Exchange, tasks: Sequence[Task]) -> list[str]:
     return [model, *routing.fallbacks(catalog, model, tasks)]
 
 
-async def _in_turn(exchange: Exchange, models: list[str], handler: Handler) -> Response:
+async def _in_turn(exchange: HttpContext, models: list[str], handler: Handler) -> Response:
     """If all fail, one that was left only for being slow is waited for after all."""
     visit, errors = exchange.visit, dict[str, RequestError]()
     for model in models:
@@ -89,7 +90,9 @@ async def _in_turn(exchange: Exchange, models: list[str], handler: Handler) -> R
     raise errors[telling]
 
 
-async def _try(exchange: Exchange, model: str, handler: Handler, *, has_fallback: bool) -> Response:
+async def _try(
+    exchange: HttpContext, model: str, handler: Handler, *, has_fallback: bool
+) -> Response:
     exchange.chosen, exchange.visit.has_fallback = model, has_fallback
     exchange.visit.record.cache = None
     exchange.headers.pop("x-headway-cache", None)

@@ -11,11 +11,11 @@ from msgspec import Meta, Struct
 from headway.api import encoders
 from headway.api.choosing import offered
 from headway.api.encoding import json_array, json_response
-from headway.api.exchange import Exchange
+from headway.api.exchange import HttpContext
 from headway.api.openai.errors import KINDS
 from headway.api.routes import Route
 from headway.errors import Cause, RequestError, quoted
-from headway.gateway.text import Reading
+from headway.tasks.encode.inputs import EncodeOptions
 
 Count = Annotated[int, Meta(ge=1)]
 Document = str | dict[str, Any]
@@ -38,7 +38,7 @@ def cohere_error(error: RequestError) -> tuple[int, dict[str, object]]:
 
 
 @offered("rerank")
-async def rerank(exchange: Exchange) -> Response:
+async def rerank(exchange: HttpContext) -> Response:
     """Scores documents against a query, best first."""
     body = await exchange.read(DocumentsRequest)
     if not body.query:
@@ -46,7 +46,7 @@ async def rerank(exchange: Exchange) -> Response:
     exchange.gateway.check_count(len(body.documents))
     fields = list(dict.fromkeys(body.rank_fields or ["text"]))
     texts = [_text_of(document, fields) for document in body.documents]
-    reading = Reading(body.truncate, second_text_tokens=body.max_tokens_per_doc)
+    reading = EncodeOptions(body.truncate, second_text_tokens=body.max_tokens_per_doc)
     found = await encoders.rerank(exchange, body, texts, reading)
 
     def result(index: int) -> dict[str, object]:

@@ -5,13 +5,15 @@ from dataclasses import astuple
 from functools import partial
 from typing import NamedTuple, Protocol
 
-from headway.api.exchange import Exchange, whole_ms
+from headway.api.exchange import HttpContext, whole_ms
 from headway.errors import Cause, RequestError
-from headway.gateway import relaying
-from headway.gateway.caching.vectors import Compute, cached
-from headway.gateway.gateway import Outcome
-from headway.gateway.models import Model
-from headway.gateway.outputs import (
+from headway.protocol.inputs import Floats
+from headway.service import relaying
+from headway.service.cache.vectors import Compute, cached
+from headway.service.models import Model
+from headway.service.service import Outcome
+from headway.tasks.encode.inputs import EncodeOptions, Item, length_of
+from headway.tasks.encode.outputs import (
     best_first,
     checked_dimensions,
     logits,
@@ -19,9 +21,7 @@ from headway.gateway.outputs import (
     probabilities,
     vectors,
 )
-from headway.gateway.text import Item, Reading, length_of
-from headway.runners import Floats
-from headway.upstream.encoding import Options
+from headway.tasks.encode.upstream import Options
 
 # Any other field of a request goes on to an upstream, and is merged only with its like.
 READ_HERE = {
@@ -56,10 +56,10 @@ class Ranked(NamedTuple):
 
 
 async def run(
-    exchange: Exchange,
+    exchange: HttpContext,
     model: Model,
     items: Sequence[Item],
-    reading: Reading,
+    reading: EncodeOptions,
     service_tier: str | None = None,
 ) -> Outcome:
     exchange.route(model.name, service_tier)
@@ -75,10 +75,10 @@ async def run(
 
 
 async def embed(
-    exchange: Exchange,
+    exchange: HttpContext,
     body: Embedding,
     items: Sequence[Item],
-    reading: Reading,
+    reading: EncodeOptions,
     normalize: bool | None,
     service_tier: str | None = None,
 ) -> Embedded:
@@ -113,7 +113,9 @@ async def embed(
     return Embedded(upstream.name, rows, outcome.tokens)
 
 
-async def rerank(exchange: Exchange, body: Ranking, texts: list[str], reading: Reading) -> Ranked:
+async def rerank(
+    exchange: HttpContext, body: Ranking, texts: list[str], reading: EncodeOptions
+) -> Ranked:
     if upstream := exchange.upstream("rerank"):
         name, options = exchange.route(upstream.name, None).model, await _options(exchange)
         outcome = await exchange.unless_hung_up(
@@ -130,7 +132,7 @@ async def rerank(exchange: Exchange, body: Ranking, texts: list[str], reading: R
 
 
 async def _through_cache(
-    exchange: Exchange, items: Sequence[Item], options: object, compute: Compute
+    exchange: HttpContext, items: Sequence[Item], options: object, compute: Compute
 ) -> Outcome:
     route = exchange.visit.route
     cache = exchange.gateway.caches.get(route.model)
@@ -146,7 +148,7 @@ async def _through_cache(
     return outcome
 
 
-def _note(exchange: Exchange, items: Sequence[Item], outcome: Outcome) -> None:
+def _note(exchange: HttpContext, items: Sequence[Item], outcome: Outcome) -> None:
     if outcome.call:
         exchange.note_times(outcome.call)
     exchange.headers |= {
@@ -156,7 +158,7 @@ def _note(exchange: Exchange, items: Sequence[Item], outcome: Outcome) -> None:
     }
 
 
-async def _options(exchange: Exchange) -> Options:
+async def _options(exchange: HttpContext) -> Options:
     given = [
         (name, raw) for name, raw in (await exchange.fields()).items() if name not in READ_HERE
     ]

@@ -14,19 +14,20 @@ from msgspec import Raw
 from starlette.requests import ClientDisconnect
 
 from headway.api import bodies
-from headway.checkpoints.encoder import Task
+from headway.backends.handle import RequestHandle
+from headway.backends.upstream.backend import Upstream
+from headway.checkpoints.encoder import ModelKind
 from headway.errors import Cause, RequestError
-from headway.gateway import routing, voices
-from headway.gateway.caching.store import Use
-from headway.gateway.gateway import Gateway
-from headway.gateway.limits import Allowance
-from headway.gateway.models import Generator, Model, Ready
-from headway.gateway.tenants import SERVICE_TIERS
+from headway.protocol import messages
 from headway.scheduling import Tier
-from headway.telemetry.record import Record
-from headway.upstream.upstream import Upstream
-from headway.worker import messages
-from headway.worker.calls import Call
+from headway.service import routing
+from headway.service.cache.store import Use
+from headway.service.models import Generator, Model, Ready
+from headway.service.service import Gateway
+from headway.store.limits import TokenBucket
+from headway.store.tenants import SERVICE_TIERS
+from headway.tasks.speak import voices
+from headway.telemetry.record import RequestRecord
 
 T = TypeVar("T")
 
@@ -38,18 +39,18 @@ TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{1
 ErrorShape = Callable[[RequestError], tuple[int, Mapping[str, object]]]  # its status and body
 
 
-class Exchange:
+class HttpContext:
     """One request, and the headers that its response has earned so far."""
 
     def __init__(self, request: Request, gateway: Gateway, errors: ErrorShape, path: str) -> None:
         self.request, self.gateway, self.errors = request, gateway, errors
-        record = Record(time=round(time.time(), 6), id=request_id(request), route=path)
+        record = RequestRecord(time=round(time.time(), 6), id=request_id(request), route=path)
         self.visit, self.headers = gateway.visit(record), {"x-request-id": record.id}
         if TRACEPARENT.fullmatch(parent := request.headers.get("traceparent", "")):
             record.traceparent = self.headers["traceparent"] = parent
         self.runs_alone = False
         self.chosen: str | None = None  # by a route, or as a fallback
-        self._allowances: Mapping[str, Allowance] = {}
+        self._allowances: Mapping[str, TokenBucket] = {}
         self._content: bytes | None = None
 
     def admit(self) -> None:
@@ -99,7 +100,7 @@ class Exchange:
         """A model named in the path wins over one named in the body."""
         return self.chosen or self.request.scope.get(PATH_MODEL) or in_body
 
-    def upstream(self, task: Task) -> Upstream | None:
+    def upstream(self, task: ModelKind) -> Upstream | None:
         """The chosen model, if it is one."""
         upstream = self.catalog.upstreams.get(self.chosen or "")
         if upstream:
@@ -107,7 +108,7 @@ class Exchange:
             self.name(upstream.name, task)
         return upstream
 
-    def model(self, asked: str | None, *tasks: Task) -> Model:
+    def model(self, asked: str | None, *tasks: ModelKind) -> Model:
         model = self.catalog.find(self.asked(asked), *tasks)
         self._name(model)
         return model
@@ -126,16 +127,16 @@ class Exchange:
         asked = self.request.headers.get("x-headway-tier") or SERVICE_TIERS.get(service_tier or "")
         return self.caller.tier(asked)
 
-    def route(self, model: str, service_tier: str | None) -> messages.Route:
+    def route(self, model: str, service_tier: str | None) -> messages.Routing:
         tier = self.tier(service_tier)
         self.headers["x-headway-tier"] = tier.name
         tier = routing.impatient(tier) if self.visit.has_fallback else tier
         tenant = self.caller.tenant
         tenant = replace(tenant, isolation="request") if self.runs_alone else tenant
-        self.visit.direct(messages.Route(tenant, tier, model))
+        self.visit.direct(messages.Routing(tenant, tier, model))
         return self.visit.route
 
-    def note_times(self, call: Call) -> None:
+    def note_times(self, call: RequestHandle) -> None:
         """Queue time ends as its first job starts."""
         started = call.started or call.ended
         self.headers["x-queue-time"] = whole_ms(started - call.submitted)

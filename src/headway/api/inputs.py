@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import cast
 
 from headway.errors import Cause, RequestError
-from headway.gateway.text import Item
+from headway.tasks.encode.inputs import Item
 
 Inputs = str | list[str | int | list[int]]
 

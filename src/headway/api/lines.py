@@ -7,16 +7,16 @@ from fastapi import Request
 from msgspec import Raw
 
 from headway.api.app import ROUTES
-from headway.api.exchange import Exchange
+from headway.api.exchange import HttpContext
 from headway.api.routes import Route
-from headway.bulk.batches.feeding import Answered
-from headway.bulk.batches.journal import Response, Result
-from headway.bulk.batches.lines import Line
-from headway.bulk.batches.records import Batch
+from headway.batches.feeder import LineOutcome
+from headway.batches.journal import LineResponse, LineResult
+from headway.batches.lines import RequestLine
 from headway.errors import Cause, RequestError
-from headway.gateway.gateway import Gateway
 from headway.scheduling import ModelPlan, Tier
-from headway.telemetry.record import Record
+from headway.service.service import Gateway
+from headway.store.records import BatchRecord
+from headway.telemetry.record import RequestRecord
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ class LineServer:
         gateway = self._gateway
         return gateway.catalog.seen_by(gateway.tenants.named(tenant)).resolve(model)
 
-    async def answer(self, batch: Batch, line: Line) -> Answered:
+    async def answer(self, batch: BatchRecord, line: RequestLine) -> LineOutcome:
         gateway, route = self._gateway, self._routes[batch.endpoint]
         exchange = _LineExchange(gateway, route, batch, line)
         response = await route.respond(exchange)
@@ -44,21 +44,23 @@ class LineServer:
         gateway.end_visit(exchange.visit, response.status_code)
         if error and (error.cause in PASSING or exchange.was_cut_by_pause(error)):
             raise error
-        answer = Response(response.status_code, record.id, Raw(bytes(response.body)))
+        answer = LineResponse(response.status_code, record.id, Raw(bytes(response.body)))
         width = _width(exchange.plan, self._lanes(record), record) if record.lengths else None
-        return Answered(Result.of(line, answer), width)
+        return LineOutcome(LineResult.of(line, answer), width)
 
-    def _lanes(self, record: Record) -> int:
+    def _lanes(self, record: RequestRecord) -> int:
         upstream = self._gateway.catalog.upstreams.get(record.model)
         return (
             upstream.queue.lanes if upstream else self._gateway.pool.lanes_for(record.model, "bulk")
         )
 
 
-class _LineExchange(Exchange):
+class _LineExchange(HttpContext):
     """It has no connection, is always in the bulk tier, and is outside the tenant's rate limits."""
 
-    def __init__(self, gateway: Gateway, route: Route, batch: Batch, line: Line) -> None:
+    def __init__(
+        self, gateway: Gateway, route: Route, batch: BatchRecord, line: RequestLine
+    ) -> None:
         headers = [(b"x-request-id", f"{batch.id}:{line.number}".encode())]
         request = Request({"type": "http", "path": route.path, "headers": headers})
         super().__init__(request, gateway, route.errors, route.path)
@@ -84,7 +86,7 @@ class _LineExchange(Exchange):
         return error.cause is Cause.CANCELLED and self._tenant in self.gateway.limits.paused
 
 
-def _width(plan: ModelPlan, lanes: int, record: Record) -> int:
+def _width(plan: ModelPlan, lanes: int, record: RequestRecord) -> int:
     """How many requests like this one keep the device full."""
     rows = len(record.lengths)
     if plan.divisible:

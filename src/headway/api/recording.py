@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from headway.api.streams import Stream
 from headway.errors import Cause, RequestError
-from headway.gateway.visit import Visit
+from headway.service.context import RequestContext
 
 MAX_BYTES = 128 * 2**20
 
@@ -14,7 +14,7 @@ class Recording:
     """It goes on for as long as anyone listens. `on_end` gets its parts, if it is whole."""
 
     def __init__(
-        self, source: Stream, visit: Visit, on_end: Callable[[list[bytes] | None], None]
+        self, source: Stream, visit: RequestContext, on_end: Callable[[list[bytes] | None], None]
     ) -> None:
         self._source, self._visit, self._on_end = source, visit, on_end
         self._parts, self._size = [source.first], len(source.first)

@@ -13,10 +13,10 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Send
 
 from headway.api.encoding import json_response
-from headway.api.exchange import ErrorShape, Exchange, whole_ms
+from headway.api.exchange import ErrorShape, HttpContext, whole_ms
 from headway.api.streams import Stream, in_parts
 from headway.errors import Cause, RequestError, WorkerLost
-from headway.gateway.gateway import Gateway
+from headway.service.service import Gateway
 
 log = logging.getLogger(__name__)
 
@@ -28,12 +28,12 @@ MAX_RETRIES = 5
 class Route:
     method: str
     path: str
-    handler: Callable[[Exchange], Awaitable[Response]]
+    handler: Callable[[HttpContext], Awaitable[Response]]
     errors: ErrorShape
     body: type | None = None  # for the OpenAPI description
 
     async def serve(self, request: Request, send: Send, gateway: Gateway) -> None:
-        exchange = Exchange(request, gateway, self.errors, self.path)
+        exchange = HttpContext(request, gateway, self.errors, self.path)
         visit, status = exchange.visit, 500
         try:
             response = await self.respond(exchange)
@@ -57,7 +57,7 @@ class Route:
             if self.method == "POST":
                 gateway.end_visit(visit, status)
 
-    async def respond(self, exchange: Exchange) -> Response:
+    async def respond(self, exchange: HttpContext) -> Response:
         visit = exchange.visit
         try:
             exchange.admit()
@@ -85,7 +85,7 @@ class Route:
         visit.error = error.with_traceback(None)
         return error_response(error, exchange.errors)
 
-    async def _attempt(self, exchange: Exchange) -> Response:
+    async def _attempt(self, exchange: HttpContext) -> Response:
         """Nothing has been sent until the handler returns, so it can simply be called again.
 
         A request that was running may be what stopped the worker. Its second try is in batches of
@@ -110,7 +110,7 @@ class Route:
                 exchange.visit.start_over()
 
 
-async def _restart(exchange: Exchange) -> None:
+async def _restart(exchange: HttpContext) -> None:
     route = exchange.visit.route
     wait_ms = route.tier.max_queue_ms or RESTART_WAIT_MS
     with suppress(TimeoutError):

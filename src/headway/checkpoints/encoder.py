@@ -11,7 +11,7 @@ from headway.config import ModelConfig
 from headway.errors import SetupError
 
 log = logging.getLogger(__name__)
-Task = Literal["embed", "sparse", "rerank", "classify", "generate", "speak"]
+ModelKind = Literal["embed", "sparse", "rerank", "classify", "generate", "speak"]
 Json = dict[str, Any]
 
 # In the order in which sentence-transformers joins them.
@@ -41,7 +41,7 @@ class Module(Struct, frozen=True):
 
 
 class EncoderSpec(Struct, frozen=True, tag=True):
-    task: Task
+    task: ModelKind
     max_length: int  # in tokens, special ones included
     folder: str = ""  # of the transformer
     vocabulary: int | None = None

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, ValidationError, convert, field
 
-from headway.checkpoints.encoder import Task
+from headway.checkpoints.encoder import ModelKind
 from headway.checkpoints.files import read_json
 from headway.checkpoints.hub import fetch_files
 from headway.errors import SetupError
@@ -61,7 +61,7 @@ class VoiceSpec(Struct, frozen=True, tag=True):
     speakers: dict[str, int]  # empty if there is but one
     default_speaker: int
     scales: Scales
-    task: Task = "speak"
+    task: ModelKind = "speak"
     # Known once it has spoken a sample:
     level: float = 0  # root mean square, pauses aside
     ms_per_id: float = 0

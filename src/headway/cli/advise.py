@@ -10,7 +10,7 @@ from headway.cli import planning as shared
 from headway.errors import SetupError
 
 if TYPE_CHECKING:
-    from headway.planning.advice.facts import Given
+    from headway.tools.advise.facts import Given
 
 Names = list[str] | None
 
@@ -46,9 +46,9 @@ def advise(
     """Say which of a trace's workloads to batch, how, and at what cost."""
     shared.check_outputs([page, save_profile, write_config], [trace, profile, facts])
 
-    from headway.planning.advice import advise as advising
-    from headway.planning.advice.facts import check_names
-    from headway.planning.reports.advise import data, report
+    from headway.tools.advise import advise as advising
+    from headway.tools.advise.facts import check_names
+    from headway.tools.reports.advise import data, report
 
     marks = {"streaming": streaming, "urgent": urgent, "isolated": isolated}
     given = _given(facts, budget_ms or [], marks)
@@ -69,7 +69,7 @@ def _given(file: Path | None, budgets: list[str], marks: dict[str, Names]) -> di
     """A flag beats the file."""
     import msgspec
 
-    from headway.planning.advice.facts import EVERY, Given, read_facts
+    from headway.tools.advise.facts import EVERY, Given, read_facts
 
     given = read_facts(file) if file else {}
     said: list[tuple[str, dict[str, object]]] = [

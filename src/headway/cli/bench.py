@@ -98,11 +98,11 @@ def bench(
 
     import uvloop
 
-    from headway.planning.load import bench as benching
-    from headway.planning.load.driving import MAX_REQUESTS, Server
-    from headway.planning.load.traffic import Shapes
-    from headway.planning.outcomes import OK
-    from headway.planning.reports.bench import data, report
+    from headway.tools.bench import bench as benching
+    from headway.tools.bench.driving import MAX_REQUESTS, Server
+    from headway.tools.bench.traffic import Shapes
+    from headway.tools.outcomes import OK
+    from headway.tools.reports.bench import data, report
 
     parts, keys = _tenants(tenant or [])
     ends_itself = requests or (trace and not (rate or concurrency or sweep))

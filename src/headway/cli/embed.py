@@ -16,7 +16,7 @@ from typer import Option
 from headway.errors import SetupError
 
 if TYPE_CHECKING:
-    from headway.bulk.embedding.computing import Embedder
+    from headway.tools.embed.computing import Embedder
 
 log = logging.getLogger(__name__)
 Text = str | None
@@ -70,10 +70,10 @@ def embed(
     if os.path.realpath(out) == os.path.realpath(file):
         raise typer.BadParameter("it would replace the input", param_hint="-o")
 
-    from headway.bulk.embedding.computing import Embedder
-    from headway.bulk.embedding.remote import Remote
-    from headway.bulk.embedding.run import checkpoint_path, embed_table
-    from headway.bulk.tables.reading import open_table
+    from headway.tools.embed.computing import Embedder
+    from headway.tools.embed.remote import Remote
+    from headway.tools.embed.run import checkpoint_path, embed_table
+    from headway.tools.tables.reading import open_table
 
     def start() -> Embedder:
         if url is None:
@@ -90,11 +90,11 @@ def embed(
 def _in_process(
     source: str | None, device: str, trust: bool, prefix: str, dimensions: int | None
 ) -> "Embedder":
-    from headway.bulk.embedding.computing import Embedder, TextRefused
     from headway.config import DEFAULT_MODEL
+    from headway.interpreter import SWITCH_INTERVAL_S
     from headway.library import Engine, Error
-    from headway.runners import Floats
-    from headway.worker.link import SWITCH_INTERVAL_S
+    from headway.protocol.inputs import Floats
+    from headway.tools.embed.computing import Embedder, TextRefused
 
     def embed(texts: list[str]) -> Floats:
         try:
@@ -104,7 +104,7 @@ def _in_process(
             raise (TextRefused if is_of_text else SetupError)(str(error)) from None
 
     sys.setswitchinterval(SWITCH_INTERVAL_S)
-    logging.getLogger("headway.gateway").setLevel(logging.ERROR)  # of latency, which is no matter
+    logging.getLogger("headway.service").setLevel(logging.ERROR)  # of latency, which is no matter
     source = source or DEFAULT_MODEL
     log.info("loading %s", source)
     models = {source: {"source": source, "trust_remote_code": trust}}

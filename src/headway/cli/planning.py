@@ -17,9 +17,9 @@ from headway.errors import SetupError
 
 if TYPE_CHECKING:
     from headway.config import Config
-    from headway.planning.reports.document import Report
-    from headway.planning.traces.requests import Trace
     from headway.telemetry.profile import Profile
+    from headway.tools.reports.document import Report
+    from headway.tools.traces.requests import Trace
 
 log = logging.getLogger(__name__)
 
@@ -65,9 +65,9 @@ Page = Annotated[Path | None, Option("--output", "-o", help="Write an HTML repor
 def load_trace(
     path: Path, mapping: list[str] | None, unit: str | None, day_first: bool | None, no_spread: bool
 ) -> "Trace":
-    from headway.planning.traces.fields import read_mapping
-    from headway.planning.traces.reading import read_trace
-    from headway.planning.traces.times import Clock
+    from headway.tools.traces.fields import read_mapping
+    from headway.tools.traces.reading import read_trace
+    from headway.tools.traces.times import Clock
 
     try:
         mapped = read_mapping(mapping or [])
@@ -90,8 +90,8 @@ def load_profile(
     trace: "Trace",
 ) -> "Profile":
     from headway.config import ModelConfig
-    from headway.planning.measuring import example_profile, measure
     from headway.telemetry.profile import read_profile
+    from headway.tools.measuring import example_profile, measure
 
     if sources and file:
         raise typer.BadParameter("give --model or --profile, not both")

@@ -11,7 +11,7 @@ from typer.core import TyperCommand
 
 from headway.cli import flags
 from headway.cli.flags import flag
-from headway.garbage import lasting
+from headway.interpreter import frozen_gc
 from headway.logs import log_as
 
 if TYPE_CHECKING:
@@ -139,7 +139,7 @@ def _run(file: Path | None, read: Callable[[], "Config"]) -> None:
     if config.server.log_format == "json":
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
-    with lasting():
+    with frozen_gc():
         import asyncio
 
         import uvloop

@@ -32,10 +32,10 @@ def simulate(
     """Replay a trace through the real scheduler, on a virtual clock."""
     shared.check_outputs([page, save_profile], [trace, config, profile])
 
-    from headway.planning.reports.simulate import data, report
-    from headway.planning.simulation.comparing import compare
-    from headway.planning.simulation.plain import Policy
-    from headway.planning.simulation.setting import Setting
+    from headway.tools.reports.simulate import data, report
+    from headway.tools.simulate.comparing import compare
+    from headway.tools.simulate.plain import Policy
+    from headway.tools.simulate.setting import Setting
 
     read = shared.load_trace(trace, mapping, time_unit, day_first, no_spread)
     settings = shared.load_config(config)

@@ -50,7 +50,7 @@ def usage(
     """Requests, tokens, device seconds, and queue and model time, by tenant."""
     from headway.config import read_state_dir
     from headway.config.schema import ServerConfig
-    from headway.telemetry.usage import read_usage
+    from headway.store.usage import read_usage
 
     folder = state_dir or (read_state_dir(config) if config else ServerConfig().state_dir)
     rows = read_usage(folder, since or 0, until or float("inf"))

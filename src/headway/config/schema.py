@@ -12,7 +12,7 @@ from platformdirs import user_data_path
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from headway.scheduling import Isolation, Tier
-from headway.scheduling.sites import Role
+from headway.scheduling.worker_load import Role
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 BUILT_IN_TIERS = {

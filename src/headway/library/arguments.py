@@ -8,8 +8,8 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from headway.errors import Cause, RequestError
-from headway.gateway.text import Item
-from headway.gateway.voices import MAX_INPUT_CHARS
+from headway.tasks.encode.inputs import Item
+from headway.tasks.speak.voices import MAX_INPUT_CHARS
 
 T = TypeVar("T")
 

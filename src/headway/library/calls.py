@@ -12,17 +12,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headway.errors import Cause, RequestError, quoted
-from headway.gateway import outputs, voices
-from headway.gateway.catalog import Catalog
-from headway.gateway.gateway import Gateway
-from headway.gateway.models import Model, Ready
-from headway.gateway.tenants import ANONYMOUS, PATIENT_MS
-from headway.gateway.text import Item, Reading, length_of
-from headway.gateway.visit import Visit
 from headway.library import arguments, generating
 from headway.library.results import Completion, Ranked
-from headway.telemetry.record import Record
-from headway.worker.messages import Route
+from headway.protocol.messages import Routing
+from headway.service.catalog import Catalog
+from headway.service.context import RequestContext
+from headway.service.models import Model, Ready
+from headway.service.service import Gateway
+from headway.store.tenants import ANONYMOUS, PATIENT_MS
+from headway.tasks.encode import outputs
+from headway.tasks.encode.inputs import EncodeOptions, Item, length_of
+from headway.tasks.speak import voices
+from headway.telemetry.record import RequestRecord
 
 T = TypeVar("T")
 
@@ -49,7 +50,7 @@ class Calls:
         size = outputs.checked_dimensions(found, arguments.count("dimensions", dimensions))
         if normalize is None:
             normalize = outputs.normalizes(found, is_cut=dimensions is not None)
-        reading = Reading(prompt_name=prompt_name)
+        reading = EncodeOptions(prompt_name=prompt_name)
         raw = await self._run(found, arguments.texts(texts), reading, tenant, tier)
         if not raw:
             return np.empty((0, size), np.float32)
@@ -74,7 +75,7 @@ class Calls:
         )
         query = arguments.text("The query", query, may_be_empty=False)
         pairs = [(query, text) for text in arguments.texts(texts)]
-        if not (raw := await self._run(found, pairs, Reading(), tenant, tier)):
+        if not (raw := await self._run(found, pairs, EncodeOptions(), tenant, tier)):
             return []
         logits = outputs.logits(raw)
         scores = logits if raw_scores else outputs.probabilities(logits, exclusive=False)
@@ -91,7 +92,9 @@ class Calls:
     ) -> list[dict[str, float]]:
         """For each text or pair, every label with its score, best first."""
         found = self._catalog(tenant, model).find(model, "classify", "rerank")
-        if not (raw := await self._run(found, arguments.items(texts), Reading(), tenant, tier)):
+        if not (
+            raw := await self._run(found, arguments.items(texts), EncodeOptions(), tenant, tier)
+        ):
             return []
         spec, logits = found.spec, outputs.logits(raw)
         shares = outputs.probabilities(logits, exclusive=spec.exclusive_labels)
@@ -146,8 +149,8 @@ class Calls:
         found, speaker = voices.choose(self._catalog(tenant, model), model, voice)
         asked = arguments.checked(arguments.Spoken, text=text, format=format, speed=speed)
 
-        from headway.gateway.speech.audio import with_wav_sizes
-        from headway.gateway.speech.stream import Delivery, Speech
+        from headway.tasks.speak.audio import with_wav_sizes
+        from headway.tasks.speak.synthesis import Delivery, Speech
 
         delivery, audio = Delivery(speaker, asked.speed, asked.format), bytearray()
         with (
@@ -169,7 +172,7 @@ class Calls:
         self,
         model: Model,
         items: Sequence[Item],
-        reading: Reading,
+        reading: EncodeOptions,
         tenant: str | None,
         tier: str | None,
     ) -> list[bytes]:
@@ -194,7 +197,9 @@ class Calls:
         return raw
 
     @contextmanager
-    def _visit(self, model: Ready, tenant: str | None, tier: str | None) -> Iterator[Visit]:
+    def _visit(
+        self, model: Ready, tenant: str | None, tier: str | None
+    ) -> Iterator[RequestContext]:
         """A program would only have to try again, so it waits unless its tier sets a limit."""
         gateway = self._gateway
         if tier is not None and tier not in (tiers := gateway.config.all_tiers):
@@ -203,14 +208,14 @@ class Calls:
         caller = gateway.tenants.named(tenant or ANONYMOUS)
         given = caller.tier(tier)
         given = replace(given, max_queue_ms=given.max_queue_ms or PATIENT_MS)
-        record = Record(
+        record = RequestRecord(
             time=round(time.time(), 6), id=f"req_{secrets.token_hex(12)}", route="library"
         )
         record.model, record.task = model.name, model.spec.task
         visit, status = gateway.visit(record), 0
         try:
             gateway.begin_visit(visit, caller, given)
-            visit.direct(Route(caller.tenant, given, model.name))
+            visit.direct(Routing(caller.tenant, given, model.name))
             visit.note_read()
             yield visit
             status = 200

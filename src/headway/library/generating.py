@@ -6,16 +6,16 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, structs
 
 from headway.errors import Cause, RequestError
-from headway.gateway.chat.choice import Choice
-from headway.gateway.chat.grammar import grammar_for
-from headway.gateway.chat.parsing import Parser
-from headway.gateway.chat.template import Thinking
-from headway.gateway.gateway import ALWAYS_ASIDE, Gateway
-from headway.gateway.generation import Generation
-from headway.gateway.models import Generator
-from headway.gateway.visit import Visit
 from headway.library.results import Completion
-from headway.runners.generation import Prompt, Sampling
+from headway.protocol.generation import Prompt, Sampling
+from headway.service.context import RequestContext
+from headway.service.generation import Generation
+from headway.service.models import Generator
+from headway.service.service import ALWAYS_ASIDE, Gateway
+from headway.tasks.generate.grammar import grammar_for
+from headway.tasks.generate.output_processor import OutputProcessor
+from headway.tasks.generate.parser import OutputParser
+from headway.tasks.generate.template import Thinking
 
 
 class Message(Struct, forbid_unknown_fields=True):
@@ -34,7 +34,9 @@ class Asked(Struct):
     chat: bool
 
 
-async def complete(gateway: Gateway, visit: Visit, model: Generator, asked: Asked) -> Completion:
+async def complete(
+    gateway: Gateway, visit: RequestContext, model: Generator, asked: Asked
+) -> Completion:
     owner = (visit.route.tenant, visit.route.tier)
     [prepared] = await gateway.aside(owner, ALWAYS_ASIDE, [lambda: _prepare(model, asked)])
     prompt, thinking, grammar = prepared
@@ -45,7 +47,9 @@ async def complete(gateway: Gateway, visit: Visit, model: Generator, asked: Aske
         stop_ids=frozenset(model.spec.stop_ids),
         grammar=grammar,
     )
-    choice = Choice(0, model.vocabulary, asked.stop, Parser(thinking), opens_text=asked.chat)
+    choice = OutputProcessor(
+        0, model.vocabulary, asked.stop, OutputParser(thinking), opens_text=asked.chat
+    )
     parts = []
     with closing(Generation(visit, model, [prompt], sampling, [choice])) as generation:
         while deltas := await generation.next():

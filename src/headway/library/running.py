@@ -9,9 +9,9 @@ from typing import TypeVar
 
 from headway.config import Config
 from headway.errors import RequestError, SetupError, WorkerLost
-from headway.gateway.gateway import Gateway
 from headway.library.calls import Calls
 from headway.library.results import Error
+from headway.service.service import Gateway
 
 T = TypeVar("T")
 
@@ -70,9 +70,9 @@ class Running:
 
     async def _start(self) -> None:
         try:
-            from headway.worker.thread import Guest  # and with it torch, which takes seconds
+            from headway.worker.thread import ThreadWorker  # and with it torch, which takes seconds
 
-            gateway = Gateway(self._config, Guest.launch)
+            gateway = Gateway(self._config, ThreadWorker.launch)
             try:
                 await gateway.load()
                 self.started.set_result(Calls(gateway))

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from headway.scheduling.blocks import BLOCK
 from headway.scheduling.jobs import Lead
 from headway.scheduling.plan import TYPICAL_GROWTH
-from headway.scheduling.sites import Ask, Claim, Site
-from headway.scheduling.standings import Standings
+from headway.scheduling.virtual_time import VirtualTime
+from headway.scheduling.worker_load import Claim, PlacementRequest, WorkerLoad
 
 MOST_COMPARED = 12  # of more workers, so many are, in turn; and those that last had its prefix
 MAX_PREFIXES = 100_000
@@ -20,16 +20,16 @@ Offer = tuple[frozenset[str], frozenset[str] | None]  # a site's models and tier
 
 
 @dataclass(eq=False, slots=True)
-class Booking:
+class Assignment:
     """A request's jobs at one site. Whoever has it says how they get on, and releases it."""
 
-    site: Site
-    ask: Ask
+    site: WorkerLoad
+    ask: PlacementRequest
     first: int  # the index of its first job in the request
     left_ms: float
     lead: Lead
     cached: int  # tokens, as is believed
-    standings: Standings
+    standings: VirtualTime
     jobs: int  # that have given no output
     has_started: bool = False
     is_released: bool = False
@@ -91,22 +91,24 @@ class Booking:
             site.held[ask.model] += sign * (sum(ask.lengths) + jobs * _steps(ask))
 
 
-class Placed(NamedTuple):
-    parts: list[Booking]  # none, if no worker can take it now
-    prefill: Booking | None = None
+class PlacementResult(NamedTuple):
+    parts: list[Assignment]  # none, if no worker can take it now
+    prefill: Assignment | None = None
 
 
 class Placement:
     def __init__(self) -> None:
-        self.standings: dict[Site, Standings] = {}
-        self._standings_by_group = defaultdict[frozenset[Offer], Standings](Standings)
-        self._all: Sequence[Site] = []
-        self._open: set[Site] = set()
-        self._fitting: dict[tuple[str, str, bool], list[Site]] = {}
-        self._homes: OrderedDict[Hashable, Site] = OrderedDict()  # by a prefix's mark
+        self.standings: dict[WorkerLoad, VirtualTime] = {}
+        self._standings_by_group = defaultdict[frozenset[Offer], VirtualTime](VirtualTime)
+        self._all: Sequence[WorkerLoad] = []
+        self._open: set[WorkerLoad] = set()
+        self._fitting: dict[tuple[str, str, bool], list[WorkerLoad]] = {}
+        self._homes: OrderedDict[Hashable, WorkerLoad] = OrderedDict()  # by a prefix's mark
         self._turn = 0
 
-    def set_sites(self, sites: Sequence[Site], open_: Iterable[Site] | None = None) -> None:
+    def set_sites(
+        self, sites: Sequence[WorkerLoad], open_: Iterable[WorkerLoad] | None = None
+    ) -> None:
         """Whenever one comes, goes or gains a model. Those not `open_` still hold their tiers."""
         self._all, self._open = sites, set(sites if open_ is None else open_)
         self._fitting, self.standings = {}, {}
@@ -116,7 +118,7 @@ class Placement:
             standings.workers = len(self._open.intersection(members))
             self.standings |= dict.fromkeys(members, standings)
 
-    def fitting(self, model: str, tier: str, *, prefills: bool = False) -> list[Site]:
+    def fitting(self, model: str, tier: str, *, prefills: bool = False) -> list[WorkerLoad]:
         """A tier that no pool of this model is for may use any. One in doubt is a last resort."""
         if (key := (model, tier, prefills)) not in self._fitting:
             able = [s for s in self._all if model in s.plans and _prefills(s, model) == prefills]
@@ -126,25 +128,25 @@ class Placement:
             self._fitting[key] = sound if prefills else sound or open_
         return self._fitting[key]
 
-    def best(self, ask: Ask) -> Site | None:
+    def best(self, ask: PlacementRequest) -> WorkerLoad | None:
         sites = self.fitting(ask.model, ask.tier.name)
         return self._soonest(ask, sites) if sites else None
 
-    def place(self, ask: Ask) -> Placed:
+    def place(self, ask: PlacementRequest) -> PlacementResult:
         sites = self.fitting(ask.model, ask.tier.name)
         if not sites:
-            return Placed([])
+            return PlacementResult([])
         if ask.growth:
             return self._place_answer(ask, sites)
-        parts: list[Booking] = []
+        parts: list[Assignment] = []
         for first, part in self._parts(ask, sites):
             # One part each, or a worker could refuse the second for the first.
             taken = {booking.site for booking in parts}
             free = [site for site in sites if site not in taken] if taken else sites
             parts.append(self._book(self._soonest(part, free), part, len(sites), first))
-        return Placed(parts)
+        return PlacementResult(parts)
 
-    def _place_answer(self, ask: Ask, sites: list[Site]) -> Placed:
+    def _place_answer(self, ask: PlacementRequest, sites: list[WorkerLoad]) -> PlacementResult:
         site = self._soonest(ask, sites)
         prefill = None
         if movers := self._movers(site, ask):
@@ -153,9 +155,9 @@ class Placement:
             part = ask._replace(lengths=[whole_blocks], growth=0)
             prefill = self._book(self._soonest(part, movers), part, len(movers))
         booked = ask._replace(work_ms=0) if prefill else ask
-        return Placed([self._book(site, booked, len(sites))], prefill)
+        return PlacementResult([self._book(site, booked, len(sites))], prefill)
 
-    def _movers(self, site: Site, ask: Ask) -> list[Site]:
+    def _movers(self, site: WorkerLoad, ask: PlacementRequest) -> list[WorkerLoad]:
         """Where its prompt could be prefilled instead, if that is worth it.
 
         By default it is when the prompt would take more than one of the streams' steps.
@@ -167,7 +169,9 @@ class Placement:
             return movers if ask.lengths[0] - site.cached(ask) >= least else []
         return movers if site.cost_ms(ask) > site.plans[ask.model].step_ms else []
 
-    def _parts(self, ask: Ask, sites: list[Site]) -> Iterator[tuple[int, Ask]]:
+    def _parts(
+        self, ask: PlacementRequest, sites: list[WorkerLoad]
+    ) -> Iterator[tuple[int, PlacementRequest]]:
         tokens, plan = sum(ask.lengths), sites[0].plans[ask.model]
         count = min(len(sites), tokens // (LEAST_PART * plan.max_tokens * sites[0].lanes))
         if count < 2 or ask.is_whole:
@@ -180,15 +184,15 @@ class Placement:
                 yield first, ask._replace(lengths=ask.lengths[first:end])
                 first, size = end, 0
 
-    def _soonest(self, ask: Ask, sites: list[Site]) -> Site:
-        def finish_ms(site: Site) -> float:
+    def _soonest(self, ask: PlacementRequest, sites: list[WorkerLoad]) -> WorkerLoad:
+        def finish_ms(site: WorkerLoad) -> float:
             cost_ms = 0 if self._movers(site, ask) else site.cost_ms(ask)
             moving_ms = 0 if cost_ms else site.cost_ms(ask)
             return site.first_ms(ask, cost_ms) + moving_ms + site.streaming_ms(ask)
 
         return sites[0] if len(sites) == 1 else min(self._compared(ask, sites), key=finish_ms)
 
-    def _compared(self, ask: Ask, sites: list[Site]) -> list[Site]:
+    def _compared(self, ask: PlacementRequest, sites: list[WorkerLoad]) -> list[WorkerLoad]:
         """They start at another each time, so that ties are spread."""
         count = min(len(sites), MOST_COMPARED)
         self._turn += count + 1
@@ -198,7 +202,9 @@ class Placement:
             some += [site for site in sites if site in homes] if homes - {None} else ()
         return some
 
-    def _book(self, site: Site, ask: Ask, among: int, first: int = 0) -> Booking:
+    def _book(
+        self, site: WorkerLoad, ask: PlacementRequest, among: int, first: int = 0
+    ) -> Assignment:
         """A request is put back by no more than it would cost at each of the other workers.
 
         So a flow keeps some of every worker that it is on. Beside its own streams, it is put back
@@ -210,7 +216,9 @@ class Placement:
         if (claim := site.claims.get(ask.flow)) and claim.streams:
             most_ms = min(most_ms, ask.tier.gap_ms)
         lead = Lead(standings.enter(ask.flow, ask.weight) * site.lanes, most_ms)
-        booking = Booking(site, ask, first, 0, lead, site.cached(ask), standings, len(ask.lengths))
+        booking = Assignment(
+            site, ask, first, 0, lead, site.cached(ask), standings, len(ask.lengths)
+        )
         booking.take_up(cost_ms)
         for mark in _landmarks(ask) if among > MOST_COMPARED else ():
             self._homes[mark] = site
@@ -220,7 +228,7 @@ class Placement:
         return booking
 
 
-def _offer(site: Site) -> Offer:
+def _offer(site: WorkerLoad) -> Offer:
     return frozenset(site.plans), None if site.tiers is None else frozenset(site.tiers)
 
 
@@ -238,14 +246,14 @@ def _groups(offers: set[Offer]) -> Iterator[frozenset[Offer]]:
         yield frozenset(group)
 
 
-def _prefills(site: Site, model: str) -> bool:
+def _prefills(site: WorkerLoad, model: str) -> bool:
     return site.role == "prefill" and site.plans[model].divisible
 
 
-def _steps(ask: Ask) -> int:
+def _steps(ask: PlacementRequest) -> int:
     return min(ask.growth, TYPICAL_GROWTH)
 
 
-def _landmarks(ask: Ask) -> list[Hashable]:
+def _landmarks(ask: PlacementRequest) -> list[Hashable]:
     """The marks at each doubling of its length."""
     return [ask.marks[2**power - 1] for power in range(len(ask.marks).bit_length())]

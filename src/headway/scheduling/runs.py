@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from headway.scheduling.airtime import CAUTION, GUARD_MS
 from headway.scheduling.backlog import Queue, Ticket
 from headway.scheduling.jobs import Batch, Tier
+from headway.scheduling.realtime import CAUTION, GUARD_MS
 
 MUCH_SMALLER = 2  # size classes: what it takes to interrupt a batch that is itself light
 NEARLY_DONE = 0.2  # of a batch

@@ -5,13 +5,13 @@ from functools import partial
 from math import inf
 
 from headway.scheduling import admission
-from headway.scheduling.airtime import Airtime
 from headway.scheduling.backlog import LIGHT, Backlog, Queue, Ticket
+from headway.scheduling.batch_builder import BatchBuilder
 from headway.scheduling.events import Cancelled, Event, Failed, Finished, Output, Rejected
-from headway.scheduling.forming import Draft
 from headway.scheduling.jobs import Batch, Job, Lead, Result, Tenant, Tier
-from headway.scheduling.memory import Memory
+from headway.scheduling.kv_cache import KVCacheManager
 from headway.scheduling.plan import ModelPlan
+from headway.scheduling.realtime import RealtimeAdmission
 from headway.scheduling.runs import Run
 from headway.scheduling.shares import Flow, Shares, size_of
 from headway.scheduling.steps import Step
@@ -32,8 +32,8 @@ class Scheduler:
         self._backlog = Backlog(self._shares)
         self._tickets: dict[int, Ticket] = {}
         self._runs: dict[Batch, Run] = {}
-        self._memories: dict[str, Memory] = {}
-        self._airtime = Airtime(lanes)
+        self._memories: dict[str, KVCacheManager] = {}
+        self._airtime = RealtimeAdmission(lanes)
 
     def __len__(self) -> int:
         """The number of unfinished jobs."""
@@ -42,7 +42,7 @@ class Scheduler:
     def add_model(self, plan: ModelPlan) -> None:
         self._plans[plan.name] = plan
         if plan.blocks:
-            self._memories[plan.name] = Memory(plan.blocks)
+            self._memories[plan.name] = KVCacheManager(plan.blocks)
         if plan.play_cost:
             self._airtime.add_model(plan.name, plan.play_cost)
 
@@ -213,9 +213,9 @@ class Scheduler:
         limit_ms = 0 if paused else self._even_part_ms(now)
         plan, memory = leader.pool.plan, self._memories.get(leader.pool.plan.name)
         if plan.divisible:
-            draft: Draft = Step(plan, limit_ms, now, memory, interrupts=paused is not None)
+            draft: BatchBuilder = Step(plan, limit_ms, now, memory, interrupts=paused is not None)
         else:
-            draft = Draft(plan, limit_ms, now)
+            draft = BatchBuilder(plan, limit_ms, now)
         draft.fill(self._backlog, leader)
         batch, tickets = draft.freeze(memory), draft.tickets
         charges_ms = self._apportion(batch)

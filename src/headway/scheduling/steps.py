@@ -5,17 +5,22 @@ from itertools import islice
 from math import inf
 
 from headway.scheduling.backlog import AHEAD, LIGHT, LOOKAHEAD, Backlog, Queue, Ticket
-from headway.scheduling.forming import Draft, is_as_light
-from headway.scheduling.memory import Memory
+from headway.scheduling.batch_builder import BatchBuilder, is_as_light
+from headway.scheduling.kv_cache import KVCacheManager
 from headway.scheduling.plan import GAP_USED, ModelPlan
 
 MIN_STEP_COST = 3  # in fixed costs: no gap makes a step shorter, or throughput collapses
 STREAMS_PART = 2 / 3  # of a step, while prompts wait
 
 
-class Step(Draft):
+class Step(BatchBuilder):
     def __init__(
-        self, plan: ModelPlan, limit_ms: float, now: float, memory: Memory | None, interrupts: bool
+        self,
+        plan: ModelPlan,
+        limit_ms: float,
+        now: float,
+        memory: KVCacheManager | None,
+        interrupts: bool,
     ) -> None:
         super().__init__(plan, limit_ms, now)
         self._memory, self._interrupts = memory, interrupts

@@ -1,8 +1,8 @@
 """Headway's own metrics."""
 
-from headway.telemetry.record import Record
+from headway.protocol.messages import BatchStats
+from headway.telemetry.record import RequestRecord
 from headway.telemetry.series import Histogram, Labels, Numbers
-from headway.worker.messages import Ran
 
 MODEL, FLOW, SERVER = ("model",), ("model", "tier", "tenant"), ("model", "server")
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
@@ -44,7 +44,7 @@ class RequestMetrics:
         self.underruns = _counter("underruns", "Times that a listener had nothing to play.")
         self.real_time = _fraction("real_time_factor", "Device time over the length of the audio.")
 
-    def add(self, record: Record, tenant: str) -> None:
+    def add(self, record: RequestRecord, tenant: str) -> None:
         flow, outcome = (record.model, record.tier, tenant), record.outcome
         self.requests.add((*flow, outcome))
         if record.cause and outcome != "hung_up":
@@ -98,7 +98,7 @@ class DeviceMetrics:
         self.upstream_calls = _counter("upstream_calls", "Calls that ended.", (*SERVER, "outcome"))
         self.restarts = _counter("worker_restarts", "Workers that died or hung.", ())
 
-    def add(self, batch: Ran, tenants: list[str]) -> None:
+    def add(self, batch: BatchStats, tenants: list[str]) -> None:
         model, tokens = (batch.model,), 0
         for share, tenant in zip(batch.shares, tenants, strict=True):
             self.device.add((batch.model, share.tier, tenant), share.ms / 1000)

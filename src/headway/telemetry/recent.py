@@ -6,9 +6,9 @@ from statistics import fmean
 from time import monotonic
 from typing import Any
 
+from headway.protocol.messages import BatchStats
 from headway.scheduling import Tier
-from headway.telemetry.record import Record
-from headway.worker.messages import Ran
+from headway.telemetry.record import RequestRecord
 
 WINDOW_MS, TIMELINE_MS = 30_000, 6_000
 MAX_KEPT = 10_000  # of each kind; on a busier server, the window is shorter
@@ -20,15 +20,15 @@ Json = dict[str, Any]
 class Recent:
     def __init__(self) -> None:
         self._began_ms = _now_ms()
-        self._batches: deque[Ran] = deque(maxlen=MAX_KEPT)
-        self._requests: deque[tuple[float, Record]] = deque(maxlen=MAX_KEPT)
+        self._batches: deque[BatchStats] = deque(maxlen=MAX_KEPT)
+        self._requests: deque[tuple[float, RequestRecord]] = deque(maxlen=MAX_KEPT)
 
-    def add_batch(self, batch: Ran) -> None:
+    def add_batch(self, batch: BatchStats) -> None:
         self._batches.append(batch)
         while self._batches[0].ended_ms < batch.ended_ms - WINDOW_MS:
             self._batches.popleft()
 
-    def add(self, record: Record) -> None:
+    def add(self, record: RequestRecord) -> None:
         self._requests.append((now := _now_ms(), record))
         while self._requests[0][0] < now - WINDOW_MS:
             self._requests.popleft()
@@ -65,7 +65,7 @@ def _now_ms() -> float:
     return 1000 * monotonic()
 
 
-def _bar(batch: Ran, now: float) -> Json:
+def _bar(batch: BatchStats, now: float) -> Json:
     parts = [(share.tenant, share.ms) for share in batch.shares]
     times = {"from": round(batch.started_ms - now, 1), "to": round(batch.ended_ms - now, 1)}
     return times | {
@@ -76,7 +76,7 @@ def _bar(batch: Ran, now: float) -> Json:
     }
 
 
-def _model(name: str, batches: list[Ran], span_ms: float) -> Json:
+def _model(name: str, batches: list[BatchStats], span_ms: float) -> Json:
     tokens = sum(share.tokens for batch in batches for share in batch.shares)
     return {
         "model": name,
@@ -87,7 +87,7 @@ def _model(name: str, batches: list[Ran], span_ms: float) -> Json:
     }
 
 
-def _shares(batches: Iterable[Ran]) -> list[Json]:
+def _shares(batches: Iterable[BatchStats]) -> list[Json]:
     """A tenant's weight is that of its highest tier, among the tenants that ran at all."""
     used: defaultdict[str, float] = defaultdict(float)
     weights: dict[str, float] = {}
@@ -101,7 +101,7 @@ def _shares(batches: Iterable[Ran]) -> list[Json]:
     ]
 
 
-def _flow(records: list[Record]) -> Json:
+def _flow(records: list[RequestRecord]) -> Json:
     answered = [record for record in records if record.first_output_ms is not None]
     answered.sort(key=lambda record: record.first_output_ms or 0)
     met = Counter(record.met_target for record in records)
@@ -117,7 +117,7 @@ def _flow(records: list[Record]) -> Json:
     }
 
 
-def _split(record: Record) -> Json:
+def _split(record: RequestRecord) -> Json:
     """The time to one request's first output, so that the parts add up."""
     parts = {"tokenize": record.tokenize_ms, "queue": record.first_queue_ms}
     return parts | {"model": max((record.first_output_ms or 0) - sum(parts.values()), 0)}

@@ -5,7 +5,7 @@ from msgspec import Struct
 LOG_VERSION = 1
 
 
-class Record(Struct, kw_only=True, gc=False):
+class RequestRecord(Struct, kw_only=True, gc=False):
     """Also a line of the request log."""
 
     version: int = LOG_VERSION

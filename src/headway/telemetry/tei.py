@@ -2,10 +2,10 @@
 
 from collections import Counter
 
+from headway.protocol.messages import BatchStats
 from headway.telemetry.metrics import DOUBLINGS
-from headway.telemetry.record import Record
+from headway.telemetry.record import RequestRecord
 from headway.telemetry.series import Histogram, Labels, Numbers
-from headway.worker.messages import Ran
 
 SECONDS = tuple(0.00001 * 1.5**power for power in range(1, 36))
 GROUPS = {"embed": "embed", "sparse": "embed", "rerank": "predict", "classify": "predict"}
@@ -26,7 +26,7 @@ class Group:
         self.total, self.tokenization = duration(""), duration("tokenization_")
         self.queue, self.inference = duration("queue_"), duration("inference_")
 
-    def add(self, record: Record, labels: Labels, weight: int) -> None:
+    def add(self, record: RequestRecord, labels: Labels, weight: int) -> None:
         self.count.add(labels, weight)
         if record.cause is None:
             self.success.add(labels, weight)
@@ -46,7 +46,7 @@ class TeiMetrics:
         self.batch_size = Histogram("te_batch_next_size", "Inputs in a batch.", (), DOUBLINGS)
         self.batch_tokens = Histogram("te_batch_next_tokens", "Tokens in a batch.", (), DOUBLINGS)
 
-    def add(self, record: Record) -> None:
+    def add(self, record: RequestRecord) -> None:
         if record.route.endswith(OTHER_ROUTES) or record.task in ("generate", "speak"):
             return
         if record.cause:
@@ -60,6 +60,6 @@ class TeiMetrics:
             for length, count in Counter(record.lengths).items():
                 self.lengths.add((), length, count)
 
-    def add_batch(self, batch: Ran) -> None:
+    def add_batch(self, batch: BatchStats) -> None:
         self.batch_size.add((), len(batch.jobs))
         self.batch_tokens.add((), sum(share.tokens for share in batch.shares))

@@ -8,17 +8,17 @@ from typing import NoReturn
 
 from prometheus_client import PROCESS_COLLECTOR, Metric, generate_latest
 
+from headway.backends.upstream.backend import Upstream
+from headway.backends.workers.pool import WorkerPool
 from headway.config import Config
-from headway.telemetry.keeping import Keeper
+from headway.protocol.messages import BatchStats
 from headway.telemetry.metrics import DeviceMetrics, RequestMetrics
-from headway.telemetry.profiling import Profiler
+from headway.telemetry.persistence import Keeper
+from headway.telemetry.profiler import Profiler
 from headway.telemetry.recent import Recent
-from headway.telemetry.record import Record
+from headway.telemetry.record import RequestRecord
 from headway.telemetry.series import families
 from headway.telemetry.tei import TeiMetrics
-from headway.upstream.upstream import Upstream
-from headway.worker.messages import Ran
-from headway.worker.pool import Pool
 
 WRITE_EVERY_S = 1
 OTHERS = "(others)"
@@ -39,7 +39,7 @@ class Telemetry:
 
             self._traces = Traces(config.server)
 
-    def add_request(self, record: Record) -> None:
+    def add_request(self, record: RequestRecord) -> None:
         self._requests.add(record, self._name(record.tenant, MAX_LABELLED))
         self._tei.add(record)
         self._keeper.add(record, self._name(record.tenant, MAX_ACCOUNTED))
@@ -49,12 +49,12 @@ class Telemetry:
             self._traces.add(record)
 
     def add_tokens(
-        self, record: Record, tokens: int, gap_ms: float | None, target_ms: float
+        self, record: RequestRecord, tokens: int, gap_ms: float | None, target_ms: float
     ) -> None:
         flow = (record.model, record.tier, self._name(record.tenant, MAX_LABELLED))
         self._requests.add_tokens(flow, tokens, gap_ms, target_ms)
 
-    def add_batch(self, batch: Ran) -> None:
+    def add_batch(self, batch: BatchStats) -> None:
         self._device.add(batch, [self._name(share.tenant, MAX_LABELLED) for share in batch.shares])
         self._tei.add_batch(batch)
         self.recent.add_batch(batch)
@@ -63,7 +63,7 @@ class Telemetry:
             self._keeper.add_share(batch.model, share, self._name(share.tenant, MAX_ACCOUNTED))
 
     async def exposition(
-        self, pool: Pool, upstreams: Iterable[Upstream], open_requests: int
+        self, pool: WorkerPool, upstreams: Iterable[Upstream], open_requests: int
     ) -> bytes:
         device, pulse = self._device, pool.pulse
         recent = await asyncio.to_thread(self.recent.device, len(pool.workers))

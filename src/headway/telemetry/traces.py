@@ -11,7 +11,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from headway import __version__
 from headway.config.schema import ServerConfig
-from headway.telemetry.record import Record
+from headway.telemetry.record import RequestRecord
 
 PATH = "/v1/traces"
 NS_PER_MS = 1_000_000
@@ -29,7 +29,7 @@ class Traces:
         self._provider.add_span_processor(BatchSpanProcessor(exporter))
         self._tracer = self._provider.get_tracer("headway", __version__)
 
-    def add(self, record: Record) -> None:
+    def add(self, record: RequestRecord) -> None:
         began = int(record.time * 1e9)
         parent = TraceContextTextMapPropagator().extract({"traceparent": record.traceparent or ""})
         attributes: dict[str, str | int | float] = {
@@ -60,7 +60,7 @@ class Traces:
     def close(self) -> None:
         self._provider.shutdown()
 
-    def _add_phases(self, span: trace.Span, record: Record, at: int) -> None:
+    def _add_phases(self, span: trace.Span, record: RequestRecord, at: int) -> None:
         within = trace.set_span_in_context(span)
         phases = {
             "tokenize": record.tokenize_ms,

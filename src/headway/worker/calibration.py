@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from headway.runners import Runner, finish
+from headway.models.runner import Runner, finish
 from headway.scheduling import CostModel
 from headway.scheduling.plan import MAX_BUDGET
 
@@ -93,7 +93,7 @@ def _still_true(cost: CostModel, runner: Runner[Any]) -> bool:
 
 
 def _time_ms(runner: Runner[Any], rows: int, length: int, context: int) -> float:
-    steps = runner.rehearse(rows, length, context)
+    steps = runner.dummy_run(rows, length, context)
     started = time.perf_counter()
     finish(steps)
     return (time.perf_counter() - started) * 1000

@@ -12,16 +12,16 @@ from headway.checkpoints.encoder import EncoderSpec
 from headway.checkpoints.reading import Spec, is_here, read
 from headway.checkpoints.voice import VoiceSpec
 from headway.config import ModelConfig, WorkerConfig
-from headway.runners import Encoder, Runner, finish
-from headway.runners.custom import CustomRunner
-from headway.runners.decoder.runner import DecoderRunner
-from headway.runners.device import Device
-from headway.runners.encoder.runner import EncoderRunner
-from headway.runners.whole import WholeInputs
+from headway.models.custom import CustomRunner
+from headway.models.decoder.runner import DecoderRunner
+from headway.models.device import Device
+from headway.models.encoder.runner import EncoderRunner
+from headway.models.runner import Encoder, Runner, finish
+from headway.models.whole import WholeInputs
+from headway.protocol.messages import STAGE_MARK, Load, Loaded, Setup
 from headway.scheduling import ModelPlan
 from headway.scheduling.plan import GAP_USED, MIN_BUDGET, default_budget
 from headway.worker.calibration import SHORT, cost_of, warm_up
-from headway.worker.messages import STAGE_MARK, Load, Loaded, Setup
 from headway.worker.room import check_room, part_left
 
 Stages = list[tuple[ModelPlan, Runner[Any]]]  # a job starts in the first
@@ -64,7 +64,7 @@ class Loader:
         decoders = self._setup.decoders + self._setup.sharers
         part = part_left(spec, self._config, self._device, self._order.copies) / max(decoders, 1)
         runner = DecoderRunner(spec, self._config, self._device, part)
-        finish(runner.rehearse(1, 1, 0))
+        finish(runner.dummy_run(1, 1, 0))
         plan = self._measure(runner, spec.folder, runner.backend.name, runner.dtype, divisible=True)
         plan = replace(plan, step_ms=GAP_USED * self._setup.gap_ms, blocks=runner.blocks)
         loaded = self._loaded(runner.spec, plan, runner.dtype, runner.tokenizer())
@@ -72,16 +72,16 @@ class Loader:
 
     def _voice(self, spec: VoiceSpec) -> tuple[Stages, Loaded]:
         # Imported here, since they need the speech extra.
-        from headway.runners.speech.audition import audition
-        from headway.runners.speech.runner import Scorer, Singer
-        from headway.runners.speech.sessions import Runtime
-        from headway.runners.speech.voice import Voice
+        from headway.models.speech.calibration import calibrate
+        from headway.models.speech.runner import TextEncoder, Vocoder
+        from headway.models.speech.sessions import Runtime
+        from headway.models.speech.voice import Voice
 
         runtime = Runtime(self._device)
         voice = Voice(spec, self._config, runtime)
-        spec, play_cost = audition(voice, spec, self._device.lanes)
-        singer = Singer(voice, f"{self._order.model}{STAGE_MARK}audio")
-        scorer = Scorer(voice, singer)
+        spec, play_cost = calibrate(voice, spec, self._device.lanes)
+        singer = Vocoder(voice, f"{self._order.model}{STAGE_MARK}audio")
+        scorer = TextEncoder(voice, singer)
         text = self._measure(scorer, spec.file, runtime, "text", step=SHORT)
         text = replace(text, padded=True, play_cost=play_cost)
         audio = self._measure(singer, spec.file, runtime, "audio", step=SHORT)

@@ -14,28 +14,28 @@ from msgspec import structs
 from torch import AcceleratorError
 
 from headway.errors import one_line
-from headway.runners import BatchSteps, Launched, Piece, Runner, Steps, finish
-from headway.runners.decoder.runner import DecoderRunner
-from headway.runners.speaking import Take
-from headway.runners.whole import WholeInputs
-from headway.scheduling import Batch, Event, Job, ModelPlan, Output, Playback, Result, Scheduler
-from headway.worker.messages import (
+from headway.models.decoder.runner import DecoderRunner
+from headway.models.runner import BatchSteps, Launched, Piece, Runner, Steps, finish
+from headway.models.whole import WholeInputs
+from headway.protocol.messages import (
     STAGE_MARK,
+    Ack,
     Adopt,
+    BatchStats,
     Cancel,
+    FlowStats,
     Generate,
+    Heartbeat,
     Ping,
     Probe,
-    Pulse,
-    Ran,
     Report,
-    Share,
     Speak,
     Started,
     Submit,
-    Verdict,
     Work,
 )
+from headway.protocol.speech import Take
+from headway.scheduling import Batch, Event, Job, ModelPlan, Output, Playback, Result, Scheduler
 from headway.worker.paging import adopt, exports
 
 log = logging.getLogger(__name__)
@@ -141,15 +141,13 @@ class Worker:
             for lane in self._lanes:
                 lane.stuck += lane.is_busy
             stuck = max(lane.stuck for lane in self._lanes)
-            return [Pulse(stuck, self._scheduler.waiting(), self._scheduler.kv_use())]
+            return [Heartbeat(stuck, self._scheduler.waiting(), self._scheduler.kv_use())]
         if isinstance(order, Adopt):
             adopt(self._scheduler, self._runners[order.model], order)
-            return [Verdict(order.id, None)]
+            return [Ack(order.id, None)]
         if isinstance(order, Probe):
             route = (order.route.tenant, order.route.tier, order.route.model)
-            return [
-                Verdict(order.id, self._scheduler.retry_after_ms(*route, order.lengths, now_ms()))
-            ]
+            return [Ack(order.id, self._scheduler.retry_after_ms(*route, order.lengths, now_ms()))]
         self._payloads.update({job.id: payload for job, payload in jobs.items()})
         self._unstarted.update(job.id for job in jobs)
         return self._release(self._scheduler.submit(list(jobs), now_ms(), order.route.lead))
@@ -235,12 +233,12 @@ class Worker:
 
     def _account(
         self, batch: Batch, lane: Lane, started_ms: float, now: float, charges_ms: list[float]
-    ) -> Ran:
-        shares: dict[tuple[str, str], Share] = {}
+    ) -> BatchStats:
+        shares: dict[tuple[str, str], FlowStats] = {}
         for (job, _, tokens), ms in zip(batch.slices, charges_ms, strict=True):
             flow = (job.tenant.name, job.tier.name)
             if flow not in shares:
-                shares[flow] = Share(*flow, job.tenant.weight * job.tier.weight)
+                shares[flow] = FlowStats(*flow, job.tenant.weight * job.tier.weight)
             shares[flow].tokens += tokens
             shares[flow].ms += ms / len(self._lanes)
         plan, rows = self._plans[batch.model], len(batch.slices)
@@ -248,8 +246,11 @@ class Worker:
         times = (started_ms, now, sum(charges_ms), batch.predicted_ms)
         model = batch.model.partition(STAGE_MARK)[0]
         jobs = [job.id for job, _, _ in batch.slices]
-        ran = Ran(model, lane.number, *times, jobs, batch.tokens, occupancy, [*shares.values()])
-        return structs.replace(ran, attention=batch.attention, context=batch.context)
+        ran = BatchStats(
+            model, lane.number, *times, jobs, batch.tokens, occupancy, [*shares.values()]
+        )
+        job_ms = [ms / len(self._lanes) for ms in charges_ms]
+        return structs.replace(ran, attention=batch.attention, context=batch.context, job_ms=job_ms)
 
     def _interruption(self, batch: Batch) -> Batch | None:
         with self._lock:

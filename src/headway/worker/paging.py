@@ -1,27 +1,31 @@
 """KV pages, from a prefill worker's cache into a decode worker's."""
 
-from collections.abc import Iterator, Sequence
+from collections import abc
+from collections.abc import Iterator
 from typing import Any
 
-from headway.runners import Piece, Runner
-from headway.runners.decoder.answer import Answer
-from headway.runners.decoder.runner import DecoderRunner
+from headway.models.decoder.runner import DecoderRunner
+from headway.models.decoder.sequence import Sequence
+from headway.models.runner import Piece, Runner
+from headway.protocol.messages import Adopt, Pages
 from headway.scheduling import Batch, Result, Scheduler
 from headway.scheduling.blocks import BLOCK
-from headway.worker.messages import Adopt, Pages
 
 MESSAGE_BYTES = 8 * 2**20  # the scheduler waits while one is copied in
 
 
 def exports(
-    runner: Runner[Any], batch: Batch, pieces: Sequence[Piece[Any]], results: Sequence[Result]
+    runner: Runner[Any],
+    batch: Batch,
+    pieces: abc.Sequence[Piece[Any]],
+    results: abc.Sequence[Result],
 ) -> Iterator[Pages]:
     """The blocks that a batch has filled, while it still holds them."""
     if not isinstance(runner, DecoderRunner):
         return
     most = max(MESSAGE_BYTES // (runner.token_bytes * BLOCK), 1)
     for (job, _, _), piece, result in zip(batch.slices, pieces, results, strict=True):
-        answer: Answer = piece.payload
+        answer: Sequence = piece.payload
         if answer.exported is None or result.error is not None:
             continue
         filled = (piece.start + piece.tokens) // BLOCK

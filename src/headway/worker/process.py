@@ -12,12 +12,12 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from headway.garbage import lasting
+from headway.interpreter import frozen_gc
 from headway.logs import log_as
 
-with lasting():
-    from headway.worker.link import SWITCH_INTERVAL_S
-    from headway.worker.messages import Setup
+with frozen_gc():
+    from headway.interpreter import SWITCH_INTERVAL_S
+    from headway.protocol.messages import Setup
     from headway.worker.serving import OverSocket
 
 

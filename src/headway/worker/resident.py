@@ -14,10 +14,10 @@ from msgspec import msgpack, structs
 from ray.exceptions import RayError
 
 from headway.config import WorkerConfig
+from headway.interpreter import SWITCH_INTERVAL_S
 from headway.logs import log_as
-from headway.runners.device import usable_cores
-from headway.worker.link import SWITCH_INTERVAL_S
-from headway.worker.messages import Adopt, Order, Pages, Report, Setup, Verdict, decode_order
+from headway.models.device import usable_cores
+from headway.protocol.messages import Ack, Adopt, Command, Pages, Report, Setup, decode_order
 from headway.worker.serving import Serving
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ FETCH_S = 10  # after which the pages are computed again
 class Resident(Serving):
     def __init__(self) -> None:
         super().__init__()
-        self._orders: SimpleQueue[Order] = SimpleQueue()
+        self._orders: SimpleQueue[Command] = SimpleQueue()
         self._reports: SimpleQueue[Sequence[Report]] = SimpleQueue()
 
     def start(self, cpus: int, gpus: int) -> None:
@@ -54,7 +54,7 @@ class Resident(Serving):
         try:
             pages = structs.replace(order.pages, data=ray.get(reference, timeout=FETCH_S))
         except RayError:
-            self.publish([Verdict(order.id, None)])
+            self.publish([Ack(order.id, None)])
         else:
             self._orders.put(structs.replace(order, pages=pages))
 
@@ -69,7 +69,7 @@ class Resident(Serving):
                 references.append(ray.put(report.data))
         return msgpack.encode(reports), references
 
-    def orders(self) -> Iterator[Order]:
+    def orders(self) -> Iterator[Command]:
         while True:
             yield self._orders.get()
 

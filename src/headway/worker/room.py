@@ -10,7 +10,7 @@ from headway.checkpoints.reading import Spec
 from headway.checkpoints.voice import VoiceSpec
 from headway.config import ModelConfig
 from headway.errors import SetupError
-from headway.runners.device import Device
+from headway.models.device import Device
 
 
 def check_room(spec: Spec, config: ModelConfig, device: Device, copies: int) -> None:

@@ -11,10 +11,19 @@ from contextlib import suppress
 
 from headway.config import WorkerConfig
 from headway.errors import SetupError, one_line
-from headway.runners.device import Device
+from headway.models.device import Device
+from headway.protocol.messages import (
+    HEADER,
+    Command,
+    Load,
+    LoadFailed,
+    Report,
+    Setup,
+    decode_order,
+    frame,
+)
 from headway.worker.loading import Loader
 from headway.worker.loop import Worker
-from headway.worker.messages import HEADER, Load, Order, Refused, Report, Setup, decode_order, frame
 
 log = logging.getLogger("headway.worker")
 
@@ -28,7 +37,7 @@ class Serving(ABC):
         self.threads: list[threading.Thread] = []
 
     @abstractmethod
-    def orders(self) -> Iterator[Order]: ...
+    def orders(self) -> Iterator[Command]: ...
 
     @abstractmethod
     def publish(self, reports: Sequence[Report]) -> None: ...
@@ -50,7 +59,7 @@ class Serving(ABC):
         except SetupError as error:
             for order in orders:
                 if isinstance(order, Load):
-                    self.publish([Refused(order.id, str(error))])
+                    self.publish([LoadFailed(order.id, str(error))])
         else:
             self._work(orders, device, setup)
 
@@ -63,7 +72,7 @@ class Serving(ABC):
     def claim_threads(self, device: Device) -> None:
         device.claim_threads()
 
-    def _work(self, orders: Iterator[Order], device: Device, setup: Setup) -> None:
+    def _work(self, orders: Iterator[Command], device: Device, setup: Setup) -> None:
         worker = Worker(device.lanes, self.publish)
         for lane in range(device.lanes):
             self._start_computing(device, worker.run_lane, lane)
@@ -82,7 +91,7 @@ class Serving(ABC):
         try:
             stages, loaded = loader.load()
         except Exception as error:
-            self.publish([Refused(order.id, one_line(error))])
+            self.publish([LoadFailed(order.id, one_line(error))])
         else:
             self.on_load()
             for plan, runner in stages:
@@ -115,7 +124,7 @@ class OverSocket(Serving):
         with suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
 
-    def orders(self) -> Iterator[Order]:
+    def orders(self) -> Iterator[Command]:
         with self.socket.makefile("rb") as stream, suppress(ConnectionError):
             while len(header := stream.read(HEADER.size)) == HEADER.size:
                 (size,) = HEADER.unpack(header)

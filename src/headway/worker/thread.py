@@ -9,13 +9,13 @@ from typing import Self
 
 import torch
 
-from headway.runners.device import Device
+from headway.models.device import Device
 from headway.worker.serving import OverSocket
 
 _claiming = threading.Lock()
 
 
-class Guest(OverSocket):
+class ThreadWorker(OverSocket):
     def __init__(self, connection: socket.socket) -> None:
         super().__init__(connection)
         self._ended: Future[int] = Future()

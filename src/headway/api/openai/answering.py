@@ -8,13 +8,13 @@ from typing import Protocol
 from fastapi import Response
 
 from headway.api.encoding import json_array, json_response
-from headway.api.exchange import Exchange
+from headway.api.exchange import HttpContext
 from headway.api.openai.errors import openai_error
 from headway.api.openai.parameters import Parameters
 from headway.api.streams import EVENTS, Stream, event
 from headway.errors import RequestError
-from headway.gateway.chat.choice import Delta
-from headway.gateway.generation import Generation
+from headway.service.generation import Generation
+from headway.tasks.generate.output_processor import Delta
 
 Json = dict[str, object]
 DONE = b"data: [DONE]\n\n"
@@ -32,7 +32,7 @@ class Wording(Protocol):
 
 
 async def answer(
-    exchange: Exchange, model: str, body: Parameters, generation: Generation, wording: Wording
+    exchange: HttpContext, model: str, body: Parameters, generation: Generation, wording: Wording
 ) -> Response:
     exchange.visit.record.stream = bool(body.stream)
     head = {
@@ -56,7 +56,7 @@ async def answer(
 
 
 async def _whole(
-    exchange: Exchange, head: Json, generation: Generation, wording: Wording
+    exchange: HttpContext, head: Json, generation: Generation, wording: Wording
 ) -> Response:
     by_choice = defaultdict(list)
     while deltas := await generation.next():

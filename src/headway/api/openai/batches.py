@@ -7,10 +7,10 @@ from fastapi import Response
 from msgspec import Meta, Struct, to_builtins
 
 from headway.api.encoding import json_response
-from headway.api.exchange import Exchange
+from headway.api.exchange import HttpContext
 from headway.api.openai.paging import asked_page, page_response
-from headway.bulk.batches.records import KEPT_S, Batch, Status, new_id, now
 from headway.errors import Cause, RequestError, quoted
+from headway.store.records import KEPT_S, BatchRecord, Status, new_id, now
 
 ENDPOINTS = (
     *("/v1/embeddings", "/v1/chat/completions", "/v1/completions"),
@@ -38,7 +38,7 @@ class BatchRequest(Struct):
     output_expires_after: Expiry | None = None
 
 
-async def create_batch(exchange: Exchange) -> Response:
+async def create_batch(exchange: HttpContext) -> Response:
     """Runs a file's requests in the bulk tier."""
     body = await exchange.read(BatchRequest)
     if body.endpoint not in ENDPOINTS:
@@ -49,7 +49,7 @@ async def create_batch(exchange: Exchange) -> Response:
     if file.purpose != "batch":
         message = f"The file's purpose is {file.purpose}, and must be batch."
         raise RequestError(Cause.INVALID, message, param="input_file_id")
-    batch = Batch(
+    batch = BatchRecord(
         id=new_id("batch_"),
         tenant=exchange.tenant,
         endpoint=body.endpoint,
@@ -65,20 +65,20 @@ async def create_batch(exchange: Exchange) -> Response:
     return json_response(_described(batch))
 
 
-async def list_batches(exchange: Exchange) -> Response:
+async def list_batches(exchange: HttpContext) -> Response:
     """The tenant's batches, newest first. Takes `after` and `limit`."""
     after, limit = asked_page(exchange, 20, 100)
     found = await (await exchange.gateway.batches.jobs()).page(exchange.tenant, after, limit + 1)
     return await page_response(list(map(_described, found)), limit)
 
 
-async def retrieve_batch(exchange: Exchange) -> Response:
+async def retrieve_batch(exchange: HttpContext) -> Response:
     """Its status and counts."""
     jobs, id_ = await exchange.gateway.batches.jobs(), exchange.request.path_params["batch_id"]
     return json_response(_described(await jobs.find(exchange.tenant, id_)))
 
 
-async def cancel_batch(exchange: Exchange) -> Response:
+async def cancel_batch(exchange: HttpContext) -> Response:
     """What is finished stays in its output file, and the rest goes to its error file."""
     jobs, id_ = await exchange.gateway.batches.jobs(), exchange.request.path_params["batch_id"]
     return json_response(_described(await jobs.cancel(exchange.tenant, id_)))
@@ -92,7 +92,7 @@ def _seconds(window: str) -> int:
     return seconds
 
 
-def _described(batch: Batch) -> dict[str, object]:
+def _described(batch: BatchRecord) -> dict[str, object]:
     tally, errors = batch.tally, {"object": "list", "data": to_builtins(batch.problems)}
     return {
         "object": "batch",

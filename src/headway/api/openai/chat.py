@@ -9,21 +9,21 @@ from msgspec import Meta
 
 from headway.api.caching import cached_chat
 from headway.api.choosing import offered
-from headway.api.exchange import Exchange
+from headway.api.exchange import HttpContext
 from headway.api.openai.answering import Json, answer
 from headway.api.openai.messages import Message, ResponseFormat, Tool
 from headway.api.openai.parameters import Count, Parameters, read_parameters
 from headway.api.openai.relaying import relay_generation
 from headway.errors import Cause, RequestError, quoted
-from headway.gateway.chat import grammar
-from headway.gateway.chat.choice import Choice, Delta
-from headway.gateway.chat.parsing import CallPart, Parser
-from headway.gateway.chat.template import Thinking
-from headway.gateway.chat.tools import LLAMA, CallFormat, Toolbox
-from headway.gateway.chat.vocabulary import Vocabulary
-from headway.gateway.gateway import ALWAYS_ASIDE
-from headway.gateway.generation import Generation
-from headway.runners.generation import Prompt
+from headway.protocol.generation import Prompt
+from headway.service.generation import Generation
+from headway.service.service import ALWAYS_ASIDE
+from headway.tasks.generate import grammar
+from headway.tasks.generate.output_processor import Delta, OutputProcessor
+from headway.tasks.generate.parser import OutputParser, ToolCallDelta
+from headway.tasks.generate.template import Thinking
+from headway.tasks.generate.tools import LLAMA, ToolCallFormat, ToolSet
+from headway.tasks.generate.vocabulary import Vocabulary
 
 
 class ChatRequest(Parameters):
@@ -39,7 +39,7 @@ class ChatRequest(Parameters):
 
 
 @offered("generate", around=cached_chat)
-async def create_chat_completion(exchange: Exchange) -> Response:
+async def create_chat_completion(exchange: HttpContext) -> Response:
     """Answers a conversation, by the model's own chat template."""
     if upstream := exchange.upstream("generate"):
         return await relay_generation(exchange, upstream, "/chat/completions")
@@ -71,7 +71,9 @@ async def create_chat_completion(exchange: Exchange) -> Response:
         (route.tenant, route.tier), size, [prepare]
     )
     choices = [
-        Choice(index, vocabulary, body.stops, Parser(thinking, toolbox), opens_text=True)
+        OutputProcessor(
+            index, vocabulary, body.stops, OutputParser(thinking, toolbox), opens_text=True
+        )
         for index in range(body.n or 1)
     ]
     sampling = body.sampling(model, (body.top_logprobs or 0) if body.logprobs else None, rules)
@@ -80,7 +82,7 @@ async def create_chat_completion(exchange: Exchange) -> Response:
     return await answer(exchange, model.name, body, generation, wording)
 
 
-def _toolbox(body: ChatRequest, call_format: CallFormat) -> Toolbox | None:
+def _toolbox(body: ChatRequest, call_format: ToolCallFormat) -> ToolSet | None:
     choice = body.tool_choice
     functions = [tool.for_template()["function"] for tool in body.tools or ()]
     if isinstance(choice, Tool):
@@ -88,14 +90,14 @@ def _toolbox(body: ChatRequest, call_format: CallFormat) -> Toolbox | None:
         if not named:
             message = f"tool_choice names {quoted(choice.function.name)}, which is not in tools."
             raise RequestError(Cause.INVALID, message, param="tool_choice")
-        return Toolbox(named, call_format, required=True, parallel=False)
+        return ToolSet(named, call_format, required=True, parallel=False)
     if choice == "required" and not functions:
         raise RequestError(Cause.INVALID, "tool_choice needs tools.", param="tool_choice")
     if choice == "none" or not functions:
         return None
     # Llama's templates refuse a turn with several calls, so it could not be sent back.
     parallel = body.parallel_tool_calls is not False and call_format != LLAMA
-    return Toolbox(functions, call_format, choice == "required", parallel)
+    return ToolSet(functions, call_format, choice == "required", parallel)
 
 
 class _Wording:
@@ -158,17 +160,17 @@ class _Wording:
         return {"token": name, "logprob": logprob, "bytes": list(spelling)}
 
 
-def _joined(parts: Iterable[CallPart]) -> list[CallPart]:
+def _joined(parts: Iterable[ToolCallDelta]) -> list[ToolCallDelta]:
     """One part for each call."""
-    calls: dict[int, CallPart] = {}
+    calls: dict[int, ToolCallDelta] = {}
     for part in parts:
         calls.setdefault(
-            part.index, CallPart(part.index, part.name, "")
+            part.index, ToolCallDelta(part.index, part.name, "")
         ).arguments += part.arguments
     return list(calls.values())
 
 
-def _call(part: CallPart) -> Json:
+def _call(part: ToolCallDelta) -> Json:
     if part.name is None:
         return {"function": {"arguments": part.arguments}}
     function = {"name": part.name, "arguments": part.arguments}

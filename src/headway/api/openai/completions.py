@@ -7,22 +7,22 @@ from fastapi import Response
 from msgspec import Meta
 
 from headway.api.choosing import offered
-from headway.api.exchange import Exchange
+from headway.api.exchange import HttpContext
 from headway.api.inputs import Inputs, items_of
 from headway.api.openai.answering import Json, answer
 from headway.api.openai.messages import ResponseFormat
 from headway.api.openai.parameters import MAX_CHOICES, Parameters, read_parameters
 from headway.api.openai.relaying import relay_generation
 from headway.errors import Cause, RequestError
-from headway.gateway.chat.choice import Choice, Delta
-from headway.gateway.chat.grammar import grammar_for
-from headway.gateway.chat.parsing import Parser
-from headway.gateway.chat.template import Thinking
-from headway.gateway.chat.vocabulary import Vocabulary
-from headway.gateway.gateway import ALWAYS_ASIDE
-from headway.gateway.generation import Generation
-from headway.gateway.text import Item
-from headway.runners.generation import Prompt
+from headway.protocol.generation import Prompt
+from headway.service.generation import Generation
+from headway.service.service import ALWAYS_ASIDE
+from headway.tasks.encode.inputs import Item
+from headway.tasks.generate.grammar import grammar_for
+from headway.tasks.generate.output_processor import Delta, OutputProcessor
+from headway.tasks.generate.parser import OutputParser
+from headway.tasks.generate.template import Thinking
+from headway.tasks.generate.vocabulary import Vocabulary
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's
 
@@ -35,7 +35,7 @@ class CompletionRequest(Parameters):
 
 
 @offered("generate")
-async def create_completion(exchange: Exchange) -> Response:
+async def create_completion(exchange: HttpContext) -> Response:
     """Continues texts, or lists of the model's own token ids."""
 
     def read(item: Item) -> Prompt:
@@ -63,7 +63,7 @@ async def create_completion(exchange: Exchange) -> Response:
             ALWAYS_ASIDE, [partial(grammar_for, vocabulary, schema, None, Thinking.NO)]
         )
     choices = [
-        Choice(index, vocabulary, body.stops, Parser(), opens_text=False)
+        OutputProcessor(index, vocabulary, body.stops, OutputParser(), opens_text=False)
         for index in range(len(items) * n)
     ]
     echoes = [_text_of(item, vocabulary) for item in items for _ in range(n)] if body.echo else []

@@ -9,10 +9,10 @@ from msgspec import Struct
 from headway.api import encoders
 from headway.api.choosing import offered
 from headway.api.encoding import json_array, json_response
-from headway.api.exchange import Exchange
+from headway.api.exchange import HttpContext
 from headway.api.inputs import Inputs, items_of
-from headway.gateway.text import Reading
-from headway.runners import Floats
+from headway.protocol.inputs import Floats
+from headway.tasks.encode.inputs import EncodeOptions
 
 
 class EmbeddingRequest(Struct):
@@ -26,11 +26,11 @@ class EmbeddingRequest(Struct):
 
 
 @offered("embed")
-async def create_embeddings(exchange: Exchange) -> Response:
+async def create_embeddings(exchange: HttpContext) -> Response:
     """Embeds texts. One that is longer than the model reads is cut at the end."""
     body = await exchange.read(EmbeddingRequest)
     found = await encoders.embed(
-        exchange, body, items_of(body.input), Reading(body.truncate), None, body.service_tier
+        exchange, body, items_of(body.input), EncodeOptions(body.truncate), None, body.service_tier
     )
     as_base64 = body.encoding_format == "base64"
     data = await json_array(

@@ -10,21 +10,21 @@ from msgspec import structs
 
 from headway.api import bodies
 from headway.api.encoding import json_response
-from headway.api.exchange import Exchange
+from headway.api.exchange import HttpContext
 from headway.api.openai.paging import asked_page, page_response, whole_number
 from headway.api.openai.uploads import FORM_BYTES, Form
 from headway.api.streams import PART_BYTES, Stream
-from headway.bulk.batches.disk import fault
-from headway.bulk.batches.files import MAX_FILE_BYTES, Files
-from headway.bulk.batches.records import KEPT_S, File
+from headway.batches.disk import fault
+from headway.batches.files import MAX_FILE_BYTES, Files
 from headway.errors import Cause, RequestError, overloaded
+from headway.store.records import KEPT_S, FileRecord
 
 MAX_LISTED = 10_000
 MAX_TRANSFERS, MAX_ALL_TRANSFERS = 64, 512
 ANCHOR, SECONDS = "expires_after[anchor]", "expires_after[seconds]"
 
 
-async def create_file(exchange: Exchange) -> Response:
+async def create_file(exchange: HttpContext) -> Response:
     """Takes a batch's input, as a multipart form with the fields `file` and `purpose`."""
     files, request = await _files(exchange), exchange.request
     with ExitStack() as stack:
@@ -45,7 +45,7 @@ async def create_file(exchange: Exchange) -> Response:
         return json_response(_described(await upload.keep(form.filename, kept_s)))
 
 
-async def list_files(exchange: Exchange) -> Response:
+async def list_files(exchange: HttpContext) -> Response:
     """The tenant's files, newest first. Takes `after`, `limit`, `order` and `purpose`."""
     files, query = await _files(exchange), exchange.request.query_params
     after, limit = asked_page(exchange, MAX_LISTED, MAX_LISTED)
@@ -56,20 +56,20 @@ async def list_files(exchange: Exchange) -> Response:
     return await page_response(list(map(_described, found)), limit)
 
 
-async def retrieve_file(exchange: Exchange) -> Response:
+async def retrieve_file(exchange: HttpContext) -> Response:
     """Describes one file."""
     _, file = await _named(exchange)
     return json_response(_described(file))
 
 
-async def delete_file(exchange: Exchange) -> Response:
+async def delete_file(exchange: HttpContext) -> Response:
     """A batch that reads it goes on."""
     files, file = await _named(exchange)
     await files.delete(file)
     return json_response({"id": file.id, "object": "file", "deleted": True})
 
 
-async def download_file(exchange: Exchange) -> Response:
+async def download_file(exchange: HttpContext) -> Response:
     """Its content."""
 
     async def more() -> bytes:
@@ -88,16 +88,16 @@ async def download_file(exchange: Exchange) -> Response:
     return Stream("application/octet-stream", first, more, close, lambda: timeout_s)
 
 
-async def _files(exchange: Exchange) -> Files:
+async def _files(exchange: HttpContext) -> Files:
     return (await exchange.gateway.batches.jobs()).files
 
 
-async def _named(exchange: Exchange) -> tuple[Files, File]:
+async def _named(exchange: HttpContext) -> tuple[Files, FileRecord]:
     files = await _files(exchange)
     return files, await files.find(exchange.tenant, exchange.request.path_params["file_id"])
 
 
-def _begin_transfer(exchange: Exchange) -> Callable[[], None]:
+def _begin_transfer(exchange: HttpContext) -> Callable[[], None]:
     """Returns what ends it."""
 
     def end() -> None:
@@ -110,6 +110,6 @@ def _begin_transfer(exchange: Exchange) -> Callable[[], None]:
     return end
 
 
-def _described(file: File) -> dict[str, object]:
+def _described(file: FileRecord) -> dict[str, object]:
     shown = {k: v for k, v in structs.asdict(file).items() if k not in ("tenant", "blob")}
     return {"object": "file", "status": "processed", "status_details": None} | shown

@@ -3,11 +3,11 @@
 from fastapi import Response
 
 from headway.api.encoding import json_response
-from headway.api.exchange import Exchange
-from headway.gateway.catalog import ANY_NAME, Catalog
+from headway.api.exchange import HttpContext
+from headway.service.catalog import ANY_NAME, Catalog
 
 
-async def list_models(exchange: Exchange) -> Response:
+async def list_models(exchange: HttpContext) -> Response:
     """Lists every name that a request may give, aliases and routes included."""
     catalog = exchange.catalog
     names = [alias for alias, name in catalog.names.items() if catalog.states[name] != "failed"]
@@ -15,7 +15,7 @@ async def list_models(exchange: Exchange) -> Response:
     return json_response({"object": "list", "data": data})
 
 
-async def retrieve_model(exchange: Exchange) -> Response:
+async def retrieve_model(exchange: HttpContext) -> Response:
     """Describes one model."""
     catalog, name = exchange.catalog, exchange.request.path_params["model"]
     catalog.resolve(name)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fastapi import Response
 
 from headway.api.encoding import json_array, json_response
-from headway.api.exchange import Exchange
+from headway.api.exchange import HttpContext
 from headway.errors import Cause, RequestError
 
 
@@ -15,7 +15,7 @@ def whole_number(text: str, most: int, param: str) -> int:
     return int(text)
 
 
-def asked_page(exchange: Exchange, default: int, most: int) -> tuple[str | None, int]:
+def asked_page(exchange: HttpContext, default: int, most: int) -> tuple[str | None, int]:
     query = exchange.request.query_params
     return query.get("after"), whole_number(query.get("limit", str(default)), most, "limit")
 

@@ -5,10 +5,10 @@ from typing import Annotated, TypeVar
 
 from msgspec import Meta, Struct
 
-from headway.api.exchange import Exchange
+from headway.api.exchange import HttpContext
 from headway.errors import Cause, RequestError, quoted
-from headway.gateway.models import Generator
-from headway.runners.generation import Sampling
+from headway.protocol.generation import Sampling
+from headway.service.models import Generator
 
 MAX_CHOICES = 128
 Count = Annotated[int, Meta(ge=1, le=2**31)]
@@ -85,7 +85,7 @@ class Parameters(Struct, kw_only=True):
 P = TypeVar("P", bound=Parameters)
 
 
-async def read_parameters(exchange: Exchange, shape: type[P]) -> P:
+async def read_parameters(exchange: HttpContext, shape: type[P]) -> P:
     """Refuses what it does not know, since ignoring that could change the answer in silence."""
     for name, value in (await exchange.fields()).items():
         if name in shape.__struct_fields__ or name in IGNORED:

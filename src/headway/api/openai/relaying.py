@@ -8,17 +8,17 @@ from msgspec import Meta, Raw, Struct, json
 
 from headway.api.choosing import input_tokens
 from headway.api.encoding import dumps
-from headway.api.exchange import Exchange
+from headway.api.exchange import HttpContext
 from headway.api.openai.answering import DONE
 from headway.api.openai.errors import openai_error
 from headway.api.openai.parameters import MAX_CHOICES
 from headway.api.streams import EVENTS, Stream, event, listening_s
+from headway.backends.upstream.backend import Upstream
+from headway.backends.upstream.costs import LONGEST_PRICED, generation_size
 from headway.errors import Cause, RequestError
-from headway.gateway.relaying import Relay
-from headway.gateway.voices import MAX_INPUT_CHARS
-from headway.upstream.costs import LONGEST_PRICED, generation_size
-from headway.upstream.relaying import Generating, Speaking
-from headway.upstream.upstream import Upstream
+from headway.service.relaying import Relay
+from headway.tasks.generate.upstream import Generating, Speaking
+from headway.tasks.speak.voices import MAX_INPUT_CHARS
 
 KEPT_BACK = ("service_tier", "priority")  # urgency is decided here, and at OpenAI it has a price
 
@@ -40,7 +40,7 @@ class Speech(Struct):
     service_tier: str | None = None
 
 
-async def relay_generation(exchange: Exchange, upstream: Upstream, path: str) -> Response:
+async def relay_generation(exchange: HttpContext, upstream: Upstream, path: str) -> Response:
     body, fields = await exchange.read(Generation), await _passed_on(exchange)
     prompts = body.prompt if isinstance(body.prompt, list) else []
     count = len(prompts) if prompts and not isinstance(prompts[0], int) else 1
@@ -65,7 +65,7 @@ async def relay_generation(exchange: Exchange, upstream: Upstream, path: str) ->
     return Stream(EVENTS, first, _until_done(relay), relay.close, lambda: timeout_s)
 
 
-async def relay_speech(exchange: Exchange, upstream: Upstream) -> Response:
+async def relay_speech(exchange: HttpContext, upstream: Upstream) -> Response:
     body, fields = await exchange.read(Speech), await _passed_on(exchange)
     exchange.route(upstream.name, body.service_tier)
     exchange.visit.record.stream = True
@@ -78,11 +78,11 @@ async def relay_speech(exchange: Exchange, upstream: Upstream) -> Response:
     return Stream(relay.trip.media_type, first, relay.next, relay.close, lambda: timeout_s)
 
 
-async def _passed_on(exchange: Exchange) -> dict[str, Raw]:
+async def _passed_on(exchange: HttpContext) -> dict[str, Raw]:
     return {name: raw for name, raw in (await exchange.fields()).items() if name not in KEPT_BACK}
 
 
-async def _first(exchange: Exchange, relay: Relay) -> bytes:
+async def _first(exchange: HttpContext, relay: Relay) -> bytes:
     try:
         return await exchange.unless_hung_up(relay.next())
     except BaseException:

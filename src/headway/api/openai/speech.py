@@ -9,16 +9,16 @@ from msgspec import Meta, Struct
 from headway.api.caching import cached_speech
 from headway.api.choosing import offered
 from headway.api.encoding import json_response
-from headway.api.exchange import Exchange
+from headway.api.exchange import HttpContext
 from headway.api.openai.errors import openai_error
 from headway.api.openai.relaying import relay_speech
 from headway.api.streams import EVENTS, Stream, event
 from headway.errors import Cause, RequestError
-from headway.gateway import voices
-from headway.gateway.voices import MAX_INPUT_CHARS
+from headway.tasks.speak import voices
+from headway.tasks.speak.voices import MAX_INPUT_CHARS
 
 if TYPE_CHECKING:
-    from headway.gateway.speech.stream import Speech
+    from headway.tasks.speak.synthesis import Speech
 
 AUDIO_TOKEN_MS = 20
 MEDIA_TYPES = {
@@ -47,7 +47,7 @@ class SpeechRequest(Struct):
 
 
 @offered("speak", around=cached_speech)
-async def create_speech(exchange: Exchange) -> Response:
+async def create_speech(exchange: HttpContext) -> Response:
     """Speaks a text. The audio is sent as it is made."""
     if upstream := exchange.upstream("speak"):
         return await relay_speech(exchange, upstream)
@@ -58,7 +58,7 @@ async def create_speech(exchange: Exchange) -> Response:
         message = f"The input has {len(body.input):,} characters; it may have {MAX_INPUT_CHARS:,}."
         raise RequestError(Cause.INVALID, message, param="input")
 
-    from headway.gateway.speech.stream import Delivery, Speech
+    from headway.tasks.speak.synthesis import Delivery, Speech
 
     exchange.route(model.name, body.service_tier)
     exchange.visit.record.stream = True
@@ -81,7 +81,7 @@ async def create_speech(exchange: Exchange) -> Response:
     return Stream(MEDIA_TYPES[kind], first, speech.next, speech.close, patience_s)
 
 
-async def list_voices(exchange: Exchange) -> Response:
+async def list_voices(exchange: HttpContext) -> Response:
     """Lists the names that `voice` may take, beside OpenAI's own."""
     listed = [
         {"id": name, "name": name, "model": model.name, "language": model.spec.language}

@@ -14,12 +14,12 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from headway.api.encoding import json_response
 from headway.api.exchange import credentials
+from headway.backends.workers.client import WorkerClient
 from headway.config import Config
 from headway.errors import Cause, RequestError, quoted
-from headway.gateway.gateway import Gateway
-from headway.gateway.visit import Visit
+from headway.service.context import RequestContext
+from headway.service.service import Gateway
 from headway.telemetry.profile import Profile
-from headway.worker.client import WorkerClient
 
 MAX_LISTED = 1000
 HIDDEN = "(hidden)"
@@ -155,7 +155,7 @@ def _is_local(request: Request) -> bool:
     return False
 
 
-def _described(visit: Visit) -> dict[str, object]:
+def _described(visit: RequestContext) -> dict[str, object]:
     record = visit.record
     return {
         **{key: getattr(record, key) for key in ("id", "tenant", "tier", "model", "route")},
@@ -182,7 +182,7 @@ def _worker(worker: WorkerClient) -> dict[str, object]:
     }
 
 
-def _cancel(visits: list[Visit]) -> int:
+def _cancel(visits: list[RequestContext]) -> int:
     for visit in visits:
         visit.abort(RequestError(Cause.CANCELLED, "An operator cancelled the request."))
     return len(visits)

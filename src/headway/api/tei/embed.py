@@ -6,11 +6,11 @@ from msgspec import Struct
 from headway.api import encoders
 from headway.api.choosing import offered
 from headway.api.encoding import json_array, json_response
-from headway.api.exchange import Exchange
+from headway.api.exchange import HttpContext
 from headway.api.inputs import Inputs, items_of
 from headway.api.tei.wire import PromptOptions
 from headway.errors import Cause, RequestError
-from headway.gateway.outputs import checked_dimensions, matrix, vectors
+from headway.tasks.encode.outputs import checked_dimensions, matrix, vectors
 
 
 class InputsRequest(PromptOptions):
@@ -34,7 +34,7 @@ class SimilarityRequest(Struct):
 
 
 @offered("embed")
-async def embed(exchange: Exchange) -> Response:
+async def embed(exchange: HttpContext) -> Response:
     """A list of vectors, even for one input."""
     body = await exchange.read(EmbedRequest)
     reading, normalize = body.reading(body.prompt_name), body.normalize is not False
@@ -43,7 +43,7 @@ async def embed(exchange: Exchange) -> Response:
 
 
 @offered("embed")
-async def embed_all(exchange: Exchange) -> Response:
+async def embed_all(exchange: HttpContext) -> Response:
     """The state of every token, with no pooling."""
     body = await exchange.read(InputsRequest)
     model = exchange.model(body.model, "embed")
@@ -56,7 +56,7 @@ async def embed_all(exchange: Exchange) -> Response:
 
 
 @offered("sparse")
-async def embed_sparse(exchange: Exchange) -> Response:
+async def embed_sparse(exchange: HttpContext) -> Response:
     """The weights that a SPLADE model gives to the terms of its vocabulary."""
     body = await exchange.read(InputsRequest)
     model = exchange.model(body.model, "sparse")
@@ -66,7 +66,7 @@ async def embed_sparse(exchange: Exchange) -> Response:
 
 
 @offered("embed")
-async def similarity(exchange: Exchange) -> Response:
+async def similarity(exchange: HttpContext) -> Response:
     """The cosine of each sentence with the source."""
     body = await exchange.read(SimilarityRequest)
     model = exchange.model(body.model, "embed")

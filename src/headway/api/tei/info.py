@@ -6,12 +6,12 @@ from fastapi import Response
 
 from headway import __version__
 from headway.api.encoding import json_response
-from headway.api.exchange import Exchange
+from headway.api.exchange import HttpContext
 from headway.checkpoints.encoder import EncoderSpec
 from headway.scheduling.admission import MAX_JOBS
 
 
-async def info(exchange: Exchange) -> Response:
+async def info(exchange: HttpContext) -> Response:
     """One model's description and limits. With several, name it: `?model=` or `/models/NAME/`."""
     model = exchange.model(exchange.request.query_params.get("model"))
     commit = re.search(r"/snapshots/([0-9a-f]{40})", model.spec.folder)

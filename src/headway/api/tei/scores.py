@@ -8,11 +8,11 @@ from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 from headway.api import cohere, encoders
 from headway.api.choosing import offered
 from headway.api.encoding import json_array, json_response
-from headway.api.exchange import Exchange
+from headway.api.exchange import HttpContext
 from headway.api.tei.wire import Options, is_given
 from headway.errors import Cause, RequestError
-from headway.gateway.outputs import best_first, logits, probabilities
-from headway.gateway.text import Item
+from headway.tasks.encode.inputs import Item
+from headway.tasks.encode.outputs import best_first, logits, probabilities
 
 
 class RerankRequest(Options):
@@ -40,7 +40,7 @@ class PredictRequest(Options):
     parameters: PipelineParameters | UnsetType | None = UNSET
 
 
-async def rerank(exchange: Exchange) -> Response:
+async def rerank(exchange: HttpContext) -> Response:
     """Scores `texts` against a query, best first. With `documents`, it answers as Cohere does."""
     shape = await exchange.read(RerankShape)
     if is_given(shape.documents) and not is_given(shape.texts):
@@ -50,7 +50,7 @@ async def rerank(exchange: Exchange) -> Response:
 
 
 @offered("rerank")
-async def _rerank_texts(exchange: Exchange) -> Response:
+async def _rerank_texts(exchange: HttpContext) -> Response:
     body = await exchange.read(RerankRequest)
     found = await encoders.rerank(exchange, body, body.texts, body.reading())
     ranks = await json_array(
@@ -65,7 +65,7 @@ async def _rerank_texts(exchange: Exchange) -> Response:
 
 
 @offered("classify", "rerank")
-async def predict(exchange: Exchange) -> Response:
+async def predict(exchange: HttpContext) -> Response:
     """Labels, best first. `["a", "b"]` is one pair; a batch is `[["a"], ["b"]]`."""
     body = await exchange.read(PredictRequest)
     model = exchange.model(body.model, "classify", "rerank")

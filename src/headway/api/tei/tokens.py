@@ -8,12 +8,12 @@ from msgspec import Struct
 from tokenizers import Encoding
 
 from headway.api.encoding import json_array, json_response
-from headway.api.exchange import Exchange
+from headway.api.exchange import HttpContext
 from headway.api.inputs import items_of
 from headway.errors import Cause, RequestError
-from headway.gateway.models import Model
-from headway.gateway.text import Item
-from headway.gateway.tokenizing import MAX_CHARS_READ, ModelTokenizer
+from headway.service.models import Model
+from headway.tasks.encode.inputs import Item
+from headway.tasks.encode.tokenizer import MAX_CHARS_READ, ModelTokenizer
 
 
 class TokenizeRequest(Struct):
@@ -29,7 +29,7 @@ class DecodeRequest(Struct):
     model: str | None = None
 
 
-async def tokenize(exchange: Exchange) -> Response:
+async def tokenize(exchange: HttpContext) -> Response:
     """Every token of each input, with its place in UTF-8 bytes. Nothing is truncated."""
 
     def split(texts: Sequence[str]) -> list[tuple[str, Encoding]]:
@@ -45,7 +45,7 @@ async def tokenize(exchange: Exchange) -> Response:
     return json_response([await json_array(_tokens(*encoded)) for encoded in encodings])
 
 
-async def decode(exchange: Exchange) -> Response:
+async def decode(exchange: HttpContext) -> Response:
     """A list of texts, even for one list of ids."""
 
     def join(lists: Sequence[list[int]]) -> list[str]:
@@ -57,7 +57,7 @@ async def decode(exchange: Exchange) -> Response:
     return json_response(await exchange.gateway.in_turns(exchange.caller.tenant, join, lists))
 
 
-def _tokenizer_for(exchange: Exchange, model: Model, items: Sequence[Item]) -> ModelTokenizer:
+def _tokenizer_for(exchange: HttpContext, model: Model, items: Sequence[Item]) -> ModelTokenizer:
     exchange.gateway.check(items)
     if sum(map(len, items)) > MAX_CHARS_READ:
         message = f"One request may hold {MAX_CHARS_READ:,} characters or ids."

@@ -6,7 +6,7 @@ from msgspec import Raw, Struct
 
 from headway.api.openai.errors import openai_error
 from headway.errors import Cause, RequestError
-from headway.gateway.text import Reading
+from headway.tasks.encode.inputs import EncodeOptions
 
 KINDS = {  # where the status differs from OpenAI's, or the kind does not follow from it
     Cause.INVALID: (422, "Validation"),
@@ -35,9 +35,11 @@ class Options(Struct, kw_only=True):
     truncate: bool | None = None
     truncation_direction: Literal["left", "right", "Left", "Right"] | None = None
 
-    def reading(self, prompt_name: str | None = None, *, per_token: bool = False) -> Reading:
+    def reading(self, prompt_name: str | None = None, *, per_token: bool = False) -> EncodeOptions:
         keep_end = self.truncation_direction in ("left", "Left")
-        return Reading(self.truncate, keep_end, prompt_name, own_ids=True, per_token=per_token)
+        return EncodeOptions(
+            self.truncate, keep_end, prompt_name, own_ids=True, per_token=per_token
+        )
 
 
 class PromptOptions(Options, kw_only=True):

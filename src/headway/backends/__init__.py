@@ -1,0 +1,1 @@
+"""Where work is queued and run."""

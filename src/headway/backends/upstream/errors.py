@@ -1,0 +1,122 @@
+"""What a server's refusals and failures mean."""
+
+import re
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from enum import Enum, auto
+
+import msgspec
+
+from headway.errors import Cause
+
+MAX_MESSAGE_CHARS = 500
+TOO_LONG = re.compile(
+    r"context[ _]length|maximum model length"  # OpenAI, vLLM
+    r"|exceed_context_size|too large to process"  # llama.cpp
+    r"|must have less than|string_too_long",  # TEI, Infinity
+    re.IGNORECASE,
+)
+LACKING = re.compile(
+    r"unsupported|not[ _]support|only supported|enable-auto-tool-choice|requires --jinja"
+    r"|unrecognized request argument|unknown_parameter|extra_forbidden|is not a multimodal model",
+    re.IGNORECASE,
+)
+LLAMA_CPP_REFUSAL = re.compile("too large to process|requires --jinja|input is not supported")
+
+
+class ErrorKind(Enum):
+    REFUSED = auto()  # the request is to blame
+    TOO_LARGE = auto()  # a part of it might do
+    BUSY = auto()
+    DOWN = auto()
+    FAILED = auto()  # either may be to blame
+    STALLED = auto()
+
+
+class UpstreamError(Exception):
+    """Its text ends the sentence "The upstream of MODEL …", which a client may read."""
+
+    def __init__(self, trouble: ErrorKind, cause: Cause, what: str, rest_s: float = 0) -> None:
+        super().__init__(what)
+        self.trouble, self.cause, self.rest_s = trouble, cause, rest_s
+        self.param: str | None = None
+
+
+def failed(what: str) -> UpstreamError:
+    return UpstreamError(ErrorKind.FAILED, Cause.UPSTREAM_FAILED, f"{what}.")
+
+
+def malformed(what: str) -> UpstreamError:
+    return failed(f"sent a malformed answer: {what}")
+
+
+def unreachable() -> UpstreamError:
+    return UpstreamError(ErrorKind.DOWN, Cause.UNAVAILABLE, "cannot be reached.")
+
+
+def of_reply(status: int, headers: Mapping[str, str], body: bytes) -> UpstreamError:
+    """Only a refusal's words are passed on: a failure's may tell of other tenants, or of a key."""
+    if status == 429:
+        return UpstreamError(
+            ErrorKind.BUSY, Cause.OVERLOADED, "is overloaded.", retry_after_s(headers)
+        )
+    if status in (502, 503, 504):
+        what = f"is unavailable (status {status})."
+        return UpstreamError(ErrorKind.BUSY, Cause.UNAVAILABLE, what, retry_after_s(headers))
+    if status in (401, 403):
+        return failed(f"does not accept its upstream_key (status {status})")
+    if status in (404, 405) or status < 400:
+        return failed(f"has no such route or model (status {status})")
+    message, codes, param = _words(body)
+    if status >= 500 and status != 501 and not LLAMA_CPP_REFUSAL.search(message):
+        return failed(f"failed (status {status})")
+    if TOO_LONG.search(f"{message} {codes}"):
+        trouble, cause = ErrorKind.REFUSED, Cause.PAST_CONTEXT
+    elif status == 501 or LACKING.search(f"{message} {codes}"):
+        trouble, cause = ErrorKind.REFUSED, Cause.UNSUPPORTED
+    elif status == 413 or "maximum allowed batch size" in message:
+        trouble, cause = ErrorKind.TOO_LARGE, Cause.TOO_LARGE
+    elif status in (400, 422):
+        trouble, cause = ErrorKind.REFUSED, Cause.INVALID
+    else:
+        return failed(f"failed (status {status})")
+    fault = UpstreamError(trouble, cause, f"refused the request: {message or f'status {status}'}")
+    fault.param = param
+    return fault
+
+
+def of_event(data: bytes) -> UpstreamError:
+    """An error inside a stream. vLLM and llama.cpp give its status as its code."""
+    code = re.search(rb'"code":\s*([45]\d\d)\b', data)
+    return of_reply(int(code[1]) if code else 500, {}, data)
+
+
+def _words(body: bytes) -> tuple[str, str, str | None]:
+    """The message, the codes and the parameter, in any server's shape."""
+    try:
+        found = msgspec.json.decode(body)
+    except (ValueError, RecursionError):
+        found = body.decode(errors="replace")
+    for key in ("error", "detail"):
+        if isinstance(found, dict) and found.get(key) and "message" not in found:
+            found = found[key]
+    if isinstance(found, list) and found:  # FastAPI's
+        found = found[0]
+    if not isinstance(found, dict):
+        found = {"message": found}
+    message = " ".join(str(found.get("message") or found.get("msg") or "").split())
+    param = found.get("param")
+    codes = f"{found.get('type')} {found.get('code')}"
+    return message[:MAX_MESSAGE_CHARS], codes, param[:100] if isinstance(param, str) else None
+
+
+def retry_after_s(headers: Mapping[str, str]) -> float:
+    for name, scale in (("retry-after-ms", 0.001), ("retry-after", 1)):
+        if re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", given := headers.get(name, "")):
+            return float(given) * scale
+    with suppress(ValueError, OverflowError):
+        until = parsedate_to_datetime(headers.get("retry-after", ""))
+        return max(until.timestamp() - time.time(), 0)
+    return 0

@@ -1,0 +1,170 @@
+"""Workers as Ray actors. Ray finds them a place, starts them again, and carries their messages."""
+
+import asyncio
+import logging
+import os
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from typing import Any
+
+from msgspec import msgpack, structs
+
+from headway.backends.workers.link import EXIT_WAIT_S, Launcher, Link
+from headway.config import WorkerConfig
+from headway.config.schema import ClusterConfig
+from headway.errors import SetupError, one_line
+from headway.protocol.messages import Adopt, BatchStats, Command, Pages, Report, decode_reports
+
+os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"  # or SIGTERM aborts, instead of draining
+try:
+    import ray
+    from ray.exceptions import ActorDiedError, RayError
+except ImportError:
+    raise SetupError('[cluster] needs Ray: pip install ".[cluster]" in Headway\'s folder') from None
+
+from headway.worker.actor import Actor
+
+log = logging.getLogger(__name__)
+
+RETRY_S, PATIENCE_S = 0.5, 20
+
+
+async def join(config: ClusterConfig) -> Callable[[WorkerConfig], Launcher]:
+    def connect() -> list[dict[str, float]]:
+        ray.init(config.ray, ignore_reinit_error=True, logging_level=logging.WARNING)
+        nodes = ray.nodes()  # type: ignore[no-untyped-call]
+        return [node["Resources"] for node in nodes if node["Alive"]]
+
+    try:
+        nodes = await asyncio.to_thread(connect)
+    except Exception as error:
+        raise SetupError(f"cannot join Ray at {config.ray}: {one_line(error)}") from None
+    return lambda worker: RayLauncher(worker, nodes)
+
+
+def resources(config: WorkerConfig, nodes: list[dict[str, float]]) -> tuple[int, int]:
+    """CPUs and GPUs. By default: a GPU with its part of a node, or else the smallest node."""
+    with_gpus = [node for node in nodes if node.get("GPU")]
+    gpus = int(bool(with_gpus) if config.device == "auto" else config.device != "cpu")
+    offers = [n.get("CPU", 0) / (n["GPU"] if gpus else 1) for n in (with_gpus if gpus else nodes)]
+    return config.threads or max(int(min(filter(None, offers), default=1)), 1), gpus
+
+
+class RayLauncher:
+    def __init__(self, config: WorkerConfig, nodes: list[dict[str, float]]) -> None:
+        self._cpus, self._gpus = resources(config, nodes)
+        self._actor: Any = None
+
+    async def connect(self) -> Link:
+        """An actor serves one link. One that has had another is ended, and Ray starts it afresh."""
+        while True:
+            self._actor = actor = self._actor or self._create()
+            session = secrets.token_hex(8)
+            try:
+                if await self._patiently(actor.open.remote(session, self._cpus, self._gpus)):
+                    return RayLink(actor, session)
+                ray.kill(actor, no_restart=False)
+            except ActorDiedError as error:
+                self.vacate()
+                if error.actor_init_failed:
+                    raise SetupError(f"Ray could not start a worker: {one_line(error)}") from None
+            except RayError:
+                pass  # it is between nodes
+            await asyncio.sleep(RETRY_S)
+
+    def vacate(self) -> None:
+        if self._actor:
+            ray.kill(self._actor)
+        self._actor = None
+
+    def _create(self) -> Any:
+        groups = {"reports": 1, "pages": 1}
+        remote: Any = ray.remote
+        actors = remote(max_restarts=-1, concurrency_groups=groups)(Actor)
+        return actors.options(num_cpus=self._cpus, num_gpus=self._gpus).remote()
+
+    async def _patiently(self, answer: Any) -> Any:
+        waiting = asyncio.ensure_future(answer)
+        if not (await asyncio.wait([waiting], timeout=PATIENCE_S))[0]:
+            log.warning("waiting for Ray to find %d CPUs and %d GPUs", self._cpus, self._gpus)
+        return await waiting
+
+
+class RayLink:
+    """Ray keeps no order among an actor's threads, so orders go one call at a time, in bundles."""
+
+    def __init__(self, actor: Any, session: str) -> None:
+        self.is_open, self.unsent_bytes = True, 0
+        self._actor, self._session = actor, session
+        self._unsent: list[bytes] = []
+        self._sending: asyncio.Task[None] | None = None
+        self._inbox: asyncio.Queue[list[Report] | None] = asyncio.Queue()
+        self._reading = asyncio.create_task(self._read())
+
+    @property
+    def has_exited(self) -> bool:
+        return not self.is_open
+
+    def send(self, order: Command) -> None:
+        if not self.is_open:
+            return
+        if isinstance(order, Adopt):  # in a list, the reference is passed on as it is
+            bare = structs.replace(order, pages=structs.replace(order.pages, data=b""))
+            adopt = self._actor.adopt.options(concurrency_group="pages")
+            adopt.remote(self._session, msgpack.encode(bare), [order.pages.data])
+            return
+        self._unsent.append(msgpack.encode(order))
+        self.unsent_bytes += len(self._unsent[-1])
+        self._sending = self._sending or asyncio.create_task(self._flush())
+
+    async def reports(self) -> AsyncIterator[list[Report]]:
+        while (reports := await self._inbox.get()) is not None:
+            yield reports
+
+    async def stop(self, wait_s: float = EXIT_WAIT_S) -> None:
+        if self.is_open:
+            with suppress(RayError):
+                ray.kill(self._actor, no_restart=False)
+        self._close()
+
+    def _close(self) -> None:
+        self.is_open = False
+        self._reading.cancel()
+        self._inbox.put_nowait(None)
+
+    async def _flush(self) -> None:
+        try:
+            while self._unsent and self.is_open:
+                bundle, self._unsent = self._unsent, []
+                await self._actor.take.remote(self._session, bundle)
+                self.unsent_bytes -= sum(map(len, bundle))
+        except RayError:
+            self._close()
+        finally:
+            self._sending = None
+
+    async def _read(self) -> None:
+        stream = self._actor.reports.options(concurrency_group="reports", num_returns="streaming")
+        try:
+            is_ours = True
+            while is_ours:
+                is_ours = False
+                async for item in stream.remote(self._session):
+                    (body, pages), is_ours = await item, True
+                    self._inbox.put_nowait([_localized(r, pages) for r in decode_reports(body)])
+        except RayError:
+            pass
+        finally:
+            self._close()
+
+
+def _localized(report: Report, references: list[Any]) -> Report:
+    if isinstance(report, Pages):
+        return structs.replace(report, data=references[report.data])
+    if isinstance(report, BatchStats):  # its times are by another machine's clock
+        now, span_ms = 1000 * time.monotonic(), report.ended_ms - report.started_ms
+        return structs.replace(report, started_ms=now - span_ms, ended_ms=now)
+    return report

@@ -1,0 +1,134 @@
+"""The link to one worker; and for a worker on this machine, the socket that it is."""
+
+import asyncio
+import os
+import signal
+import socket
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Protocol, Self
+
+from headway.protocol.messages import HEADER, Command, Report, decode_reports, frame
+
+PROGRAM = ("-m", "headway.worker.process")
+EXIT_WAIT_S = 2
+
+
+class Host(Protocol):
+    """What a worker runs in."""
+
+    @property
+    def has_exited(self) -> bool: ...
+
+    async def end(self, wait_s: float) -> int:
+        """After its socket is closed. Returns an exit status."""
+
+
+Launch = Callable[[socket.socket], Awaitable[Host]]  # it takes the socket over
+
+
+class Process:
+    def __init__(self, process: asyncio.subprocess.Process) -> None:
+        self._process = process
+
+    @classmethod
+    async def launch(cls, end: socket.socket) -> Self:
+        with end:
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", *PROGRAM, str(end.fileno())),
+                stdin=asyncio.subprocess.PIPE,  # it closes when this process ends
+                pass_fds=[end.fileno()],
+                start_new_session=True,  # Ctrl-C is for the front, which drains
+            )
+        return cls(process)
+
+    @property
+    def has_exited(self) -> bool:
+        return self._process.returncode is not None
+
+    async def end(self, wait_s: float) -> int:
+        """With all that it has started."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._process.wait(), wait_s)
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        return await self._process.wait()
+
+
+class Link(Protocol):
+    @property
+    def is_open(self) -> bool: ...
+
+    @property
+    def has_exited(self) -> bool: ...
+
+    @property
+    def unsent_bytes(self) -> int: ...
+
+    def send(self, order: Command) -> None:
+        """Never waits, so that a worker which has stopped reading holds up no timer."""
+
+    def reports(self) -> AsyncIterator[list[Report]]:
+        """Until the worker is gone."""
+
+    async def stop(self, wait_s: float = EXIT_WAIT_S) -> int | None:
+        """Returns an exit status, if there is one."""
+
+
+class Launcher(Protocol):
+    """Where a worker is started, and started again."""
+
+    async def connect(self) -> Link: ...
+
+    def vacate(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class LocalLauncher:
+    launch: Launch
+
+    async def connect(self) -> Link:
+        ours, theirs = socket.socketpair()
+        host = await self.launch(theirs)
+        return SocketLink(host, *await asyncio.open_unix_connection(sock=ours, limit=1 << 20))
+
+    def vacate(self) -> None:
+        pass
+
+
+class SocketLink:
+    def __init__(
+        self, host: Host, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        self._host, self._reader, self._writer = host, reader, writer
+
+    @property
+    def is_open(self) -> bool:
+        return not self._writer.is_closing()
+
+    @property
+    def has_exited(self) -> bool:
+        """Its socket may still be open, in a process that it forked."""
+        return self._host.has_exited
+
+    @property
+    def unsent_bytes(self) -> int:
+        return self._writer.transport.get_write_buffer_size()
+
+    def send(self, order: Command) -> None:
+        if self.is_open:
+            self._writer.write(frame(order))
+
+    async def reports(self) -> AsyncIterator[list[Report]]:
+        try:
+            while True:
+                (size,) = HEADER.unpack(await self._reader.readexactly(HEADER.size))
+                yield decode_reports(await self._reader.readexactly(size))
+        except (asyncio.IncompleteReadError, ConnectionError):
+            self._writer.close()
+
+    async def stop(self, wait_s: float = EXIT_WAIT_S) -> int:
+        self._writer.transport.abort()
+        return await self._host.end(wait_s)

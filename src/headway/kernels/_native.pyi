@@ -1,0 +1,45 @@
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headway.protocol.inputs import Floats
+
+def instruction_sets() -> list[tuple[int, str, int]]: ...
+def linear(
+    x: Floats,
+    panels: NDArray[Any],
+    norm: Floats | None,
+    bias: Floats | None,
+    residual: Floats | None,
+    out: Floats,
+    epsilon: float,
+    activation: int,
+    instruction_set: int,
+    threads: int,
+    /,
+) -> None: ...
+def attention(
+    qkv: Floats,
+    bounds: NDArray[np.int64],
+    relative: Floats | None,
+    out: Floats,
+    instruction_set: int,
+    threads: int,
+    /,
+) -> None: ...
+def paged_attention(
+    qkv: Floats,
+    rotation: Floats,
+    norms: Floats | None,
+    cache: NDArray[np.float16],
+    bounds: NDArray[np.int64],
+    starts: NDArray[np.int64],
+    tables: NDArray[np.int64],
+    out: Floats,
+    epsilon: float,
+    window: int,
+    instruction_set: int,
+    threads: int,
+    /,
+) -> None: ...

@@ -1,0 +1,131 @@
+"""The C kernels. They compute in float32, from weights in any stored type."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from headway.kernels import pages
+from headway.kernels.operands import (
+    GROUP,
+    Activation,
+    Heads,
+    Projection,
+    Quantized,
+    Sequences,
+)
+from headway.protocol.inputs import Floats
+from headway.scheduling.blocks import BLOCK
+
+try:
+    from headway.kernels import _native
+except ImportError:  # installed without a C compiler
+    _native = None  # type: ignore[assignment]
+
+HEAD_SIZE_STEP = 8  # of an encoder
+MAX_HEAD_SIZE = 512  # of a decoder
+
+
+class InstructionSet(NamedTuple):
+    number: int
+    name: str
+    width: int  # of a panel
+
+
+SETS = [InstructionSet(*fields) for fields in _native.instruction_sets()] if _native else []
+
+
+class Linear:
+    """Keeps its weight in the order in which linear.h reads it."""
+
+    def __init__(self, projection: Projection, using: InstructionSet) -> None:
+        rows, self._depth = projection.weight.shape
+        gated = projection.activation == Activation.GATED
+        self._columns = rows // 2 if gated else rows
+        bias = projection.bias
+        bias = None if bias is None else _by_panel(bias, gated, using.width).flatten()
+        panels = pages.copy(_panels(projection.weight, gated, using.width))
+        self._weights = (panels, _floats(projection.norm), _floats(bias))
+        self._settings = (projection.epsilon, int(projection.activation), using.number)
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return torch.from_numpy(self.on_arrays(x.numpy(), _floats(residual)))
+
+    def on_arrays(self, x: Floats, residual: Floats | None = None) -> Floats:
+        rows, depth = x.shape
+        if depth != self._depth:
+            raise ValueError("the shapes of a linear layer do not agree")
+        out = np.empty((rows, self._columns), np.float32)
+        _native.linear(x, *self._weights, residual, out, *self._settings, torch.get_num_threads())
+        return out
+
+
+class PagedAttention:
+    """As the plain one, but on arrays, and it overwrites its input."""
+
+    def __init__(self, heads: Heads, blocks: int, using: InstructionSet) -> None:
+        padded = heads.size + -heads.size % using.width
+        # The system gives it memory only as blocks are written.
+        self._cache = pages.empty((blocks, heads.keys, 2 * BLOCK, padded), np.float16)
+        self._norms, self._width = _floats(heads.norms), heads.queries * heads.size
+        self._size, self._settings = heads.size, (heads.epsilon, heads.window, using.number)
+
+    def __call__(self, qkv: Floats, step: Sequences) -> Floats:
+        out = np.empty((len(qkv), self._width), np.float32)
+        inputs = (qkv, step.rotation, self._norms, self._cache)
+        places = (step.bounds, step.starts, step.tables, out)
+        _native.paged_attention(*inputs, *places, *self._settings, torch.get_num_threads())
+        return out
+
+    def read(self, blocks: list[int]) -> Tensor:
+        keys, values = self._halves(self._cache[blocks])
+        return torch.from_numpy(np.stack([keys, values], 2))
+
+    def write(self, blocks: list[int], pages: Tensor) -> None:
+        whole = np.zeros((len(blocks), *self._cache.shape[1:]), np.float16)
+        keys, values = self._halves(whole)
+        keys[...], values[...] = (half.numpy() for half in pages.half().unbind(2))
+        self._cache[blocks] = whole
+
+    def _halves(self, pages: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+        """Views, each as (blocks, key heads, tokens, size). Keys are kept transposed."""
+        keys = pages.reshape(*pages.shape[:2], 2, -1, BLOCK)[:, :, 0].swapaxes(2, 3)
+        return keys[..., : self._size], pages[:, :, BLOCK:, : self._size]
+
+
+def attention(
+    qkv: Tensor, bounds: NDArray[np.int64], relative: Tensor | None, using: InstructionSet
+) -> Tensor:
+    tokens, _, heads, size = qkv.shape
+    out = torch.empty(tokens, heads * size)
+    threads = torch.get_num_threads()
+    _native.attention(qkv.numpy(), bounds, _floats(relative), out.numpy(), using.number, threads)
+    return out
+
+
+def _floats(tensor: Tensor | None) -> Floats | None:
+    return None if tensor is None else tensor.float().numpy()
+
+
+def _by_panel(rows: Tensor, gated: bool, width: int) -> Tensor:
+    """(panels, 2, lanes, ...). A gated panel has gates in one half, and what they gate next."""
+    parts, step = (2, width // 2) if gated else (1, width)
+    rows = torch.unflatten(rows, 0, (parts, -1))
+    padding = rows.new_zeros(parts, -rows.shape[1] % step, *rows.shape[2:])
+    panels = torch.unflatten(torch.cat([rows, padding], dim=1), 1, (-1, step)).transpose(0, 1)
+    return panels.reshape(-1, 2, width // 2, *rows.shape[2:])
+
+
+def _panels(weight: Tensor | Quantized, gated: bool, width: int) -> NDArray[Any]:
+    if isinstance(weight, Quantized):
+        values = torch.unflatten(_by_panel(weight.values, gated, width), 4, (-1, 2, 2))
+        values = values.permute(0, 3, 4, 1, 2, 6, 5).flatten(2)
+        scales = _by_panel(weight.scales, gated, width).permute(0, 3, 1, 2).contiguous()
+        return torch.cat([values, scales.flatten(2).view(torch.int8)], dim=2).flatten(1).numpy()
+    panels = _by_panel(functional.pad(weight, (0, -weight.shape[1] % GROUP)), gated, width)
+    if weight.dtype == torch.bfloat16:
+        return panels.permute(0, 3, 2, 1).contiguous().flatten(1).view(torch.uint16).numpy()
+    return panels.permute(0, 3, 1, 2).contiguous().flatten(1).numpy()

@@ -1,0 +1,123 @@
+"""Each operation in plain torch: what runs on any device, and what the kernels are held to."""
+
+from dataclasses import dataclass
+from itertools import groupby, pairwise
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from headway.kernels.operands import Activation, Heads, Projection, Quantized, Sequences
+from headway.scheduling.blocks import BLOCK
+
+
+class Linear:
+    def __init__(self, projection: Projection) -> None:
+        weight = projection.weight
+        self._weight = weight if isinstance(weight, Quantized) else weight.t().contiguous()
+        self._bias, self._activation = projection.bias, projection.activation
+        self._norm, self._epsilon = projection.norm, projection.epsilon
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        weight = self._weight
+        if isinstance(weight, Quantized):
+            weight = weight.widened(x.dtype).t()
+        if self._norm is not None:
+            x = _rms_norm(x, self._norm, self._epsilon)
+        out = x @ weight if self._bias is None else torch.addmm(self._bias, x, weight)
+        if self._activation == Activation.GELU:
+            out = functional.gelu(out)
+        elif self._activation == Activation.GATED:
+            gate, up = out.chunk(2, dim=1)
+            out = functional.silu(gate) * up
+        return out if residual is None else out.add_(residual)
+
+
+class PagedAttention:
+    """Takes (tokens, queries + keys + values), caches the last two, and attends causally."""
+
+    def __init__(self, heads: Heads, blocks: int, device: torch.device, dtype: torch.dtype) -> None:
+        self._heads = heads
+        stored = torch.float16 if dtype == torch.float32 else dtype
+        self._cache = torch.empty(
+            (blocks * BLOCK, 2 * heads.keys, heads.size), device=device, dtype=stored
+        )
+
+    def __call__(self, qkv: Tensor, step: Sequences) -> Tensor:
+        heads = self._heads
+        q, k, v = qkv.view(len(qkv), -1, heads.size).split_with_sizes(
+            [heads.queries, heads.keys, heads.keys], dim=1
+        )
+        if heads.norms is not None:
+            q = _rms_norm(q, heads.norms[0], heads.epsilon)
+            k = _rms_norm(k, heads.norms[1], heads.epsilon)
+        q, new = _rotate(q, step.rotation), torch.cat([_rotate(k, step.rotation), v], dim=1)
+        slots = (step.tables[..., None] * BLOCK + np.arange(BLOCK)).reshape(len(step.tables), -1)
+        places = torch.from_numpy(slots).to(qkv.device)
+        parts = [
+            self._attend(q[first:end], new[first:end], places[index, : start + end - first])
+            for index, (start, (first, end)) in enumerate(
+                zip(step.starts, pairwise(step.bounds), strict=True)
+            )
+        ]
+        return torch.cat(parts).flatten(1)
+
+    def read(self, blocks: list[int]) -> Tensor:
+        return self._pages()[blocks]
+
+    def write(self, blocks: list[int], pages: Tensor) -> None:
+        self._pages()[blocks] = pages.to(self._cache)
+
+    def _pages(self) -> Tensor:
+        return self._cache.view(-1, BLOCK, 2, self._heads.keys, self._heads.size).transpose(1, 3)
+
+    def _attend(self, q: Tensor, new: Tensor, slots: Tensor) -> Tensor:
+        self._cache[slots[-len(q) :]] = new.to(self._cache.dtype)
+        k, v = self._cache[slots].to(q.dtype).transpose(0, 1)[None].chunk(2, dim=1)
+        positions = torch.arange(len(slots), device=q.device)
+        distances = positions[-len(q) :, None] - positions
+        seen = (distances >= 0) & (distances < self._heads.window)
+        attended = functional.scaled_dot_product_attention(
+            q.transpose(0, 1)[None], k, v, seen, enable_gqa=True
+        )
+        return attended[0].transpose(0, 1)
+
+
+def _rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    return functional.rms_norm(x, weight.shape, weight, epsilon)
+
+
+def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
+    (first, second), (cos, sin) = x.chunk(2, dim=2), rotation[:, None].chunk(2, dim=2)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2)
+
+
+@dataclass(frozen=True, slots=True)
+class Norm:
+    weight: Tensor
+    bias: Tensor
+    epsilon: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return functional.layer_norm(x, self.weight.shape, self.weight, self.bias, self.epsilon)
+
+
+def attention(qkv: Tensor, bounds: NDArray[np.int64], relative: Tensor | None) -> Tensor:
+    """Neighboring sequences of one length share a call, so sorted ones are the fastest."""
+    groups = [(len(list(same)), length) for length, same in groupby(np.diff(bounds).tolist())]
+    parts = []
+    for part, (rows, length) in zip(
+        qkv.split_with_sizes([rows * length for rows, length in groups]), groups, strict=True
+    ):
+        q, k, v = part.view(rows, length, *qkv.shape[1:]).permute(2, 0, 3, 1, 4).unbind()
+        bias = None if relative is None else _by_distance(relative, length)
+        attended = functional.scaled_dot_product_attention(q, k, v, bias)
+        parts.append(attended.transpose(1, 2).reshape(rows * length, -1))
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+
+def _by_distance(relative: Tensor, length: int) -> Tensor:
+    positions = torch.arange(length, device=relative.device)
+    return relative[None, :, positions - positions[:, None] + relative.shape[1] // 2]

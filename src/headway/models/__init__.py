@@ -1,0 +1,1 @@
+"""Model architectures, and the runners that execute their batches."""

@@ -1,0 +1,176 @@
+"""The forward pass of Llama, Mistral, Qwen2 and Qwen3, over packed tokens and a paged cache."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from headway.checkpoints.decoder import rope_settings
+from headway.checkpoints.encoder import Json
+from headway.kernels import Backend, Linear, PagedAttention
+from headway.kernels.operands import (
+    Activation,
+    Heads,
+    Projection,
+    Quantized,
+    Rows,
+    Sequences,
+)
+from headway.models.runner import Piece, Steps
+from headway.models.weights import Weights
+
+EMBEDDING = "model.embed_tokens"
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    qkv: Linear  # normalizes first
+    heads: Heads
+    out: Linear
+    gate_up: Linear  # normalizes first
+    down: Linear
+
+
+class Llama:
+    def __init__(self, config: Json, weights: Weights, backend: Backend, *, int8: bool) -> None:
+        self._config, self._backend, self._int8 = config, backend, int8
+        self._epsilon = _epsilon(config)
+        self._words = weights.tensor(f"{EMBEDDING}.weight")
+        self.layers = [self._layer(weights, index) for index in range(config["num_hidden_layers"])]
+        tied = config.get("tie_word_embeddings") or "lm_head.weight" not in weights
+        self._head = self._linear(weights, [EMBEDDING if tied else "lm_head"], "model.norm")
+        self._frequencies = _frequencies(config).to(backend.device)
+        self._attentions: list[PagedAttention] = []
+
+    def allocate(self, blocks: int) -> None:
+        """Makes the KV cache, once it is known how much memory the weights have left."""
+        self._attentions = [self._backend.attention(layer.heads, blocks) for layer in self.layers]
+
+    def logits(
+        self, ids: list[int], pieces: Sequence[Piece[object]], wanted: list[int]
+    ) -> Steps[Rows]:
+        """Of the `wanted` tokens. It may be paused after each layer."""
+        _, starts, sizes, blocks = zip(*pieces, strict=True)
+        tables = np.zeros((len(pieces), max(map(len, blocks))), np.int64)
+        for row, table in zip(tables, blocks, strict=True):
+            row[: len(table)] = table
+        rotation = self._rotation(torch.from_numpy(positions_of(pieces)))
+        step = Sequences(np.array([0, *accumulate(sizes)]), np.array(starts), tables, rotation)
+        x = self._backend.rows(self._words[ids])
+        return self._head((yield from self._states(x, step, wanted)))
+
+    def read_pages(self, blocks: list[int]) -> Tensor:
+        return torch.stack([each.read(blocks) for each in self._attentions], 1).flatten(1)
+
+    def write_pages(self, blocks: list[int], pages: Tensor) -> None:
+        heads = self.layers[0].heads
+        layers = pages.view(len(blocks), len(self.layers), heads.keys, 2, -1, heads.size).unbind(1)
+        for attention, own in zip(self._attentions, layers, strict=True):
+            attention.write(blocks, own)
+
+    def _rotation(self, positions: Tensor) -> Rows:
+        angles = positions.to(self._frequencies)[:, None] * self._frequencies
+        return self._backend.rows(torch.cat([angles.cos(), angles.sin()], dim=1))
+
+    def _states(self, x: Rows, step: object, wanted: list[int] | Tensor) -> Steps[Rows]:
+        queues = self._backend.on_triton  # so a pause waits for two more steps: keep them short
+        for layer, attend in zip(self.layers, self._attentions, strict=True):
+            attended = attend(layer.qkv(x), step)
+            if layer is self.layers[-1]:  # the rest are in the cache
+                x, attended = x[wanted], attended[wanted]
+            x = layer.out(attended, x)
+            if queues:
+                yield
+            wide = layer.gate_up(x)
+            if queues:
+                yield
+            x = layer.down(wide, x)
+            yield
+        return x
+
+    def _layer(self, weights: Weights, index: int) -> Layer:
+        config, layer = self._config, f"model.layers.{index}"
+        attention, mlp = f"{layer}.self_attn", f"{layer}.mlp"
+        return Layer(
+            self._linear(
+                weights, [f"{attention}.{x}_proj" for x in "qkv"], f"{layer}.input_layernorm"
+            ),
+            read_heads(config, weights, index),
+            self._linear(weights, [f"{attention}.o_proj"]),
+            self._linear(
+                weights,
+                [f"{mlp}.gate_proj", f"{mlp}.up_proj"],
+                f"{layer}.post_attention_layernorm",
+                Activation.GATED,
+            ),
+            self._linear(weights, [f"{mlp}.down_proj"]),
+        )
+
+    def _linear(
+        self,
+        weights: Weights,
+        names: list[str],
+        norm: str | None = None,
+        activation: Activation = Activation.NONE,
+    ) -> Linear:
+        weight = weights.tensor(*(f"{name}.weight" for name in names))
+        biases = [f"{name}.bias" for name in names]
+        projection = Projection(
+            Quantized.of(weight) if self._int8 else weight,
+            weights.tensor(*biases) if biases[0] in weights else None,
+            weights.tensor(f"{norm}.weight") if norm else None,
+            self._epsilon,
+            activation,
+        )
+        return self._backend.linear(projection)
+
+
+def positions_of(pieces: Sequence[Piece[object]]) -> NDArray[np.int64]:
+    return np.array([at for _, start, size, _ in pieces for at in range(start, start + size)])
+
+
+def read_heads(config: Json, weights: Weights, layer: int) -> Heads:
+    names = [f"model.layers.{layer}.self_attn.{x}_norm.weight" for x in "qk"]
+    norms = torch.stack([weights.tensor(name) for name in names]) if names[0] in weights else None
+    queries = config["num_attention_heads"]
+    keys = config.get("num_key_value_heads") or queries
+    return Heads(queries, keys, _head_size(config), _window(config, layer), norms, _epsilon(config))
+
+
+def _epsilon(config: Json) -> float:
+    return float(config.get("rms_norm_eps", 1e-6))
+
+
+def _head_size(config: Json) -> int:
+    implied = config["hidden_size"] // config["num_attention_heads"]
+    return int(config.get("head_dim") or (128 if config["model_type"] == "qwen3" else implied))
+
+
+def _window(config: Json, layer: int) -> int:
+    if config["model_type"] == "mistral":
+        slides = True
+    elif config.get("layer_types"):
+        slides = config["layer_types"][layer] == "sliding_attention"
+    else:
+        first = config.get("max_window_layers", 28)
+        slides = config.get("use_sliding_window", False) and layer >= first
+    return int((slides and config.get("sliding_window", 4096)) or config["max_position_embeddings"])
+
+
+def _frequencies(config: Json) -> Tensor:
+    rope, size = rope_settings(config), _head_size(config)
+    plain: Tensor = 1 / rope["rope_theta"] ** (torch.arange(0, size, 2) / size)
+    if rope["rope_type"] == "default":
+        return plain
+    slowed: Tensor = plain / rope["factor"]
+    if rope["rope_type"] == "linear":
+        return slowed
+    # Llama 3 slows the waves that turned few times in its original context, and blends between.
+    turns = rope["original_max_position_embeddings"] * plain / (2 * math.pi)
+    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+    return torch.lerp(slowed, plain, ((turns - low) / (high - low)).clamp(0, 1))

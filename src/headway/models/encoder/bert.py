@@ -1,0 +1,152 @@
+"""The tuned path: the forward pass of BERT and its kin over packed tokens."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from headway.checkpoints.encoder import EncoderSpec, Json, first_position
+from headway.kernels import Linear, Norm, attention, trial
+from headway.kernels.operands import Activation
+from headway.models.encoder.families import FAMILIES, Family
+from headway.models.encoder.packing import Packed
+from headway.models.runner import Steps
+from headway.models.weights import Weights
+from headway.protocol.inputs import Integers
+
+# In place: the widest tensor of a layer is not allocated twice.
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": lambda x: x,  # the linear layer applies it
+    "gelu_new": partial(torch.ops.aten.gelu_.default, approximate="tanh"),
+    "gelu_pytorch_tanh": partial(torch.ops.aten.gelu_.default, approximate="tanh"),
+    "relu": torch.relu_,
+    "silu": partial(functional.silu, inplace=True),
+}
+
+
+def supports(spec: EncoderSpec, config: Json) -> bool:
+    return (
+        config["model_type"] in FAMILIES
+        and spec.task != "sparse"
+        and _in_berts_terms(config).get("hidden_act", "gelu") in ACTIVATIONS
+        and config.get("position_embedding_type", "absolute") == "absolute"
+        and not config.get("is_decoder")
+        and not config.get("quantization_config")
+        and not config.get("auto_map")  # its own code may compute anything
+    )
+
+
+def suits_triton(config: Json, device: torch.device, dtype: torch.dtype) -> bool:
+    has_bias, config = bool(FAMILIES[config["model_type"]].relative_bias), _in_berts_terms(config)
+    heads = config["num_attention_heads"]
+    return trial.for_encoder(device, dtype, heads, config["hidden_size"] // heads, has_bias)
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    qkv: Linear
+    out: Linear
+    attention_norm: Norm
+    up: Linear
+    down: Linear
+    output_norm: Norm
+
+
+class Bert:
+    padded = False
+
+    def __init__(self, spec: EncoderSpec, config: Json, weights: Weights) -> None:
+        family, config = FAMILIES[config["model_type"]], _in_berts_terms(config)
+        epsilon = config.get("layer_norm_eps", 1e-12)
+        self._heads = config["num_attention_heads"]
+        activation = config.get("hidden_act", "gelu")
+        self._activation = ACTIVATIONS[activation]
+        fused = Activation.GELU if activation == "gelu" else Activation.NONE
+        self._first_position = first_position(config)
+        self._words = weights.tensor("embeddings.word_embeddings.weight")
+        self._positions = weights.tensor("embeddings.position_embeddings.weight")
+        self._segments = weights.tensor(family.segments) if family.segments else None
+        self._norm = weights.norm("embeddings.LayerNorm", epsilon)
+        self._layers = [
+            _read_layer(weights, family, index, epsilon, fused)
+            for index in range(config["num_hidden_layers"])
+        ]
+        self._relative = None
+        if family.relative_bias:
+            self._relative = _by_distance(weights.tensor(family.relative_bias), spec.max_length)
+        self._head = [weights.linear(name) for name in family.head] if spec.labels else []
+        self._head_activation = family.head_activation
+
+    def states(self, batch: Packed, *, first_only: bool) -> Steps[Tensor]:
+        """Of every token, or of each input's first. It may be paused after each matrix product."""
+        x = self._embed(*map(batch.tensor, self._indices(batch)))
+        attend = partial(attention, bounds=batch.bounds, relative=self._relative)
+        return self._transform(x, attend, batch.tensor(batch.bounds[:-1]) if first_only else None)
+
+    def logits(self, batch: Packed) -> Steps[Tensor]:
+        inner, outer = self._head
+        firsts = yield from self.states(batch, first_only=True)
+        logits: Tensor = outer(self._head_activation(inner(firsts)))
+        return logits
+
+    def _indices(self, batch: Packed) -> list[Integers]:
+        return [batch.ids, batch.positions(self._first_position), batch.segments()]
+
+    def _embed(self, ids: Tensor, positions: Tensor, segments: Tensor) -> Tensor:
+        x = functional.embedding(ids, self._words)
+        x += functional.embedding(positions, self._positions)
+        if self._segments is not None:
+            x += functional.embedding(segments.clamp(max=len(self._segments) - 1), self._segments)
+        return self._norm(x)
+
+    def _transform(
+        self, x: Tensor, attend: Callable[[Tensor], Tensor], kept: Tensor | None
+    ) -> Steps[Tensor]:
+        for layer in self._layers:
+            qkv = layer.qkv(x).view(len(x), 3, self._heads, -1)
+            yield
+            attended = attend(qkv)
+            if kept is not None and layer is self._layers[-1]:  # saves three quarters of a layer
+                x, attended = x[kept], attended[kept]
+            x = self._add(layer.out, attended, x, layer.attention_norm)
+            yield
+            wide = self._activation(layer.up(x))
+            yield
+            x = self._add(layer.down, wide, x, layer.output_norm)
+            yield
+        return x
+
+    def _add(self, linear: Linear, x: Tensor, residual: Tensor, norm: Norm) -> Tensor:
+        return norm(linear(x, residual))
+
+
+def _in_berts_terms(config: Json) -> Json:
+    renamed = FAMILIES[config["model_type"]].renamed
+    return config | {berts: config[own] for own, berts in renamed.items() if own in config}
+
+
+def _read_layer(
+    weights: Weights, family: Family, index: int, epsilon: float, fused: Activation
+) -> Layer:
+    layer = f"{family.layer}.{index}"
+    return Layer(
+        qkv=weights.linear(*(f"{layer}.{name}" for name in family.qkv)),
+        out=weights.linear(f"{layer}.{family.out}"),
+        attention_norm=weights.norm(f"{layer}.{family.attention_norm}", epsilon),
+        up=weights.linear(f"{layer}.{family.up}", activation=fused),
+        down=weights.linear(f"{layer}.{family.down}"),
+        output_norm=weights.norm(f"{layer}.{family.output_norm}", epsilon),
+    )
+
+
+def _by_distance(bias: Tensor, reach: int) -> Tensor:
+    """MPNet learns 16 biases each way: one for each of 8 tokens, then by logarithm out to 128."""
+    offsets = torch.arange(1 - reach, reach)
+    distances = offsets.abs()
+    far = 8 + (torch.log(distances.clamp(min=8) / 8) / math.log(128 / 8) * 8).long()
+    buckets = torch.where(distances < 8, distances, far.clamp(max=15)) + 16 * (offsets > 0)
+    return bias[buckets.to(bias.device)].t().contiguous()

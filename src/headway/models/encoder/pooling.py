@@ -1,0 +1,114 @@
+"""From the states of an input's tokens to one vector, as sentence-transformers does it."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+from torch.nn import functional
+
+from headway.checkpoints.encoder import EncoderSpec, Module
+from headway.checkpoints.files import read_json
+from headway.errors import SetupError
+from headway.models.launching import upload
+from headway.models.weights import Weights
+from headway.protocol.inputs import Integers
+
+Transform = Callable[[Tensor], Tensor]
+
+
+class Texts:
+    """States of texts end to end. Pooling leaves out the first `skipped` tokens of each."""
+
+    def __init__(self, states: Tensor, bounds: Integers, skipped: Integers) -> None:
+        self._states, self._bounds, self._skipped = states, bounds, skipped
+        self._counts = np.diff(bounds) - skipped
+
+    def first(self) -> Tensor:
+        return self._states[upload(self._bounds[:-1] + self._skipped, self._states.device)]
+
+    def last(self) -> Tensor:
+        return self._states[upload(self._bounds[1:] - 1, self._states.device)]
+
+    def reduce(self, mode: str, weights: Tensor | None = None) -> Tensor:
+        """In one call: on a GPU, a launch for each text would outlast the transformer."""
+        tokens = self._ranks() - 1 + np.repeat(self._bounds[:-1], self._counts)
+        offsets, device = self._counts.cumsum() - self._counts, self._states.device
+        bags = (upload(tokens, device), self._states, upload(offsets, device))
+        return functional.embedding_bag(*bags, mode=mode, per_sample_weights=weights)
+
+    def mean_over_root_length(self) -> Tensor:
+        return self.reduce("sum", self._floats(np.repeat(self._counts**-0.5, self._counts)))
+
+    def weighted_mean(self) -> Tensor:
+        totals = self._counts * (2 * self._skipped + self._counts + 1) / 2
+        return self.reduce("sum", self._floats(self._ranks() / np.repeat(totals, self._counts)))
+
+    def _ranks(self) -> Integers:
+        """Each pooled token's place in its text, from 1."""
+        before = self._counts.cumsum() - self._counts - self._skipped
+        ranks: Integers = np.arange(1, self._counts.sum() + 1) - np.repeat(before, self._counts)
+        return ranks
+
+    def _floats(self, values: ArrayLike) -> Tensor:
+        return upload(values, self._states.device, np.float32)
+
+
+POOLINGS: dict[str, Callable[[Texts], Tensor]] = {
+    "cls": Texts.first,
+    "lasttoken": Texts.last,
+    "max": partial(Texts.reduce, mode="max"),
+    "mean": partial(Texts.reduce, mode="mean"),
+    "mean_sqrt_len_tokens": Texts.mean_over_root_length,
+    "weightedmean": Texts.weighted_mean,
+}
+
+
+class Pooler:
+    def __init__(self, spec: EncoderSpec, device: torch.device) -> None:
+        self._poolings = [POOLINGS[mode] for mode in spec.pooling]
+        self._modules = [_load_module(module, device) for module in spec.modules]
+
+    def __call__(self, texts: Texts) -> Tensor:
+        vectors = torch.cat([pool(texts) for pool in self._poolings], dim=1)
+        for module in self._modules:
+            vectors = module(vectors)
+        return vectors
+
+
+def splade(logits: Tensor, spec: EncoderSpec) -> Tensor:
+    """Two rows: the terms that have any weight, and their weights."""
+    # What follows only ever rises with the logit, so the maximum can be taken first.
+    weights = (logits if spec.splade_sums else logits.amax(0, keepdim=True)).relu()
+    for _ in range(spec.splade_logs):
+        weights = weights.log1p()
+    weights = weights.sum(0)
+    terms = weights.nonzero().flatten()
+    return torch.stack([terms.float(), weights[terms]])
+
+
+def _load_module(module: Module, device: torch.device) -> Transform:
+    if module.kind == "Normalize":
+        return functional.normalize
+    weights = Weights(Path(module.folder), device, torch.float32)
+    if module.kind == "LayerNorm":
+        return weights.norm("norm", 1e-5)
+    config = read_json(Path(module.folder) / "config.json")
+    linear = weights.linear("linear")
+    activation = _activation(config.get("activation_function", "torch.nn.Tanh"))
+    if not config.get("use_residual"):
+        return lambda x: activation(linear(x))
+    shortcut = weights.linear("residual") if "residual.weight" in weights else torch.nn.Identity()
+    return lambda x: activation(linear(x)) + shortcut(x)
+
+
+def _activation(path: str) -> Transform:
+    """Looked up in torch.nn and never imported, since a checkpoint must not run code."""
+    found = getattr(torch.nn, path.rpartition(".")[2], None)
+    if not path.startswith("torch.") or not isinstance(found, type):
+        raise SetupError(f"its Dense layer's activation, {path}, is not one of torch.nn's")
+    activation: Transform = found()
+    return activation

@@ -1,0 +1,110 @@
+"""The encoder runner."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headway.checkpoints.encoder import EncoderSpec, Json
+from headway.checkpoints.files import read_json
+from headway.config import ModelConfig
+from headway.kernels import choice
+from headway.models.device import Device
+from headway.models.encoder import bert
+from headway.models.encoder.packing import Packed
+from headway.models.encoder.pooling import Pooler, Texts, splade
+from headway.models.launching import fetched
+from headway.models.runner import BatchSteps, Steps
+from headway.models.weights import Weights
+from headway.protocol.inputs import Floats, Input, pack_ids
+
+
+class Transformer(Protocol):
+    padded: bool
+
+    def states(self, batch: Packed, *, first_only: bool) -> Steps[Tensor]: ...
+    def logits(self, batch: Packed) -> Steps[Tensor]: ...
+
+
+class EncoderRunner:
+    """transformers and Triton are imported only where needed: they take seconds, and memory."""
+
+    def __init__(self, spec: EncoderSpec, config: ModelConfig, device: Device) -> None:
+        self.spec = spec
+        self._device, self._trust = device.torch_device, config.trust_remote_code
+        settings = read_json(Path(spec.folder, "config.json"))
+        is_tuned = config.runner is None and bert.supports(spec, settings)
+        dtype = device.dtype(config.dtype)
+        may_narrow = is_tuned and not device.is_gpu and dtype == torch.float32
+        self.is_int8 = config.quantization == "int8" and may_narrow and choice.int8_gains()
+        self._transformer = self._load(settings, dtype, is_tuned=is_tuned)
+        # BART and T5 classify from the closing token, so even a sample must have one.
+        self._last_token = (
+            settings.get("eos_token_id", 2) if settings.get("is_encoder_decoder") else 5
+        )
+        self._pooler = Pooler(spec, self._device) if spec.task == "embed" else None
+        self.padded = self._transformer.padded
+
+    @torch.inference_mode()  # on a generator, it is left at every yield
+    def run(self, inputs: Sequence[Input]) -> BatchSteps[Sequence[Floats]]:
+        order = sorted(range(len(inputs)), key=lambda index: inputs[index].tokens)
+        batch = Packed([inputs[index] for index in order], self._device)
+        # On a GPU, an index out of range would end every batch after it too.
+        if batch.ids.max() >= (self.spec.vocabulary or np.inf):
+            raise IndexError("its tokenizer gave a token that it has no embedding for")
+        tensors = yield from fetched(self._compute(batch), self._device)
+        rows = [row for tensor in tensors for row in tensor.numpy()]
+        outputs = dict(zip(order, rows, strict=True))
+        return [outputs[index] for index in range(len(inputs))]
+
+    def sample(self, tokens: int) -> Input:
+        return Input(tokens, pack_ids([5] * (tokens - 1) + [self._last_token]))
+
+    def tokenizer(self) -> str:
+        path = Path(self.spec.folder, "tokenizer.json")
+        if isinstance(self._transformer, bert.Bert) and path.exists():
+            return path.read_text(encoding="utf-8")
+        from headway.models.encoder.generic import convert_tokenizer
+
+        return convert_tokenizer(self.spec.folder, self._trust)
+
+    def _load(self, settings: Json, dtype: torch.dtype, *, is_tuned: bool) -> Transformer:
+        folder = Path(self.spec.folder)
+        if is_tuned:
+            weights = Weights(folder, self._device, dtype, int8=self.is_int8)
+            if not bert.suits_triton(settings, self._device, dtype):
+                return bert.Bert(self.spec, settings, weights)
+            from headway.models.encoder.cuda import CudaBert
+
+            return CudaBert(self.spec, settings, weights)
+        from headway.models.encoder.generic import Generic
+
+        return Generic(self.spec, settings, self._device, dtype, self._trust)
+
+    def _compute(self, batch: Packed) -> Steps[list[Tensor]]:
+        """Stacks of outputs, as few as may be: each takes a copy from the device."""
+        if self.spec.labels:
+            return [(yield from self._transformer.logits(batch)).float()]
+        reads_on = any(item.per_token or item.unpooled for item in batch.inputs)
+        first_only = self.spec.pooling == ["cls"] and not reads_on
+        states = yield from self._transformer.states(batch, first_only=first_only)
+        # Pooled in float32 whatever the transformer does, since sums overflow half precision.
+        states = states.float()
+        if self._pooler is None:
+            texts = states.split_with_sizes(batch.lengths)
+            return [splade(logits, self.spec)[None] for logits in texts]
+        bounds = np.arange(len(states) + 1) if first_only else batch.bounds
+        skipped = np.array([item.unpooled for item in batch.inputs])
+        vectors = self._pooler(Texts(states, bounds, skipped))
+        if not any(item.per_token for item in batch.inputs):
+            return [vectors]
+        return [
+            (states[begin:end] if item.per_token else vector)[None]
+            for item, (begin, end), vector in zip(
+                batch.inputs, pairwise(bounds), vectors, strict=True
+            )
+        ]

@@ -1,0 +1,143 @@
+"""CUDA graphs of a forward pass. A small batch takes longer to launch than to compute."""
+
+import gc
+import logging
+import math
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, islice
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headway.errors import one_line
+from headway.kernels.trial import agree
+from headway.models.launching import timed_event, upload
+from headway.models.runner import Steps, finish
+from headway.protocol.inputs import Integers
+
+log = logging.getLogger(__name__)
+
+PART_MS = 2  # a slow pass is cut into graphs about this long, with pause points between them
+ALIGNMENT = 4  # integers; Triton would compile again for an input that is not on 16 bytes
+
+Shapes = list[tuple[int, ...]]  # of each input
+
+
+@dataclass(frozen=True, slots=True)
+class Recording:
+    shapes: Shapes
+    parts: list[torch.cuda.CUDAGraph]
+    output: Tensor
+
+    def fits(self, inputs: Sequence[Integers]) -> bool:
+        return all(len(each) <= shape[0] for each, shape in zip(inputs, self.shapes, strict=True))
+
+
+class Graphs:
+    """Runs `forward`, from a graph if one has been recorded that is large enough.
+
+    It takes tensors of integers, and gives a row for each of the first one's. Their padding must
+    do no harm: it is zeros, except in the last, which may be large and keeps what it held before.
+    """
+
+    def __init__(self, forward: Callable[..., Steps[Tensor]], device: torch.device) -> None:
+        self._forward, self._device = forward, device
+        self._free = threading.Lock()  # the graphs share their inputs and their scratch space
+        self._recordings: list[Recording] = []
+
+    def record(self, sizes: Iterable[Shapes], sample: Sequence[Integers]) -> None:
+        """They are kept only if each gives for `sample` what the same launches do."""
+        try:
+            recordings = self._record_all(sorted(sizes))
+            if all(self._is_true(each, sample) for each in recordings):
+                self._recordings = recordings
+                return
+            problem = "give wrong results here"
+        except RuntimeError as error:
+            problem = f"cannot be recorded ({one_line(error)})"
+        log.warning("small batches will be slower: CUDA graphs %s", problem)
+
+    def run(self, *inputs: Integers) -> Steps[Tensor]:
+        recording = next((each for each in self._recordings if each.fits(inputs)), None)
+        if recording is None or not self._free.acquire(blocking=False):
+            shapes = [each.shape for each in inputs]
+            return (yield from self._steps(upload(_join(inputs, shapes), self._device), shapes))
+        try:
+            return (yield from self._replay(recording, inputs))
+        finally:
+            self._free.release()
+
+    def _replay(self, recording: Recording, inputs: Sequence[Integers]) -> Steps[Tensor]:
+        joined = upload(_join(inputs, recording.shapes), self._device)
+        self._inputs[: len(joined)] = joined
+        for part in recording.parts:
+            part.replay()
+            yield
+        return recording.output[: len(inputs[0])].clone()
+
+    def _is_true(self, recording: Recording, sample: Sequence[Integers]) -> bool:
+        replayed = finish(self._replay(recording, sample))
+        return agree(replayed, finish(self._steps(self._inputs, recording.shapes))[: len(replayed)])
+
+    def _steps(self, joined: Tensor, shapes: Shapes) -> Steps[Tensor]:
+        places = zip(_starts(shapes), shapes, strict=False)
+        inputs = [joined[start : start + math.prod(shape)].view(shape) for start, shape in places]
+        return (yield from self._forward(*inputs))
+
+    def _record_all(self, sizes: list[Shapes]) -> list[Recording]:
+        gc.collect()  # an old graph that was freed during a capture would break it
+        self._pool = torch.cuda.graph_pool_handle()
+        self._inputs = torch.zeros(_starts(sizes[-1])[-1], dtype=torch.int32, device=self._device)
+        stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):  # the largest first, so that the rest fit in its memory
+            recordings = [self._record(shapes) for shapes in reversed(sizes)]
+        stream.synchronize()
+        return recordings[::-1]
+
+    def _record(self, shapes: Shapes) -> Recording:
+        # Kernels cannot be compiled or loaded during a capture, so it is run once before.
+        pauses = sum(1 for _ in self._steps(self._inputs, shapes))
+        whole = self._capture(shapes, pauses, pauses)
+        parts = round(_time_ms(whole.parts[0]) / PART_MS)
+        return self._capture(shapes, pauses, math.ceil(pauses / parts)) if parts > 1 else whole
+
+    def _capture(self, shapes: Shapes, pauses: int, stride: int) -> Recording:
+        steps = self._steps(self._inputs, shapes)
+        parts = [torch.cuda.CUDAGraph() for _ in range(0, pauses, stride)]
+        for part in parts:
+            part.capture_begin(self._pool, "thread_local")  # other models are serving meanwhile
+            try:
+                if part is parts[-1]:
+                    output = finish(steps)
+                else:
+                    list(islice(steps, stride))
+            finally:
+                part.capture_end()
+        return Recording(shapes, parts, output)
+
+
+def _time_ms(graph: torch.cuda.CUDAGraph) -> float:
+    graph.replay()  # the first time, it is also sent to the device
+    began = timed_event()
+    graph.replay()
+    ended = timed_event()
+    ended.synchronize()
+    return float(began.elapsed_time(ended))
+
+
+def _starts(shapes: Shapes) -> list[int]:
+    sizes = (math.prod(shape) for shape in shapes)
+    return list(accumulate((size + -size % ALIGNMENT for size in sizes), initial=0))
+
+
+def _join(inputs: Sequence[Integers], shapes: Shapes) -> Integers:
+    """All in one array, which takes one copy to the device."""
+    starts = _starts(shapes)[:-1]
+    joined = np.zeros(starts[-1] + inputs[-1].size, np.int32)
+    for each, start in zip(inputs, starts, strict=True):
+        joined[start : start + each.size] = each.ravel()
+    return joined

@@ -1,0 +1,81 @@
+"""Running convolutions a window at a time, with the same result as on the whole."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from headway.models.runner import Steps
+from headway.models.speech.anatomy import Layers
+from headway.models.speech.planar import planar
+from headway.models.speech.sessions import Runtime, Session
+from headway.protocol.inputs import Floats
+
+TILE_WORK = 500_000_000  # multiplications: a few ms, and activations that a CPU's cache holds
+MIN_TILE_REACHES = 24  # or the overlap would cost too much
+
+
+class Tail(NamedTuple):
+    """The end of the input so far, which the next window overlaps."""
+
+    columns: Floats
+    spent: int  # how many of them have had their output
+
+
+class Window(NamedTuple):
+    columns: Floats  # (channels, time), following on from the tail
+    tail: Tail | None  # None for the first
+    is_last: bool
+    speaker: int
+
+
+class Windowed:
+    def __init__(self, layers: Layers, mask: str, runtime: Runtime) -> None:
+        self.reach, self.scale = layers.reach, layers.scale
+        self._source, self._mask = layers.source, mask
+        # The kernels for images cannot divide one that is a pixel high among threads.
+        is_serial = runtime.on_cpu and runtime.threads == 1
+        model = planar(layers.model, layers.source) if is_serial else layers.model
+        self._session = Session(model, runtime)
+        tile = max(TILE_WORK // layers.work, MIN_TILE_REACHES * self.reach, 1)
+        self._tile = tile if runtime.on_cpu else None
+
+    def push(self, windows: Sequence[Window]) -> Steps[list[tuple[Floats, Tail]]]:
+        """All the output that each one's input so far determines, and its new tail."""
+        inputs = [np.hstack([w.tail.columns, w.columns]) if w.tail else w.columns for w in windows]
+        # Padding is not silent, so it goes on a side that is cropped. A whole sentence has none.
+        widest, groups = max(x.shape[1] for x in inputs), defaultdict(list)
+        for row, (window, x) in enumerate(zip(windows, inputs, strict=True)):
+            is_flush = window.tail is None or window.tail.spent < self.reach
+            groups[x.shape[1] if is_flush and window.is_last else widest].append(row)
+        results = {}
+        for width, rows in groups.items():
+            stack = np.zeros((len(rows), len(inputs[0]), width), np.float32)
+            starts = [width - inputs[row].shape[1] if windows[row].is_last else 0 for row in rows]
+            for line, row, start in zip(stack, rows, starts, strict=True):
+                line[:, start : start + inputs[row].shape[1]] = inputs[row]
+            outputs = yield from self._run(stack, [windows[row].speaker for row in rows])
+            for line, row, start in zip(outputs, rows, starts, strict=True):
+                results[row] = self._crop(line[:, start * self.scale :], inputs[row], windows[row])
+        return [results[row] for row in range(len(windows))]
+
+    def _crop(self, output: Floats, x: Floats, window: Window) -> tuple[Floats, Tail]:
+        spent = window.tail.spent if window.tail else 0
+        stop = x.shape[1] - (0 if window.is_last else self.reach)
+        tail = Tail(x[:, max(stop - self.reach, 0) :].copy(), min(stop, self.reach))
+        return output[:, spent * self.scale : stop * self.scale], tail
+
+    def _run(self, stack: Floats, speakers: list[int]) -> Steps[Floats]:
+        rows, _, width = stack.shape
+        tiles = -(-width // self._tile) if self._tile else 1
+        sid, parts = np.array(speakers, np.int64), []
+        for start, stop in pairwise(width * at // tiles for at in range(tiles + 1)):
+            first = max(start - self.reach, 0)
+            x = np.ascontiguousarray(stack[:, :, first : stop + self.reach])
+            unmasked = np.ones((rows, 1, x.shape[2]), np.float32)
+            (output,) = self._session({self._source: x, self._mask: unmasked, "sid": sid}).values()
+            parts.append(output[:, :, (start - first) * self.scale : (stop - first) * self.scale])
+            yield
+        return parts[0] if tiles == 1 else np.concatenate(parts, axis=2)

@@ -1,0 +1,184 @@
+"""What the front and a worker say to each other, and how it is framed."""
+
+import struct
+from typing import Any
+
+from msgspec import Struct, msgpack
+
+from headway.checkpoints.reading import Spec
+from headway.protocol.generation import Prompt, Sampling
+from headway.protocol.inputs import Input
+from headway.protocol.speech import Sentence
+from headway.scheduling import Event, Lead, ModelPlan, Playback, Tenant, Tier
+
+HEADER = struct.Struct("<Q")  # the length of the message that follows
+STAGE_MARK = "\0"  # between a model's name and that of a later stage
+
+
+class _Message(Struct, frozen=True, tag=True, array_like=True):
+    pass
+
+
+class Routing(Struct, frozen=True, array_like=True):
+    """Whose work it is, and for which model."""
+
+    tenant: Tenant
+    tier: Tier
+    model: str
+    lead: Lead | None = None
+
+
+class Setup(_Message, frozen=True):
+    """The first order."""
+
+    config: str  # a WorkerConfig, in JSON
+    state_dir: str
+    gap_ms: float  # the shortest of any tier
+    decoders: int  # how many will be loaded
+    log_format: str = "text"
+    sharers: int = 0  # other workers' decoders on the same device
+    neighbors: int = 0  # other workers there
+
+
+class Load(_Message, frozen=True):
+    """Answered by `Loaded` or `Refused`."""
+
+    id: int
+    model: str
+    spec: Spec | None  # a runner of the operator's own describes itself
+    config: str  # a ModelConfig, in JSON
+    copies: int = 1  # that the device must have room for: this one, and those that follow
+
+
+class Probe(_Message, frozen=True):
+    """Would a request of about these lengths be admitted? Answered by `Verdict`."""
+
+    id: int
+    route: Routing
+    lengths: list[int]
+
+
+class Submit(_Message, frozen=True):
+    """One request. Its jobs are numbered from `first_job`, and answered by events."""
+
+    first_job: int
+    route: Routing
+    inputs: list[Input]
+
+
+class Generate(_Message, frozen=True):
+    """As `Submit`, with `sampling.n` jobs for each prompt."""
+
+    first_job: int
+    route: Routing
+    prompts: list[Prompt]
+    sampling: Sampling
+
+
+class Pages(_Message, frozen=True):
+    """KV blocks, as a prefill worker reports them."""
+
+    job: int
+    digests: list[bytes]  # of the prompt's blocks, from its start to the last of these
+    first: int
+    dtype: str
+    data: Any  # bytes; or in a cluster, a reference to them
+
+
+class Adopt(_Message, frozen=True):
+    """Puts pages in the prefix cache. Answered by `Verdict`."""
+
+    id: int
+    model: str
+    pages: Pages
+
+
+class Speak(_Message, frozen=True):
+    """One sentence of a playback. The next follows once its length is known and it has begun."""
+
+    job: int
+    route: Routing
+    playback: Playback
+    sentence: Sentence
+
+
+class Cancel(_Message, frozen=True):
+    ids: list[int]  # of jobs and playbacks
+
+
+class Ping(_Message, frozen=True):
+    """Answered by `Pulse`."""
+
+
+class Loaded(_Message, frozen=True):
+    id: int
+    spec: Spec
+    plan: ModelPlan
+    dimensions: int
+    tokenizer: str | None
+    lanes: int
+    device: str
+    dtype: str
+    kv_token_bytes: int = 0
+
+
+class LoadFailed(_Message, frozen=True):
+    id: int
+    reason: str
+
+
+class Ack(_Message, frozen=True):
+    id: int
+    retry_after_ms: float | None
+
+
+class Started(_Message, frozen=True):
+    jobs: list[int]
+
+
+class Heartbeat(_Message, frozen=True):
+    stuck: int = 0  # pings in a row in which some busy lane has reached no pause point
+    waiting: dict[str, int] = {}  # jobs, by tenant
+    kv_use: dict[str, float] = {}  # by model
+
+
+class FlowStats(Struct, array_like=True, gc=False):
+    """One flow's part of a batch."""
+
+    tenant: str
+    tier: str
+    weight: float  # the two together
+    tokens: int = 0
+    ms: float = 0  # of the whole device
+
+
+class BatchStats(_Message, frozen=True):
+    """A batch has ended. Times are those of `time.monotonic()`, in ms."""
+
+    model: str
+    lane: int
+    started_ms: float
+    ended_ms: float
+    ran_ms: float  # pauses aside
+    predicted_ms: float
+    jobs: list[int]
+    tokens: int  # padding included
+    occupancy: float  # of its budget
+    shares: list[FlowStats]
+    attention: int = 0
+    context: int = 0  # tokens that its rows read, their own among them
+    job_ms: list[float] = []  # each job's share of the whole device's time
+
+
+Work = Probe | Submit | Generate | Speak | Adopt | Cancel | Ping
+Command = Setup | Load | Work
+Reply = Loaded | LoadFailed | Ack
+Report = Reply | Started | Event | Heartbeat | BatchStats | Pages
+
+decode_order = msgpack.Decoder(Command).decode
+decode_reports = msgpack.Decoder(list[Report]).decode
+
+
+def frame(message: object) -> bytes:
+    body = msgpack.encode(message)
+    return HEADER.pack(len(body)) + body

@@ -1,0 +1,61 @@
+"""What the front asks of a voice, and what it gets back. No ONNX Runtime."""
+
+from dataclasses import dataclass
+from math import sqrt
+from typing import Any
+
+import numpy as np
+from msgspec import Struct, msgpack
+
+from headway.protocol.inputs import Floats
+from headway.scheduling import Playback
+
+MAX_IDS = 800  # in a sentence; voices are trained on shorter ones, and attention is quadratic
+FIRST_WINDOW, HURRIED_WINDOW, WIDEST_WINDOW = 32, 64, 256  # frames, of about 12 ms
+LEAD_USED = 0.75
+BLOCK = 256  # samples
+PAUSE_LEVEL = 0.1  # of the usual level: anything softer is a pause
+
+
+class Sentence(Struct, frozen=True, array_like=True):
+    ids: list[int]
+    speaker: int
+    speed: float  # at which it will be played
+    at_ms: float  # where it starts in its playback
+
+
+@dataclass
+class Take:
+    """A sentence in a worker's hands."""
+
+    sentence: Sentence
+    heard: Playback | None = None  # if someone listens as it is made
+    score: Any = None  # what the first stage leaves for the second
+
+
+class AudioWindow(Struct, frozen=True, array_like=True, gc=False):
+    samples: bytes  # float32
+    left_ms: float  # of its sentence, after it
+
+
+encode_sound = msgpack.Encoder().encode
+decode_sound = msgpack.Decoder(AudioWindow).decode
+
+
+def window_frames(made: float, lead: float, speed: float = 1) -> int:
+    """Wide windows waste less, but take longer: they double, for as long as the lead does."""
+    scale = max(speed, 1)
+    frames = min(made, max(LEAD_USED * lead, HURRIED_WINDOW * scale))
+    return int(min(max(frames, FIRST_WINDOW * scale), WIDEST_WINDOW))
+
+
+def voiced_powers(samples: Floats, usual_level: float) -> Floats:
+    """The mean square of each whole block that is not a pause."""
+    blocks = samples[: len(samples) // BLOCK * BLOCK].reshape(-1, BLOCK)
+    powers: Floats = np.einsum("ij,ij->i", blocks, blocks) / BLOCK
+    return powers[powers > (PAUSE_LEVEL * usual_level) ** 2]
+
+
+def level_of(samples: Floats) -> float:
+    powers = voiced_powers(samples, float(samples.std()))
+    return sqrt(powers.mean()) if len(powers) else 1

@@ -1,0 +1,104 @@
+"""Filling one batch from the backlog."""
+
+from collections.abc import Hashable
+from itertools import starmap
+from math import inf
+
+from headway.scheduling.backlog import AHEAD, LIGHT, LOOKAHEAD, Backlog, Queue, Ticket
+from headway.scheduling.jobs import Batch, Job, Slice
+from headway.scheduling.kv_cache import KVCacheManager
+from headway.scheduling.plan import ModelPlan
+
+MIN_BATCH_COST = 8  # in fixed costs: no time limit makes a batch smaller, or throughput collapses
+SLACK_USED = 0.5  # of the time until a job is due; the rest is for noise and pauses
+
+
+class BatchBuilder:
+    """A batch in the making. Its first job always fits."""
+
+    def __init__(self, plan: ModelPlan, limit_ms: float, now: float) -> None:
+        self.tickets: list[Ticket] = []
+        self.due_ms = inf  # of its streams
+        self._plan = plan
+        self._now = now
+        self._floor_ms = MIN_BATCH_COST * plan.cost.fixed_ms
+        self._limit_ms = max(limit_ms, self._floor_ms)
+        self._max_rows = plan.max_rows
+        self._group: Hashable = None
+        self._slices: list[Slice] = []
+        self._tokens = self._attention = self._longest = 0
+        self._ms = plan.cost.fixed_ms
+
+    def fill(self, backlog: Backlog, leader: Queue) -> None:
+        """Takes from the leader's flow, then from the others in the order of their ranks."""
+        self._group = leader.tickets.first().job.group
+        own = backlog.queues(leader.pool, leader.flow)
+        self._take([leader, *(queue for queue in own if queue is not leader)], leader)
+        misses = 0
+        for flow in leader.pool.flows:
+            if flow is leader.flow:
+                continue
+            queues = backlog.queues(leader.pool, flow)
+            if misses == LOOKAHEAD or not _may_follow(queues[0], leader):
+                return
+            misses += not self._take(queues, leader)
+
+    def freeze(self, memory: KVCacheManager | None) -> Batch:
+        slices = tuple(self._slices)
+        ends = zip(self.tickets, (start + size for _, start, size in slices), strict=True)
+        tables = tuple(starmap(memory.table, ends)) if memory else ()
+        return Batch(self._plan.name, slices, self._tokens, self._attention, self._ms, tables)
+
+    def _take(self, queues: list[Queue], leader: Queue) -> bool:
+        """Takes what fits from one flow's queues, never passing over a queue's first job."""
+        before = len(self.tickets)
+        for queue in queues:
+            if leader.rank[0] != LIGHT or is_as_light(queue, leader):
+                for ticket in queue.tickets:
+                    if not self._add(ticket.job):
+                        break
+                    self.tickets.append(ticket)
+        return len(self.tickets) > before
+
+    def _add(self, job: Job) -> bool:
+        if job.group != self._group:
+            return False
+        plan, rows = self._plan, len(self._slices) + 1
+        size = job.pending
+        size = self._chunk(job) if plan.divisible and size > 1 else size
+        longest = max(self._longest, size)
+        if plan.padded:
+            tokens, attention = rows * longest, rows * longest * longest
+        else:
+            tokens, attention = self._tokens + size, self._attention + size * (job.done + size)
+        ms = plan.cost.predict_ms(tokens, attention)
+        max_rows = min(self._max_rows, job.tier.max_batch_size)
+        if rows > 1 and (rows > max_rows or tokens > plan.max_tokens or ms > self._limit_ms):
+            return False
+        self._slices.append(Slice(job, job.done, size))
+        self._tokens, self._attention, self._longest = tokens, attention, longest
+        self._ms, self._max_rows = ms, max_rows
+        self._heed(job.due_ms)
+        return True
+
+    def _heed(self, due_ms: float) -> None:
+        slack_ms = due_ms - self._now
+        if self._ms <= slack_ms:  # a deadline already lost limits nothing
+            self._limit_ms = min(self._limit_ms, max(SLACK_USED * slack_ms, self._floor_ms))
+
+    def _chunk(self, job: Job) -> int:
+        room: float = self._plan.max_tokens - self._tokens
+        if self._limit_ms < inf:
+            room = min(room, self._plan.cost.tokens_within(self._limit_ms - self._ms, job.done))
+        return max(min(job.pending, int(room)), 1)
+
+
+def _may_follow(queue: Queue, leader: Queue) -> bool:
+    if leader.rank[0] == LIGHT:
+        return queue.rank[0] == LIGHT
+    # A flow past its share gets no free rides: they would come out of another model's time.
+    return queue.rank[0] < AHEAD or leader.rank[0] == AHEAD
+
+
+def is_as_light(queue: Queue, leader: Queue) -> bool:
+    return queue.rank[0] == LIGHT and queue.size_class.size <= leader.size_class.size

@@ -1,0 +1,1 @@
+"""State that outlasts a request: tenants and their keys, limits, usage and batch jobs."""

@@ -1,0 +1,161 @@
+"""From what a request holds to a model's inputs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import tiktoken
+
+from headway.checkpoints.encoder import EncoderSpec
+from headway.config import ModelConfig
+from headway.errors import Cause, RequestError, SetupError, one_line, quoted
+from headway.protocol.inputs import CHARS_PER_TOKEN, Input, pack_ids
+from headway.tasks.encode.tokenizer import MAX_CHARS_READ, Ids, ModelTokenizer, truncate
+
+Pair = tuple[str, str]
+Item = str | Pair | Ids
+
+
+@dataclass(frozen=True, slots=True)
+class EncodeOptions:
+    """How a request wants its items read."""
+
+    truncate: bool | None = None  # None: as the model is configured
+    keep_end: bool = False
+    prompt_name: str | None = None
+    own_ids: bool = False  # ids are known to be in the model's vocabulary
+    per_token: bool = False
+    second_text_tokens: int | None = None  # a limit on the second text of a pair
+
+
+def length_of(item: Item) -> int:
+    return len(item[0]) + len(item[1]) if isinstance(item, tuple) else len(item)
+
+
+class InputProcessor:
+    def __init__(self, spec: EncoderSpec, config: ModelConfig, tokenizer: str | None) -> None:
+        self._spec, self._config = spec, config
+        self.tokenizer = None if tokenizer is None else ModelTokenizer(tokenizer, spec)
+        self._default_prompt = _default_prompt(spec, config)
+        self._ids = IdReader(config)
+
+    def estimate(self, item: Item) -> int:
+        """About how many tokens an item will come to, without tokenizing it."""
+        tokens = len(item) if isinstance(item, list) else length_of(item) // CHARS_PER_TOKEN
+        return min(tokens + 2, self._spec.max_length)
+
+    def prompt(self, name: str | None) -> str:
+        if name is not None and name not in self._spec.prompts:
+            message = f"There is no prompt {quoted(name)}; there are {sorted(self._spec.prompts)}."
+            raise RequestError(Cause.INVALID, message, param="prompt_name")
+        return self._default_prompt if name is None else self._spec.prompts[name]
+
+    def encode(self, items: Sequence[Item], reading: EncodeOptions) -> list[Input]:
+        prompt = self.prompt(reading.prompt_name)
+        cuts = self._config.truncate if reading.truncate is None else reading.truncate
+        items = self._ids.read(items, reading)
+        if self.tokenizer is None:
+            return [self._as_text(item, prompt, cuts, reading) for item in items]
+        return [self._as_ids(self.tokenizer, item, prompt, cuts, reading) for item in items]
+
+    def _as_ids(
+        self, tokenizer: ModelTokenizer, item: Item, prompt: str, cuts: bool, reading: EncodeOptions
+    ) -> Input:
+        def read(text: str, whole: bool = not cuts) -> Ids:
+            return tokenizer.read(text, from_end=reading.keep_end, whole=whole)
+
+        if isinstance(item, str):
+            texts = [read(prompt + item)]
+        elif isinstance(item, tuple):
+            # If neither text is short, an odd token goes to the one that is longer in full.
+            whole = not cuts or min(map(len, item)) > self._spec.max_length
+            texts = [read(prompt + item[0], whole), read(item[1], whole)]
+            texts[1] = texts[1][: reading.second_text_tokens]
+        else:
+            texts = [read(prompt) + tokenizer.bare(item)]
+        template = tokenizer.pair if len(texts) == 2 else tokenizer.single
+        given = template.size + sum(map(len, texts))
+        if given > self._spec.max_length:
+            if not cuts:
+                raise self._too_long(given)
+            room = self._spec.max_length - template.size
+            texts = truncate(texts, room, from_end=reading.keep_end)
+        ids = template.fill(texts)
+        if not ids:
+            raise RequestError(Cause.EMPTY, "An input holds nothing that the model can read.")
+        first = (
+            len(ids) if template.first_segment is None else template.first_segment + len(texts[0])
+        )
+        unpooled = 0
+        if prompt and not self._spec.pools_prompt and not (reading.keep_end and given > len(ids)):
+            unpooled = min(len(template.gaps[0]) + len(read(prompt)), len(ids) - 1)
+        return Input(len(ids), pack_ids(ids), len(ids) - first, unpooled, reading.per_token)
+
+    def _as_text(self, item: Item, prompt: str, cuts: bool, reading: EncodeOptions) -> Input:
+        """For a runner that does its own tokenizing and truncating."""
+        if isinstance(item, list):
+            raise RequestError(Cause.INVALID, "This model takes text, not ids.", param="input")
+        if isinstance(item, tuple) and reading.second_text_tokens:
+            item = (item[0], item[1][: reading.second_text_tokens * CHARS_PER_TOKEN])
+        if not cuts and length_of(item) // CHARS_PER_TOKEN > self._spec.max_length:
+            raise self._too_long(length_of(item) // CHARS_PER_TOKEN)
+        if length_of(item) > MAX_CHARS_READ:
+            message = f"An input to this model may have {MAX_CHARS_READ:,} characters."
+            raise RequestError(Cause.INVALID, message, param="input")
+        text = prompt + item if isinstance(item, str) else item
+        return Input(self.estimate(text), text=text)
+
+    def _too_long(self, given: int) -> RequestError:
+        # Clients of TEI look for these words.
+        message = f"`inputs` must have less than {self._spec.max_length} tokens. Given: {given}"
+        return RequestError(Cause.PAST_CONTEXT, f"Input validation error: {message}", param="input")
+
+
+class IdReader:
+    """Ids in another vocabulary than the model's are turned back into text."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        self._are_own = config.token_ids == "model"
+        self._foreign = _foreign_vocabulary(config.token_ids)
+
+    def read(self, items: Sequence[Item], reading: EncodeOptions) -> Sequence[Item]:
+        if reading.own_ids or self._are_own:
+            return items
+        return [self._text_of(item) if isinstance(item, list) else item for item in items]
+
+    def _text_of(self, ids: Ids) -> str:
+        if self._foreign is None:
+            message = (
+                "The input is token ids, and nothing says which vocabulary they are in. Send text "
+                "(in LangChain, pass check_embedding_ctx_length=False), or set this model's "
+                'token_ids to "cl100k_base" (as LangChain sends), "o200k_base" or "model".'
+            )
+            raise RequestError(Cause.INVALID, message, param="input")
+        try:
+            return self._foreign.decode(ids[: MAX_CHARS_READ // CHARS_PER_TOKEN])
+        except (KeyError, OverflowError):
+            message = f"The input holds a token id that is not in {self._foreign.name}."
+            raise RequestError(Cause.INVALID, message, param="input") from None
+
+
+def _default_prompt(spec: EncoderSpec, config: ModelConfig) -> str:
+    """The configured prompt is for embedding only, since a flag sets it on every model."""
+    name = spec.default_prompt_name
+    if not spec.labels:
+        if config.default_prompt is not None:
+            return config.default_prompt
+        name = config.default_prompt_name or name
+    if name is not None and name not in spec.prompts:
+        raise SetupError(f"it has no prompt named {name!r}; it has {sorted(spec.prompts)}")
+    return "" if name is None else spec.prompts[name]
+
+
+def _foreign_vocabulary(name: str | None) -> tiktoken.Encoding | None:
+    if name is None or name == "model":
+        return None
+    try:
+        return tiktoken.get_encoding(name)
+    except Exception as error:
+        raise SetupError(
+            f"the {name} vocabulary could not be downloaded; when offline, point "
+            f"TIKTOKEN_CACHE_DIR at a copy ({one_line(error)})"
+        ) from None

@@ -1,0 +1,114 @@
+"""From text to a model's token ids, and back."""
+
+from dataclasses import dataclass
+from itertools import groupby
+
+from tokenizers import Encoding, Tokenizer, normalizers
+
+from headway.checkpoints.encoder import EncoderSpec
+from headway.errors import Cause, RequestError, SetupError
+from headway.protocol.inputs import CHARS_PER_TOKEN
+
+Ids = list[int]
+
+MAX_CHARS_READ = 1_000_000  # of one text, in search of enough tokens
+CUT_MARGIN = 128  # tokens next to a cut, which may differ from those of the whole text
+
+
+@dataclass(frozen=True)
+class Template:
+    """The special tokens before, between and after one text or two."""
+
+    gaps: list[Ids]
+    first_segment: int | None  # how many of them are in the first segment, if there are two
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.gaps))
+
+    def fill(self, texts: list[Ids]) -> Ids:
+        ids = list(self.gaps[0])
+        for text, gap in zip(texts, self.gaps[1:], strict=True):
+            ids += text + gap
+        return ids
+
+
+class ModelTokenizer:
+    """Neither truncates nor pads: those are settings of a tokenizer, which all threads share."""
+
+    def __init__(self, description: str, spec: EncoderSpec) -> None:
+        self._tokenizer = tokenizer = Tokenizer.from_str(description)
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        if spec.lower_case:
+            rest = [tokenizer.normalizer] if tokenizer.normalizer else []
+            tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *rest])
+        self._spec = spec
+        self._vocabulary = spec.vocabulary or tokenizer.get_vocab_size()
+        self.single = _template(tokenizer.encode("a"))
+        self.pair = _template(tokenizer.encode("a", "a"))
+        if spec.max_length <= (self.pair if spec.labels else self.single).size + 1:
+            raise SetupError(f"a length of {spec.max_length} tokens leaves no room for text")
+
+    def read(self, text: str, *, from_end: bool = False, whole: bool = False) -> Ids:
+        """Of a long text it reads only as much as it takes to fill the model, unless `whole`."""
+        enough = self._spec.max_length + CUT_MARGIN
+        chars = MAX_CHARS_READ if whole else 2 * CHARS_PER_TOKEN * enough
+        while True:
+            part = text[-chars:] if from_end else text[:chars]
+            # Unlike `encode`, this lets go of the GIL.
+            [encoding] = self._tokenizer.encode_batch_fast([part], add_special_tokens=False)
+            if chars >= min(len(text), MAX_CHARS_READ) or len(encoding) > enough:
+                return self.checked(encoding.ids)
+            chars = min(8 * chars, MAX_CHARS_READ)
+
+    def bare(self, ids: Ids) -> Ids:
+        """A client's ids, less any special tokens around them: those are added either way."""
+        opening, closing = self.single.gaps
+        if ids[: len(opening)] == opening:
+            ids = ids[len(opening) :]
+        if closing and ids[-len(closing) :] == closing:
+            ids = ids[: -len(closing)]
+        return self.checked(ids)
+
+    def checked(self, ids: Ids) -> Ids:
+        if ids and not 0 <= min(ids) <= max(ids) < self._vocabulary:
+            message = f"Token ids must be from 0 to {self._vocabulary - 1} for this model."
+            raise RequestError(Cause.INVALID, message, param="input")
+        return ids
+
+    def split(self, text: str, *, special_tokens: bool) -> Encoding:
+        [encoding] = self._tokenizer.encode_batch([text], add_special_tokens=special_tokens)
+        return encoding
+
+    def join(self, ids: Ids, *, special_tokens: bool) -> str:
+        [text] = self._tokenizer.decode_batch([self.checked(ids)], not special_tokens)
+        return str(text)
+
+
+def truncate(texts: list[Ids], room: int, *, from_end: bool) -> list[Ids]:
+    """Of a pair, the longer text is cut first, and neither below half of the room."""
+    lengths = [room]
+    if len(texts) == 2:
+        first_is_longer = len(texts[0]) > len(texts[1])
+        shorter = min(len(texts[first_is_longer]), room // 2)
+        lengths = [room - shorter, shorter] if first_is_longer else [shorter, room - shorter]
+    return [
+        text[max(len(text) - length, 0) :] if from_end else text[:length]
+        for text, length in zip(texts, lengths, strict=True)
+    ]
+
+
+def _template(probe: Encoding) -> Template:
+    """Reads the template off an encoding, so that every kind of post-processor is covered."""
+    gaps: list[Ids] = [[]]
+    first_segment = 0
+    tokens = zip(probe.sequence_ids, probe.ids, probe.type_ids, strict=True)
+    for sequence, run in groupby(tokens, key=lambda token: token[0]):
+        if sequence is not None:
+            gaps.append([])
+            continue
+        for _, token, segment in run:
+            gaps[-1].append(token)
+            first_segment += segment == 0
+    return Template(gaps, first_segment if 1 in probe.type_ids else None)

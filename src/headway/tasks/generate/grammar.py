@@ -1,0 +1,106 @@
+"""What an answer may be, in llguidance's Lark."""
+
+import json
+from typing import Any
+
+from llguidance import LLMatcher
+
+from headway.errors import Cause, RequestError
+from headway.tasks.generate.template import END_THINK, THINK, Thinking
+from headway.tasks.generate.tools import ToolSet
+from headway.tasks.generate.vocabulary import Vocabulary
+
+Schema = dict[str, Any]
+
+MAX_CHARS = 1_000_000
+NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
+# Given free white space, a small model may write nothing else.
+LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+def is_needed(schema: Schema | None, toolbox: ToolSet | None) -> bool:
+    strict = toolbox and (toolbox.required or any(f.get("strict") for f in toolbox.functions))
+    return schema is not None or bool(strict)
+
+
+def grammar_for(
+    vocabulary: Vocabulary, schema: Schema | None, toolbox: ToolSet | None, thinking: Thinking
+) -> str:
+    """`schema` is that of an answer which calls no tool."""
+    rules = _Rules(vocabulary)
+    thought = f"{rules.text_until(END_THINK)} /\\n{{0,2}}/" if thinking != Thinking.NO else ""
+    if thinking == Thinking.MAYBE:
+        thought = f"({rules.marker(THINK)} {thought})?"
+    param = "tools" if toolbox and (toolbox.required or schema is None) else "response_format"
+    try:
+        grammar = rules.written(f"{thought} ({_answer(rules, schema, toolbox)})")
+    except RecursionError:
+        raise RequestError(Cause.INVALID, "A schema is nested too deeply.", param=param) from None
+    if len(grammar) > MAX_CHARS:
+        message = f"Schemas may have {MAX_CHARS:,} characters in all."
+        raise RequestError(Cause.INVALID, message, param=param)
+    matcher = LLMatcher(vocabulary.guide, grammar, log_level=0)
+    matcher.compute_bitmask()
+    if matcher.is_stopped():
+        raise unusable(matcher.get_error() or "it allows no answer", param)
+    return grammar
+
+
+def unusable(problem: str, param: str | None = None) -> RequestError:
+    problem = problem.partition("\n")[0][:300]
+    return RequestError(Cause.INVALID, f"A schema cannot be used: {problem}", param=param)
+
+
+def _answer(rules: "_Rules", schema: Schema | None, toolbox: ToolSet | None) -> str:
+    if toolbox is None:
+        return rules.json(schema or {})
+    opening, closing = toolbox.format.opening, toolbox.format.closing
+    call = rules.add(" | ".join(_call(rules, each, toolbox) for each in toolbox.functions))
+    if not opening:
+        calls, free = call, f"{call} | /\\s*[^{{\\s](.|\\n)*/"
+    else:
+        rest = rules.add(f'"\\n" {call} "\\n" {rules.marker(closing)}')
+        one = f"{rules.marker(opening)} {rest}"
+        calls = f'{one} ("\\n" {one})*' if toolbox.parallel else one
+        free = f"({rules.text_until(opening)} {rest})* TEXT"
+    if toolbox.required:
+        return calls
+    return free if schema is None else f"{calls} | {rules.json(schema)}"
+
+
+def _call(rules: "_Rules", function: Schema, toolbox: ToolSet) -> str:
+    head = f'{{"name": {json.dumps(function["name"])}, "{toolbox.format.arguments_key}": '
+    parameters = {"type": "object"} | (function.get("parameters") or NO_PARAMETERS)
+    if parameters["type"] != "object":
+        raise unusable("a function's parameters must be an object", "tools")
+    return f'{json.dumps(head)} {rules.json(parameters)} "}}"'
+
+
+class _Rules:
+    """Each method returns an expression, and keeps the rules that it needs."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._lines = ["TEXT: /(.|\\n)*/"]
+
+    def add(self, expression: str, options: str = "") -> str:
+        name = f"rule_{len(self._lines)}"
+        self._lines.append(f"{name}{options}: {expression}")
+        return name
+
+    def json(self, schema: Schema) -> str:
+        # A rule of its own keeps each schema the root of its `$ref`s.
+        own = schema.get("x-guidance")
+        options = {"x-guidance": LAYOUT | (own if isinstance(own, dict) else {})}
+        return self.add(f"%json {json.dumps(schema | options)}")
+
+    def marker(self, text: str) -> str:
+        id_ = self._vocabulary.reserved_id(text)
+        return json.dumps(text) if id_ is None else f"<[{id_}]>"
+
+    def text_until(self, marker: str) -> str:
+        spelled = self._vocabulary.reserved_id(marker) is None
+        return self.add(f"TEXT {self.marker(marker)}", "[lazy]" if spelled else "")
+
+    def written(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._lines])

@@ -1,0 +1,60 @@
+"""How models write tool calls, and how one whose template knows no tools is told of them."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ToolCallFormat:
+    opening: str  # if empty, a call is a bare object at the start of the answer
+    closing: str
+    arguments_key: str
+
+
+QWEN = ToolCallFormat("<tool_call>", "</tool_call>", "arguments")
+LLAMA = ToolCallFormat("", "", "parameters")
+
+
+@dataclass(frozen=True)
+class ToolSet:
+    """What one request lets the model call."""
+
+    functions: list[dict[str, Any]]  # as OpenAI describes them
+    format: ToolCallFormat
+    required: bool
+    parallel: bool
+
+
+def native_format(template: str) -> ToolCallFormat | None:
+    if QWEN.opening in template and "<function=" not in template:  # the latter is not JSON
+        return QWEN
+    return LLAMA if "ipython" in template and f'"{LLAMA.arguments_key}"' in template else None
+
+
+def in_plain_messages(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
+    """Writes tools, calls and their results into the contents, with calls in Qwen's format."""
+    plain: list[Message] = []
+    before = None
+    for message in messages:
+        role, lines = message["role"], [message["content"]]
+        lines += [_written(call["function"]) for call in message.get("tool_calls", ())]
+        if role == "tool":
+            role, lines = "user", ["<tool_response>", *lines, "</tool_response>"]
+        if "tool" in (message["role"], before) and plain and plain[-1]["role"] == role == "user":
+            lines.insert(0, plain.pop()["content"])  # some templates want roles to alternate
+        before = message["role"]
+        rest = {key: value for key, value in message.items() if key != "tool_calls"}
+        plain.append(rest | {"role": role, "content": "\n".join(filter(None, lines))})
+    if tools:  # in the first message whatever its role, since not every template has a system
+        listed = [json.dumps(tool["function"], ensure_ascii=False) for tool in tools]
+        example = _written({"name": "its name", "arguments": {"parameter": "value"}})
+        lines = ["You can call these functions:", *listed, "To call one, write:", example]
+        plain[0]["content"] = "\n".join([*lines, "", plain[0]["content"]])
+    return plain
+
+
+def _written(function: dict[str, Any]) -> str:
+    return "\n".join([QWEN.opening, json.dumps(function, ensure_ascii=False), QWEN.closing])

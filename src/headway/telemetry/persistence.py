@@ -1,0 +1,108 @@
+"""What goes to disk: the request log and usage. It is gathered, and written on a thread."""
+
+import asyncio
+import logging
+import sqlite3
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable
+from logging.handlers import RotatingFileHandler
+from pathlib import Path
+
+from msgspec import json
+
+from headway.config.schema import ServerConfig
+from headway.errors import SetupError
+from headway.protocol.messages import FlowStats
+from headway.store import usage
+from headway.telemetry.record import RequestRecord
+
+log = logging.getLogger(__name__)
+
+OLD_LOGS = 5
+MAX_UNWRITTEN = 200_000  # records, should the disk stall; the oldest go
+
+Row = defaultdict[str, float]
+
+
+class RequestLog(RotatingFileHandler):
+    terminator = ""
+
+    def __init__(self, path: Path, most_bytes: int) -> None:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            super().__init__(path, maxBytes=most_bytes, backupCount=OLD_LOGS, encoding="utf-8")
+        except OSError as error:
+            raise SetupError(f"cannot write the request log {path}: {error.strerror}") from None
+
+    def write(self, records: list[RequestRecord]) -> None:
+        try:
+            self.emit(logging.makeLogRecord({"msg": json.Encoder().encode_lines(records).decode()}))
+        finally:
+            self.close()  # so that a file which someone has moved is begun again
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        raise
+
+
+class Keeper:
+    """A disk that fails is reported once, and fails no request. Usage waits for it."""
+
+    def __init__(self, server: ServerConfig) -> None:
+        self._state_dir = server.state_dir
+        self._log = server.request_log and RequestLog(server.request_log, server.request_log_bytes)
+        self._records: deque[RequestRecord] = deque(maxlen=MAX_UNWRITTEN if self._log else 0)
+        self._usage: defaultdict[usage.Key, Row] = defaultdict(_new_row)
+        self._failing: set[str] = set()
+        self._writing = asyncio.Lock()
+
+    def add(self, record: RequestRecord, tenant: str) -> None:
+        self._records.append(record)
+        if not tenant:
+            return
+        row = self._row(tenant, record.model, record.tier)
+        row["requests"] += 1
+        row[record.outcome] += 1
+        if record.was_queued:
+            row["queued"] += 1
+            row["queue_seconds"] += record.queue_ms / 1000
+        if record.started:
+            row["started"] += 1
+            row["input_tokens"] += record.input_tokens
+            row["output_tokens"] += record.output_tokens
+            row["cached_tokens"] += record.cached_tokens
+            row["audio_seconds"] += record.audio_ms / 1000
+            row["model_seconds"] += record.model_ms / 1000
+
+    def add_share(self, model: str, share: FlowStats, tenant: str) -> None:
+        """From batches and not from requests, so that hanging up is not free."""
+        self._row(tenant, model, share.tier)["device_seconds"] += share.ms / 1000
+
+    async def write(self) -> None:
+        async with self._writing:
+            records, rows, self._usage = [*self._records], self._usage, defaultdict(_new_row)
+            self._records.clear()
+            if records and self._log:
+                await self._try("the request log", self._log.write, records)
+            if rows and not await self._try("usage", usage.add_usage, self._state_dir, rows):
+                for key, row in rows.items():
+                    for name, amount in row.items():
+                        self._usage[key][name] += amount
+
+    async def _try(self, what: str, write: Callable[..., None], *arguments: object) -> bool:
+        try:
+            await asyncio.to_thread(write, *arguments)
+        except (OSError, sqlite3.Error) as error:
+            if what not in self._failing:
+                log.error("cannot write %s: %s", what, error)
+            self._failing.add(what)
+        else:
+            self._failing.discard(what)
+        return what not in self._failing
+
+    def _row(self, tenant: str, model: str, tier: str) -> Row:
+        return self._usage[int(time.time()) // usage.HOUR_S * usage.HOUR_S, tenant, model, tier]
+
+
+def _new_row() -> Row:
+    return defaultdict(int)

@@ -1,0 +1,119 @@
+"""From a table to a result file: count, compute what is missing, write."""
+
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from rich import progress
+from rich.console import Console
+
+from headway.errors import SetupError
+from headway.protocol.inputs import Floats
+from headway.tools.embed.checkpoint import PROBE, Checkpoint, is_empty
+from headway.tools.embed.computing import Embedder, compute, requests
+from headway.tools.embed.writing import Writer, writer_for
+from headway.tools.tables.rows import WINDOW_ROWS, Table, Window
+
+log = logging.getLogger(__name__)
+
+LOG_EVERY_S = 30  # where there is no terminal for a bar
+ROW_CHARS, READ_CHARS = 16, 2000  # what a row costs beyond its text, and about where texts are cut
+
+
+def checkpoint_path(out: Path) -> Path:
+    return out.with_name(f"{out.name}.partial")
+
+
+def embed_table(table: Table, out: Path, name: str, start: Callable[[], Embedder]) -> None:
+    """The whole file is read first, so that a fault in it is found before the model is loaded."""
+    log.info("reading texts from %s", table.source)
+    rows, empty = _count(table)
+    writer = writer_for(out.suffix.lower(), table, name)
+    for note, count in (+table.notes).items():
+        log.warning("%s: %s", note, f"{count:,}")
+    if empty:
+        log.warning("rows with no text, whose vectors are %s: %s", writer.empty, f"{empty:,}")
+    try:
+        checkpoint = Checkpoint(checkpoint_path(out))
+        try:
+            embedder = start()
+            checkpoint.begin(embedder.embed([PROBE])[0])
+            began = time.monotonic()
+            _compute(table, checkpoint, embedder, rows - empty)
+            _write(table, checkpoint, writer, out, rows)
+            checkpoint.path.unlink()
+        finally:
+            checkpoint.release()
+    except OSError as error:
+        raise SetupError(f"cannot write {out}: {error.strerror or error}") from None
+    took_s, shape = time.monotonic() - began, f"{rows:,} × {checkpoint.dimensions}"
+    log.info("wrote %s vectors to %s in %.1f s", shape, out, took_s)
+
+
+def _count(table: Table) -> tuple[int, int]:
+    rows = empty = 0
+    for texts, _ in table.windows():
+        rows, empty = rows + len(texts), empty + sum(map(is_empty, texts))
+    if rows == empty:
+        raise SetupError("the input's text column is empty" if rows else "the input has no rows")
+    return rows, empty
+
+
+def _compute(table: Table, checkpoint: Checkpoint, embedder: Embedder, rows: int) -> None:
+    left = work = 0
+    for _, texts in requests(table, checkpoint, WINDOW_ROWS):
+        left, work = left + len(texts), work + _work(texts)
+    resumed = f"; {rows - left:,} are done already" if left < rows else ""
+    log.info("embedding %s rows%s", f"{left:,}", resumed)
+    console, logged_at = Console(stderr=True), time.monotonic()
+    bar = progress.Progress(
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        f"{{task.fields[done]:,}} of {rows:,} rows,",
+        progress.TimeRemainingColumn(),
+        "left",
+        console=console,
+        transient=True,
+        refresh_per_second=2,
+        speed_estimate_period=300,
+        disable=not console.is_terminal,
+    )
+    with bar:
+        task = bar.add_task("", total=work, done=rows - left)
+        for _, texts in compute(table, checkpoint, embedder):
+            left -= len(texts)
+            bar.update(task, advance=_work(texts), done=rows - left)
+            if bar.disable and time.monotonic() > logged_at + LOG_EVERY_S:
+                logged_at, left_s = time.monotonic(), bar.tasks[0].time_remaining
+                outlook = "" if left_s is None else f", about {left_s:,.0f} s left"
+                log.info("%s of %s rows%s", f"{rows - left:,}", f"{rows:,}", outlook)
+
+
+def _work(texts: Sequence[str]) -> int:
+    return sum([ROW_CHARS + min(len(text), READ_CHARS) for text in texts])
+
+
+def _write(table: Table, checkpoint: Checkpoint, writer: Writer, out: Path, rows: int) -> None:
+    def parts() -> Iterator[tuple[Window, Floats]]:
+        done = 0
+        for window in table.windows():
+            vectors, missing = checkpoint.read(done, window.texts)
+            if missing:
+                raise changed
+            yield window, vectors
+            done += len(vectors)
+        if done != rows:
+            raise changed
+
+    changed = SetupError("the input changed while it was read")
+    draft = out.with_name(f".{out.name}.draft")  # the checkpoint's lock covers it too
+    try:
+        with draft.open("wb") as file:
+            writer.write(file, parts(), (rows, checkpoint.dimensions))
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(out)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,95 @@
+"""Writing a table with its vectors."""
+
+import logging
+from collections.abc import Iterable
+from typing import BinaryIO, Protocol
+
+import msgspec
+import numpy as np
+import orjson
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from headway.errors import SetupError, quoted
+from headway.protocol.inputs import Floats
+from headway.tools.tables.parquet import MISFITS, Typing, records_of
+from headway.tools.tables.rows import Table, Window
+
+log = logging.getLogger(__name__)
+
+Parts = Iterable[tuple[Window, Floats]]  # a row with no text has a vector of NaN
+
+
+class Writer(Protocol):
+    """It is made before any embedding, so that what it cannot write is known early."""
+
+    empty: str  # what it writes for a row with no text
+
+    def write(self, file: BinaryIO, parts: Parts, shape: tuple[int, int]) -> None: ...
+
+
+class Npy:
+    empty = "NaN"
+
+    def write(self, file: BinaryIO, parts: Parts, shape: tuple[int, int]) -> None:
+        header = {"descr": "<f4", "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(file, header)
+        for _, vectors in parts:
+            file.write(vectors.tobytes())
+
+
+class JsonLines:
+    empty = "null"
+
+    def __init__(self, table: Table, name: str) -> None:
+        self._name, self._encode = name, msgspec.json.Encoder(enc_hook=str).encode
+        for window in table.windows():
+            _check_name(name, (key for record in _records(window) for key in record))
+
+    def write(self, file: BinaryIO, parts: Parts, shape: tuple[int, int]) -> None:
+        for window, vectors in parts:
+            for record, vector in zip(_records(window), vectors, strict=True):
+                # orjson writes a float32 in its fewest digits, and msgspec any integer.
+                numbers = msgspec.Raw(orjson.dumps(vector, option=orjson.OPT_SERIALIZE_NUMPY))
+                record[self._name] = None if np.isnan(vector[0]) else numbers
+                file.write(self._encode(record) + b"\n")
+
+
+class Parquet:
+    empty = "null"
+
+    def __init__(self, table: Table, name: str) -> None:
+        self._typing = typing = Typing(table)
+        _check_name(name, typing.schema.names)
+        # Not a list of fixed size, whose nulls many readers of Parquet fail on.
+        self._field = pa.field(name, pa.list_(pa.float32()))
+        for each in sorted(typing.as_json):
+            log.warning("%s has no one type, so it is kept as JSON text", quoted(each))
+
+    def write(self, file: BinaryIO, parts: Parts, shape: tuple[int, int]) -> None:
+        schema = self._typing.schema.append(self._field)
+        with pq.ParquetWriter(file, schema, use_dictionary=self._typing.schema.names) as writer:
+            for window, vectors in parts:
+                is_empty = np.isnan(vectors[:, 0])
+                ends = pa.array(np.cumsum([0, *~is_empty]) * shape[1], pa.int32())
+                values = pa.array(vectors[~is_empty].ravel())
+                lists = pa.ListArray.from_arrays(ends, values, mask=pa.array(is_empty))
+                writer.write(self._typing.batch(window.rows).append_column(self._field, lists))
+
+
+def writer_for(suffix: str, table: Table, name: str) -> Writer:
+    return (
+        Npy() if suffix == ".npy" else (Parquet if suffix == ".parquet" else JsonLines)(table, name)
+    )
+
+
+def _records(window: Window) -> list[dict[str, object]]:
+    try:
+        return window.rows if isinstance(window.rows, list) else records_of(window.rows)
+    except MISFITS as error:
+        raise SetupError(f"a column cannot be written as JSON; write Parquet ({error})") from None
+
+
+def _check_name(name: str, taken: Iterable[str]) -> None:
+    if name in taken:
+        raise SetupError(f"the input has a column {quoted(name)} already; pass --output-column")

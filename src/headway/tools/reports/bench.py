@@ -1,0 +1,109 @@
+"""What `headway bench` tells."""
+
+from collections import defaultdict
+
+import numpy as np
+from msgspec import structs
+
+from headway.tools.bench.bench import Benchmark
+from headway.tools.bench.sweep import LEVELS, Sweep
+from headway.tools.outcomes import OK, Outcome, by_workload, grouped, summarize
+from headway.tools.reports import charts, summaries
+from headway.tools.reports.charts import Point
+from headway.tools.reports.document import Report, Section, at
+from headway.tools.words import counted, duration, figure
+
+SLICES = 20
+
+
+def data(result: Benchmark) -> dict[str, object]:
+    summary = summarize(result.outcomes)
+    tenants = grouped(result.outcomes, lambda request: request.tenant)
+    return {
+        "models": result.models,
+        "load": str(result.plan),
+        **structs.asdict(summary),
+        "workloads": by_workload(result.outcomes),
+        "tenants": {name: summarize(own, summary.seconds) for name, own in tenants.items() if name},
+        "sweep": result.sweep,
+        "notes": result.notes,
+    }
+
+
+def report(result: Benchmark) -> Report:
+    summary, workloads = summarize(result.outcomes), by_workload(result.outcomes)
+    requests = [outcome.request for outcome in result.outcomes]
+    title = f"Benchmark of {', '.join(result.models)}: {result.plan}"
+    if result.sweep:
+        findings, section = [_knee(result.sweep)], _sweep(result.sweep)
+    else:
+        findings = [
+            f"It answered {summary.answered:,} of {counted(summary.requests, 'request')}, at "
+            f"{figure(summary.requests_per_second)} a second. Half had their first output within "
+            f"{at(summary.first_output_ms, 'p50')}, and 95% within "
+            f"{at(summary.first_output_ms, 'p95')}."
+        ]
+        rows = workloads | ({"all together": summary} if len(workloads) > 1 else {})
+        section = Section("Results", summaries.table("Workload", rows))
+        section.charts = [
+            charts.latency("Latency over time", "Seconds", _over_time(result.outcomes))
+        ]
+    traffic = Section("The traffic", charts=[charts.arrivals(requests), charts.lengths(requests)])
+    sections = [section, traffic, Section("Notes", points=result.notes)]
+    return Report(title, findings + summaries.failures(summary), sections)
+
+
+def _knee(sweep: Sweep) -> str:
+    target, knee = f"p95 first output within {duration(sweep.target_ms)}", sweep.knee
+    if knee is None:
+        return f"Even one request at a time does not keep {target}."
+    goodput = f"a goodput of {figure(knee.goodput)} requests a second"
+    if not sweep.is_bounded:
+        return (
+            f"There is no knee up to {knee.concurrency} at once, which keep {target}, at {goodput}."
+        )
+    return f"The knee is at {knee.concurrency} at once: the most that keep {target}, at {goodput}."
+
+
+def _sweep(sweep: Sweep) -> Section:
+    levels = {str(level.concurrency): level for level in sweep.levels}
+    runs = {name: level.summary for name, level in levels.items()}
+    goodput = {name: figure(level.goodput) for name, level in levels.items()}
+    meets = {name: "met" if level.meets_target else "missed" for name, level in levels.items()}
+    points = [
+        Point(int(n), each.first_output_ms.p95) for n, each in runs.items() if each.first_output_ms
+    ]
+    knee = sweep.knee and sweep.is_bounded and sweep.knee.concurrency
+    mark = next(
+        (point._replace(label=f"Knee: {knee}") for point in points if point.x == knee), None
+    )
+    climb = {name: run for name, run in runs.items() if int(name) in (*LEVELS, knee)}
+    return Section(
+        "Results",
+        summaries.table("At once", runs, Goodput=goodput, Target=meets),
+        charts=[
+            charts.latency(
+                "The knee", "Requests at once", {"Measured": points}, sweep.target_ms, mark
+            ),
+            charts.latency(
+                "Throughput against latency",
+                "Tokens a second",
+                {"Labelled by requests at once": summaries.by_throughput(climb)},
+                sweep.target_ms,
+            ),
+        ],
+    )
+
+
+def _over_time(outcomes: list[Outcome]) -> dict[str, list[Point]]:
+    slice_ms = max(max(each.request.at_ms for each in outcomes), 1) / SLICES
+    lines = {}
+    for name, own in grouped(outcomes, lambda request: request.workload).items():
+        slices = defaultdict(list)
+        for each in (each for each in own if each.status == OK):
+            slices[min(each.request.at_ms // slice_ms, SLICES - 1)].append(each.first_ms)
+        lines[name] = [
+            Point((index + 0.5) * slice_ms / 1000, float(np.percentile(slices[index], 95)))
+            for index in sorted(slices)
+        ]
+    return lines

@@ -1,0 +1,66 @@
+"""A report, and showing it in a terminal or as one page that needs nothing else."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from importlib.resources import files
+
+from jinja2 import Environment
+from rich import box
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Column, Table
+from rich.text import Text
+
+from headway import __version__
+from headway.tools.outcomes import Latency
+from headway.tools.words import duration
+
+PROSE_WIDTH = 100
+
+Chart = Callable[[], str]  # gives SVG; it is drawn only for a page
+
+
+@dataclass
+class Section:
+    title: str
+    table: Sequence[Sequence[str]] = ()  # with its head; the first column holds names
+    points: Sequence[str] = ()
+    charts: Sequence[Chart] = ()
+    badge: str = ""
+    code: str = ""  # only on a page
+
+
+@dataclass
+class Report:
+    title: str
+    findings: list[str]
+    sections: list[Section] = field(default_factory=list)
+
+    def show(self) -> None:
+        prose = Console(width=min(Console().width, PROSE_WIDTH) if Console().is_terminal else 2000)
+        prose.print(Text(self.title, "bold"), *map(Text, self.findings), sep="\n")
+        for section in (each for each in self.sections if each.table or each.points):
+            badge = f": {section.badge}" if section.badge else ""
+            prose.print(Text(f"\n{section.title}{badge}", "bold"))
+            if section.table:
+                Console(width=2000).print(_table(section.table))  # no figure is ever cut short
+            for point in section.points:
+                prose.print(Padding(Text(point), (0, 0, 0, 2), expand=False))
+
+    def html(self) -> str:
+        template = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+        page = Environment(autoescape=True, trim_blocks=True).from_string(template)
+        return page.render(report=self, version=__version__)
+
+
+def at(latency: Latency | None, percentile: str) -> str:
+    return duration(getattr(latency, percentile)) if latency else "–"
+
+
+def _table(rows: Sequence[Sequence[str]]) -> Table:
+    first, *others = map(Text, rows[0])
+    columns = (Column(first), *(Column(title, justify="right") for title in others))
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False)
+    for row in rows[1:]:
+        table.add_row(*map(Text, row))
+    return table

@@ -1,0 +1,70 @@
+"""What `headway simulate` tells."""
+
+from collections.abc import Mapping
+
+from headway.tools.reports import charts, summaries
+from headway.tools.reports.document import Chart, Report, Section, at
+from headway.tools.simulate.comparing import HEADWAY, Comparison, Result
+from headway.tools.words import counted, duration, figure, percent
+
+
+def data(found: Comparison) -> dict[str, object]:
+    return {
+        "device": found.setting.profile.device,
+        "workers": found.setting.workers,
+        "policies": found.policies,
+        "batch_caps": found.caps,
+        "notes": found.notes,
+    }
+
+
+def report(found: Comparison) -> Report:
+    ours, policies, workers = found.policies[HEADWAY], found.policies, found.setting.workers
+    finding = (
+        f"On {counted(workers, 'worker')}, Headway would answer {ours.answered:,} of "
+        f"{counted(ours.requests, 'request')}, 95% of them with first output within "
+        f"{at(ours.first_output_ms, 'p95')}, and be {percent(ours.busy)} busy."
+    )
+    p95s = {name: r.first_output_ms.p95 for name, r in policies.items() if r.first_output_ms}
+    points = {name: summaries.by_throughput({"": result}) for name, result in policies.items()}
+    compared = Section("Against the plain policies", _table("Policy", policies))
+    compared.points = [
+        "The plain policies refuse nothing, so under overload they only fall behind."
+    ]
+    if p95s:
+        compared.charts = [
+            charts.bars("First output, p95", "Shorter is better", p95s, duration),
+            charts.latency("Throughput against latency", "Tokens a second", points),
+        ]
+    sections = [compared]
+    if len(ours.workloads) > 1:
+        sections.append(
+            Section("Headway, by workload", summaries.table("Workload", ours.workloads))
+        )
+    if caps := {str(cap): result for cap, result in found.caps.items()}:
+        sections.append(Section("The batch cap", _table("Cap", caps), charts=_cap_charts(caps)))
+    plots = [charts.arrivals(found.requests), charts.lengths(found.requests)]
+    sections += [Section("The trace", charts=plots), Section("Notes", points=found.notes)]
+    return Report(
+        f"Simulation of {found.trace.name}", [finding, *summaries.failures(ours)], sections
+    )
+
+
+def _table(title: str, results: Mapping[str, Result]) -> list[list[str]]:
+    return summaries.table(
+        title,
+        results,
+        Busy={name: percent(each.busy) for name, each in results.items()},
+        Batch={name: figure(each.mean_batch) for name, each in results.items()},
+        Padding={name: percent(each.padding) for name, each in results.items()},
+    )
+
+
+def _cap_charts(caps: Mapping[str, Result]) -> list[Chart]:
+    largest_first = {f"Cap of {name}": result for name, result in [*caps.items()][::-1]}
+    p95s = {name: r.first_output_ms.p95 for name, r in largest_first.items() if r.first_output_ms}
+    tokens = {name: result.tokens_per_second for name, result in largest_first.items()}
+    return [
+        *([charts.bars("Latency by batch cap", "First output, p95", p95s, duration)] * bool(p95s)),
+        charts.bars("Throughput by batch cap", "Tokens a second", tokens, figure),
+    ]

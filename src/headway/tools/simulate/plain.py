@@ -1,0 +1,113 @@
+"""The plain policies, for comparison: first come, first served, and nothing is refused."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from heapq import heapreplace
+from math import inf
+
+from headway.scheduling.blocks import BLOCK
+from headway.telemetry.profile import ModelProfile, Timing
+from headway.tools.outcomes import TOO_LONG, Outcome
+from headway.tools.simulate.replay import Run
+from headway.tools.simulate.setting import Setting, answer_tokens
+from headway.tools.traces.requests import Request
+
+USUAL_SIZE = 32
+
+
+@dataclass(frozen=True)
+class Policy:
+    """A batch leaves when it has `size` inputs, or its first has waited `window_ms`.
+
+    It is padded to its longest input, and runs until its longest answer is done.
+    """
+
+    size: int
+    window_ms: float
+
+
+NO_BATCHING = Policy(1, 0)
+
+
+@dataclass
+class _Queue:
+    model: ModelProfile
+    room: float  # tokens of KV cache
+    inputs: list[tuple[int, Outcome]] = field(default_factory=list)
+    times_ms: list[float] = field(default_factory=list)
+    head: int = 0
+
+    def ready_ms(self, policy: Policy) -> float:
+        full_ms = self.times_ms[min(self.head + policy.size, len(self.times_ms)) - 1]
+        is_short = self.head + policy.size > len(self.times_ms) and policy.window_ms < inf
+        return min(inf if is_short else full_ms, self.times_ms[self.head] + policy.window_ms)
+
+    def take(self, size: int, now: float) -> list[tuple[int, Outcome]]:
+        first, room = self.head, self.room
+        end = bisect_right(self.times_ms, now, first, min(first + size, len(self.inputs)))
+        for length, outcome in self.inputs[first:end]:
+            room -= length + answer_tokens(outcome.request)
+            self.head += room >= 0
+        return self.inputs[first : self.head]
+
+
+def run_plain(setting: Setting, requests: Sequence[Request], policy: Policy) -> Run:
+    run = Run([Outcome(request) for request in requests])
+    inputs: defaultdict[str, list[tuple[int, Outcome]]] = defaultdict(list)
+    for outcome in run.outcomes:
+        lengths = setting.lengths(outcome.request)
+        if lengths is None:
+            outcome.status = TOO_LONG
+        else:
+            outcome.tokens = sum(lengths)
+            outcome.output = answer_tokens(outcome.request) * len(lengths)
+            inputs[outcome.request.model] += [(length, outcome) for length in lengths]
+    plans = setting.plans()
+    queues = [
+        _Queue(
+            setting.profile.models[name],
+            plans[name].blocks * BLOCK or inf,
+            own,
+            [outcome.request.at_ms for _, outcome in own],
+        )
+        for name, own in inputs.items()
+    ]
+    free_ms = [0.0] * setting.profile.lanes
+    while queues := [queue for queue in queues if queue.head < len(queue.inputs)]:
+        queue = min(queues, key=lambda queue: queue.ready_ms(policy))
+        start_ms = max(queue.ready_ms(policy), free_ms[0])
+        ms = _compute(queue.model, queue.take(policy.size, start_ms), start_ms, run)
+        heapreplace(free_ms, start_ms + ms)
+        run.busy_ms += ms / len(free_ms)
+    return run
+
+
+def prompt_ms(timing: Timing, rows: int, length: int) -> float:
+    return timing.ms(rows * length, rows * length * length, rows, rows * length)
+
+
+def steps_ms(timing: Timing, rows: int, length: int, steps: int) -> float:
+    context = rows * (length + (steps + 1) // 2)
+    return steps * timing.ms(rows, context, rows, context)
+
+
+def _compute(
+    model: ModelProfile, batch: list[tuple[int, Outcome]], start_ms: float, run: Run
+) -> float:
+    rows, longest = len(batch), max([length for length, _ in batch])
+    first_ms = last_ms = prompt_ms(model.timing, rows, longest)
+    most_steps = 0
+    for length, outcome in batch:
+        steps = max(answer_tokens(outcome.request) - 1, 0)
+        own_ms = first_ms + steps_ms(model.timing, rows, longest, steps)
+        front_ms = model.front_ms + model.front_token_ms * outcome.tokens
+        waited_ms = start_ms - outcome.request.at_ms + front_ms
+        outcome.total_ms = max(outcome.total_ms, waited_ms + own_ms)
+        streamed_ms = min(outcome.first_ms, waited_ms + first_ms)
+        outcome.first_ms = streamed_ms if outcome.output else outcome.total_ms
+        last_ms, most_steps = max(last_ms, own_ms), max(most_steps, steps)
+        run.rows, run.padding = run.rows + 1 + steps, run.padding + longest - length
+    run.batches += 1 + most_steps
+    return last_ms

@@ -1,0 +1,182 @@
+"""A configuration on a profiled device, and where a trace's requests go in it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import inf
+from typing import cast
+
+from msgspec import structs
+
+from headway.config import Config, ModelConfig, WorkerConfig
+from headway.errors import quoted
+from headway.protocol.generation import cache_owner
+from headway.scheduling import CostModel, ModelPlan, Tenant, Tier
+from headway.scheduling.blocks import BLOCK
+from headway.scheduling.plan import GAP_USED
+from headway.scheduling.worker_load import MARK, PlacementRequest, WorkerLoad
+from headway.store.tenants import ANONYMOUS, Tenants
+from headway.telemetry.profile import ModelProfile, Profile
+from headway.tools.tiers import asked_tier
+from headway.tools.traces.requests import PREFIX_BLOCK, Request
+
+KINDS = {"embed": "encoder", "generate": "text generator"}
+MAX_MODELS_NOTED = 8
+LINK_GBPS = 10
+
+
+@dataclass(frozen=True)
+class Setting:
+    profile: Profile
+    config: Config
+    workers: int = 1
+    batch_cap: int | None = None
+    pools: tuple[WorkerConfig, ...] = ()  # those workers, unless they are all alike
+    link_gbps: float = LINK_GBPS
+
+    def sites(self) -> list[WorkerLoad]:
+        sites = []
+        for pool in self.pools or [WorkerConfig().model_copy(update={"replicas": self.workers})]:
+            for _ in range(pool.replicas):
+                site = WorkerLoad(pool.role, pool.tiers, pool.min_prompt_tokens, self.profile.lanes)
+                for name, plan in self.plans().items():
+                    if self._holds(pool, name):
+                        site.plans[name] = plan.capped(pool.max_batch_tokens, pool.max_batch_size)
+                sites.append(site)
+        return sites
+
+    def link_ms(self, model: str) -> float:
+        """To move one token's pages."""
+        return self.profile.models[model].kv_token_bytes * 8 / (1e6 * self.link_gbps)
+
+    def ask(self, request: Request, lengths: Sequence[int]) -> tuple[PlacementRequest, list[bytes]]:
+        """With the digests of its prompt's blocks, as far as other prompts may have them."""
+        tenant, tier = self.flow(request)
+        has_prefix = request.output and (request.prefix or request.cached)
+        digests = self._digests(request, tenant) if has_prefix else []
+        marks = digests[MARK // BLOCK - 1 : (lengths[0] - 1) // BLOCK : MARK // BLOCK]
+        return PlacementRequest(
+            tenant, tier, request.model, lengths, answer_tokens(request), marks
+        ), digests
+
+    def plans(self) -> dict[str, ModelPlan]:
+        """New ones, since a scheduler changes their costs as it learns."""
+        return {name: replace(plan, cost=replace(plan.cost)) for name, plan in self._plans.items()}
+
+    @cached_property
+    def _plans(self) -> dict[str, ModelPlan]:
+        step_ms = GAP_USED * min(tier.gap_ms for tier in self.config.all_tiers.values())
+        plans = {}
+        for name, model in self.profile.models.items():
+            own = self._own(name)
+            rows = own.max_batch_size if "max_batch_size" in own.model_fields_set else None
+            blocks = own.kv_cache_tokens // BLOCK if own.kv_cache_tokens else model.kv_blocks
+            plans[name] = ModelPlan(
+                name,
+                CostModel(*model.estimate),
+                own.max_batch_tokens or model.max_batch_tokens,
+                self.batch_cap or rows or model.max_batch_size,
+                padded=model.padded,
+                divisible=model.generates,
+                step_ms=step_ms if model.generates else inf,
+                blocks=max(blocks, 2) if model.generates else 0,
+            )
+        return plans
+
+    @cached_property
+    def max_lengths(self) -> dict[str, int]:
+        return {
+            name: min(
+                self._own(name).max_context_tokens or self.profile.models[name].max_length,
+                plan.blocks * BLOCK or 2**31,
+            )
+            for name, plan in self.plans().items()
+        }
+
+    @cached_property
+    def prefix_caches(self) -> dict[str, str]:
+        return {name: self._own(name).prefix_cache for name in self.profile.models}
+
+    def flow(self, request: Request) -> tuple[Tenant, Tier]:
+        caller = self._tenants.named(request.tenant or ANONYMOUS)
+        return caller.tenant, caller.tier(asked_tier(request, self.config.tiers))
+
+    def lengths(self, request: Request) -> Sequence[int] | None:
+        """As the model would read them; None if it would refuse."""
+        most, longest = self.max_lengths[request.model], max(request.lengths)
+        if request.output:
+            return request.lengths if longest + answer_tokens(request) <= most else None
+        return request.lengths if longest <= most else [min(n, most) for n in request.lengths]
+
+    def _digests(self, request: Request, tenant: Tenant) -> list[bytes]:
+        """The cache only compares them, so they need not be bytes."""
+        owner = cache_owner(self.prefix_caches[request.model], tenant)
+        blocks = 0 if owner is None else request.lengths[0] // BLOCK
+        if request.prefix:
+            parts, salt = PREFIX_BLOCK // BLOCK, hash(owner)
+            starts = [(hash((salt, id_)) >> 8) * parts for id_ in request.prefix]
+            digests = [digest for start in starts for digest in range(start, start + parts)]
+        else:
+            start = hash((owner, request.workload))
+            digests = list(range(start, start + request.cached // BLOCK))
+        return cast(list[bytes], digests[:blocks])
+
+    def _holds(self, pool: WorkerConfig, name: str) -> bool:
+        """A model that the configuration does not know is on every worker."""
+        own = self._own(name)
+        known = [each for each, model in self.config.models.items() if model is own]
+        return not known or known[0] in self.config.models_of(pool)
+
+    @cached_property
+    def _tenants(self) -> Tenants:
+        return Tenants(self.config)
+
+    def _own(self, name: str) -> ModelConfig:
+        source = self.profile.models[name].source
+        alike = (model for model in self.config.models.values() if model.source == source)
+        named = self.config.models.get(name)
+        own = named if named and not named.upstream else next(alike, None)
+        return own or ModelConfig(source=source)
+
+
+def answer_tokens(request: Request) -> int:
+    """For each of its prompts."""
+    return request.output // len(request.lengths)
+
+
+def placed(requests: Sequence[Request], setting: Setting, notes: list[str]) -> list[Request]:
+    """Those that the profile has a model for, each with that model's name."""
+    profile = setting.profile
+    kinds = Counter((request.model, request.task) for request in requests)
+    chosen = {kind: _choose(*kind, profile) for kind in kinds}
+    unplaced = Counter[str]()
+    for index, ((asked, task), count) in enumerate(kinds.most_common()):
+        name = chosen[asked, task]
+        if name is None:
+            unplaced[task] += count
+        elif asked not in ("", name, profile.models[name].source) and index < MAX_MODELS_NOTED:
+            notes.append(f"Requests to {quoted(asked)} are costed as if to {name}.")
+    lacks = {"speak": "speech cannot be"} | {t: f"the profile has no {k}" for t, k in KINDS.items()}
+    notes += [f"{n:,} requests are not simulated: {lacks[task]}." for task, n in unplaced.items()]
+    found = [
+        structs.replace(request, model=name)
+        for request in requests
+        if (name := chosen[request.model, request.task])
+    ]
+    cut = Counter(
+        r.model for r in found if not r.output and max(r.lengths) > setting.max_lengths[r.model]
+    )
+    for name, count in cut.items():
+        most = setting.max_lengths[name]
+        notes.append(f"{count:,} requests are cut to the {most:,} tokens that {name} reads.")
+    return found
+
+
+def _choose(asked: str, task: str, profile: Profile) -> str | None:
+    def fits(model: ModelProfile) -> bool:
+        return task != "speak" and model.generates == (task == "generate")
+
+    fitting = {name: model.source for name, model in profile.models.items() if fits(model)}
+    named = [name for name, source in fitting.items() if asked in (name, source)]
+    return next(iter(named or fitting), None)

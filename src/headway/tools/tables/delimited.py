@@ -1,0 +1,88 @@
+"""Reading CSV and TSV as spreadsheets and scripts write them."""
+
+import csv
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import count, islice
+
+from headway.errors import SetupError, quoted
+from headway.tools.tables.columns import Wanted
+from headway.tools.tables.headers import NO_DELIMITER, Layout, find_header
+from headway.tools.tables.rows import Record, Row, without_trailing_blanks
+from headway.tools.tables.text import MAX_LINE_CHARS, TextFile
+
+
+class Delimited:
+    def __init__(self, file: TextFile, column: Wanted, *, has_tabs: bool) -> None:
+        csv.field_size_limit(MAX_LINE_CHARS)
+        self.notes: Counter[str] = Counter()
+        self._file = file
+        self._layout = layout = find_header(file, column)
+        self._at = at = column.find(layout.names) or 0
+        if layout.names.count(layout.names[at]) > 1:
+            problem = f"two columns are named {quoted(layout.names[at])}; rename one"
+            raise file.problem(layout.above + 1, problem)
+        self._names = _distinct(layout.names)
+        self.source = f"the column {quoted(self._names[at])}, named on line {layout.above + 1}"
+        if (has_tabs or layout.delimiter == "\t") and self._quotes_are_text():
+            self._layout = replace(layout, is_quoted=False)
+            self.source += "; its quotes are taken as text"
+
+    def rows(self) -> Iterator[Row]:
+        self.notes = Counter({"lines above the header skipped": self._layout.above})
+        return without_trailing_blanks(self._rows())
+
+    def _rows(self) -> Iterator[Row | None]:
+        """With one column, a blank line is how a spreadsheet saves an empty cell."""
+        names = self._names
+        for number, cells in self._cells(self._layout):
+            if any(cell.strip() for cell in cells[len(names) :]):
+                problem = f"{len(cells)} cells under a header of {len(names)}"
+                raise self._file.problem(
+                    number, f"{problem}; put quotes around text that holds one of its separators"
+                )
+            if len(names) == 1:
+                yield Row(cells[0], {names[0]: cells[0]}, number) if cells else None
+            elif any(cell.strip() for cell in cells):
+                self.notes["short rows padded"] += len(cells) < len(names)
+                record: Record = dict.fromkeys(names) | dict(zip(names, cells, strict=False))
+                yield Row(record[names[self._at]] or "", record, number)
+            else:
+                self.notes["blank rows skipped"] += 1
+
+    def _cells(self, layout: Layout) -> Iterator[tuple[int, list[str]]]:
+        above, number = layout.above, layout.above + 1
+        reader = layout.reader(islice(self._file.lines(), above, None))
+        try:
+            for index, cells in enumerate(reader):
+                if index:
+                    yield number, cells
+                number = above + reader.line_num + 1
+        except csv.Error as error:
+            problem = "a quote is not closed, or is not doubled within a cell"
+            reason = str(error).replace(NO_DELIMITER, ",")
+            raise self._file.problem(number, f"{problem} ({reason})") from None
+
+    def _quotes_are_text(self) -> bool:
+        """TSV by its definition has no quoting, but spreadsheets write it with.
+
+        If every line is a whole row, then a quote that joins two of them is only text.
+        """
+        lines = self._cells(replace(self._layout, is_quoted=False))
+        if any(0 < len(cells) < len(self._names) for _, cells in lines):
+            return False
+        try:
+            joins = any("\n" in cell for _, cells in self._cells(self._layout) for cell in cells)
+        except SetupError:
+            return True
+        return joins and len(self._names) > 1
+
+
+def _distinct(names: list[str]) -> list[str]:
+    given: dict[str, None] = {}
+    for place, name in enumerate(names, 1):
+        name = name.strip() or f"column_{place}"
+        spellings = (f"{name}_{n}" if n > 1 else name for n in count(1))
+        given[next(each for each in spellings if each not in given)] = None
+    return list(given)

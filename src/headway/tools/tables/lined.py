@@ -1,0 +1,62 @@
+"""Reading files of a row to a line: plain text, and JSON Lines."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+
+import msgspec
+
+from headway.errors import quoted
+from headway.tools.tables.columns import Wanted
+from headway.tools.tables.rows import Row, without_trailing_blanks
+from headway.tools.tables.text import TextFile
+
+KEYS_WITHIN = 1000  # lines, where the text's key is looked for
+
+
+class Plain:
+    """A blank line is an empty row, so that the rows are numbered as the lines are."""
+
+    def __init__(self, file: TextFile) -> None:
+        self._file, self.notes, self.source = file, Counter[str](), "each line"
+
+    def rows(self) -> Iterator[Row]:
+        texts = (line.rstrip("\r\n") for line in self._file.lines())
+        return without_trailing_blanks(Row(t, {"text": t}) if t.strip() else None for t in texts)
+
+
+class JsonLines:
+    def __init__(self, file: TextFile, column: Wanted) -> None:
+        self._file, self.notes = file, Counter[str]()
+        records = (v for _, v in islice(self._values(), KEYS_WITHIN) if isinstance(v, dict))
+        keys = list({key: None for record in records for key in record})
+        at = column.find(keys)
+        if keys and at is None and (column.asked or len(keys) > 1):
+            raise column.missing(file.path, keys)
+        self._key = keys[at or 0] if keys else column.asked or "text"
+        self.source = f"the key {quoted(self._key)}" if keys else "each line"
+
+    def rows(self) -> Iterator[Row]:
+        for number, value in self._values():
+            key, record = self._key, value if isinstance(value, dict) else {self._key: value}
+            if key not in record and (at := Wanted(key).find(list(record))) is not None:
+                key = list(record)[at]
+            text = record.get(key)
+            if isinstance(text, list | dict):
+                raise self._file.problem(
+                    number, f"{quoted(key)} holds a list or an object, not text"
+                )
+            yield Row("" if text is None else str(text), record, number)
+
+    def _values(self) -> Iterator[tuple[int, object]]:
+        for number, line in enumerate(self._file.lines(), 1):
+            if line.strip():
+                yield number, self._parse(number, line)
+
+    def _parse(self, number: int, line: str) -> object:
+        if line.lstrip().startswith("["):
+            raise self._file.problem(number, "this is a JSON array; give one object to a line")
+        try:
+            return msgspec.json.decode(line)
+        except (ValueError, RecursionError) as error:
+            raise self._file.problem(number, f"this is not one JSON object ({error})") from None

@@ -1,0 +1,122 @@
+"""Reading Parquet, and giving other files' rows Arrow's types."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from headway.errors import SetupError, quoted
+from headway.tools.tables.columns import MAX_COLUMNS, Wanted
+from headway.tools.tables.rows import WINDOW_ROWS, Record, Table, Window
+
+BUFFER_BYTES = 2**20  # without it, a whole row group is read at once
+MAX_TYPE_CHARS = 4000  # a type that takes longer to write out is of objects keyed by data
+MISFITS = (pa.ArrowException, ValueError, TypeError, OverflowError)
+
+
+class ParquetTable:
+    def __init__(self, path: Path, column: Wanted) -> None:
+        self._path, self.notes = path, Counter[str]()
+        with self._open() as file:
+            self.schema = schema = file.schema_arrow
+        texts = [field.name for field in schema if _holds_text(field.type)]
+        at = column.find(schema.names)
+        if at is None and (column.asked or len(texts) != 1):
+            raise column.missing(path, texts or schema.names)
+        self._at = schema.names.index(texts[0]) if at is None else at
+        field = schema.field(self._at)
+        self.source = f"the column {quoted(field.name)}"
+        if field.name not in texts:
+            raise SetupError(f"{path}: {quoted(field.name)} holds {field.type}, not text")
+
+    def windows(self) -> Iterator[Window]:
+        with self._open() as file:
+            for batch in file.iter_batches(WINDOW_ROWS, use_threads=False):
+                texts = batch.column(self._at).cast(pa.large_string()).to_pylist()
+                yield Window([text or "" for text in texts], batch)
+
+    @contextmanager
+    def _open(self) -> Iterator[Any]:
+        try:
+            with pq.ParquetFile(self._path, buffer_size=BUFFER_BYTES, pre_buffer=False) as file:
+                yield file
+        except (OSError, pa.ArrowException, UnicodeError) as error:
+            raise SetupError(f"cannot read {self._path} as Parquet: {error}") from None
+
+
+class Typing:
+    """One type for each column. Where its values have none in common, it is JSON text."""
+
+    def __init__(self, table: Table) -> None:
+        self.as_json: set[str] = set()
+        if isinstance(table, ParquetTable):
+            self.schema = table.schema
+            return
+        types: dict[str, Any] = {}
+        for window in table.windows():
+            for name in {key: None for record in window.rows for key in record}:
+                with self._or_json(name):
+                    found = pa.array([record.get(name) for record in window.rows]).type
+                    types[name] = _common(types.setdefault(name, found), found)
+                types.setdefault(name, pa.null())
+            if len(types) > MAX_COLUMNS:
+                raise SetupError(f"a Parquet result may have {MAX_COLUMNS:,} columns")
+        # A wider type may not hold all that a narrower did: not every integer is a float.
+        for window in table.windows() if set(types.values()) != {pa.string()} else ():
+            for name, type_ in types.items():
+                with self._or_json(name):
+                    pa.array([record.get(name) for record in window.rows], type_)
+        self.schema = pa.schema(types | dict.fromkeys(self.as_json, pa.string()))
+
+    def batch(self, rows: Any) -> Any:
+        if not isinstance(rows, list):
+            return rows
+        arrays = []
+        for field in self.schema:
+            values = [record.get(field.name) for record in rows]
+            if field.name in self.as_json:
+                values = [v if v is None or isinstance(v, str) else _json(v) for v in values]
+            arrays.append(pa.array(values, field.type))
+        return pa.table(arrays, schema=self.schema)
+
+    @contextmanager
+    def _or_json(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except MISFITS:
+            self.as_json.add(name)
+
+
+def records_of(batch: Any) -> list[Record]:
+    values = [_values(column) for column in batch.columns]
+    return [dict(zip(batch.schema.names, row, strict=True)) for row in zip(*values, strict=True)]
+
+
+def _values(column: Any) -> list[Any]:
+    if getattr(column.type, "unit", None) == "ns":  # finer than Python's times
+        with suppress(pa.ArrowException):
+            column = column.cast(pa.string())
+    values: list[Any] = column.to_pylist()
+    return values
+
+
+def _common(old: Any, new: Any) -> Any:
+    schemas = [pa.schema({"": old}), pa.schema({"": new})]
+    common = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+    if "struct<>" in (spelled := str(common)) or len(spelled) > MAX_TYPE_CHARS:
+        raise TypeError("Parquet cannot hold it")
+    return common
+
+
+def _holds_text(type_: Any) -> bool:
+    inner = type_.value_type if pa.types.is_dictionary(type_) else type_
+    return str(inner).removeprefix("large_").removesuffix("_view") in ("string", "binary", "null")
+
+
+def _json(value: object) -> str:
+    return msgspec.json.encode(value).decode()

@@ -1,0 +1,131 @@
+"""Reading a trace from CSV or JSON Lines."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from headway.errors import SetupError, quoted
+from headway.tools.tables.columns import MAX_COLUMNS
+from headway.tools.tables.delimited import Delimited
+from headway.tools.tables.rows import Record
+from headway.tools.tables.text import TextFile
+from headway.tools.traces import fields
+from headway.tools.traces.naming import name_workloads
+from headway.tools.traces.requests import Request, Trace
+from headway.tools.traces.rows import RowReader, Skipped
+from headway.tools.traces.times import Clock, read_times, spread
+
+MAX_ROWS, MAX_SPAN_DAYS = 10_000_000, 3660
+
+
+class _Skips:
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+        self._firsts: dict[str, str] = {}
+
+    def add(self, line: int, reason: str, cell: object = None) -> None:
+        self.counts[reason] += 1
+        self._firsts.setdefault(
+            reason, f"line {line}" + ("" if cell is None else f": {quoted(str(cell))}")
+        )
+
+    def notes(self) -> list[str]:
+        return [
+            f"Rows skipped, {reason}: {count:,} (first at {self._firsts[reason]})."
+            for reason, count in self.counts.items()
+        ]
+
+
+def read_trace(path: Path, mapped: Mapping[str, str], clock: Clock) -> Trace:
+    if not path.is_file():
+        raise SetupError(f"cannot read {path}: there is no such file")
+    file, skips = TextFile(path, None), _Skips()
+    names = _names(_rows(file, mapped, _Skips()))
+    if not names:
+        raise SetupError(f"{path} has no rows")
+    reader, requests, cells, lines = RowReader(path, names, mapped), [], [], []
+    for line, row in _rows(file, mapped, skips):
+        try:
+            requests.append(reader.request(row))
+        except Skipped as skipped:
+            skips.add(line, *skipped.args)
+        else:
+            cells.append(reader.time(row))
+            lines.append(line)
+        if len(requests) > MAX_ROWS:
+            raise SetupError(f"{path} has over {MAX_ROWS:,} requests; give a part of it")
+    notes = reader.notes
+    clock = replace(clock, unit=clock.unit or reader.time_unit)
+    times = read_times(cells, reader.columns["time"], clock, notes) if cells else np.empty(0)
+    for at in np.flatnonzero(~np.isfinite(times)):
+        skips.add(lines[at], "as their time cannot be read", cells[at])
+    order = np.argsort(times, kind="stable")[: np.isfinite(times).sum()]
+    if not len(order):
+        raise SetupError(" ".join([f"{path} has no row that can be used.", *skips.notes()]))
+    times = times[order] - times[order[0]]
+    if times[-1] > MAX_SPAN_DAYS * 86_400_000:
+        ends = f"{quoted(str(cells[order[0]]))} to {quoted(str(cells[order[-1]]))}"
+        raise SetupError(f"{path} runs from {ends}, over {MAX_SPAN_DAYS:,} days; mend its times")
+    requests = [requests[at] for at in order]
+    times = spread(times, notes) if clock.spreads else times
+    for request, at_ms in zip(requests, (times - times[0]).tolist(), strict=True):
+        request.at_ms = at_ms
+    _settle_answers(requests, has_tasks="task" in reader.columns, notes=notes)
+    name_workloads(requests, notes)
+    return Trace(path.name, requests, [*skips.notes(), *notes])
+
+
+def _names(rows: Iterator[tuple[int, Record]]) -> list[str]:
+    """Of every row, since a key may first come late."""
+    names: Record = {}
+    for _, row in rows:
+        if len(names) < MAX_COLUMNS:
+            names |= row
+    return list(names)
+
+
+def _settle_answers(requests: list[Request], *, has_tasks: bool, notes: list[str]) -> None:
+    """A row with no output is still generation if others to its model have some."""
+    generators = set() if has_tasks else {r.model for r in requests if r.output and r.model}
+    unanswered = 0
+    for request in requests:
+        if request.task == "generate" or request.model in generators:
+            unanswered += not request.output
+            request.task, request.output = "generate", max(request.output, len(request.lengths))
+    if unanswered:
+        notes.append(
+            f"{unanswered:,} requests to generate show no output, and count as one token, which "
+            "understates their cost. If a column has it, pass --map output=COLUMN."
+        )
+
+
+def _rows(file: TextFile, mapped: Mapping[str, str], skips: _Skips) -> Iterator[tuple[int, Record]]:
+    opening = [line.lstrip() for line in islice(filter(str.strip, file.lines()), 3)]
+    if opening and re.match(r"\[\s*(\{|$)", opening[0]):
+        raise file.problem(1, "this is a JSON array; give one object to a line")
+    if not any(line.startswith("{") for line in opening):
+        table = Delimited(file, fields.wanted("time", mapped), has_tabs=False)
+        yield from ((row.line, row.record) for row in table.rows())
+        return
+    for number, line in enumerate(file.lines(), 1):
+        try:
+            if line.strip():
+                yield number, _flat(msgspec.json.decode(line, type=dict[str, Any]))
+        except (ValueError, RecursionError):
+            skips.add(number, "as they are not JSON objects")
+
+
+def _flat(record: Record, prefix: str = "") -> Record:
+    flat: Record = {}
+    for key, value in record.items():
+        flat |= (
+            _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        )
+    return flat
