@@ -6,7 +6,7 @@ FROM python:3.12-slim
 ARG TORCH=cpu
 ARG EXTRAS=speech
 
-# The compiler stays: it builds the CPU kernels now, and Triton's launchers at run time.
+# The compiler stays in the image: it builds the CPU kernels now, and Triton's launchers at run time.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*

@@ -1,5 +1,6 @@
-# Needs an image built from the Dockerfile, a claim `headway-models` that holds a Hugging Face cache
-# with these models, and a secret `headway-keys` with ADMIN_KEY, SEARCH_KEY and INGEST_KEY.
+# Needs an image built from the Dockerfile, a PersistentVolumeClaim `headway-models` with these
+# models in a Hugging Face cache, and a Secret `headway-keys` with ADMIN_KEY, SEARCH_KEY and
+# INGEST_KEY.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -37,7 +38,7 @@ spec:
       labels: {app: headway}
       annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9000"}
     spec:
-      terminationGracePeriodSeconds: 40  # more than drain_delay_s and drain_timeout_s
+      terminationGracePeriodSeconds: 40  # more than drain_delay_s plus drain_timeout_s
       automountServiceAccountToken: false
       securityContext: {runAsNonRoot: true, runAsUser: 10001, fsGroup: 10001}
       containers:
@@ -64,7 +65,8 @@ spec:
             periodSeconds: 2
             timeoutSeconds: 2
           resources:
-            limits: {cpu: "4", memory: 4Gi}  # threads follow it; for a GPU add nvidia.com/gpu: 1
+            # The CPU limit sets the number of threads. For a GPU, add nvidia.com/gpu: 1.
+            limits: {cpu: "4", memory: 4Gi}
           securityContext:
             readOnlyRootFilesystem: true
             allowPrivilegeEscalation: false
@@ -95,7 +97,7 @@ spec:
   ports:
     - {name: http, port: 80, targetPort: http}
 ---
-# Send /v1/files and /v1/batches here: a job is known only to the replica that took it.
+# Send /v1/files and /v1/batches here: only the replica that created a batch job knows about it.
 apiVersion: v1
 kind: Service
 metadata:

@@ -1,4 +1,4 @@
-"""A runner of one's own: routes a message to the team whose description it is most like.
+"""A custom runner that assigns a message to the team with the most similar description.
 
 headway serve --config examples/zero_shot.toml
 """
@@ -16,7 +16,7 @@ TEAMS = {
 class TeamRouter:
     task = "classify"
     labels = tuple(TEAMS)
-    padded = True  # so it is sent texts of similar length
+    padded = True  # so that each batch has texts of similar length
     max_tokens = 256
 
     def __init__(self, source, device):

@@ -44,7 +44,7 @@ def main():
     parser.add_argument("--seconds", type=int, default=120)
     parser.add_argument("--port", type=int, default=8000)
     given = parser.parse_args()
-    try:  # or the traffic would go to whatever has the port
+    try:  # if the port is taken, the traffic would go to another program
         socket.create_server(("127.0.0.1", given.port)).close()
     except OSError as error:
         sys.exit(f"Port {given.port}: {error.strerror}. Choose another with --port.")
@@ -53,7 +53,7 @@ def main():
         try:
             asyncio.run(show(server, f"http://127.0.0.1:{given.port}", given.seconds))
         except KeyboardInterrupt:
-            pass  # the server has had it too
+            pass  # the server received the Ctrl-C too
         finally:
             server.send_signal(signal.SIGINT)
 

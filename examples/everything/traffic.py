@@ -1,4 +1,4 @@
-"""Six tenants' traffic: search, reranking, chat and a voice agent, beside ingestion and a book."""
+"""Six tenants' traffic: search, reranking, chat, a voice agent, ingestion and an audiobook."""
 
 import asyncio
 import random
@@ -28,7 +28,7 @@ class Tally:
 
     @property
     def targets(self):
-        """Whether each was met."""
+        """Whether each target was met. A failed request counts as a miss."""
         firsts = [each <= FIRST_OUTPUT_S for each in self.firsts_s]
         return firsts + [each <= GAP_S for each in self.gaps_s] + [False] * self.failures
 
@@ -47,10 +47,10 @@ class Traffic:
         }
 
     async def rates(self):
-        """Requests a second, from the device time that each kind takes on an idle server."""
+        """Each live tenant's requests per second, from its device time on an idle server."""
         rates = {}
         for name, ask in self.live.items():
-            await ask(Tally())  # the first is slower
+            await ask(Tally())  # warm-up: the first request is slower
             before, _ = await self._device_s()
             for _ in range(SAMPLES):
                 await ask(Tally())
@@ -59,7 +59,7 @@ class Traffic:
         return rates
 
     async def run(self, rates, seconds):
-        """Live requests that have been sent by then are waited for, and bulk ones dropped."""
+        """Sends traffic for `seconds`, then waits for live requests and cancels bulk ones."""
         began, flood = perf_counter(), self.flood(lambda: True)
         try:
             await self.send_live(rates, seconds)
@@ -70,7 +70,7 @@ class Traffic:
             await asyncio.wait(flood)
 
     async def run_watched(self, rates, seconds):
-        """Says how the device was used."""
+        """Like `run`, and returns a summary of device utilization."""
         before = await self._device_s()
         await self.run(rates, seconds)
         used = zip(before, await self._device_s(), strict=True)
@@ -114,7 +114,7 @@ class Traffic:
         tally.gaps_s += [later - earlier for earlier, later in pairwise(times)]
 
     async def voice_agent(self, tally):
-        """It is played from its first sample, with no buffer."""
+        """Counts underruns for a player that starts at the first sample, with no buffer."""
         sent, dry_at = perf_counter(), None
         async for seconds in self._speech("voice-agent", f"{self._words(5, 12)}."):
             now = perf_counter()
@@ -172,7 +172,7 @@ class Traffic:
         tally.firsts_s.append(perf_counter() - sent)
 
     async def _speech(self, tenant, text):
-        """The seconds of audio in each chunk."""
+        """Yields the seconds of audio in each chunk."""
         body, header = {"model": "voice", "input": text, "response_format": "wav"}, WAV_HEADER
         async with self.post(tenant, "/v1/audio/speech", body) as response:
             async for chunk in response.content.iter_any():
@@ -189,7 +189,7 @@ class Traffic:
             await asyncio.sleep(began + seconds - perf_counter())
 
     async def _device_s(self):
-        """So far: for live work, and for bulk."""
+        """The device seconds used so far by the interactive tier and by the bulk tier."""
         async with self.session.get(f"{self.url}/metrics", raise_for_status=True) as response:
             metrics = await response.text()
         sample = r'^headway_device_seconds_total{.*tier="%s".*} (.*)'

@@ -1,4 +1,4 @@
-"""For the LiteLLM proxy: names the caller's team to Headway, and passes Retry-After back."""
+"""A LiteLLM proxy hook: sends the caller's team as the tenant, and forwards Retry-After."""
 
 from contextvars import ContextVar
 
@@ -6,7 +6,7 @@ from fastapi import HTTPException
 from litellm.integrations.custom_logger import CustomLogger
 
 TENANT = "x-headway-tenant"
-# Kept out of the request's data, which a client can write to. Health checks have no team.
+# The team is kept out of the request's data, which a client can modify. Health checks have no team.
 team = ContextVar("team", default="default")
 
 

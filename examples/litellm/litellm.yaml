@@ -15,9 +15,9 @@ model_list:
 
 litellm_settings:
   callbacks: [headway_hook.hook]
-  DEFAULT_MAX_RETRIES: 0 # or embeddings wait out a 429 in the proxy, whatever max_retries says
+  DEFAULT_MAX_RETRIES: 0 # otherwise the proxy retries embeddings on 429, despite max_retries
 
 router_settings:
-  disable_cooldowns: true # a 429 is about one tenant, and not about the deployment
+  disable_cooldowns: true # a 429 applies to one tenant, not to the deployment
   retry_policy:
-    RateLimitErrorRetries: 0 # the client waits, and not the proxy
+    RateLimitErrorRetries: 0 # the client handles Retry-After, not the proxy
