@@ -16,7 +16,7 @@ from headway.protocol.messages import Load, Setup
 from headway.protocol.speech import MAX_IDS, Sentence, Take
 from headway.scheduling import Job, Result, Scheduler, Tenant, Tier
 from headway.tasks.speak.phonemes import Phonemizer
-from headway.worker.loading import Loader
+from headway.worker.loading import load_model
 
 WAITING, ROWS = 128, 8
 
@@ -38,7 +38,7 @@ def main():
     spec, device = read_voice(VOICE), Device.choose(WorkerConfig(threads=1))
     with tempfile.TemporaryDirectory() as folder:
         order = Load(0, "voice", spec, ModelConfig(source=VOICE).model_dump_json())
-        [(plan, scorer), _], _ = Loader(order, device, Setup("", folder, 0, 0)).load()
+        [(plan, scorer), _] = load_model(order, device, Setup("{}", folder, 0, 0)).stages
     read = Phonemizer(spec).sentences(" ".join(sentences(WAITING)), lambda: MAX_IDS)
     pieces = [Piece(Take(Sentence(ids, 0, 1, 0)), 0, len(ids), ()) for ids in read if ids]
     lengths = [piece.tokens for piece in pieces]

@@ -12,8 +12,7 @@ from headway.checkpoints.encoder import EncoderSpec
 from headway.kernels import Backend, choice, plain, trial
 from headway.kernels.operands import Activation, Heads, Projection, Quantized, Sequences
 from headway.models.decoder.llama import Llama
-from headway.models.encoder.bert import Bert
-from headway.models.encoder.families import BERT
+from headway.models.encoder.bert import BERT, Bert
 from headway.models.encoder.packing import Packed
 from headway.models.launching import upload
 from headway.models.runner import Piece, finish

@@ -12,8 +12,8 @@ import torch
 
 from headway.checkpoints.encoder import EncoderSpec
 from headway.config import BUILT_IN_TIERS
+from headway.models.encoder.stage import EncoderStage
 from headway.models.runner import Launched
-from headway.models.whole import WholeInputs
 from headway.protocol.inputs import Input, pack_ids
 from headway.protocol.messages import BatchStats, Cancel, Routing, Started, Submit
 from headway.scheduling import Cancelled, CostModel, Failed, Finished, ModelPlan, Tenant
@@ -43,7 +43,7 @@ class Echo:
         return [np.float32([first]) for first in firsts]
 
 
-ECHO = WholeInputs(Echo())
+ECHO = EncoderStage(Echo())
 
 
 class Bench:
@@ -52,7 +52,7 @@ class Bench:
         self.worker = Worker(1, lambda reports: [self._reports.put(r) for r in reports])
         # So slow on paper that the real time which a test takes plays no part.
         self.worker.add_model(
-            ModelPlan("m", CostModel(1, 100, 1e-9), 1024), WholeInputs(self.runner)
+            ModelPlan("m", CostModel(1, 100, 1e-9), 1024), EncoderStage(self.runner)
         )
         threading.Thread(target=self.worker.run_lane, daemon=True).start()
 
@@ -109,7 +109,7 @@ def test_the_next_batch_is_begun_before_a_launched_one_is_waited_for():
     steps, reports, runner, worker = [], [], Echo(), Worker(1, publish)
     runner.run = run
     worker.add_model(
-        ModelPlan("m", CostModel(1, 100, 1e-9), 1, 1), WholeInputs(runner, launches=True)
+        ModelPlan("m", CostModel(1, 100, 1e-9), 1, 1), EncoderStage(runner, launches_async=True)
     )
     route = Routing(Tenant("t"), BUILT_IN_TIERS["standard"], "m")
     worker.handle(Submit(0, route, [Input(1, pack_ids([first])) for first in (1, 2, 3)]))

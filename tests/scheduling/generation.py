@@ -213,7 +213,7 @@ def no_block_leaks(seed):
     assert sim.endings.keys() == sim.request_of.keys()
     assert all(len(endings) == 1 for endings in sim.endings.values())
     assert {type(ends[0]) for ends in sim.endings.values()} >= {Finished, Cancelled, Failed}
-    memory = sim.scheduler._memories[plan.name]
+    memory = sim.scheduler._kv_caches[plan.name]
     assert (memory.pool.available, memory._untaken) == (plan.blocks, 0)
     assert len({*memory.pool._blank, *memory.pool._idle}) == plan.blocks
     assert not any([memory._seats, memory._standing, memory._claims])

@@ -192,7 +192,7 @@ BREAKAGES = {
     generation.no_block_leaks: {"releasing": [(blocks.BlockPool, "release", release_all_but_one)]},
     speech.no_stream_runs_dry: {
         "booking": [(realtime, "BOOKABLE", 100)],
-        "pressing streams": [(realtime.RealtimeAdmission, "pressing", lambda *_: None)],
+        "pressing streams": [(realtime.RealtimeAdmission, "urgent_job", lambda *_: None)],
     },
     speech.bookings_follow_a_slower_device: {
         "learning": [(realtime.RealtimeAdmission, "learn", never)]
@@ -204,7 +204,7 @@ BREAKAGES = {
     },
     speech.streams_well_ahead_yield: {"deadlines": [(backlog, "rank", rank_oldest_first)]},
     speech.tenants_take_turns_at_airtime: {"fair order": [(realtime, "_weight", lambda _: inf)]},
-    speech.no_booking_leaks: {"releasing": [(realtime.RealtimeAdmission, "release", never)]},
+    speech.no_booking_leaks: {"releasing": [(realtime.RealtimeAdmission, "cancel", never)]},
 }
 
 

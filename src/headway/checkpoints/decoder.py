@@ -10,6 +10,7 @@ from headway.checkpoints.files import read_json
 from headway.config import ModelConfig
 from headway.errors import SetupError
 
+# The front checks this before it downloads weights, and may not import models/registry.py.
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 ROPE_TYPES = ("default", "linear", "llama3")
 
@@ -23,6 +24,10 @@ class DecoderSpec(Struct, frozen=True, tag=True):
     stop_ids: list[int]
     chat_template: str | None
     special_tokens: dict[str, str]  # by the names that templates know them by
+
+    @property
+    def path(self) -> str:
+        return self.folder
 
 
 def generates(config: Json | None, asked: ModelConfig) -> bool:

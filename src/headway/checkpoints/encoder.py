@@ -60,6 +60,10 @@ class EncoderSpec(Struct, frozen=True, tag=True):
     labels: list[str] = field(default_factory=list)
     exclusive_labels: bool = True
 
+    @property
+    def path(self) -> str:
+        return self.folder
+
 
 def read_spec(root: Path, asked: ModelConfig) -> EncoderSpec:
     transformer, *modules = _read_modules(root)

@@ -1,7 +1,5 @@
 """What kind of model a source is, and what it says about itself."""
 
-from pathlib import Path
-
 from headway.checkpoints.decoder import DecoderSpec, generates, read_decoder_spec
 from headway.checkpoints.encoder import EncoderSpec, read_spec
 from headway.checkpoints.hub import fetch, plain_config
@@ -20,7 +18,3 @@ def read(config: ModelConfig) -> Spec | None:
     if generates(plain_config(folder), config):
         return read_decoder_spec(folder, config)
     return read_spec(folder, config)
-
-
-def is_here(spec: Spec) -> bool:
-    return Path(spec.file if isinstance(spec, VoiceSpec) else spec.folder).exists()

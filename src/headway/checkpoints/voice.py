@@ -67,6 +67,10 @@ class VoiceSpec(Struct, frozen=True, tag=True):
     ms_per_id: float = 0
 
     @property
+    def path(self) -> str:
+        return self.file
+
+    @property
     def name(self) -> str:
         return Path(self.file).stem
 

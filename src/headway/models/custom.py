@@ -15,7 +15,8 @@ from headway.checkpoints.encoder import ASSUMED_LENGTH, EncoderSpec
 from headway.config import ModelConfig
 from headway.errors import SetupError, one_line
 from headway.models.device import Device
-from headway.models.runner import Steps
+from headway.models.encoder.stage import load_encoder
+from headway.models.runner import LoadContext, LoadedModel, Steps
 from headway.protocol.inputs import CHARS_PER_TOKEN, Floats, Input
 
 FILLER = "the old cat sat "
@@ -59,6 +60,10 @@ class CustomRunner:
 
     def tokenizer(self) -> None:
         return None
+
+
+def load(spec: None, context: LoadContext) -> LoadedModel:
+    return load_encoder(CustomRunner(context.config, context.device), context)
 
 
 def _import_class(name: str) -> Any:

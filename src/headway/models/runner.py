@@ -1,15 +1,17 @@
-"""The interface between a worker and a model. It imports no torch."""
+"""The interface between a worker and a model."""
 
-from collections.abc import Callable, Generator, Sequence
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from headway.checkpoints.encoder import EncoderSpec
-from headway.protocol.inputs import Floats, Input
-from headway.scheduling import Result
+from headway.checkpoints.reading import Spec
+from headway.config import ModelConfig
+from headway.models.device import Device
+from headway.protocol.messages import Pages
+from headway.scheduling import Batch, Job, ModelPlan, Result
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
-T_contra = TypeVar("T_contra", contravariant=True)
 
 
 class Launched(NamedTuple):
@@ -31,30 +33,54 @@ class Piece(NamedTuple, Generic[T_co]):
     table: tuple[int, ...]  # its KV blocks
 
 
-class Runner(Protocol[T_contra]):
-    """What a worker drives. Runs may overlap, so they must share no scratch space."""
+class Runner(ABC):
+    """One stage of a loaded model. Runs may overlap, so they must share no scratch space."""
 
     max_length: int
+    launches_async = False  # whether `run` reaches a pause point without waiting for the device
 
-    def run(self, pieces: Sequence[Piece[T_contra]]) -> BatchSteps[list[Result]]:
-        """One result for each piece."""
+    def make_jobs(self, command: Any) -> Mapping[Job, object]:
+        """The jobs of a Submit, Generate or Speak, with their payloads. Only for a first stage."""
+        raise NotImplementedError
 
+    @abstractmethod
+    def run(self, pieces: Sequence[Piece[Any]]) -> BatchSteps[list[Result]]:
+        """Computes a batch, and returns one result for each item."""
+
+    @abstractmethod
     def dummy_run(self, rows: int, length: int, context: int) -> BatchSteps[object]:
-        """Computes a batch of this shape, to be measured before any real one."""
+        """Computes a batch of this shape, for calibration."""
+
+    def cancel(self, ids: Sequence[int]) -> None:  # noqa: B027
+        """Drops any state that is kept under these ids between jobs."""
+
+    def export_pages(
+        self, batch: Batch, pieces: Sequence[Piece[Any]], results: Sequence[Result]
+    ) -> Iterable[Pages]:
+        """The KV blocks that a batch has filled for another worker, while it still holds them."""
+        return ()
+
+    def import_pages(self, pages: Pages, blocks: Mapping[int, int]) -> None:
+        """Writes KV blocks from another worker. `blocks` maps a prompt's block index to a block."""
+        raise NotImplementedError
 
 
-class Encoder(Protocol):
-    spec: EncoderSpec
-    padded: bool
+class LoadContext(NamedTuple):
+    name: str
+    config: ModelConfig
+    device: Device
+    step_ms: float  # the planned length of a decode step
+    kv_share: float  # the fraction of the device's cache memory that a KV cache may take
+    calibrate: Callable[..., ModelPlan]  # takes a runner, and whatever its cost depends on
 
-    def run(self, inputs: Sequence[Input]) -> BatchSteps[Sequence[Floats]]:
-        """One output for each input."""
 
-    def sample(self, tokens: int) -> Input:
-        """Some input of this length, to measure with."""
-
-    def tokenizer(self) -> str | None:
-        """A `tokenizers` description for the front, or None to be sent text."""
+class LoadedModel(NamedTuple):
+    spec: Spec
+    stages: Sequence[tuple[ModelPlan, Runner]]  # a job starts in the first
+    dtype: str
+    tokenizer: str | None = None
+    dimensions: int = 0
+    kv_token_bytes: int = 0
 
 
 def finish(steps: BatchSteps[T]) -> T:

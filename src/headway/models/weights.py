@@ -1,9 +1,11 @@
 """Reading a checkpoint's tensors."""
 
+from contextlib import suppress
+from math import prod
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -47,6 +49,15 @@ class Weights:
         if name not in self:
             raise SetupError(f"the weights in {self._folder} lack {name}")
         return self._tensors[name]
+
+
+def count_parameters(folder: str) -> int:
+    """Reads only the headers. A damaged file counts as empty: loading it will report the fault."""
+    total = 0
+    for file in Path(folder).glob("model*.safetensors"):
+        with suppress(SafetensorError, OSError), safe_open(file, "pt") as tensors:
+            total += sum(prod(tensors.get_slice(name).get_shape()) for name in tensors.keys())  # noqa: SIM118
+    return total
 
 
 def _modern(name: str) -> str:

@@ -9,7 +9,7 @@ from headway.checkpoints.reading import Spec
 from headway.protocol.generation import Prompt, Sampling
 from headway.protocol.inputs import Input
 from headway.protocol.speech import Sentence
-from headway.scheduling import Event, Lead, ModelPlan, Playback, Tenant, Tier
+from headway.scheduling import Event, Job, Lead, ModelPlan, Playback, Tenant, Tier
 
 HEADER = struct.Struct("<Q")  # the length of the message that follows
 STAGE_MARK = "\0"  # between a model's name and that of a later stage
@@ -26,6 +26,9 @@ class Routing(Struct, frozen=True, array_like=True):
     tier: Tier
     model: str
     lead: Lead | None = None
+
+    def job(self, id_: int, tokens: int, **fields: Any) -> Job:
+        return Job(id_, self.tenant, self.tier, self.model, tokens, **fields)
 
 
 class Setup(_Message, frozen=True):
@@ -170,7 +173,8 @@ class BatchStats(_Message, frozen=True):
     job_ms: list[float] = []  # each job's share of the whole device's time
 
 
-Work = Probe | Submit | Generate | Speak | Adopt | Cancel | Ping
+JobCommand = Submit | Generate | Speak
+Work = Probe | JobCommand | Adopt | Cancel | Ping
 Command = Setup | Load | Work
 Reply = Loaded | LoadFailed | Ack
 Report = Reply | Started | Event | Heartbeat | BatchStats | Pages

@@ -30,6 +30,7 @@ class Ticket:
     size_class: SizeClass
     request_ms: float
     window_end_ms: float
+    first_model: str  # whose resource the job uses, in later stages too
     pending: int = 0  # as it was queued; the prefix cache may have lessened it since
     cost_ms: float = 0  # predicted, for that
     used_ms: float = 0

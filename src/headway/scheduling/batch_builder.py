@@ -1,13 +1,12 @@
 """Filling one batch from the backlog."""
 
 from collections.abc import Hashable
-from itertools import starmap
 from math import inf
 
 from headway.scheduling.backlog import AHEAD, LIGHT, LOOKAHEAD, Backlog, Queue, Ticket
 from headway.scheduling.jobs import Batch, Job, Slice
-from headway.scheduling.kv_cache import KVCacheManager
 from headway.scheduling.plan import ModelPlan
+from headway.scheduling.resource import Resource
 
 MIN_BATCH_COST = 8  # in fixed costs: no time limit makes a batch smaller, or throughput collapses
 SLACK_USED = 0.5  # of the time until a job is due; the rest is for noise and pauses
@@ -16,13 +15,13 @@ SLACK_USED = 0.5  # of the time until a job is due; the rest is for noise and pa
 class BatchBuilder:
     """A batch in the making. Its first job always fits."""
 
-    def __init__(self, plan: ModelPlan, limit_ms: float, now: float) -> None:
+    def __init__(
+        self, plan: ModelPlan, resource: Resource, limit_ms: float, now: float, interrupts: bool
+    ) -> None:
         self.tickets: list[Ticket] = []
         self.due_ms = inf  # of its streams
-        self._plan = plan
-        self._now = now
-        self._floor_ms = MIN_BATCH_COST * plan.cost.fixed_ms
-        self._limit_ms = max(limit_ms, self._floor_ms)
+        self._plan, self._resource, self._now, self._interrupts = plan, resource, now, interrupts
+        self._floor_ms, self._limit_ms = self._time_limits(limit_ms)
         self._max_rows = plan.max_rows
         self._group: Hashable = None
         self._slices: list[Slice] = []
@@ -43,11 +42,16 @@ class BatchBuilder:
                 return
             misses += not self._take(queues, leader)
 
-    def freeze(self, memory: KVCacheManager | None) -> Batch:
-        slices = tuple(self._slices)
-        ends = zip(self.tickets, (start + size for _, start, size in slices), strict=True)
-        tables = tuple(starmap(memory.table, ends)) if memory else ()
+    def freeze(self) -> Batch:
+        slices, tables = (
+            tuple(self._slices),
+            self._resource.block_tables(self.tickets, self._slices),
+        )
         return Batch(self._plan.name, slices, self._tokens, self._attention, self._ms, tables)
+
+    def _time_limits(self, limit_ms: float) -> tuple[float, float]:
+        floor_ms = MIN_BATCH_COST * self._plan.cost.fixed_ms
+        return floor_ms, max(limit_ms, floor_ms)
 
     def _take(self, queues: list[Queue], leader: Queue) -> bool:
         """Takes what fits from one flow's queues, never passing over a queue's first job."""

@@ -1,14 +1,15 @@
 """Who may hold a model's KV cache. A job is batched only while it has a seat there."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from math import inf
 
 from headway.scheduling.backlog import Ticket
 from headway.scheduling.blocks import BLOCK, BlockPool, blocks_for
-from headway.scheduling.jobs import Job
+from headway.scheduling.jobs import Job, Result, Slice
 from headway.scheduling.ranking import Ranking
+from headway.scheduling.resource import Resource
 from headway.scheduling.shares import Flow
 
 # A flow gives way to one that would then hold this many times less, for its weight. Any closer,
@@ -38,7 +39,7 @@ class Line:
     shut_out_ms: float = inf  # since when its flow has held nothing
 
 
-class KVCacheManager:
+class KVCacheManager(Resource):
     def __init__(self, blocks: int) -> None:
         self.pool = BlockPool(blocks)
         self._seats: dict[Ticket, Allocation] = {}
@@ -49,12 +50,13 @@ class KVCacheManager:
     def cached_tokens(self, job: Job) -> int:
         return BLOCK * len(self._prefix(job))
 
-    def enter(self, ticket: Ticket) -> None:
+    def acquire(self, ticket: Ticket, now: float) -> bool:
         line = self._standing.setdefault(ticket.flow, Line())
         line.oldest.put(ticket, (ticket.job.id,))
         line.smallest.put(ticket, (ticket.job.tokens, ticket.job.id))
+        return False
 
-    def leave(self, ticket: Ticket) -> None:
+    def release(self, ticket: Ticket) -> None:
         if seat := self._seats.pop(ticket, None):
             self.pool.release(seat.table)
             self._untaken -= seat.claim - len(seat.table)
@@ -67,7 +69,6 @@ class KVCacheManager:
                 del self._standing[ticket.flow]
 
     def skip_cached(self, ticket: Ticket) -> None:
-        """Called before each chunk, so that a job finds what others have computed meanwhile."""
         seat, job = self._seats[ticket], ticket.job
         if not seat.table:
             job.done = 0  # what was cached as it arrived may have gone since
@@ -80,15 +81,17 @@ class KVCacheManager:
             self._untaken -= len(found) - len(seat.table)
             seat.table, seat.published, job.done = found, len(found), BLOCK * len(found)
 
-    def table(self, ticket: Ticket, tokens: int) -> tuple[int, ...]:
-        """The blocks of a job's first `tokens`."""
-        table = self._seats[ticket].table
-        while len(table) < blocks_for(tokens):
-            table.append(self.pool.take())
-            self._untaken -= 1
-        return tuple(table)
+    def block_tables(
+        self, tickets: Sequence[Ticket], slices: Sequence[Slice]
+    ) -> tuple[tuple[int, ...], ...]:
+        tables = [self._seats[ticket].table for ticket in tickets]
+        for table, (_, start, size) in zip(tables, slices, strict=True):
+            while len(table) < blocks_for(start + size):
+                table.append(self.pool.take())
+                self._untaken -= 1
+        return tuple(map(tuple, tables))
 
-    def advance(self, ticket: Ticket) -> None:
+    def advance(self, ticket: Ticket, result: Result, now: float) -> None:
         """Publishes what a job has computed, and claims room for what it has grown by."""
         seat, job = self._seats[ticket], ticket.job
         while seat.published < min(job.done // BLOCK, len(job.digests)):
@@ -97,18 +100,16 @@ class KVCacheManager:
         if blocks_for(job.tokens) > seat.claim:
             self._claim(ticket, blocks_for(job.tokens) - seat.claim)
 
-    def settle(self, now: float) -> list[Ticket]:
+    def settle(self, now: float) -> list[tuple[Ticket, bool]]:
         """Makes the claims fit, then seats whom it can. Returns those who lost or got a seat."""
         moved: list[Ticket] = []
         while self._untaken > self.pool.available:
             idle = self._least_urgent(self._claims)
-            moved.append(self._unseat(min(idle, key=lambda t: self._seats[t].safe_until_ms > now)))
+            victim = min(idle, key=lambda t: self._seats[t].safe_until_ms > now)
+            moved.append(self._unseat(victim, now))
         while self._standing and self._seat_next(moved, now):
             pass
-        return list(dict.fromkeys(moved))
-
-    def is_seated(self, ticket: Ticket) -> bool:
-        return ticket in self._seats
+        return [(ticket, ticket in self._seats) for ticket in dict.fromkeys(moved)]
 
     def _seat_next(self, moved: list[Ticket], now: float) -> bool:
         """The flow that holds least goes first. If it must wait, only those far below it pass."""
@@ -122,8 +123,8 @@ class KVCacheManager:
                 may_pass = load <= most_load and flow.weight > least_weight
                 victims = self._room_for(need, load, now) if may_pass else None
                 if victims is not None:
-                    moved += [*map(self._unseat, victims), ticket]
-                    self.leave(ticket)
+                    moved += [*(self._unseat(victim, now) for victim in victims), ticket]
+                    self.release(ticket)
                     # If its last stay was too short to give an output, this one is longer.
                     again_ms = 0 if ticket.size_class.streams else 2 * ticket.safe_ms
                     ticket.safe_ms = max(waited_ms, again_ms)
@@ -176,9 +177,9 @@ class KVCacheManager:
     def _turn(self, flow: Flow) -> tuple[float, int]:
         return self._claims[flow] / flow.weight, self._standing[flow].oldest.first().job.id
 
-    def _unseat(self, ticket: Ticket) -> Ticket:
-        self.leave(ticket)
-        self.enter(ticket)
+    def _unseat(self, ticket: Ticket, now: float) -> Ticket:
+        self.release(ticket)
+        self.acquire(ticket, now)
         ticket.job.done = 0
         return ticket
 

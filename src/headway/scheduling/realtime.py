@@ -1,12 +1,14 @@
 """Streams that are played as they are made: which may start, and when one is about to run dry."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import exp, inf
 
+from headway.scheduling.admission import wait_limit_ms
 from headway.scheduling.backlog import Ticket
-from headway.scheduling.jobs import Job, Playback
+from headway.scheduling.jobs import Batch, Job, Playback, Result
+from headway.scheduling.resource import Resource
 
 BOOKABLE = 0.85  # of the device; the rest lets streams build a lead, and others run
 RESERVE = 0.1  # of the device, beyond that: for prompts, which should not wait out an audiobook
@@ -26,7 +28,7 @@ class Booking:
     in_reserve: bool
 
 
-class RealtimeAdmission:
+class RealtimeAdmission(Resource):
     """A live stream starts only once the device time that it takes to keep playing is booked."""
 
     def __init__(self, lanes: int) -> None:
@@ -41,7 +43,16 @@ class RealtimeAdmission:
     def add_model(self, model: str, play_cost: float) -> None:
         self._costs[model] = play_cost
 
-    def wait_ms(self, job: Job) -> float:
+    def is_underway(self, job: Job) -> bool:
+        return job.at_ms > 0
+
+    def retry_after_ms(self, job: Job) -> float | None:
+        if not job.is_live:
+            return None
+        excess_ms = self._wait_ms(job) - wait_limit_ms(job.tier, self.alone_ms(job))
+        return excess_ms if excess_ms > 0 else None
+
+    def _wait_ms(self, job: Job) -> float:
         """About how long a new stream would wait for its booking."""
         playback = _playback(job)
         own = [_playback(t.job) for t in self._waiting if t.job.tenant.name == job.tenant.name]
@@ -57,23 +68,27 @@ class RealtimeAdmission:
         """How long the device would take over its whole playback."""
         return self._load(_playback(job)) * _playback(job).length_ms
 
-    def enter(self, ticket: Ticket) -> None:
+    def acquire(self, ticket: Ticket, now: float) -> bool:
+        if ticket.job.at_ms or not ticket.job.is_live:
+            self.advance(ticket, Result(), now)
+            return True
         self._waiting.append(ticket)
         self._changed = True
+        return False
 
-    def leave(self, ticket: Ticket) -> None:
+    def release(self, ticket: Ticket) -> None:
         self._playing.discard(ticket)
         self._pressed = None
         if not ticket.job.at_ms and ticket in self._waiting:
             self._waiting.remove(ticket)
             self._changed = True
 
-    def release(self, ids: Iterable[int]) -> None:
+    def cancel(self, ids: Sequence[int]) -> None:
         for id_ in self._bookings.keys() & ids:
             del self._bookings[id_]
             self._changed = True
 
-    def settle(self) -> Iterator[Ticket]:
+    def settle(self, now: float) -> Iterator[tuple[Ticket, bool]]:
         """Books those that now fit, the tenant with the fewest streams for its weight first."""
         if not self._changed:
             return
@@ -94,11 +109,13 @@ class RealtimeAdmission:
             held[tenant] += 1
             left.remove(ticket)
             self._waiting.remove(ticket)
-            yield ticket
+            yield ticket, True
 
-    def play(self, ticket: Ticket, plays_ms: float, now: float) -> None:
+    def advance(self, ticket: Ticket, result: Result, now: float) -> None:
         """Takes note of an output, and sets when the job's next is due."""
-        job, playback = ticket.job, _playback(ticket.job)
+        job, playback, plays_ms = ticket.job, ticket.job.playback, result.plays_ms
+        if playback is None:
+            return
         if plays_ms:  # a listener starts with the first output, and waits for a late one
             playback.origin_ms = max(playback.origin_ms, now - job.at_ms)
         playback.made_ms += plays_ms
@@ -108,14 +125,20 @@ class RealtimeAdmission:
             self._playing.add(ticket)
             self._pressed = None
 
-    def learn(self, playback: Playback, used_ms: float, plays_ms: float) -> None:
-        cost = self._costs[playback.model] * exp(-plays_ms * playback.pace / COST_MEMORY_MS)
-        self._costs[playback.model] = cost + used_ms / COST_MEMORY_MS
+    def next_due_ms(self, job: Job, now: float) -> float:
+        return job.due_ms  # `advance` has set it
 
-    def note_dispatch(self) -> None:
+    def learn(self, job: Job, used_ms: float, result: Result) -> None:
+        if playback := job.playback:
+            kept = exp(-result.plays_ms * playback.pace / COST_MEMORY_MS)
+            self._costs[playback.model] *= kept
+            self._costs[playback.model] += used_ms / COST_MEMORY_MS
+
+    def on_dispatch(self, batch: Batch) -> float:
         self._pressed = None
+        return min([job.due_ms for job, _, _ in batch.slices if job.at_ms], default=inf)
 
-    def pressing(self, now: float) -> Ticket | None:
+    def urgent_job(self, now: float) -> Ticket | None:
         """The stream that is due first, if any would run dry should other work go before it."""
         if self._pressed is None:
             self._pressed = self._last_start()

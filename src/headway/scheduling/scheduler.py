@@ -12,8 +12,9 @@ from headway.scheduling.jobs import Batch, Job, Lead, Result, Tenant, Tier
 from headway.scheduling.kv_cache import KVCacheManager
 from headway.scheduling.plan import ModelPlan
 from headway.scheduling.realtime import RealtimeAdmission
+from headway.scheduling.resource import Resource
 from headway.scheduling.runs import Run
-from headway.scheduling.shares import Flow, Shares, size_of
+from headway.scheduling.shares import Flow, Shares, SizeClass, size_of
 from headway.scheduling.steps import Step
 
 CROWDED_RETRY_MS = 1000
@@ -32,19 +33,24 @@ class Scheduler:
         self._backlog = Backlog(self._shares)
         self._tickets: dict[int, Ticket] = {}
         self._runs: dict[Batch, Run] = {}
-        self._memories: dict[str, KVCacheManager] = {}
-        self._airtime = RealtimeAdmission(lanes)
+        self._resource_of: dict[str, Resource] = {}  # by model
+        self._resources: list[Resource] = []  # those that can make a job wait
+        self._kv_caches: dict[str, KVCacheManager] = {}
+        self._realtime = RealtimeAdmission(lanes)  # shared by all models
 
     def __len__(self) -> int:
         """The number of unfinished jobs."""
         return len(self._tickets)
 
     def add_model(self, plan: ModelPlan) -> None:
-        self._plans[plan.name] = plan
+        self._plans[plan.name], self._resource_of[plan.name] = plan, Resource()
         if plan.blocks:
-            self._memories[plan.name] = KVCacheManager(plan.blocks)
-        if plan.play_cost:
-            self._airtime.add_model(plan.name, plan.play_cost)
+            self._resource_of[plan.name] = self._kv_caches[plan.name] = KVCacheManager(plan.blocks)
+        elif plan.play_cost:
+            self._realtime.add_model(plan.name, plan.play_cost)
+            self._resource_of[plan.name] = self._realtime
+        distinct = dict.fromkeys(self._resource_of.values())
+        self._resources = [each for each in distinct if type(each) is not Resource]
 
     def retry_after_ms(
         self,
@@ -71,22 +77,17 @@ class Scheduler:
     def submit(self, jobs: Sequence[Job], now: float, lead: Lead | None = None) -> list[Event]:
         """Queues one request's jobs, or rejects them all. Ids must rise with arrival."""
         tenant, tier, plan = jobs[0].tenant, jobs[0].tier, self._plans[jobs[0].model]
-        request = (jobs[0].playback or jobs[0]).id
-        groups: dict[str, str | int] = {"tenant": tenant.name, "request": request}
+        resource = self._resource_of[plan.name]
+        groups: dict[str, str | int] = {"tenant": tenant.name, "request": jobs[0].request_id}
         for job in jobs:
             if tenant.isolation in groups:
                 job.group = (job.group, groups[tenant.isolation])
-        if jobs[0].at_ms:
-            return self._carry_on(jobs, now)
-        memory = self._memories.get(plan.name)
-        for job in jobs:
-            job.done = memory.cached_tokens(job) if memory else 0
+            job.done = resource.cached_tokens(job)
+        if resource.is_underway(jobs[0]):
+            return self._continue_stream(jobs, now)
         lengths = [job.pending for job in jobs]
         retry_ms = self.retry_after_ms(tenant, tier, plan.name, lengths, now, jobs[0].may_grow)
-        if retry_ms is None and jobs[0].is_live:
-            limit_ms = admission.wait_limit_ms(tier, self._airtime.alone_ms(jobs[0]))
-            excess_ms = self._airtime.wait_ms(jobs[0]) - limit_ms
-            retry_ms = excess_ms if excess_ms > 0 else None
+        retry_ms = retry_ms or resource.retry_after_ms(jobs[0])
         if retry_ms is not None:
             return [Rejected(job.id, retry_ms) for job in jobs]
         flow, cost_ms = self._shares.flow(tenant, tier, now), plan.request_ms(lengths)
@@ -96,20 +97,14 @@ class Scheduler:
             self._shares.apply_lead(flow, lead)
         for job in jobs:
             job.due_ms = now + tier.first_output_ms
-            ticket = Ticket(job, flow, size_class, cost_ms, now + tier.window_ms)
-            self._tickets[job.id] = ticket
-            if memory:
-                memory.enter(ticket)
-            elif job.is_live:
-                self._airtime.enter(ticket)
-            else:
-                self._backlog.add(ticket, plan)
+            self._enqueue(job, flow, size_class, cost_ms, now, now + tier.window_ms)
         self._settle([flow], now)
         return []
 
     def cancel(self, ids: Sequence[int], now: float) -> list[Event]:
         """Ends playbacks and waiting jobs at once, and running jobs when their batch completes."""
-        self._airtime.release(ids)
+        for resource in self._resources:
+            resource.cancel(ids)
         dropped = []
         for ticket in filter(None, map(self._tickets.get, ids)):
             ticket.cancelled = True
@@ -176,11 +171,11 @@ class Scheduler:
 
     def adopt(self, model: str, digests: Sequence[bytes], first: int) -> dict[int, int]:
         """Caches blocks computed elsewhere. They must be written before anything else is asked."""
-        return self._memories[model].pool.adopt(digests, first)
+        return self._kv_caches[model].pool.adopt(digests, first)
 
     def kv_use(self) -> dict[str, float]:
         """The part of each model's blocks that jobs hold."""
-        pools = {model: memory.pool for model, memory in self._memories.items()}
+        pools = {model: cache.pool for model, cache in self._kv_caches.items()}
         return {model: 1 - pool.available / pool.size for model, pool in pools.items()}
 
     def complete(self, batch: Batch, results: Sequence[Result], now: float) -> list[Event]:
@@ -195,11 +190,12 @@ class Scheduler:
             plan.cost.learn(batch.tokens, batch.attention, measured_ms)
         self._bill(run, measured_ms)
         scale = measured_ms / batch.predicted_ms
+        resource = self._resource_of[run.tickets[0].first_model]
         for ticket, charge_ms, result in zip(run.tickets, run.charges_ms, results, strict=True):
             ticket.running = False
             ticket.used_ms += charge_ms * scale
-            if ticket.job.playback and was_full:  # a lane is faster while the others rest
-                self._airtime.learn(ticket.job.playback, charge_ms * scale, result.plays_ms)
+            if was_full:  # a lane is faster while the others rest
+                resource.learn(ticket.job, charge_ms * scale, result)
         row = batch.tokens // len(batch.slices) if plan.padded else None
         events = [
             self._advance(ticket, piece.tokens, row or piece.tokens, result, now)
@@ -211,21 +207,18 @@ class Scheduler:
     def _dispatch(self, leader: Queue, paused: Run | None, now: float) -> Batch:
         # An interruption cannot itself be interrupted, so it is kept as short as is efficient.
         limit_ms = 0 if paused else self._even_part_ms(now)
-        plan, memory = leader.pool.plan, self._memories.get(leader.pool.plan.name)
-        if plan.divisible:
-            draft: BatchBuilder = Step(plan, limit_ms, now, memory, interrupts=paused is not None)
-        else:
-            draft = BatchBuilder(plan, limit_ms, now)
+        plan, resource = leader.pool.plan, self._resource_of[leader.tickets.first().first_model]
+        kind = Step if plan.divisible else BatchBuilder
+        draft = kind(plan, resource, limit_ms, now, interrupts=paused is not None)
         draft.fill(self._backlog, leader)
-        batch, tickets = draft.freeze(memory), draft.tickets
+        batch, tickets = draft.freeze(), draft.tickets
         charges_ms = self._apportion(batch)
         tier_weight = max([ticket.flow.tier.weight for ticket in tickets])
         size, light = leader.size_class.size, leader.rank[0] == LIGHT and leader.size_class.light
-        dry_ms = min([job.due_ms for job, _, _ in batch.slices if job.at_ms], default=inf)
+        dry_ms = min([each.on_dispatch(batch) for each in self._resources], default=inf)
         self._runs[batch] = run = Run(
             batch, tickets, charges_ms, now, draft.due_ms, dry_ms, tier_weight, size, light, paused
         )
-        self._airtime.note_dispatch()
         for ticket in tickets:
             ticket.running = True
             self._backlog.remove(ticket)
@@ -251,12 +244,10 @@ class Scheduler:
         job.tokens += result.grown if caught_up else 0
         if result.stage:
             job.model, job.tokens, job.done = result.stage, result.grown, 0
-        if job.playback:
-            self._airtime.play(ticket, result.plays_ms, now)
         if result.digest:
             job.digests.append(result.digest)
-        if memory := self._memories.get(job.model):
-            memory.advance(ticket)
+        resource = self._resource_of[ticket.first_model]
+        resource.advance(ticket, result, now)
         if ticket.cancelled:
             self._end(ticket, now)
             return Cancelled(job.id)
@@ -265,24 +256,28 @@ class Scheduler:
             return Finished(job.id, result.output, ticket.used_ms / self.lanes, ticket.padding)
         ticket.window_end_ms = now
         if caught_up:
-            job.due_ms = job.due_ms if job.playback else now + job.tier.gap_ms
-            self._reclassify(ticket, now, streams=plan.divisible or job.at_ms > 0)
+            job.due_ms = resource.next_due_ms(job, now)
+            self._reclassify(ticket, now, streams=plan.divisible or resource.is_underway(job))
         self._backlog.add(ticket, self._plans[job.model])
         return Output(job.id, result.output) if caught_up else None
 
-    def _carry_on(self, jobs: Sequence[Job], now: float) -> list[Event]:
+    def _continue_stream(self, jobs: Sequence[Job], now: float) -> list[Event]:
         """More of a playback that has begun, which is never refused."""
         plan = self._plans[jobs[0].model]
         flow = self._shares.flow(jobs[0].tenant, jobs[0].tier, now)
         size_class = self._shares.stream_class(flow, plan)
         self._shares.begin(flow, len(jobs))
         for job in jobs:
-            cost_ms = plan.request_ms([job.tokens])
-            ticket = self._tickets[job.id] = Ticket(job, flow, size_class, cost_ms, now)
-            self._airtime.play(ticket, 0, now)
-            self._backlog.add(ticket, plan)
+            self._enqueue(job, flow, size_class, plan.request_ms([job.tokens]), now, now)
         self._settle([flow], now)
         return []
+
+    def _enqueue(
+        self, job: Job, flow: Flow, size_class: SizeClass, ms: float, now: float, until_ms: float
+    ) -> None:
+        ticket = self._tickets[job.id] = Ticket(job, flow, size_class, ms, until_ms, job.model)
+        if self._resource_of[job.model].acquire(ticket, now):
+            self._backlog.add(ticket, self._plans[job.model])
 
     def _reclassify(self, ticket: Ticket, now: float, *, streams: bool) -> None:
         """The work for its next output arrives like a request of its own."""
@@ -295,39 +290,39 @@ class Scheduler:
 
     def _settle(self, changed: list[Flow], now: float) -> None:
         """Brings the backlog into line with who has memory or airtime, and ranks it anew."""
-        for ticket in self._airtime.settle():
-            changed.append(ticket.flow)
-            self._backlog.add(ticket, self._plans[ticket.job.model])
-        for model, memory in self._memories.items():
-            for ticket in memory.settle(now):
+        for resource in self._resources:
+            for ticket, is_held in resource.settle(now):
                 changed.append(ticket.flow)
                 if ticket.queue is not None:
                     self._backlog.remove(ticket)
-                if memory.is_seated(ticket):
-                    if ticket.size_class.streams:  # it was preempted, and is a prompt again
+                if is_held:
+                    if ticket.size_class.streams:  # after preemption, a stream is a prompt again
                         self._reclassify(ticket, now, streams=False)
-                    self._backlog.add(ticket, self._plans[model])
+                    self._backlog.add(ticket, self._plans[ticket.job.model])
         self._backlog.rerank(changed, now)
 
     def _end(self, ticket: Ticket, now: float) -> None:
         del self._tickets[ticket.job.id]
-        if memory := self._memories.get(ticket.job.model):
-            memory.leave(ticket)
-        if ticket.job.playback:
-            self._airtime.leave(ticket)
+        self._resource_of[ticket.first_model].release(ticket)
         self._shares.end(ticket.flow, now)
 
     def _is_full(self) -> bool:
         return sum(run.instead_of is None for run in self._runs.values()) >= self.lanes
 
+    def _urgent_job(self, now: float) -> Ticket | None:
+        for resource in self._resources:
+            if ticket := resource.urgent_job(now):
+                return ticket
+        return None
+
     def _leader(self, now: float) -> Queue | None:
-        pressing = self._airtime.pressing(now)
+        pressing = self._urgent_job(now)
         return pressing.queue if pressing else self._backlog.leader(now)
 
     def _interrupter(self, run: Run, now: float) -> Queue | None:
         if run.instead_of is not None or not self._is_full():
             return None
-        if pressing := self._airtime.pressing(now):
+        if pressing := self._urgent_job(now):
             return pressing.queue if run.gives_way_to_listener(now, pressing) else None
         return self._backlog.leader(now, partial(run.gives_way_to, now))
 

@@ -6,26 +6,17 @@ from math import inf
 
 from headway.scheduling.backlog import AHEAD, LIGHT, LOOKAHEAD, Backlog, Queue, Ticket
 from headway.scheduling.batch_builder import BatchBuilder, is_as_light
-from headway.scheduling.kv_cache import KVCacheManager
-from headway.scheduling.plan import GAP_USED, ModelPlan
+from headway.scheduling.plan import GAP_USED
 
 MIN_STEP_COST = 3  # in fixed costs: no gap makes a step shorter, or throughput collapses
 STREAMS_PART = 2 / 3  # of a step, while prompts wait
 
 
 class Step(BatchBuilder):
-    def __init__(
-        self,
-        plan: ModelPlan,
-        limit_ms: float,
-        now: float,
-        memory: KVCacheManager | None,
-        interrupts: bool,
-    ) -> None:
-        super().__init__(plan, limit_ms, now)
-        self._memory, self._interrupts = memory, interrupts
-        self._floor_ms = MIN_STEP_COST * plan.cost.fixed_ms
-        self._limit_ms = max(min(plan.step_ms, inf if interrupts else limit_ms), self._floor_ms)
+    def _time_limits(self, limit_ms: float) -> tuple[float, float]:
+        floor_ms = MIN_STEP_COST * self._plan.cost.fixed_ms
+        limit_ms = min(self._plan.step_ms, inf if self._interrupts else limit_ms)
+        return floor_ms, max(limit_ms, floor_ms)
 
     def fill(self, backlog: Backlog, leader: Queue) -> None:
         self._group = leader.tickets.first().job.group
@@ -71,8 +62,7 @@ class Step(BatchBuilder):
         self._limit_ms = max(min(whole_ms, in_time_ms), least_ms)
         for queue in queues:
             for ticket in queue.tickets:
-                if self._memory:
-                    self._memory.skip_cached(ticket)
+                self._resource.skip_cached(ticket)
                 if not self._take_one(ticket):
                     break
         self._limit_ms = whole_ms

@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import msgspec
 
@@ -34,9 +33,7 @@ class _Versioned(msgspec.Struct):
     version: int
 
 
-def cost_of(
-    runner: Runner[Any], setting: str, state_dir: Path, *, divisible: bool = False
-) -> CostModel:
+def cost_of(runner: Runner, setting: str, state_dir: Path, *, divisible: bool = False) -> CostModel:
     """`setting` names all that the cost depends on."""
     name = hashlib.sha256(setting.encode()).hexdigest()[:16]
     path = state_dir / "costs" / f"{name}.json"
@@ -49,7 +46,7 @@ def cost_of(
     return cost
 
 
-def warm_up(runner: Runner[Any]) -> None:
+def warm_up(runner: Runner) -> None:
     """A GPU loads each kernel, and takes memory for each size, when it first meets them."""
     tokens = SHORT
     while tokens <= MAX_BUDGET:
@@ -59,7 +56,7 @@ def warm_up(runner: Runner[Any]) -> None:
         tokens *= 2
 
 
-def _samples(runner: Runner[Any]) -> Iterator[tuple[int, int, float]]:
+def _samples(runner: Runner) -> Iterator[tuple[int, int, float]]:
     """Ever larger batches, of short rows and of long ones so that attention can be told apart."""
     tokens = 4
     while tokens <= MAX_BUDGET:
@@ -71,28 +68,26 @@ def _samples(runner: Runner[Any]) -> Iterator[tuple[int, int, float]]:
         tokens *= 4
 
 
-def _step_samples(runner: Runner[Any]) -> Iterator[tuple[int, int, float]]:
+def _step_samples(runner: Runner) -> Iterator[tuple[int, int, float]]:
     """A single token, and a chunk far into a prompt, where attention weighs most."""
     context = min(DEEP_CONTEXT, runner.max_length - SHORT)
     yield _sample(runner, 1, 1)
     yield _sample(runner, 1, SHORT, context)
 
 
-def _sample(
-    runner: Runner[Any], rows: int, length: int, context: int = 0
-) -> tuple[int, int, float]:
+def _sample(runner: Runner, rows: int, length: int, context: int = 0) -> tuple[int, int, float]:
     times = [_time_ms(runner, rows, length, context)]
     while len(times) < 5 and sum(times) < REPEAT_WITHIN_MS:
         times.append(_time_ms(runner, rows, length, context))
     return rows * length, rows * length * (context + length), median(times)
 
 
-def _still_true(cost: CostModel, runner: Runner[Any]) -> bool:
+def _still_true(cost: CostModel, runner: Runner) -> bool:
     checks = [_sample(runner, rows, min(SHORT, runner.max_length)) for rows in (1, 8)]
     return all(1 / STILL_TRUE < ms / cost.predict_ms(t, a) < STILL_TRUE for t, a, ms in checks)
 
 
-def _time_ms(runner: Runner[Any], rows: int, length: int, context: int) -> float:
+def _time_ms(runner: Runner, rows: int, length: int, context: int) -> float:
     steps = runner.dummy_run(rows, length, context)
     started = time.perf_counter()
     finish(steps)

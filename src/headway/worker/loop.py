@@ -3,10 +3,9 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import product
 from math import inf
 from typing import Any
 
@@ -14,9 +13,7 @@ from msgspec import structs
 from torch import AcceleratorError
 
 from headway.errors import one_line
-from headway.models.decoder.runner import DecoderRunner
 from headway.models.runner import BatchSteps, Launched, Piece, Runner, Steps, finish
-from headway.models.whole import WholeInputs
 from headway.protocol.messages import (
     STAGE_MARK,
     Ack,
@@ -24,19 +21,15 @@ from headway.protocol.messages import (
     BatchStats,
     Cancel,
     FlowStats,
-    Generate,
     Heartbeat,
+    JobCommand,
     Ping,
     Probe,
     Report,
-    Speak,
     Started,
-    Submit,
     Work,
 )
-from headway.protocol.speech import Take
-from headway.scheduling import Batch, Event, Job, ModelPlan, Output, Playback, Result, Scheduler
-from headway.worker.paging import adopt, exports
+from headway.scheduling import Batch, Event, Job, ModelPlan, Output, Result, Scheduler
 
 log = logging.getLogger(__name__)
 
@@ -72,22 +65,23 @@ class Worker:
         self._scheduler = Scheduler(lanes)
         self._lanes = [Lane(number) for number in range(lanes)]
         self._plans: dict[str, ModelPlan] = {}
-        self._runners: dict[str, Runner[Any]] = {}
+        self._runners: dict[str, Runner] = {}
         self._payloads: dict[int, object] = {}
-        self._playbacks: dict[int, Playback] = {}
         self._unstarted: set[int] = set()
         self._lock = threading.Condition()
         self._in_order = threading.Lock()
         self._publish = publish
         self._is_stopped = False
 
-    def add_model(self, plan: ModelPlan, runner: Runner[Any]) -> None:
+    def add_model(self, plan: ModelPlan, runner: Runner) -> None:
         with self._lock:
             self._plans[plan.name], self._runners[plan.name] = plan, runner
             self._scheduler.add_model(plan)
 
     def handle(self, order: Work) -> None:
-        jobs = self._jobs(order) if isinstance(order, Submit | Generate | Speak) else {}
+        jobs: Mapping[Job, object] = {}
+        if isinstance(order, JobCommand):
+            jobs = self._runners[order.route.model].make_jobs(order)
         with self._lock:
             reports = self._apply(order, jobs)
             self._lock.notify()  # even a cancellation can free memory for a job that waits
@@ -110,32 +104,10 @@ class Worker:
             self._is_stopped = True
             self._lock.notify_all()
 
-    def _jobs(self, order: Submit | Generate | Speak) -> dict[Job, object]:
-        """Each with its payload."""
-        route = (order.route.tenant, order.route.tier, order.route.model)
-        if isinstance(order, Submit):
-            inputs = enumerate(order.inputs, order.first_job)
-            return {Job(id_, *route, item.tokens): item for id_, item in inputs}
-        if isinstance(order, Speak):
-            playback, sentence = order.playback, order.sentence
-            job = Job(order.job, *route, len(sentence.ids), at_ms=sentence.at_ms)
-            job.playback = self._playbacks.setdefault(playback.id, playback)
-            return {job: Take(sentence, job.playback if job.is_live else None)}
-        runner, sampling = self._runners[order.route.model], order.sampling
-        assert isinstance(runner, DecoderRunner)
-        answers = [
-            runner.begin(prompt, sampling, index, order.route.tenant)
-            for prompt, index in product(order.prompts, range(sampling.n))
-        ]
-        return {
-            Job(id_, *route, len(each.ids), may_grow=each.max_tokens, digests=each.digests): each
-            for id_, each in enumerate(answers, order.first_job)
-        }
-
-    def _apply(self, order: Work, jobs: dict[Job, object]) -> Sequence[Report]:
+    def _apply(self, order: Work, jobs: Mapping[Job, object]) -> Sequence[Report]:
         if isinstance(order, Cancel):
-            for id_ in self._playbacks.keys() & order.ids:
-                del self._playbacks[id_]
+            for runner in self._runners.values():
+                runner.cancel(order.ids)
             return self._release(self._scheduler.cancel(order.ids, now_ms()))
         if isinstance(order, Ping):
             for lane in self._lanes:
@@ -143,7 +115,9 @@ class Worker:
             stuck = max(lane.stuck for lane in self._lanes)
             return [Heartbeat(stuck, self._scheduler.waiting(), self._scheduler.kv_use())]
         if isinstance(order, Adopt):
-            adopt(self._scheduler, self._runners[order.model], order)
+            # Blocks that do not fit, or are evicted before their request comes, are recomputed.
+            if blocks := self._scheduler.adopt(order.model, order.pages.digests, order.pages.first):
+                self._runners[order.model].import_pages(order.pages, blocks)
             return [Ack(order.id, None)]
         if isinstance(order, Probe):
             route = (order.route.tenant, order.route.tier, order.route.model)
@@ -168,7 +142,7 @@ class Worker:
     def _run(self, batch: Batch, lane: Lane, *, may_overlap: bool = False) -> None:
         """The last batch is ended only once the device has some of this one to go on with."""
         runner = self._runners[batch.model]
-        if lane.ending and not (isinstance(runner, WholeInputs) and runner.launches):
+        if lane.ending and not runner.launches_async:
             lane.end_last()  # or it would wait for whatever comes before the first pause point
             with self._lock:
                 self._scheduler.retime(batch, 0, now_ms())
@@ -216,7 +190,7 @@ class Worker:
         results: Sequence[Result],
         device_ms: float | None = None,
     ) -> None:
-        for pages in exports(self._runners[batch.model], batch, pieces, results):
+        for pages in self._runners[batch.model].export_pages(batch, pieces, results):
             self._publish([pages])
         with self._lock:
             now = now_ms()
@@ -267,7 +241,7 @@ class Worker:
         return events
 
 
-def _isolated(runner: Runner[Any], pieces: Sequence[Piece[Any]]) -> BatchSteps[list[Result]]:
+def _isolated(runner: Runner, pieces: Sequence[Piece[Any]]) -> BatchSteps[list[Result]]:
     """Runs a batch, and if it raises runs each half, so that a bad input fails alone."""
     try:
         return (yield from runner.run(pieces))

@@ -3,7 +3,6 @@
 It lives exactly as long as its socket to the front, so it cannot be orphaned.
 """
 
-import gc
 import os
 import signal
 import socket
@@ -13,25 +12,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from headway.interpreter import frozen_gc
-from headway.logs import log_as
 
 with frozen_gc():
     from headway.interpreter import SWITCH_INTERVAL_S
-    from headway.protocol.messages import Setup
     from headway.worker.serving import OverSocket
-
-
-class OwnProcess(OverSocket):
-    def on_setup(self, setup: Setup) -> Setup:
-        log_as(setup.log_format)
-        return setup
-
-    def on_load(self) -> None:
-        gc.collect()
-        gc.freeze()  # or every full collection walks torch's objects, for tens of ms
-
-    def on_bug(self) -> None:
-        os._exit(1)
 
 
 def _end_with_the_front() -> None:
@@ -48,7 +32,7 @@ def main(descriptor: str) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the front drains first, then hangs up
     sys.setswitchinterval(SWITCH_INTERVAL_S)
     _end_with_the_front()
-    OwnProcess(socket.socket(fileno=int(descriptor))).serve()
+    OverSocket(socket.socket(fileno=int(descriptor))).serve()
     os._exit(0)  # lanes may be inside a kernel, where tearing the interpreter down crashes
 
 

@@ -1,8 +1,6 @@
 """The worker inside a Ray actor."""
 
-import gc
 import logging
-import os
 import sys
 import threading
 from collections.abc import Iterator, Sequence
@@ -15,7 +13,6 @@ from ray.exceptions import RayError
 
 from headway.config import WorkerConfig
 from headway.interpreter import SWITCH_INTERVAL_S
-from headway.logs import log_as
 from headway.models.device import usable_cores
 from headway.protocol.messages import Ack, Adopt, Command, Pages, Report, Setup, decode_order
 from headway.worker.serving import Serving
@@ -78,17 +75,10 @@ class Resident(Serving):
 
     def on_setup(self, setup: Setup) -> Setup:
         """It has what Ray gave it: one GPU that it sees as the first, or its part of a node."""
-        log_as(setup.log_format)
+        super().on_setup(setup)
         given = {"threads": self._cpus, "device": "cuda" if self._gpus else "cpu"}
         config = WorkerConfig.model_validate_json(setup.config).model_copy(update=given)
         others = 0 if self._gpus else max(usable_cores() // self._cpus - 1, 0)
         return structs.replace(
             setup, config=config.model_dump_json(), sharers=others * setup.decoders
         )
-
-    def on_load(self) -> None:
-        gc.collect()
-        gc.freeze()
-
-    def on_bug(self) -> None:
-        os._exit(1)

@@ -1,5 +1,6 @@
 """A worker's end of its link: taking orders, loading models and running lanes."""
 
+import gc
 import logging
 import os
 import socket
@@ -11,18 +12,20 @@ from contextlib import suppress
 
 from headway.config import WorkerConfig
 from headway.errors import SetupError, one_line
+from headway.logs import log_as
 from headway.models.device import Device
 from headway.protocol.messages import (
     HEADER,
     Command,
     Load,
+    Loaded,
     LoadFailed,
     Report,
     Setup,
     decode_order,
     frame,
 )
-from headway.worker.loading import Loader
+from headway.worker.loading import load_model
 from headway.worker.loop import Worker
 
 log = logging.getLogger("headway.worker")
@@ -31,7 +34,7 @@ LANE_NICENESS = 10
 
 
 class Serving(ABC):
-    """A subclass carries the messages, and does what depends on whose process it is."""
+    """A subclass carries the messages. The hooks assume that the worker owns its process."""
 
     def __init__(self) -> None:
         self.threads: list[threading.Thread] = []
@@ -42,9 +45,9 @@ class Serving(ABC):
     @abstractmethod
     def publish(self, reports: Sequence[Report]) -> None: ...
 
-    @abstractmethod
     def on_bug(self) -> None:
-        """A lost lane would hang its requests; a lost worker fails them."""
+        """Ends the worker: a lost lane would hang its requests, but a lost worker fails them."""
+        os._exit(1)
 
     def serve(self) -> None:
         """Until the orders end. Batches may still be running."""
@@ -64,10 +67,12 @@ class Serving(ABC):
             self._work(orders, device, setup)
 
     def on_setup(self, setup: Setup) -> Setup:
+        log_as(setup.log_format)
         return setup
 
-    def on_load(self) -> None:  # noqa: B027
-        pass
+    def on_load(self) -> None:
+        gc.collect()
+        gc.freeze()  # or every full collection walks torch's objects, for tens of ms
 
     def claim_threads(self, device: Device) -> None:
         device.claim_threads()
@@ -79,24 +84,23 @@ class Serving(ABC):
         try:
             for order in orders:
                 if isinstance(order, Load):
-                    self._start_computing(
-                        device, self._load, Loader(order, device, setup), order, worker
-                    )
+                    self._start_computing(device, self._load, order, device, setup, worker)
                 elif not isinstance(order, Setup):
                     worker.handle(order)
         finally:
             worker.stop()
 
-    def _load(self, loader: Loader, order: Load, worker: Worker) -> None:
+    def _load(self, order: Load, device: Device, setup: Setup, worker: Worker) -> None:
         try:
-            stages, loaded = loader.load()
+            spec, stages, dtype, tokenizer, dimensions, kv_bytes = load_model(order, device, setup)
         except Exception as error:
             self.publish([LoadFailed(order.id, one_line(error))])
         else:
             self.on_load()
             for plan, runner in stages:
                 worker.add_model(plan, runner)
-            self.publish([loaded])
+            details = (dimensions, tokenizer, device.lanes, str(device), dtype, kv_bytes)
+            self.publish([Loaded(order.id, spec, stages[0][0], *details)])
 
     def _start_computing(self, device: Device, work: Callable[..., None], *given: object) -> None:
         def run() -> None:
@@ -119,10 +123,6 @@ class OverSocket(Serving):
         super().__init__()
         self.socket = connection
         self._sending = threading.Lock()
-
-    def on_bug(self) -> None:
-        with suppress(OSError):
-            self.socket.shutdown(socket.SHUT_RDWR)
 
     def orders(self) -> Iterator[Command]:
         with self.socket.makefile("rb") as stream, suppress(ConnectionError):

@@ -5,11 +5,13 @@ import gc
 import socket
 import threading
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Self
 
 import torch
 
 from headway.models.device import Device
+from headway.protocol.messages import Setup
 from headway.worker.serving import OverSocket
 
 _claiming = threading.Lock()
@@ -33,6 +35,16 @@ class ThreadWorker(OverSocket):
     async def end(self, wait_s: float) -> int:
         """A thread cannot be killed, so this takes as long as its last batch."""
         return await asyncio.wrap_future(self._ended)
+
+    def on_setup(self, setup: Setup) -> Setup:
+        return setup
+
+    def on_load(self) -> None:
+        """Leaves the host's garbage collector alone."""
+
+    def on_bug(self) -> None:
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
 
     def claim_threads(self, device: Device) -> None:
         """torch also takes a thread's count as that of threads to come, so another puts it back."""

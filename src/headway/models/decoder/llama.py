@@ -37,15 +37,29 @@ class Layer:
 
 
 class Llama:
+    embedding = f"{EMBEDDING}.weight"  # the checkpoint's dtype is read from this tensor
+
     def __init__(self, config: Json, weights: Weights, backend: Backend, *, int8: bool) -> None:
         self._config, self._backend, self._int8 = config, backend, int8
         self._epsilon = _epsilon(config)
-        self._words = weights.tensor(f"{EMBEDDING}.weight")
+        self._words = weights.tensor(self.embedding)
         self.layers = [self._layer(weights, index) for index in range(config["num_hidden_layers"])]
         tied = config.get("tie_word_embeddings") or "lm_head.weight" not in weights
         self._head = self._linear(weights, [EMBEDDING if tied else "lm_head"], "model.norm")
         self._frequencies = _frequencies(config).to(backend.device)
         self._attentions: list[PagedAttention] = []
+
+    @staticmethod
+    def read_heads(config: Json, weights: Weights, layer: int) -> Heads:
+        names = [f"model.layers.{layer}.self_attn.{x}_norm.weight" for x in "qk"]
+        norms = (
+            torch.stack([weights.tensor(name) for name in names]) if names[0] in weights else None
+        )
+        queries = config["num_attention_heads"]
+        keys = config.get("num_key_value_heads") or queries
+        return Heads(
+            queries, keys, _head_size(config), _window(config, layer), norms, _epsilon(config)
+        )
 
     def allocate(self, blocks: int) -> None:
         """Makes the KV cache, once it is known how much memory the weights have left."""
@@ -100,7 +114,7 @@ class Llama:
             self._linear(
                 weights, [f"{attention}.{x}_proj" for x in "qkv"], f"{layer}.input_layernorm"
             ),
-            read_heads(config, weights, index),
+            self.read_heads(config, weights, index),
             self._linear(weights, [f"{attention}.o_proj"]),
             self._linear(
                 weights,
@@ -132,14 +146,6 @@ class Llama:
 
 def positions_of(pieces: Sequence[Piece[object]]) -> NDArray[np.int64]:
     return np.array([at for _, start, size, _ in pieces for at in range(start, start + size)])
-
-
-def read_heads(config: Json, weights: Weights, layer: int) -> Heads:
-    names = [f"model.layers.{layer}.self_attn.{x}_norm.weight" for x in "qk"]
-    norms = torch.stack([weights.tensor(name) for name in names]) if names[0] in weights else None
-    queries = config["num_attention_heads"]
-    keys = config.get("num_key_value_heads") or queries
-    return Heads(queries, keys, _head_size(config), _window(config, layer), norms, _epsilon(config))
 
 
 def _epsilon(config: Json) -> float:

@@ -1,8 +1,10 @@
 """The decoder runner."""
 
 from collections import abc
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import lru_cache
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -17,21 +19,24 @@ from headway.errors import SetupError
 from headway.kernels import Backend
 from headway.kernels.operands import Rows
 from headway.models.decoder.batched_sampler import propose_together
-from headway.models.decoder.llama import EMBEDDING, Llama, read_heads
+from headway.models.decoder.llama import Llama
 from headway.models.decoder.sampling import Sampler
 from headway.models.decoder.sequence import Sequence
 from headway.models.device import Device
 from headway.models.launching import paced
-from headway.models.runner import Piece, Steps
-from headway.models.weights import Weights
-from headway.protocol.generation import Prompt, Sampling, cache_owner, guide_tokenizer
-from headway.scheduling import Result, Tenant
+from headway.models.registry import DECODERS
+from headway.models.runner import LoadContext, LoadedModel, Piece, Runner, Steps, finish
+from headway.models.weights import Weights, count_parameters
+from headway.protocol.generation import cache_owner, guide_tokenizer
+from headway.protocol.messages import Generate, Pages
+from headway.scheduling import Batch, Job, Result
 from headway.scheduling.blocks import BLOCK, blocks_for
 
 KEPT_GRAMMARS = 32
+PAGES_MESSAGE_BYTES = 8 * 2**20  # the scheduler waits while one message is copied in
 
 
-class DecoderRunner:
+class DecoderRunner(Runner):
     """Its KV cache takes `memory_part` of what the device offers, unless its size is set."""
 
     def __init__(
@@ -40,12 +45,16 @@ class DecoderRunner:
         folder = Path(spec.folder)
         settings = read_json(folder / "config.json")
         weights = Weights(folder, device.torch_device, torch.float32)
-        dtype = _dtype(config.dtype, weights.stored_dtype(f"{EMBEDDING}.weight"), device)
-        self.backend = Backend(device.torch_device, dtype, read_heads(settings, weights, 0))
+        architecture = DECODERS[settings["model_type"]]
+        model_class = architecture.model_class()  # any class with Llama's public members
+        dtype = _dtype(config.dtype, weights.stored_dtype(model_class.embedding), device)
+        heads = model_class.read_heads(settings, weights, 0)
+        self.backend = Backend(device.torch_device, dtype, heads)
         weights.dtype = self.backend.weight_dtype
         self.dtype = config.quantization or str(weights.dtype).removeprefix("torch.")
         int8 = config.quantization == "int8"
-        self._model = _model_class(self.backend)(settings, weights, self.backend, int8=int8)
+        model_class = architecture.model_class(on_triton=self.backend.on_triton)
+        self._model: Llama = model_class(settings, weights, self.backend, int8=int8)
         self.blocks = self._pool_size(config, device.bytes_for_caches() * memory_part)
         self._model.allocate(self.blocks)
         self.token_bytes = sum(
@@ -60,11 +69,17 @@ class DecoderRunner:
     def tokenizer(self) -> str:
         return Path(self.spec.folder, "tokenizer.json").read_text(encoding="utf-8")
 
-    def begin(self, prompt: Prompt, sampling: Sampling, index: int, tenant: Tenant) -> Sequence:
-        sampler = Sampler(sampling, prompt.ids, index, lambda g: self._compiled(g).deep_copy())
-        owner = cache_owner(self._prefix_cache, tenant)
-        owner = (prompt.salt or None) if owner is None else owner
-        return Sequence(prompt, sampling, sampler, owner)
+    def make_jobs(self, command: Generate) -> dict[Job, Sequence]:
+        route, sampling, jobs = command.route, command.sampling, {}
+        shared_owner = cache_owner(self._prefix_cache, route.tenant)
+        samples = product(command.prompts, range(sampling.n))
+        for id_, (prompt, index) in enumerate(samples, command.first_job):
+            sampler = Sampler(sampling, prompt.ids, index, lambda g: self._compiled(g).deep_copy())
+            owner = (prompt.salt or None) if shared_owner is None else shared_owner
+            answer = Sequence(prompt, sampling, sampler, owner)
+            job = route.job(id_, len(prompt.ids), may_grow=prompt.max_tokens)
+            job.digests, jobs[job] = answer.digests, answer
+        return jobs
 
     def run(self, pieces: abc.Sequence[Piece[Sequence]]) -> Steps[list[Result]]:
         return paced(self._run(pieces), self.backend.device)
@@ -80,15 +95,25 @@ class DecoderRunner:
     ) -> Steps[Rows]:
         return self._model.logits(ids, pieces, wanted)
 
-    def export(self, blocks: abc.Sequence[int]) -> tuple[str, bytes]:
-        """Their type and their contents, in a layout that is every kernel's to read."""
-        pages = self._model.read_pages(list(blocks)).cpu()
-        return str(pages.dtype).removeprefix("torch."), pages.view(torch.uint8).numpy().tobytes()
+    def export_pages(
+        self, batch: Batch, pieces: abc.Sequence[Piece[Sequence]], results: abc.Sequence[Result]
+    ) -> Iterator[Pages]:
+        most = max(PAGES_MESSAGE_BYTES // (self.token_bytes * BLOCK), 1)
+        for (job, _, _), piece, result in zip(batch.slices, pieces, results, strict=True):
+            answer, filled = piece.payload, (piece.start + piece.tokens) // BLOCK
+            if answer.exported is None or result.error is not None:
+                continue
+            for first in range(answer.exported, filled, most):
+                answer.exported = end = min(first + most, filled)
+                # This layout is the same for every kernel back end.
+                pages = self._model.read_pages(list(piece.table[first:end])).cpu()
+                dtype, data = str(pages.dtype).removeprefix("torch."), pages.view(torch.uint8)
+                yield Pages(job.id, answer.digests[:end], first, dtype, data.numpy().tobytes())
 
-    def take_in(self, dtype: str, data: bytes, count: int, places: Mapping[int, int]) -> None:
-        """`data` holds `count` blocks, some of which go to `places`."""
-        raw = torch.from_numpy(np.frombuffer(data, np.uint8).reshape(count, -1)[list(places)])
-        self._model.write_pages(list(places.values()), raw.view(getattr(torch, dtype)))
+    def import_pages(self, pages: Pages, blocks: Mapping[int, int]) -> None:
+        rows = np.frombuffer(pages.data, np.uint8).reshape(len(pages.digests) - pages.first, -1)
+        raw = torch.from_numpy(rows[[index - pages.first for index in blocks]])
+        self._model.write_pages(list(blocks.values()), raw.view(getattr(torch, pages.dtype)))
 
     def _run(self, pieces: abc.Sequence[Piece[Sequence]]) -> Steps[list[Result]]:
         ids: list[int] = []
@@ -129,12 +154,17 @@ class DecoderRunner:
         return blocks
 
 
-def _model_class(backend: Backend) -> type[Llama]:
-    if not backend.on_triton:
-        return Llama
-    from headway.models.decoder.cuda import CudaLlama  # it imports Triton
+def weight_bytes(spec: DecoderSpec, config: ModelConfig, device: Device) -> int:
+    size = 1 if config.quantization else 4 if config.dtype == "float32" else 2
+    return size * count_parameters(spec.folder)
 
-    return CudaLlama
+
+def load(spec: DecoderSpec, context: LoadContext) -> LoadedModel:
+    runner = DecoderRunner(spec, context.config, context.device, context.kv_share)
+    finish(runner.dummy_run(1, 1, 0))
+    plan = context.calibrate(runner, spec.folder, runner.backend.name, runner.dtype, divisible=True)
+    stages = [(replace(plan, step_ms=context.step_ms, blocks=runner.blocks), runner)]
+    return LoadedModel(runner.spec, stages, runner.dtype, runner.tokenizer(), 0, runner.token_bytes)
 
 
 def _dtype(asked: str, stored: torch.dtype, device: Device) -> torch.dtype:

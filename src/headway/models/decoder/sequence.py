@@ -16,7 +16,6 @@ class Sequence:
         self, prompt: Prompt, sampling: Sampling, sampler: Sampler, owner: str | None
     ) -> None:
         self.ids = array("i", prompt.ids)
-        self.max_tokens = prompt.max_tokens
         self.cached = prompt.cached  # where its first slice began
         self.exported = prompt.export_from  # blocks
         self._end = len(prompt.ids) + prompt.max_tokens

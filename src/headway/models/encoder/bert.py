@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -12,7 +12,6 @@ from torch.nn import functional
 from headway.checkpoints.encoder import EncoderSpec, Json, first_position
 from headway.kernels import Linear, Norm, attention, trial
 from headway.kernels.operands import Activation
-from headway.models.encoder.families import FAMILIES, Family
 from headway.models.encoder.packing import Packed
 from headway.models.runner import Steps
 from headway.models.weights import Weights
@@ -28,22 +27,62 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def supports(spec: EncoderSpec, config: Json) -> bool:
-    return (
-        config["model_type"] in FAMILIES
-        and spec.task != "sparse"
-        and _in_berts_terms(config).get("hidden_act", "gelu") in ACTIVATIONS
-        and config.get("position_embedding_type", "absolute") == "absolute"
-        and not config.get("is_decoder")
-        and not config.get("quantization_config")
-        and not config.get("auto_map")  # its own code may compute anything
-    )
+@dataclass(frozen=True)
+class Family:
+    """Where a checkpoint keeps each part. The defaults are BERT's."""
+
+    layer: str = "encoder.layer"
+    qkv: tuple[str, ...] = ("attention.self.query", "attention.self.key", "attention.self.value")
+    out: str = "attention.output.dense"
+    attention_norm: str = "attention.output.LayerNorm"
+    up: str = "intermediate.dense"
+    down: str = "output.dense"
+    output_norm: str = "output.LayerNorm"
+    segments: str | None = "embeddings.token_type_embeddings.weight"
+    relative_bias: str | None = None
+    # The scoring head is two linear layers with an activation between them.
+    head: tuple[str, str] = ("pooler.dense", "classifier")
+    head_activation: Callable[[Tensor], Tensor] = torch.tanh
+    renamed: dict[str, str] = field(default_factory=dict)  # its configuration's keys, to BERT's
 
 
-def suits_triton(config: Json, device: torch.device, dtype: torch.dtype) -> bool:
-    has_bias, config = bool(FAMILIES[config["model_type"]].relative_bias), _in_berts_terms(config)
-    heads = config["num_attention_heads"]
-    return trial.for_encoder(device, dtype, heads, config["hidden_size"] // heads, has_bias)
+BERT = Family()
+ROBERTA = replace(BERT, head=("classifier.dense", "classifier.out_proj"))
+MPNET = replace(
+    ROBERTA,
+    qkv=("attention.attn.q", "attention.attn.k", "attention.attn.v"),
+    out="attention.attn.o",
+    attention_norm="attention.LayerNorm",
+    segments=None,
+    relative_bias="encoder.relative_attention_bias.weight",
+)
+DISTILBERT = Family(
+    layer="transformer.layer",
+    qkv=("attention.q_lin", "attention.k_lin", "attention.v_lin"),
+    out="attention.out_lin",
+    attention_norm="sa_layer_norm",
+    up="ffn.lin1",
+    down="ffn.lin2",
+    output_norm="output_layer_norm",
+    segments=None,
+    head=("pre_classifier", "classifier"),
+    head_activation=torch.relu,
+    renamed={
+        "n_heads": "num_attention_heads",
+        "n_layers": "num_hidden_layers",
+        "activation": "hidden_act",
+        "dim": "hidden_size",
+    },
+)
+
+FAMILIES = {
+    "bert": BERT,
+    "roberta": ROBERTA,
+    "xlm-roberta": ROBERTA,
+    "camembert": ROBERTA,
+    "mpnet": MPNET,
+    "distilbert": DISTILBERT,
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +119,26 @@ class Bert:
             self._relative = _by_distance(weights.tensor(family.relative_bias), spec.max_length)
         self._head = [weights.linear(name) for name in family.head] if spec.labels else []
         self._head_activation = family.head_activation
+
+    @staticmethod
+    def supports(spec: EncoderSpec, config: Json) -> bool:
+        return (
+            spec.task != "sparse"
+            and _in_berts_terms(config).get("hidden_act", "gelu") in ACTIVATIONS
+            and config.get("position_embedding_type", "absolute") == "absolute"
+            and not config.get("is_decoder")
+            and not config.get("quantization_config")
+            and not config.get("auto_map")  # its own code may compute anything
+        )
+
+    @staticmethod
+    def suits_triton(config: Json, device: torch.device, dtype: torch.dtype) -> bool:
+        has_bias, config = (
+            bool(FAMILIES[config["model_type"]].relative_bias),
+            _in_berts_terms(config),
+        )
+        heads = config["num_attention_heads"]
+        return trial.for_encoder(device, dtype, heads, config["hidden_size"] // heads, has_bias)
 
     def states(self, batch: Packed, *, first_only: bool) -> Steps[Tensor]:
         """Of every token, or of each input's first. It may be paused after each matrix product."""

@@ -14,16 +14,19 @@ from headway.checkpoints.files import read_json
 from headway.config import ModelConfig
 from headway.kernels import choice
 from headway.models.device import Device
-from headway.models.encoder import bert
 from headway.models.encoder.packing import Packed
 from headway.models.encoder.pooling import Pooler, Texts, splade
+from headway.models.encoder.stage import load_encoder
 from headway.models.launching import fetched
-from headway.models.runner import BatchSteps, Steps
-from headway.models.weights import Weights
+from headway.models.registry import ENCODERS
+from headway.models.runner import BatchSteps, LoadContext, LoadedModel, Steps
+from headway.models.weights import Weights, count_parameters
 from headway.protocol.inputs import Floats, Input, pack_ids
 
 
 class Transformer(Protocol):
+    """An encoder architecture. A tuned one also has `supports` and `suits_triton`, as Bert does."""
+
     padded: bool
 
     def states(self, batch: Packed, *, first_only: bool) -> Steps[Tensor]: ...
@@ -37,11 +40,14 @@ class EncoderRunner:
         self.spec = spec
         self._device, self._trust = device.torch_device, config.trust_remote_code
         settings = read_json(Path(spec.folder, "config.json"))
-        is_tuned = config.runner is None and bert.supports(spec, settings)
+        tuned = None if config.runner else ENCODERS.get(settings["model_type"])
+        self._is_tuned = is_tuned = tuned is not None and tuned.model_class().supports(
+            spec, settings
+        )
         dtype = device.dtype(config.dtype)
         may_narrow = is_tuned and not device.is_gpu and dtype == torch.float32
         self.is_int8 = config.quantization == "int8" and may_narrow and choice.int8_gains()
-        self._transformer = self._load(settings, dtype, is_tuned=is_tuned)
+        self._transformer = self._load(settings, dtype)
         # BART and T5 classify from the closing token, so even a sample must have one.
         self._last_token = (
             settings.get("eos_token_id", 2) if settings.get("is_encoder_decoder") else 5
@@ -66,21 +72,21 @@ class EncoderRunner:
 
     def tokenizer(self) -> str:
         path = Path(self.spec.folder, "tokenizer.json")
-        if isinstance(self._transformer, bert.Bert) and path.exists():
+        if self._is_tuned and path.exists():
             return path.read_text(encoding="utf-8")
         from headway.models.encoder.generic import convert_tokenizer
 
         return convert_tokenizer(self.spec.folder, self._trust)
 
-    def _load(self, settings: Json, dtype: torch.dtype, *, is_tuned: bool) -> Transformer:
-        folder = Path(self.spec.folder)
-        if is_tuned:
-            weights = Weights(folder, self._device, dtype, int8=self.is_int8)
-            if not bert.suits_triton(settings, self._device, dtype):
-                return bert.Bert(self.spec, settings, weights)
-            from headway.models.encoder.cuda import CudaBert
-
-            return CudaBert(self.spec, settings, weights)
+    def _load(self, settings: Json, dtype: torch.dtype) -> Transformer:
+        if self._is_tuned:
+            tuned = ENCODERS[settings["model_type"]]
+            weights = Weights(Path(self.spec.folder), self._device, dtype, int8=self.is_int8)
+            on_triton = tuned.model_class().suits_triton(settings, self._device, dtype)
+            model: Transformer = tuned.model_class(on_triton=on_triton)(
+                self.spec, settings, weights
+            )
+            return model
         from headway.models.encoder.generic import Generic
 
         return Generic(self.spec, settings, self._device, dtype, self._trust)
@@ -108,3 +114,14 @@ class EncoderRunner:
                 batch.inputs, pairwise(bounds), vectors, strict=True
             )
         ]
+
+
+def weight_bytes(spec: EncoderSpec, config: ModelConfig, device: Device) -> int:
+    return device.dtype(config.dtype).itemsize * count_parameters(spec.folder)
+
+
+def load(spec: EncoderSpec, context: LoadContext) -> LoadedModel:
+    encoder = EncoderRunner(spec, context.config, context.device)
+    return load_encoder(
+        encoder, context, int8=encoder.is_int8, launches_async=context.device.is_gpu
+    )

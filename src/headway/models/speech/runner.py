@@ -7,9 +7,10 @@ from math import inf
 
 import numpy as np
 
-from headway.models.runner import Piece, Steps, finish
+from headway.models.runner import Piece, Runner, Steps, finish
 from headway.models.speech.voice import Voice
 from headway.protocol.inputs import Floats
+from headway.protocol.messages import Speak
 from headway.protocol.speech import (
     FIRST_WINDOW,
     MAX_IDS,
@@ -20,14 +21,26 @@ from headway.protocol.speech import (
     encode_sound,
     window_frames,
 )
-from headway.scheduling import Result
+from headway.scheduling import Job, Playback, Result
 
 
-class TextEncoder:
+class TextEncoder(Runner):
     max_length = MAX_IDS
 
     def __init__(self, voice: Voice, singer: "Vocoder") -> None:
         self._voice, self._singer = voice, singer
+        self._playbacks: dict[int, Playback] = {}  # each is shared by the jobs of its sentences
+
+    def make_jobs(self, command: Speak) -> dict[Job, Take]:
+        sentence = command.sentence
+        playback = self._playbacks.setdefault(command.playback.id, command.playback)
+        job = command.route.job(command.job, len(sentence.ids), at_ms=sentence.at_ms)
+        job.playback = playback
+        return {job: Take(sentence, playback if job.is_live else None)}
+
+    def cancel(self, ids: Sequence[int]) -> None:
+        for id_ in self._playbacks.keys() & ids:
+            del self._playbacks[id_]
 
     def run(self, pieces: Sequence[Piece[Take]]) -> Steps[list[Result]]:
         takes = [piece.payload for piece in pieces]
@@ -40,7 +53,7 @@ class TextEncoder:
         return self._voice.score([Sentence([0] * length, 0, 1, 0)] * rows)
 
 
-class Vocoder:
+class Vocoder(Runner):
     max_length = WIDEST_WINDOW
 
     def __init__(self, voice: Voice, stage: str) -> None:

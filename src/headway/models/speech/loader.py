@@ -2,6 +2,8 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
 from statistics import mean
 
 import numpy as np
@@ -9,15 +11,37 @@ from msgspec import structs
 
 from headway.checkpoints.files import read_json
 from headway.checkpoints.voice import VoiceSpec
-from headway.models.runner import finish
-from headway.models.speech.runner import next_window
+from headway.config import ModelConfig
+from headway.models.device import Device
+from headway.models.runner import LoadContext, LoadedModel, finish
+from headway.models.speech.runner import TextEncoder, Vocoder, next_window
+from headway.models.speech.sessions import Runtime
 from headway.models.speech.voice import Voice
 from headway.protocol.inputs import Floats
+from headway.protocol.messages import STAGE_MARK
 from headway.protocol.speech import Sentence, Take, level_of
 
 # In the phonetic alphabet, so that it takes no phonemizer and any language's voice can say it.
 SAMPLE = "ðə mˈɔːnɪŋ tɹˈeɪn lˈɛft ðə stˈeɪʃən ɐ lˈɪtəl lˈeɪt, bˌʌt nˈəʊbɒdi sˈiːmd tə mˈaɪnd."
 UNDERWAY_MS = 60_000
+BUDGET_STEP = 16  # tokens
+
+
+def weight_bytes(spec: VoiceSpec, config: ModelConfig, device: Device) -> int:
+    return Path(spec.file).stat().st_size
+
+
+def load(spec: VoiceSpec, context: LoadContext) -> LoadedModel:
+    runtime = Runtime(context.device)
+    voice = Voice(spec, context.config, runtime)
+    spec, play_cost = calibrate(voice, spec, context.device.lanes)
+    singer = Vocoder(voice, f"{context.name}{STAGE_MARK}audio")
+    scorer = TextEncoder(voice, singer)
+    text = context.calibrate(scorer, spec.file, runtime, "text", step=BUDGET_STEP)
+    text = replace(text, padded=True, play_cost=play_cost)
+    audio = context.calibrate(singer, spec.file, runtime, "audio", step=BUDGET_STEP)
+    audio = replace(audio, name=singer.stage, padded=True)
+    return LoadedModel(spec, [(text, scorer), (audio, singer)], "float32")
 
 
 def calibrate(voice: Voice, spec: VoiceSpec, lanes: int) -> tuple[VoiceSpec, float]:

@@ -1,0 +1,62 @@
+"""The interface to whatever a job must hold before it is batched."""
+
+from collections.abc import Iterable, Sequence
+from math import inf
+
+from headway.scheduling.backlog import Ticket
+from headway.scheduling.jobs import Batch, Job, Result, Slice
+
+
+class Resource:
+    """KV memory or real-time capacity. This base class never makes a job wait."""
+
+    def cached_tokens(self, job: Job) -> int:
+        return 0
+
+    def is_underway(self, job: Job) -> bool:
+        """Whether the job continues a stream that has begun, and so may not be refused."""
+        return False
+
+    def retry_after_ms(self, job: Job) -> float | None:
+        """None, unless a new job would wait too long for the resource."""
+        return None
+
+    def acquire(self, ticket: Ticket, now: float) -> bool:
+        """Whether the job holds the resource at once. If not, `settle` grants it later."""
+        return True
+
+    def settle(self, now: float) -> Iterable[tuple[Ticket, bool]]:
+        """Grants and preempts. Returns each job affected, and whether it now holds the resource."""
+        return ()
+
+    def urgent_job(self, now: float) -> Ticket | None:
+        """A job that must run next, whatever the fair order says."""
+        return None
+
+    def skip_cached(self, ticket: Ticket) -> None:
+        """Called before each prefill chunk, to skip what other jobs have computed meanwhile."""
+
+    def block_tables(
+        self, tickets: Sequence[Ticket], slices: Sequence[Slice]
+    ) -> tuple[tuple[int, ...], ...]:
+        return ()
+
+    def on_dispatch(self, batch: Batch) -> float:
+        """Called for a batch of any model. Returns a deadline that no pause may make it miss."""
+        return inf
+
+    def learn(self, job: Job, used_ms: float, result: Result) -> None:
+        """Called with a job's part of a batch that ran while all lanes were busy."""
+
+    def advance(self, ticket: Ticket, result: Result, now: float) -> None:
+        """Called after each of a job's slices has been computed."""
+
+    def next_due_ms(self, job: Job, now: float) -> float:
+        """The deadline of the next output of a job that has just given one."""
+        return now + job.tier.gap_ms
+
+    def release(self, ticket: Ticket) -> None:
+        """Called when a job ends, whether or not it holds the resource."""
+
+    def cancel(self, ids: Sequence[int]) -> None:
+        """Frees whatever is held under these ids and outlives a job."""
