@@ -11,12 +11,13 @@ from benchmarks.workload import sentences
 from headway.checkpoints.voice import read_voice
 from headway.config import ModelConfig, WorkerConfig
 from headway.models.device import Device
-from headway.models.runner import Piece, finish
+from headway.models.runner import BatchItem, finish
+from headway.models.speech.runner import SentenceState
 from headway.protocol.messages import Load, Setup
-from headway.protocol.speech import MAX_IDS, Sentence, Take
+from headway.protocol.speech import MAX_IDS, Sentence
 from headway.scheduling import Job, Result, Scheduler, Tenant, Tier
 from headway.tasks.speak.phonemes import Phonemizer
-from headway.worker.loading import load_model
+from headway.worker.loader import load_model
 
 WAITING, ROWS = 128, 8
 
@@ -38,11 +39,13 @@ def main():
     spec, device = read_voice(VOICE), Device.choose(WorkerConfig(threads=1))
     with tempfile.TemporaryDirectory() as folder:
         order = Load(0, "voice", spec, ModelConfig(source=VOICE).model_dump_json())
-        [(plan, scorer), _] = load_model(order, device, Setup("{}", folder, 0, 0)).stages
+        [(plan, encoder), _] = load_model(order, device, Setup("{}", folder, 0, 0)).stages
     read = Phonemizer(spec).sentences(" ".join(sentences(WAITING)), lambda: MAX_IDS)
-    pieces = [Piece(Take(Sentence(ids, 0, 1, 0)), 0, len(ids), ()) for ids in read if ids]
-    lengths = [piece.tokens for piece in pieces]
-    dense, rows = replace(plan, max_tokens=ROWS * MAX_IDS, max_rows=ROWS), range(len(pieces))
+    items = [
+        BatchItem(SentenceState(Sentence(ids, 0, 1, 0)), 0, len(ids), ()) for ids in read if ids
+    ]
+    lengths = [item.tokens for item in items]
+    dense, rows = replace(plan, max_tokens=ROWS * MAX_IDS, max_rows=ROWS), range(len(items))
     ways = {
         f"buckets, budget of {plan.max_tokens} ids": [*scheduled(plan, lengths)],
         f"buckets, up to {ROWS} rows": [*scheduled(dense, lengths)],
@@ -56,7 +59,7 @@ def main():
     def rate(batches):
         began = time.perf_counter()
         for batch in batches:
-            finish(scorer.run([pieces[row] for row in batch]))
+            finish(encoder.run([items[row] for row in batch]))
         return sum(lengths) / (time.perf_counter() - began)
 
     contenders = {name: lambda _, each=batches: rate(each) for name, batches in ways.items()}

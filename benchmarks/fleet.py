@@ -31,20 +31,20 @@ MODEL = ModelProfile(
 
 
 def share_errors(workers, tenants, device_s, seed=0, leads=True):
-    """Of each tenant. They differ in weight, in size of request and in how many they keep open.
+    """Each tenant's share error. Tenants differ in weight, request size and concurrency.
 
-    It is measured for as long as gives one of weight 1 `device_s`, after half as long again.
+    It is measured until a tenant of weight 1 has had `device_s`, after a warm-up half as long.
     """
 
     def send(name):
         size = sizes[name]
         length = rng.randint(size // 2, size * 3 // 2)
-        fleet.arrive(Request(fleet.agenda.now, (length,), tenant=name, model="m"))
+        fleet.arrive(Request(fleet.events.now, (length,), tenant=name, model="m"))
 
     def on_end(outcome):
         assert outcome.status == OK
         tokens[outcome.request.tenant] += outcome.tokens
-        fleet.agenda.at(fleet.agenda.now + 1, send, outcome.request.tenant)
+        fleet.events.at(fleet.events.now + 1, send, outcome.request.tenant)
 
     rng, tokens = random.Random(seed), Counter()
     weights = {f"t{n}": rng.choice(WEIGHTS) for n in range(tenants)}
@@ -57,15 +57,15 @@ def share_errors(workers, tenants, device_s, seed=0, leads=True):
     fleet = Fleet(Setting(profile, build_config(config), workers))
     fleet.on_end = on_end
     if not leads:
-        for standings in fleet._placement.standings.values():
-            standings.charge = lambda *_: None
+        for virtual_time in fleet._placement.standings.values():
+            virtual_time.charge = lambda *_: None
     for name in weights:
         for _ in range(rng.choice((2, 4, 16))):
             send(name)
     span_ms = 1000 * device_s * sum(weights.values()) / workers
-    fleet.agenda.run(span_ms / 2)
+    fleet.events.run(span_ms / 2)
     tokens.clear()
-    fleet.agenda.run(1.5 * span_ms)
+    fleet.events.run(1.5 * span_ms)
     fair = tokens.total() / sum(weights.values())
     return [abs(tokens[name] / weight / fair - 1) for name, weight in weights.items()]
 

@@ -38,7 +38,7 @@ def ceiling(sequences, int8):
     """As many products as the model has, in one call of Headway's kernel, and nothing else."""
     weight = torch.randn((BODY + HEAD * bool(sequences)) // 576, 576)
     stored = Quantized.of(weight) if int8 else weight.bfloat16()
-    layer = cpu.Linear(Projection(stored, activation=Activation.GATED), cpu.SETS[0])
+    layer = cpu.CpuLinear(Projection(stored, activation=Activation.GATED), cpu.SETS[0])
     x = torch.randn(sequences or 48, 576)
 
     def measure(_):
@@ -51,7 +51,7 @@ def ceiling(sequences, int8):
 
 
 def contest(headway, precision, sequences, openvino):
-    """With no sequences, it is of prefill, which llama.cpp does faster with 32 slots than 1."""
+    """With no sequences, compares prefill, which llama.cpp does faster with 32 slots than 1."""
 
     def served(server):
         return decode(server, sequences) if sequences else prefill(server)

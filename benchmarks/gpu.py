@@ -72,7 +72,7 @@ def drive(url, scenario, key="search"):
 
 
 def seconds(work, *arguments, **options):
-    """Of work that ends by copying its result to the host."""
+    """The duration of work that ends by copying its result to the host."""
     began = time.perf_counter()
     work(*arguments, **options)
     return time.perf_counter() - began
@@ -104,7 +104,7 @@ def embedding(url, peer):
 
 
 def generation(url, peer, count, length, answer, **sampling):
-    """From the first request to the last token. It is the prompts that count if `answer` is 1."""
+    """Times first request to last token. If `answer` is 1, the rate counts prompt tokens."""
     tokens = count * (answer if answer > 1 else length)
 
     def ours(seed):

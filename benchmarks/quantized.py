@@ -8,8 +8,8 @@ import numpy as np
 from benchmarks import workload
 from benchmarks.load import compare, requests_of
 from headway.checkpoints.hub import fetch
-from headway.kernels import choice, cpu
-from tests.running import InProcess
+from headway.kernels import cpu, cpu_selection
+from tests.in_process import InProcessEncoder
 from tests.serving import cosines
 
 MODELS = [workload.MODEL, "intfloat/e5-small-v2", "sentence-transformers/all-mpnet-base-v2"]
@@ -29,13 +29,15 @@ def rate(model):
 
 
 def main():
-    print(
-        f"{cpu.SETS[0].name}: a server {'would' if choice.int8_gains() else 'would not'} use int8"
-    )
+    verb = "would" if cpu_selection.int8_gains() else "would not"
+    print(f"{cpu.SETS[0].name}: a server {verb} use int8")
     for name in MODELS:
         folder, texts = fetch(name, with_code=False), workload.mixed(200)
-        with mock.patch.object(choice, "int8_gains", return_value=True):
-            both = {"int8": InProcess(folder, quantization="int8"), "float32": InProcess(folder)}
+        with mock.patch.object(cpu_selection, "int8_gains", return_value=True):
+            both = {
+                "int8": InProcessEncoder(folder, quantization="int8"),
+                "float32": InProcessEncoder(folder),
+            }
         alike = cosines(*(embed(model, texts) for model in both.values()))
         print(f"\n{name}: cosine at least {alike.min():.5f}, mean {alike.mean():.5f}")
         if name == workload.MODEL:

@@ -43,7 +43,7 @@ def figures(summary):
 
 
 def fidelity(model, folder):
-    """Load is a part of what 32 clients get. The machine drifts, so each round measures anew."""
+    """Load is a fraction of 32 clients' throughput, measured each round since machines drift."""
     trace, measured, exported = (folder / name for name in ("trace.csv", "a.json", "b.json"))
     errors = {}
     for seed in range(ROUNDS):

@@ -1,4 +1,4 @@
-"""A stand-in for the Hugging Face Hub on loopback, for what the real one cannot be made to do."""
+"""A mock Hugging Face Hub on loopback, for cases that the real one cannot produce."""
 
 import hashlib
 import json
@@ -59,7 +59,7 @@ class Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def hub_serving(home, revisions, token=None):
-    """Its `env` points a process at it. Downloads stall while its `open` event is clear."""
+    """Yields a mock Hub. Its `env` points a process at it; downloads stall until `open` is set."""
     hub = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     hub.revisions, hub.token, hub.open = revisions, token, threading.Event()
     hub.open.set()

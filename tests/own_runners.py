@@ -1,4 +1,4 @@
-"""Runners that the servers under test import."""
+"""Custom runners that the servers under test import."""
 
 import json
 import os
@@ -32,7 +32,7 @@ class Overlap:
 
 
 class Witness:
-    """Notes each text in the folder that is its source, and misbehaves on request."""
+    """Records each text in its source folder, and misbehaves on request."""
 
     def __init__(self, source):
         self.folder = Path(source)
@@ -50,7 +50,7 @@ class Witness:
 
 
 class Moody:
-    """Notes each batch in its folder. A text's first word may say what goes wrong."""
+    """Records each batch in its source folder. A text's first word may name a fault to inject."""
 
     def __init__(self, source):
         self.folder = Path(source)

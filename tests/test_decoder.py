@@ -11,12 +11,12 @@ import transformers
 from headway.checkpoints.decoder import FAMILIES
 from headway.checkpoints.hub import fetch
 from headway.errors import SetupError
-from headway.kernels import choice
+from headway.kernels import cpu_selection
 from headway.models.device import usable_bytes
 from headway.models.registry import DECODERS
 from headway.scheduling.kv_cache import KVCacheManager
 from tests.checkpoints import save_decoder
-from tests.running import Generating
+from tests.in_process import InProcessDecoder
 from tests.serving import SMOL, command
 
 NEAR_TIE = 0.05  # between the reference's top two logits; the cache is float16
@@ -92,8 +92,8 @@ def assert_greedy(answers, expected):
 def smol(request):
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "plain":
-            patch.setattr(choice, "for_decoders", lambda: None)
-        model = Generating(fetch(SMOL, with_code=False))
+            patch.setattr(cpu_selection, "for_decoders", lambda: None)
+        model = InProcessDecoder(fetch(SMOL, with_code=False))
     assert (model.runner.backend.name == "plain torch") == (request.param == "plain")
     return model
 
@@ -122,19 +122,19 @@ def test_chunked(smol, prompts, expected):
 
 @pytest.mark.parametrize("prefix_cache", ["tenant", "off"])
 def test_preempted(smol, prompts, expected, monkeypatch, prefix_cache):
-    def unseat(memory, ticket, now, real=KVCacheManager._unseat):
-        preempted.append(ticket.job.done)
-        return real(memory, ticket, now)
+    def preempt(cache, entry, now, real=KVCacheManager._preempt):
+        preempted.append(entry.job.done)
+        return real(cache, entry, now)
 
     preempted = []
-    monkeypatch.setattr(KVCacheManager, "_unseat", unseat)
+    monkeypatch.setattr(KVCacheManager, "_preempt", preempt)
     monkeypatch.setattr(smol.runner, "_prefix_cache", prefix_cache)
     smol.restart(blocks=7)
     assert_greedy(smol.generate(prompts[:3], LENGTH), expected[:3])
     assert any(preempted)
 
 
-def test_an_answer_is_cached_for_the_next_turn(smol, prompts):
+def test_generated_tokens_are_cached_for_the_next_turn(smol, prompts):
     smol.restart()
     [answer] = smol.generate(prompts[:1], LENGTH)
     so_far = prompts[0] + [token.id for token in answer]
@@ -143,7 +143,7 @@ def test_an_answer_is_cached_for_the_next_turn(smol, prompts):
 
 
 def test_int8_agrees_on_the_top_token(reference, tokenizer):
-    model = Generating(fetch(SMOL, with_code=False), quantization="int8")
+    model = InProcessDecoder(fetch(SMOL, with_code=False), quantization="int8")
     agreed = []
     for name in ["assignment", "compound", "exceptions", "import", "objects", "naming"]:
         ids = tokenizer.encode(" ".join(topics[name].split()))[:512]
@@ -167,10 +167,10 @@ def test_int8_agrees_on_the_top_token(reference, tokenizer):
 )
 def test_families(tmp_path, monkeypatch, settings, kernels):
     if kernels == "plain":
-        monkeypatch.setattr(choice, "for_decoders", lambda: None)
+        monkeypatch.setattr(cpu_selection, "for_decoders", lambda: None)
     folder = save_decoder(tmp_path, **settings)
     expected = reference_logits(load_reference(folder), IDS)
-    np.testing.assert_allclose(Generating(folder).logits(IDS), expected, atol=0.02)
+    np.testing.assert_allclose(InProcessDecoder(folder).logits(IDS), expected, atol=0.02)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -187,7 +187,7 @@ def test_shards_in_half_precision_with_an_older_config(tmp_path, kind, dtype):
     config |= {"rope_theta": rope.pop("rope_theta"), "layer_types": None}
     config["rope_scaling"] = rope if kind == "llama" else None
     (folder / "config.json").write_text(json.dumps(config))
-    ours = Generating(folder)
+    ours = InProcessDecoder(folder)
     assert f"torch.{ours.runner.dtype}" == str(dtype)
     np.testing.assert_allclose(ours.logits(IDS), expected, atol=0.02)
 
@@ -195,7 +195,10 @@ def test_shards_in_half_precision_with_an_older_config(tmp_path, kind, dtype):
 @pytest.mark.parametrize(
     ("change", "says"),
     [
-        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "it is a GPT2LMHeadModel"),
+        (
+            {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]},
+            "model is a GPT2LMHeadModel",
+        ),
         ({"quantization_config": {"quant_method": "awq"}}, "already quantized"),
         ({"rope_scaling": {"type": "yarn"}}, "RoPE scaling, yarn"),
     ],
@@ -214,9 +217,9 @@ def test_the_front_accepts_exactly_the_registered_decoders():
 
 def test_the_context_must_fit_the_cache(tmp_path):
     folder = save_decoder(tmp_path, max_position_embeddings=8192)
-    assert Generating(folder).runner.spec.max_length == 4096
+    assert InProcessDecoder(folder).runner.spec.max_length == 4096
     with pytest.raises(SetupError, match="cannot hold one context"):
-        Generating(folder, max_context_tokens=5000)
+        InProcessDecoder(folder, max_context_tokens=5000)
 
 
 def test_free_memory_follows_the_cgroup_limit(tmp_path):

@@ -14,11 +14,11 @@ from sentence_transformers.sentence_transformer import modules
 
 from headway.checkpoints.hub import fetch
 from headway.errors import SetupError
-from headway.kernels import choice, cpu
+from headway.kernels import cpu, cpu_selection
 from headway.models.runner import finish
 from headway.tasks.encode.inputs import EncodeOptions
 from tests.checkpoints import save_embedder, save_transformer
-from tests.running import InProcess
+from tests.in_process import InProcessEncoder
 from tests.serving import MINILM, cosines
 from tests.texts import TEXTS
 
@@ -30,19 +30,19 @@ QWEN = {"kind": "qwen3", "num_key_value_heads": 1, "head_dim": 32, "tokens": ROB
 
 
 def embed(folder, **settings):
-    return InProcess(folder, **settings).embed(TEXTS)
+    return InProcessEncoder(folder, **settings).embed(TEXTS)
 
 
 def assert_matches(folder, padded=False):
     expected = SentenceTransformer(str(folder), device="cpu").encode(TEXTS)
-    model = InProcess(folder)
+    model = InProcessEncoder(folder)
     assert model.runner.padded == padded
     np.testing.assert_allclose(model.embed(TEXTS), expected, atol=2e-4)
 
 
 @pytest.mark.parametrize("gains", [True, False])
 def test_int8_is_used_where_it_gains_and_is_nearly_the_same(monkeypatch, gains):
-    monkeypatch.setattr(choice, "int8_gains", lambda: gains)
+    monkeypatch.setattr(cpu_selection, "int8_gains", lambda: gains)
     folder = fetch(MINILM, with_code=False)
     narrow, wide = embed(folder, quantization="int8"), embed(folder)
     assert cosines(narrow, wide).min() > 0.999
@@ -64,7 +64,9 @@ def test_int8_is_used_where_it_gains_and_is_nearly_the_same(monkeypatch, gains):
     ids=str,
 )
 def test_architectures(tmp_path, monkeypatch, settings, kernels):
-    monkeypatch.setattr(choice, "for_encoders", lambda: cpu.SETS[0] if kernels == "c" else None)
+    monkeypatch.setattr(
+        cpu_selection, "for_encoders", lambda: cpu.SETS[0] if kernels == "c" else None
+    )
     assert_matches(save_embedder(tmp_path / "model", **settings))
 
 
@@ -109,7 +111,7 @@ def test_the_length_limit_and_case_come_from_the_settings(tmp_path):
     folder = save_embedder(tmp_path / "model", kind="roberta", tokens=ROBERTA)
     settings = {"max_seq_length": 9, "do_lower_case": True}
     (folder / "sentence_bert_config.json").write_text(json.dumps(settings))
-    assert InProcess(folder).spec.max_length == 9
+    assert InProcessEncoder(folder).spec.max_length == 9
     assert_matches(folder)
 
 
@@ -120,7 +122,7 @@ def test_half_precision(tiny, dtype):
 
 @pytest.mark.parametrize("runner", [None, "transformers"])
 def test_a_paused_batch_is_not_disturbed(tmp_path, runner):
-    model = InProcess(save_embedder(tmp_path / "model", num_hidden_layers=3), runner=runner)
+    model = InProcessEncoder(save_embedder(tmp_path / "model", num_hidden_layers=3), runner=runner)
     runner, inputs = model.runner, model.inputs(TEXTS)
     expected, steps = finish(runner.run(inputs)), runner.run(inputs)
     for _ in range(12):
@@ -176,7 +178,7 @@ def test_scoring_heads(tmp_path, settings, padded):
     folder = save_transformer(tmp_path, head=head, **{"num_labels": 1} | settings)
     pairs = [(TEXTS[0], text) for text in TEXTS] + [(TEXTS[7], TEXTS[0]), (TEXTS[0], "")]
     expected = CrossEncoder(str(folder), activation_fn=torch.nn.Identity()).predict(pairs)
-    model = InProcess(folder)
+    model = InProcessEncoder(folder)
     assert model.runner.padded == padded
     np.testing.assert_allclose(model.run(pairs), expected.reshape(len(pairs), -1), atol=2e-4)
 
@@ -185,7 +187,7 @@ def test_scoring_heads(tmp_path, settings, padded):
 @pytest.mark.parametrize("length", [21, 22])
 def test_pairs_are_truncated_as_the_tokenizer_would(tiny, side, length):
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny, truncation_side=side)
-    model, sizes = InProcess(tiny, max_context_tokens=length), [1, 8, 9, 10, 11, 17, 18, 19]
+    model, sizes = InProcessEncoder(tiny, max_context_tokens=length), [1, 8, 9, 10, 11, 17, 18, 19]
     sizes += [400, 500]  # longer than is read of a lone text
     for first, second in itertools.product(sizes, sizes):
         pair = (" ".join(map(str, range(first))), " ".join(map(str, range(50, 50 + second))))
@@ -203,7 +205,9 @@ def test_splade(tmp_path, strategy, activation):
     reference.save(str(tmp_path / "model"), create_model_card=False)
     expected = reference.encode(TEXTS, convert_to_sparse_tensor=False).numpy()
     weights = np.zeros_like(expected)
-    for row, (terms, values) in zip(weights, InProcess(tmp_path / "model").run(TEXTS), strict=True):
+    for row, (terms, values) in zip(
+        weights, InProcessEncoder(tmp_path / "model").run(TEXTS), strict=True
+    ):
         row[terms.astype(int)] = values
     np.testing.assert_allclose(weights, expected, atol=1e-3)
 
@@ -236,6 +240,6 @@ def test_what_would_give_meaningless_outputs_is_refused(tmp_path, tiny):
 def test_a_classifier_that_needs_a_closing_token_can_be_measured(tmp_path):
     sizes = {"decoder_layers": 1, "decoder_attention_heads": 2, "eos_token_id": 102}
     head = transformers.AutoModelForSequenceClassification
-    runner = InProcess(save_transformer(tmp_path, "bart", head, **sizes)).runner
+    runner = InProcessEncoder(save_transformer(tmp_path, "bart", head, **sizes)).runner
     [logits] = finish(runner.run([runner.sample(8)]))
     assert logits.shape == (3,)

@@ -12,13 +12,13 @@ import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer, SparseEncoder
 
 from benchmarks.gpu_models import WORDS, save_decoder, save_embedder, save_encoder, served
-from headway.kernels import trial
-from headway.models.graphs import Graphs
-from headway.models.runner import Piece, finish
+from headway.kernels import gpu_selection
+from headway.models.graphs import CudaGraphs
+from headway.models.runner import BatchItem, finish
 from headway.protocol.inputs import Input, pack_ids
-from tests.running import Generating, InProcess, needs_a_card
+from tests.in_process import InProcessDecoder, InProcessEncoder, needs_a_gpu
 
-pytestmark = needs_a_card
+pytestmark = needs_a_gpu
 
 TEXTS = [" ".join(WORDS[n : 2 * n]) for n in (1, 7, 7, 30, 62, 63, 200, 450)]
 # Their weights are large enough that attention is far from uniform.
@@ -72,15 +72,15 @@ def llama(tmp_path_factory):
         ("CudaBert", {"kind": "mpnet", "pooling": "weightedmean", "pad_token_id": 1}, {}),
         ("CudaBert", {"kind": "distilbert", "pooling": "lasttoken"}, {}),
         ("Bert", {"pooling": "mean"}, {"dtype": "float32"}),
-        ("Generic", {"kind": "modernbert", "pooling": "mean"}, {}),
-        ("Generic", {}, {"runner": "transformers"}),
+        ("TransformersEncoder", {"kind": "modernbert", "pooling": "mean"}, {}),
+        ("TransformersEncoder", {}, {"runner": "transformers"}),
     ],
     ids=["bge-large", "minilm", "roberta", "mpnet", "distilbert", "float32", "modern", "forced"],
 )
 def test_embedders(tmp_path, path, settings, options):
     folder = save_embedder(tmp_path, **ENCODER | settings)
     expected = SentenceTransformer(str(folder), **FLOAT32).encode(TEXTS)
-    model = InProcess(folder, device="cuda", **options)
+    model = InProcessEncoder(folder, device="cuda", **options)
     assert type(model.runner._transformer).__name__ == path
     tolerance = 0.03 if options.get("dtype") == "bfloat16" else 0.005
     assert error(model.embed(TEXTS * 6), np.tile(expected, (6, 1))) < tolerance  # past any graph
@@ -94,7 +94,7 @@ def test_rerankers(tmp_path, kind):
     folder = save_encoder(tmp_path, kind, head, num_labels=1, **ENCODER)
     pairs = [(TEXTS[1], text) for text in TEXTS]
     reference = CrossEncoder(str(folder), activation_fn=torch.nn.Identity(), **FLOAT32)
-    scores = np.ravel(InProcess(folder, device="cuda").run(pairs))
+    scores = np.ravel(InProcessEncoder(folder, device="cuda").run(pairs))
     np.testing.assert_allclose(scores, reference.predict(pairs), atol=0.01)
 
 
@@ -102,7 +102,7 @@ def test_splade(tmp_path):
     folder = save_encoder(tmp_path, head=transformers.AutoModelForMaskedLM, **ENCODER)
     expected = SparseEncoder(str(folder), **FLOAT32).encode(TEXTS, convert_to_sparse_tensor=False)
     weights = np.zeros(expected.shape)
-    outputs = InProcess(folder, device="cuda", pooling="splade").run(TEXTS)
+    outputs = InProcessEncoder(folder, device="cuda", pooling="splade").run(TEXTS)
     for row, (terms, values) in zip(weights, outputs, strict=True):
         row[terms.astype(int)] = values
     assert error(weights, expected.cpu()) < 0.005
@@ -110,7 +110,7 @@ def test_splade(tmp_path):
 
 @pytest.mark.parametrize("copies", [1, 6], ids=["graph", "launched"])
 def test_a_paused_batch_is_not_disturbed(embedder, copies):
-    model = InProcess(embedder, device="cuda")
+    model = InProcessEncoder(embedder, device="cuda")
     runner, inputs = model.runner, model.inputs(TEXTS * copies)
     expected, steps = finish(runner.run(inputs)), runner.run(inputs)
     next(steps)
@@ -123,7 +123,7 @@ def test_a_graph_that_gives_other_results_is_not_used(caplog):
         yield
         return ids[:, None] + next(calls)  # a graph keeps the number that it was recorded with
 
-    calls, graphs = count(), Graphs(forward, torch.device("cuda"))
+    calls, graphs = count(), CudaGraphs(forward, torch.device("cuda"))
     graphs.record([[(4,)]], [np.array([1])])
     assert "CUDA graphs give wrong results" in caplog.text
     assert finish(graphs.run(np.array([1]))).item() == next(calls)
@@ -131,7 +131,7 @@ def test_a_graph_that_gives_other_results_is_not_used(caplog):
 
 
 def test_a_token_with_no_embedding_does_not_fault_the_device(embedder):
-    model = InProcess(embedder, device="cuda")
+    model = InProcessEncoder(embedder, device="cuda")
     with pytest.raises(IndexError):
         finish(model.runner.run([Input(1, pack_ids([10**6]))]))
     assert np.isfinite(model.embed(TEXTS)).all()
@@ -153,21 +153,21 @@ def test_decoders(tmp_path, settings, options):
     reference = save_decoder(tmp_path, **settings)
     blurred, expected = logits_of(reference, IDS), logits_of(reference.float(), IDS)
     tolerance = (3 if "quantization" in options else 1.5) * error(blurred, expected)
-    model = Generating(tmp_path, device="cuda", **options)
+    model = InProcessDecoder(tmp_path, device="cuda", **options)
     assert (model.runner.backend.name == "Triton") == ("dtype" not in options)
     assert error(model.logits(IDS), expected) < tolerance
     table = tuple(range(255, 155, -1))
     for start, end in [(0, 1000), (1000, 1490), (1490, 1493), (1493, 1494)]:
-        piece = Piece(None, start, end - start, table)
-        logits = finish(model.runner.logits(IDS[start:end], [piece], [end - start - 1]))
+        item = BatchItem(None, start, end - start, table)
+        logits = finish(model.runner.logits(IDS[start:end], [item], [end - start - 1]))
         assert error(logits.float().cpu(), expected[end - 1 : end]) < tolerance
 
 
 @pytest.mark.parametrize("kernels", ["Triton", "plain torch"])
 def test_batched_chunked_preempted_and_cached(llama, monkeypatch, kernels):
     folder, reference = llama
-    monkeypatch.setattr(trial, "suits", lambda *_: kernels == "Triton")
-    model = Generating(folder, device="cuda")
+    monkeypatch.setattr(gpu_selection, "suits", lambda *_: kernels == "Triton")
+    model = InProcessDecoder(folder, device="cuda")
     assert model.runner.backend.name == kernels
     prompts = [IDS[n : 2 * n] for n in (1, 15, 16, 40, 200, 700)]
     for budget, blocks in [(2048, 256), (37, 256), (512, 50)]:

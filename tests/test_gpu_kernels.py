@@ -9,13 +9,13 @@ import torch
 from safetensors.torch import save_file
 
 from headway.checkpoints.encoder import EncoderSpec
-from headway.kernels import Backend, choice, plain, trial
-from headway.kernels.operands import Activation, Heads, Projection, Quantized, Sequences
+from headway.kernels import KernelBackend, cpu_selection, gpu_selection, plain
+from headway.kernels.operands import Activation, Heads, PagedBatch, Projection, Quantized
+from headway.models.cuda_stream import upload
 from headway.models.decoder.llama import Llama
 from headway.models.encoder.bert import BERT, Bert
-from headway.models.encoder.packing import Packed
-from headway.models.launching import upload
-from headway.models.runner import Piece, finish
+from headway.models.encoder.packed_batch import PackedBatch
+from headway.models.runner import BatchItem, finish
 from headway.models.weights import Weights
 from headway.protocol.inputs import Input, pack_ids
 
@@ -49,7 +49,7 @@ def test_linear(stored, activation):
     projection = Projection(stored(random(2200, 40) / 8))
     if activation:
         projection = Projection(projection.weight, random(2200), random(40), 0.1, activation)
-    ours, theirs, x = gpu.Linear(projection), plain.Linear(projection), random(3, 40)
+    ours, theirs, x = gpu.GpuLinear(projection), plain.TorchLinear(projection), random(3, 40)
     residual = random(*theirs(x).shape)
     assert_close(ours(x), theirs(x))
     assert_close(ours(x, residual.clone()), theirs(x, residual))
@@ -86,20 +86,22 @@ def test_nan_stays_in_its_own_sequence():
     ids=["grouped", "odd size", "windowed", "normalized"],
 )
 def test_paged_attention(monkeypatch, heads, parts):
-    monkeypatch.setattr(gpu, "MOST_PARTS", parts)
+    monkeypatch.setattr(gpu, "MAX_SPLITS", parts)
     if heads.norms is not None:
         heads = replace(heads, norms=heads.norms.to(DEVICE, torch.float16))
-    ours = gpu.PagedAttention(heads, 30, DEVICE, torch.float16)
+    ours = gpu.GpuPagedAttention(heads, 30, DEVICE, torch.float16)
     ours._cache.fill_(torch.nan)  # as an earlier sequence may have left it
-    theirs = plain.PagedAttention(heads, 30, DEVICE, torch.float16)
+    theirs = plain.TorchPagedAttention(heads, 30, DEVICE, torch.float16)
     tables, starts = torch.randperm(30).view(3, 10).numpy(), np.zeros(3, np.int64)
     for sizes in [[1, 16, 63], [1, 1, 1], [14, 1, 70]]:
         qkv = random(sum(sizes), (heads.queries + 2 * heads.keys) * heads.size)
         angles = 7 * random(len(qkv), heads.size // 2)
         rotation = torch.cat([angles.cos(), angles.sin()], dim=1)
         tiles, joined = gpu.paged_tiles(heads, starts, sizes, tables)
-        tiled = gpu.Tiled(upload([*tiles, (0, 0, 0, 0)], DEVICE), upload(joined, DEVICE), rotation)
-        step = Sequences(np.cumsum([0, *sizes]), starts, tables, rotation)
+        tiled = gpu.TiledBatch(
+            upload([*tiles, (0, 0, 0, 0)], DEVICE), upload(joined, DEVICE), rotation
+        )
+        step = PagedBatch(np.cumsum([0, *sizes]), starts, tables, rotation)
         assert_close(ours(qkv, tiled), theirs(qkv, step))
         starts += sizes
     full = tables[2, :8].tolist()
@@ -122,22 +124,22 @@ def test_an_encoder_on_the_kernels(tmp_path, first_only):
     norms = [f"encoder.layer.0.{name}" for name in (BERT.attention_norm, BERT.output_norm)]
     weights = weights_of(tmp_path, torch.half, layer + tables, [*norms, "embeddings.LayerNorm"])
     config = {"model_type": "bert", "num_attention_heads": 2, "num_hidden_layers": 1}
-    batch = Packed([Input(2, pack_ids([1, 2])), Input(5, pack_ids(range(5)), 2)], DEVICE)
+    batch = PackedBatch([Input(2, pack_ids([1, 2])), Input(5, pack_ids(range(5)), 2)], DEVICE)
     models = (kind(EncoderSpec("embed", 64), config, weights) for kind in (CudaBert, Bert))
     assert_close(*(finish(model.states(batch, first_only=first_only)) for model in models))
 
 
 def test_a_decoder_on_the_kernels(tmp_path, monkeypatch):
     def logits(kind):
-        monkeypatch.setattr(trial, "for_decoder", lambda *_: kind is CudaLlama)
-        model = kind(config, weights, Backend(DEVICE, torch.half, heads), int8=False)
+        monkeypatch.setattr(gpu_selection, "for_decoder", lambda *_: kind is CudaLlama)
+        model = kind(config, weights, KernelBackend(DEVICE, torch.half, heads), int8=False)
         model.allocate(4)
-        finish(model.logits([*range(17)], [Piece(None, 0, 17, (3, 1))], []))
-        pieces = [Piece(None, 0, 3, (2,)), Piece(None, 17, 1, (3, 1))]
-        return finish(model.logits([9, 8, 7, 6], pieces, [2, 3]))
+        finish(model.logits([*range(17)], [BatchItem(None, 0, 17, (3, 1))], []))
+        items = [BatchItem(None, 0, 3, (2,)), BatchItem(None, 17, 1, (3, 1))]
+        return finish(model.logits([9, 8, 7, 6], items, [2, 3]))
 
-    monkeypatch.setattr(choice, "for_decoders", lambda: None)
-    monkeypatch.setattr(gpu, "MOST_PARTS", 1)
+    monkeypatch.setattr(cpu_selection, "for_decoders", lambda: None)
+    monkeypatch.setattr(gpu, "MAX_SPLITS", 1)
     parts = [*(f"self_attn.{x}" for x in "qkvo"), "mlp.gate", "mlp.up", "mlp.down"]
     matrices = ["model.embed_tokens", *(f"model.layers.0.{part}_proj" for part in parts)]
     norms = ["model.norm", *(f"model.layers.0.{x}_layernorm" for x in ("input", "post_attention"))]
@@ -153,10 +155,10 @@ def test_a_decoder_on_the_kernels(tmp_path, monkeypatch):
     [(None, ""), (lambda x, *_: x, "give wrong results"), (lambda *_: 1 / 0, "do not run here")],
     ids=["sound", "wrong", "broken"],
 )
-def test_kernels_that_fail_their_trial_are_not_used(monkeypatch, caplog, fault, says):
-    monkeypatch.setattr(trial, "suits", lambda *_: True)
+def test_kernels_that_fail_their_check_are_not_used(monkeypatch, caplog, fault, says):
+    monkeypatch.setattr(gpu_selection, "suits", lambda *_: True)
     if fault:
         monkeypatch.setattr(gpu, "add_and_norm", fault)
-    assert trial.for_encoder(DEVICE, torch.float16, 2, 32, True) == (fault is None)
+    assert gpu_selection.for_encoder(DEVICE, torch.float16, 2, 32, True) == (fault is None)
     assert says in caplog.text
     assert ("running on plain torch" in caplog.text) == (fault is not None)

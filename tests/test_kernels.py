@@ -12,9 +12,9 @@ import torch
 
 from headway import kernels
 from headway.kernels import cpu, plain
-from headway.kernels.operands import Activation, Heads, Projection, Quantized, Sequences
+from headway.kernels.operands import Activation, Heads, PagedBatch, Projection, Quantized
 
-each_set = pytest.mark.parametrize("using", cpu.SETS, ids=lambda using: using.name)
+each_set = pytest.mark.parametrize("isa", cpu.SETS, ids=lambda isa: isa.name)
 STORED = {
     "float32": lambda weight: weight,
     "float16": torch.Tensor.half,
@@ -41,13 +41,13 @@ def test_the_kernels_were_built():
 @pytest.mark.parametrize("stored", STORED)
 @pytest.mark.parametrize("activation", Activation)
 @pytest.mark.parametrize(("depth", "columns"), [(1, 2), (37, 100), (1536, 160)])
-def test_linear(using, stored, activation, depth, columns):
+def test_linear(isa, stored, activation, depth, columns):
     weight = STORED[stored](torch.randn(columns, depth) / depth**0.5)
     projection = Projection(weight)
     if activation:
         projection = Projection(weight, torch.randn(columns), torch.randn(depth), 0.1, activation)
-    ours = cpu.Linear(projection, using)
-    theirs = plain.Linear(
+    ours = cpu.CpuLinear(projection, isa)
+    theirs = plain.TorchLinear(
         replace(projection, weight=weight if stored == "int8" else weight.float())
     )
     # With int8 weights, inputs are rounded to 16 bits.
@@ -72,19 +72,22 @@ def test_int8_is_within_half_a_step_of_the_weight():
 @pytest.mark.usefixtures("threads")
 @pytest.mark.parametrize("relative", [False, True])
 @pytest.mark.parametrize(("size", "spread"), [(32, 1), (64, 1), (24, 1), (32, 6)])
-def test_attention(using, relative, size, spread):
+def test_attention(isa, relative, size, spread):
     bounds = np.cumsum([0, 1, 5, 5, 12, 13, 16, 17, 32, 33, 200, 2])
     qkv = spread * torch.randn(bounds[-1], 3, 3, size)
     bias = torch.randn(3, 2 * 200 - 1) if relative else None
-    ours, theirs = cpu.attention(qkv, bounds, bias, using), plain.attention(qkv, bounds, bias)
+    ours, theirs = (
+        cpu.attention(qkv, bounds, bias, isa),
+        plain.attention(qkv, bounds, bias),
+    )
     torch.testing.assert_close(ours, theirs, atol=1e-5 * spread**3, rtol=1e-4)
 
 
 @each_set
-def test_nan_stays_in_its_own_sequence(using):
+def test_nan_stays_in_its_own_sequence(isa):
     qkv = torch.randn(20, 3, 2, 32)
     qkv[7] = torch.nan
-    out = cpu.attention(qkv, np.array([0, 5, 10, 20]), None, using)
+    out = cpu.attention(qkv, np.array([0, 5, 10, 20]), None, isa)
     assert out.isnan().any(dim=1).tolist() == [False] * 5 + [True] * 5 + [False] * 10
 
 
@@ -92,7 +95,7 @@ def step_of(heads, starts, lengths, tables):
     angles = torch.rand(sum(lengths), heads.size // 2) * 7
     rotation = torch.cat([angles.cos(), angles.sin()], dim=1)
     qkv = torch.randn(sum(lengths), (heads.queries + 2 * heads.keys) * heads.size)
-    return qkv, Sequences(np.cumsum([0, *lengths]), np.array(starts), tables, rotation)
+    return qkv, PagedBatch(np.cumsum([0, *lengths]), np.array(starts), tables, rotation)
 
 
 @each_set
@@ -107,10 +110,10 @@ def step_of(heads, starts, lengths, tables):
     ],
     ids=["grouped", "odd size", "windowed", "normalized"],
 )
-def test_paged_attention(using, heads):
-    ours = cpu.PagedAttention(heads, 48, using)
+def test_paged_attention(isa, heads):
+    ours = cpu.CpuPagedAttention(heads, 48, isa)
     ours._cache.fill(np.nan)  # as an earlier sequence may have left it
-    theirs = plain.PagedAttention(heads, 48, torch.device("cpu"), torch.float32)
+    theirs = plain.TorchPagedAttention(heads, 48, torch.device("cpu"), torch.float32)
     tables, starts = torch.randperm(48).view(4, 12).numpy(), np.zeros(4, np.int64)
     for lengths in [[1, 16, 33, 90], [1, 1, 1, 1], [14, 5, 30, 2], [1, 1, 1, 99]]:
         qkv, step = step_of(heads, starts, lengths, tables)
@@ -127,11 +130,11 @@ def test_paged_attention(using, heads):
 
 
 @each_set
-def test_wrong_shapes_are_refused(using):
-    linear = cpu.Linear(Projection(torch.randn(32, 8)), using)
+def test_wrong_shapes_are_refused(isa):
+    linear = cpu.CpuLinear(Projection(torch.randn(32, 8)), isa)
     qkv, bounds = torch.randn(10, 3, 2, 32), np.array([0, 4, 10])
     heads = Heads(4, 2, 8, 100)
-    paged = cpu.PagedAttention(heads, 2, using)
+    paged = cpu.CpuPagedAttention(heads, 2, isa)
     packed, step = step_of(heads, [0], [20], np.array([[0, 1]]))
     packed, step = packed.numpy(), replace(step, rotation=step.rotation.numpy())
     for call in [
@@ -139,11 +142,11 @@ def test_wrong_shapes_are_refused(using):
         lambda: linear(torch.randn(2, 8).double()),
         lambda: linear(torch.randn(8, 2).t()),
         lambda: linear(torch.randn(2, 8), torch.randn(3, 32)),
-        lambda: cpu.attention(qkv, np.array([0, 4, 11]), None, using),
-        lambda: cpu.attention(qkv, np.array([0, 12, 10]), None, using),
-        lambda: cpu.attention(qkv, bounds.astype(np.int32), None, using),
-        lambda: cpu.attention(qkv, bounds, torch.randn(2, 9), using),
-        lambda: cpu.attention(torch.randn(10, 3, 2, 26), bounds, None, using),
+        lambda: cpu.attention(qkv, np.array([0, 4, 11]), None, isa),
+        lambda: cpu.attention(qkv, np.array([0, 12, 10]), None, isa),
+        lambda: cpu.attention(qkv, bounds.astype(np.int32), None, isa),
+        lambda: cpu.attention(qkv, bounds, torch.randn(2, 9), isa),
+        lambda: cpu.attention(torch.randn(10, 3, 2, 26), bounds, None, isa),
         lambda: paged(packed[1:], step),
         lambda: paged(np.zeros((20, 56), np.float32), step),
         lambda: paged(packed, replace(step, tables=np.array([[0, 2]]))),
@@ -166,4 +169,6 @@ def test_the_triton_kernels_under_the_interpreter():
 
 def test_an_encoder_in_half_precision_runs_on_plain_torch():
     half = torch.randn(32, 32).bfloat16()
-    assert isinstance(kernels.make_linear(half, half[0], Activation.NONE, int8=False), plain.Linear)
+    assert isinstance(
+        kernels.make_linear(half, half[0], Activation.NONE, int8=False), plain.TorchLinear
+    )

@@ -1,4 +1,4 @@
-"""Placement, standings and scaling, on a virtual clock."""
+"""Placement, virtual time and autoscaling, on a virtual clock."""
 
 import random
 from dataclasses import replace
@@ -30,9 +30,9 @@ def pooled(workers, **more):
 
 
 def placement_on(where):
-    placement, sites = Placement(), where.sites()
-    placement.set_sites(sites)
-    return placement, sites
+    placement, loads = Placement(), where.worker_loads()
+    placement.set_sites(loads)
+    return placement, loads
 
 
 def chat(length, marks=(), tenant="a"):
@@ -42,8 +42,8 @@ def chat(length, marks=(), tenant="a"):
 def test_the_least_loaded_and_the_faster_are_chosen():
     placement, (slow, fast) = placement_on(setting(2))
     slow.plans["embed"].cost.token_ms *= 3
-    ask = PlacementRequest(Tenant("a"), BULK, "embed", [500])
-    chosen = [placement.place(ask).parts[0].site for _ in range(40)]
+    request = PlacementRequest(Tenant("a"), BULK, "embed", [500])
+    chosen = [placement.place(request).parts[0].site for _ in range(40)]
     assert chosen[0] is fast
     assert 9 <= chosen.count(slow) <= 12
 
@@ -51,13 +51,13 @@ def test_the_least_loaded_and_the_faster_are_chosen():
 @pytest.mark.parametrize("workers", [3, 100])
 def test_a_cached_prefix_draws_a_request_until_its_worker_is_too_busy(workers):
     placement, _ = placement_on(setting(workers))
-    ask = chat(2000, range(31))
-    [first] = placement.place(ask).parts
+    request = chat(2000, range(31))
+    [first] = placement.place(request).parts
     first.start()
     first.release()
-    assert all(placement.best(ask) is first.site for _ in range(20))
+    assert all(placement.best(request) is first.site for _ in range(20))
     first.site.work_ms = 100_000
-    assert placement.best(ask) is not first.site
+    assert placement.best(request) is not first.site
 
 
 def test_pools_are_kept_for_their_tiers():
@@ -69,11 +69,11 @@ def test_pools_are_kept_for_their_tiers():
     assert not placement.place(PlacementRequest(Tenant("a"), BULK, "embed", [5])).parts
 
 
-def test_a_worker_in_doubt_is_a_last_resort():
-    placement, sites = placement_on(pooled(SPLIT | {"other": {}}))
-    for site, expected in zip(sites, [sites[1:], sites[2:], sites[1:]], strict=True):
-        site.is_doubtful = True
-        placement.set_sites(sites)
+def test_a_suspect_worker_is_a_last_resort():
+    placement, loads = placement_on(pooled(SPLIT | {"other": {}}))
+    for load, expected in zip(loads, [loads[1:], loads[2:], loads[1:]], strict=True):
+        load.is_doubtful = True
+        placement.set_sites(loads)
         assert placement.fitting("generate", "bulk") == expected
         assert not placement.fitting("generate", "bulk", prefills=True)
 
@@ -86,10 +86,10 @@ def test_a_lead_counts_only_among_workers_that_take_the_same_requests():
 
 
 def test_a_large_request_is_divided():
-    placement, sites = placement_on(setting(4))
-    sites[0].work_ms = 10**6
+    placement, loads = placement_on(setting(4))
+    loads[0].work_ms = 10**6
     parts = placement.place(PlacementRequest(Tenant("a"), BULK, "embed", [100] * 1000)).parts
-    assert {part.site for part in parts} == set(sites)
+    assert {part.site for part in parts} == set(loads)
     assert [(part.first, len(part.ask.lengths)) for part in parts] == [
         (250 * n, 250) for n in range(4)
     ]
@@ -108,7 +108,7 @@ def test_only_a_prompt_worth_moving_is_split():
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_every_request_ends_and_nothing_stays_booked(seed):
+def test_every_request_ends_and_nothing_stays_assigned(seed):
     tables = SPLIT | {"more": {"replicas": 2, "max_batch_size": 4}}
     rng, where = random.Random(seed), pooled(tables, kv_blocks=400, kv_token_bytes=10**5)
     requests = merged(
@@ -121,8 +121,13 @@ def test_every_request_ends_and_nothing_stays_booked(seed):
     outcomes = fleet.replay(requests).outcomes
     assert sorted(map(id, ended)) == sorted(map(id, outcomes))
     assert 0 < sum(each.status == OK for each in outcomes) < len(requests)
-    for site, worker in fleet._workers.items():
-        assert (site.claims, site.work_ms, site.held.total(), site.streams.total()) == ({}, 0, 0, 0)
+    for load, worker in fleet._workers.items():
+        assert (load.claims, load.work_ms, load.kv_tokens.total(), load.streams.total()) == (
+            {},
+            0,
+            0,
+            0,
+        )
         assert (len(worker._scheduler), worker._scheduler.kv_use()) == (0, {"generate": 0})
 
 
@@ -156,19 +161,19 @@ def test_splitting_spares_streams_and_a_slow_link_costs_first_tokens():
     assert slow > 3 * fast
 
 
-def test_coasting_among_workers_changes_little():
+def test_fast_forward_among_workers_changes_little():
     requests = traffic(6, 30, (50, 400), (20, 300))
-    coasted, stepped = (
-        summarize(Fleet(setting(3), coasts=coasts).replay(requests).outcomes)
-        for coasts in (True, False)
+    skipped, stepped = (
+        summarize(Fleet(setting(3), fast_forwards=fast_forwards).replay(requests).outcomes)
+        for fast_forwards in (True, False)
     )
-    assert coasted.total_ms.mean == pytest.approx(stepped.total_ms.mean, rel=0.03)
-    assert coasted.first_output_ms.mean == pytest.approx(stepped.first_output_ms.mean, rel=0.05)
+    assert skipped.total_ms.mean == pytest.approx(stepped.total_ms.mean, rel=0.03)
+    assert skipped.first_output_ms.mean == pytest.approx(stepped.first_output_ms.mean, rel=0.05)
 
 
 def test_adopted_blocks_are_only_cache():
     pool, digests = BlockPool(4), [bytes([n]) for n in range(6)]
-    held = pool.take()
+    held = pool.allocate()
     assert list(pool.adopt(digests[:2], 0)) == [0, 1]
     taken = pool.adopt(digests, 2)
     assert (list(taken), len(pool.find(digests)), pool.available) == ([2], 3, 3)
@@ -202,6 +207,6 @@ def test_scaling_waits_out_bursts_and_lulls():
         ({"w": {"min_prompt_tokens": 9}}, "only for role"),
     ],
 )
-def test_mistakes_are_named(workers, words):
+def test_invalid_pools_are_reported(workers, words):
     with pytest.raises(SetupError, match=words):
         build_config({"models": {"a": {"source": "a"}, "b": {"source": "b"}}, "workers": workers})

@@ -1,4 +1,4 @@
-"""The sampler against transformers' logits processors, and a whole step's against it."""
+"""The sampler against transformers' logits processors, and the batched sampler against it."""
 
 import numpy as np
 import pytest
@@ -6,8 +6,8 @@ import torch
 import transformers
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-from headway.models.decoder.batched_sampler import propose_together
-from headway.models.decoder.sampling import NO_TOKEN, Sampler
+from headway.models.decoder.batched_sampler import sample_batch
+from headway.models.decoder.sampler import NO_TOKEN, Sampler
 from headway.protocol.generation import Sampling
 
 LOGITS = np.random.default_rng(0).normal(0, 3, 700).astype(np.float32)
@@ -19,7 +19,7 @@ def sampler(index=0, **settings):
 
 
 def choose(chooser, logits):
-    token = chooser.propose(logits).token
+    token = chooser.sample(logits).token
     chooser.accept(token)
     return token
 
@@ -67,7 +67,7 @@ def test_penalties_count_the_answer_and_not_the_prompt():
     assert run(logit_bias={2: 4}) == [2, 2, 2, 2, 2]
 
 
-def test_each_answer_has_its_own_random_stream():
+def test_each_sequence_has_its_own_random_stream():
     def run(chooser):
         return [choose(chooser, LOGITS.copy()) for _ in range(30)]
 
@@ -98,7 +98,7 @@ def device(request):
     return request.param
 
 
-def test_a_step_sampled_together_gets_the_tokens_that_each_would_alone(device):
+def test_the_batched_sampler_matches_the_single_sampler(device):
     settings = [
         {},
         {"temperature": 0, "logprobs": 0},
@@ -111,7 +111,7 @@ def test_a_step_sampled_together_gets_the_tokens_that_each_would_alone(device):
         {"grammar": "start: /[0-9]+/ /x/", "logit_bias": {ord("x"): -100}},
     ]
     guide = LLTokenizer(TokenizerWrapper(Numerals()))
-    alone, together = (
+    alone, batched = (
         [
             Sampler(Sampling(seed=1, **each), PROMPT, 0, lambda text: LLMatcher(guide, text))
             for each in settings
@@ -120,14 +120,14 @@ def test_a_step_sampled_together_gets_the_tokens_that_each_would_alone(device):
     )
     for noise in np.random.default_rng(1).normal(size=(40, len(settings), len(LOGITS))):
         logits = LOGITS + noise.astype(np.float32)
-        choices = propose_together(together, torch.tensor(logits, device=device))
-        for one, other, row, choice in zip(alone, together, logits, choices, strict=True):
-            expected = one.propose(row)
-            assert choice.token == expected.token
-            assert choice.logprob == pytest.approx(expected.logprob, abs=1e-4)
-            np.testing.assert_allclose(choice.likeliest, expected.likeliest, atol=1e-4)
+        sampled_tokens = sample_batch(batched, torch.tensor(logits, device=device))
+        for one, other, row, sampled in zip(alone, batched, logits, sampled_tokens, strict=True):
+            expected = one.sample(row)
+            assert sampled.token == expected.token
+            assert sampled.logprob == pytest.approx(expected.logprob, abs=1e-4)
+            np.testing.assert_allclose(sampled.likeliest, expected.likeliest, atol=1e-4)
             one.accept(expected.token)
-            other.accept(choice.token)
+            other.accept(sampled.token)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
@@ -135,5 +135,5 @@ def test_a_row_that_is_not_finite_fails_alone(device, bad):
     logits = torch.tensor(LOGITS, device=device).repeat(4, 1)
     logits[:3, 5] = bad
     samplers = [sampler(logprobs=1), sampler(top_p=0.5), sampler(temperature=0), sampler(top_k=1)]
-    tokens = [choice.token for choice in propose_together(samplers, logits)]
+    tokens = [sampled.token for sampled in sample_batch(samplers, logits)]
     assert tokens == [NO_TOKEN, NO_TOKEN, NO_TOKEN, PROMPT[0]]

@@ -1,4 +1,4 @@
-"""The simulator, against queueing theory and against itself without its shortcut."""
+"""The simulator, against queueing theory and against itself without fast-forwarding."""
 
 import random
 from math import inf
@@ -42,12 +42,14 @@ def test_static_batches_wait_to_fill_and_a_window_does_not():
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("blocks", [8192, 120], ids=["roomy", "preempting"])
-def test_coasting_gives_what_asking_at_every_step_does(seed, blocks):
+def test_fast_forward_matches_scheduling_every_step(seed, blocks):
     streams = traffic(2, 40, (20, 600), (2, 150), seed, workload="chat")
     queries = traffic(seed % 2 * 5 or 0.1, 40, (5, 20), seed=seed + 9, workload="search")
     runs = [
-        Fleet(setting(kv_blocks=blocks), coasts=coasts).replay(merged(streams, queries))
-        for coasts in (True, False)
+        Fleet(setting(kv_blocks=blocks), fast_forwards=fast_forwards).replay(
+            merged(streams, queries)
+        )
+        for fast_forwards in (True, False)
     ]
     quick, exact = (by_workload(run.outcomes) for run in runs)
     assert runs[0].rows == pytest.approx(runs[1].rows, rel=0.02)

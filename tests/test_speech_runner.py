@@ -12,26 +12,26 @@ from headway.config import ModelConfig, WorkerConfig
 from headway.errors import SetupError
 from headway.models.device import Device
 from headway.models.runner import finish
-from headway.models.speech.sessions import Runtime
+from headway.models.speech.sessions import OnnxRuntime
 from headway.models.speech.voice import Voice
 from headway.protocol.speech import Sentence
-from tests.running import needs_a_card
+from tests.in_process import needs_a_gpu
 from tests.voices import CORI, LJSPEECH, MEDIUM, STORY, save_voice
 
 TEXTS = ["No.", "Yes.", "Good morning to you.", STORY[0], STORY[1]]
-ON_A_CARD = pytest.param("cuda", marks=needs_a_card)
+ON_A_GPU = pytest.param("cuda", marks=needs_a_gpu)
 
 
 def load(source, threads=1, device="cpu"):
     device = Device.choose(WorkerConfig(device=device, threads=threads, lanes=1))
     config = ModelConfig(source=source, noise_scale=0, noise_w=0)
-    runtime = Runtime(device)
+    runtime = OnnxRuntime(device)
     assert runtime.on_cpu != device.is_gpu
     return Voice(read_voice(source), config, runtime)
 
 
 @pytest.fixture(
-    scope="module", params=["medium", "medium, threaded", "high", "three speakers", ON_A_CARD]
+    scope="module", params=["medium", "medium, threaded", "high", "three speakers", ON_A_GPU]
 )
 def pair(request, tmp_path_factory):
     """Our voice, and sentences with what Piper makes of each alone."""
@@ -49,8 +49,8 @@ def pair(request, tmp_path_factory):
     return load(source, 2 if "threaded" in request.param else 1, device), stock
 
 
-def window(voice, score, frames):
-    return frames if score.left > frames + voice.lookahead else score.left
+def window(voice, latents, frames):
+    return frames if latents.left > frames + voice.lookahead else latents.left
 
 
 def assert_equal(parts, expected):
@@ -62,9 +62,9 @@ def assert_equal(parts, expected):
 def test_windows_equal_the_stock_graph(pair, frames):
     voice, stock = pair
     for sentence, expected in stock:
-        [score], parts = finish(voice.score([sentence])), []
-        while score.left:
-            parts += finish(voice.sing([score], [window(voice, score, frames)]))
+        [latents], parts = finish(voice.encode([sentence])), []
+        while latents.left:
+            parts += finish(voice.vocode([latents], [window(voice, latents, frames)]))
         assert_equal(parts, expected)
     assert (len(parts) > 1) == (frames == 32)
 
@@ -72,13 +72,13 @@ def test_windows_equal_the_stock_graph(pair, frames):
 def test_batches_equal_the_stock_graph(pair):
     """First, middle and last windows of any widths, side by side."""
     (voice, stock), rng = pair, random.Random(0)
-    scores = finish(voice.score([sentence for sentence, _ in stock]))
-    parts, widest = [[] for _ in scores], 0
-    while rows := [row for row, score in enumerate(scores) if score.left]:
+    all_latents = finish(voice.encode([sentence for sentence, _ in stock]))
+    parts, widest = [[] for _ in all_latents], 0
+    while rows := [row for row, latents in enumerate(all_latents) if latents.left]:
         rows = rng.sample(rows, max(len(rows) - 1, 1))
-        frames = [window(voice, scores[row], rng.randint(32, 64)) for row in rows]
-        sounds = finish(voice.sing([scores[row] for row in rows], frames))
-        for row, samples in zip(rows, sounds, strict=True):
+        frames = [window(voice, all_latents[row], rng.randint(32, 64)) for row in rows]
+        windows = finish(voice.vocode([all_latents[row] for row in rows], frames))
+        for row, samples in zip(rows, windows, strict=True):
             parts[row].append(samples)
         widest = max(widest, len(rows))
     assert widest >= 3
@@ -89,12 +89,12 @@ def test_batches_equal_the_stock_graph(pair):
 def test_a_window_that_is_abandoned_can_be_run_again(pair):
     voice, stock = pair
     sentence, expected = stock[-1]
-    [score] = finish(voice.score([sentence]))
-    parts = finish(voice.sing([score], [32]))
-    abandoned = voice.sing([score], [32])
+    [latents] = finish(voice.encode([sentence]))
+    parts = finish(voice.vocode([latents], [32]))
+    abandoned = voice.vocode([latents], [32])
     for _ in range(4):
         next(abandoned)
-    assert_equal(parts + finish(voice.sing([score], [score.left])), expected)
+    assert_equal(parts + finish(voice.vocode([latents], [latents.left])), expected)
 
 
 def test_files_that_are_no_voice(tmp_path):

@@ -46,11 +46,11 @@ class Echo:
 ECHO = EncoderStage(Echo())
 
 
-class Bench:
+class Harness:
     def __init__(self):
         self.runner, self._reports = Echo(), queue.Queue()
         self.worker = Worker(1, lambda reports: [self._reports.put(r) for r in reports])
-        # So slow on paper that the real time which a test takes plays no part.
+        # The cost model is so slow that the test's real duration does not matter.
         self.worker.add_model(
             ModelPlan("m", CostModel(1, 100, 1e-9), 1024), EncoderStage(self.runner)
         )
@@ -72,9 +72,9 @@ class Bench:
 
 
 def test_an_input_that_raises_fails_alone():
-    bench = Bench()
-    bench.submit(0, [1, 2, BAD, 4, 5])
-    events = bench.events(5)
+    harness = Harness()
+    harness.submit(0, [1, 2, BAD, 4, 5])
+    events = harness.events(5)
     assert [type(event) for event in events] == [Finished, Finished, Failed, Finished, Finished]
     assert events[2].error == "ValueError: unlucky"
     assert np.frombuffer(events[3].output, np.float32) == [4]
@@ -125,18 +125,18 @@ def test_the_next_batch_is_begun_before_a_launched_one_is_waited_for():
 
 
 def test_a_query_interrupts_a_batch_and_cancelled_work_never_runs():
-    bench = Bench()
-    bench.submit(0, [HELD] * 4, tokens=256)
-    assert bench.runner.holding.wait(60)
-    bench.submit(4, [7], tokens=256)
-    bench.submit(5, [8], tier="interactive")
-    bench.worker.handle(Cancel([4, 3]))
-    bench.runner.release.set()
-    ends = [(event.job, type(event)) for event in bench.events(6)]
+    harness = Harness()
+    harness.submit(0, [HELD] * 4, tokens=256)
+    assert harness.runner.holding.wait(60)
+    harness.submit(4, [7], tokens=256)
+    harness.submit(5, [8], tier="interactive")
+    harness.worker.handle(Cancel([4, 3]))
+    harness.runner.release.set()
+    ends = [(event.job, type(event)) for event in harness.events(6)]
     assert ends[:2] == [(4, Cancelled), (5, Finished)]
     assert ends[2:] == [(0, Finished), (1, Finished), (2, Finished), (3, Cancelled)]
-    assert 7 not in bench.runner.seen
-    assert not bench.worker._payloads
+    assert 7 not in harness.runner.seen
+    assert not harness.worker._payloads
 
 
 @pytest.fixture
@@ -149,7 +149,7 @@ def device(monkeypatch):
     return true
 
 
-def test_a_cost_is_fitted_kept_and_measured_again_when_untrue(tmp_path, device):
+def test_a_cost_is_fitted_stored_and_measured_again_when_stale(tmp_path, device):
     fitted = calibration.cost_of(ECHO, "setting", tmp_path)
     assert astuple(fitted) == pytest.approx(astuple(device))
     device.token_ms *= 1.2

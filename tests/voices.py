@@ -1,4 +1,4 @@
-"""Voices to test with, and an ear."""
+"""Voices to test with, and a speech recognizer to check their audio."""
 
 import io
 import json
@@ -75,7 +75,7 @@ def save_voice(file, speakers=(), language="en-us", widths=SMALL, **settings):
 
 
 def decoded(content, kind, rate=24_000):
-    """By FFmpeg, which must tell the format from the bytes, unless they are bare samples."""
+    """Decodes with FFmpeg, which must detect the format, unless the bytes are raw samples."""
     bare = {"format": "s16le", "options": {"sample_rate": "24000"}} if kind == "pcm" else {}
     with av.open(io.BytesIO(content), **bare) as file:
         resampler = av.AudioResampler("flt", "mono", rate)

@@ -1,4 +1,4 @@
-"""The promises as they bear on generation: steps, streams and the KV cache."""
+"""The scheduler's guarantees for generation: steps, streams and the KV cache."""
 
 from dataclasses import replace
 from itertools import pairwise
@@ -37,7 +37,7 @@ def _computed(sim):
 
 
 def short_prompts_pass_long_ones(seed):
-    """Beside four streams a long prompt is barely slowed, and holds up neither them nor a short."""
+    """A long prompt beside four streams is barely slowed, and delays no stream or short prompt."""
     sim = Simulation(seed, [LLM], lanes=1)
     streams, longs, shorts = _streams(sim, 4, 1500), [], []
     for when in range(2000, 30_000, 2500):
@@ -62,7 +62,7 @@ def streams_keep_their_gap_beside_other_models(seed):
 
 
 def streams_keep_their_gap_through_bursts(seed):
-    """Of light requests that pause a flood, and so cannot be paused. They meet their target too."""
+    """Bursts of light requests pause a flood, and so cannot be paused. They meet their target."""
     plan = replace(SMALL, max_rows=1)
     sim, bursts = Simulation(seed, [plan, LARGE, LLM], lanes=1), []
     sim.flood(Tenant("bulk"), BULK, LARGE, sim.texts(8, 200, 250), clients=4)
@@ -132,7 +132,7 @@ def no_flow_holds_the_memory(seed):
     assert all(request.served and len(request.outputs) == 100 for request in queued)
 
 
-def no_flow_is_shut_out_of_memory(seed):
+def no_flow_is_starved_of_memory(seed):
     """A prompt that needs more than its flow's share of a busy cache is still served."""
     plan = replace(LLM, blocks=256)
     sim = Simulation(seed, [plan])
@@ -150,8 +150,8 @@ def no_flow_is_shut_out_of_memory(seed):
     assert large.served
 
 
-def small_prompts_are_seated_first(seed):
-    """Within a flow, they pass one that waits for memory, and yet do not starve it."""
+def small_prompts_get_blocks_first(seed):
+    """Within a flow, small prompts bypass one that waits for KV blocks, but do not starve it."""
     plan = replace(LLM, blocks=256)
     sim = Simulation(seed, [plan])
     longs = [sim.submit(ANYONE, INTERACTIVE, plan, [2200], script=generating(300)) for _ in "ab"]
@@ -163,7 +163,7 @@ def small_prompts_are_seated_first(seed):
 
 
 def one_prompt_is_computed_once(seed):
-    """Even by requests that arrive together."""
+    """A shared prompt is computed once, even for requests that arrive together."""
     sim = Simulation(seed, [LLM], lanes=1)
     sim.submit(ANYONE, INTERACTIVE, LLM, [2000] * 4, shared=2000)
     sim.run()
@@ -171,7 +171,7 @@ def one_prompt_is_computed_once(seed):
 
 
 def preemption_does_not_thrash(seed):
-    """Two jobs that do not both fit take turns whole, and are not computed over and over."""
+    """Two jobs that do not both fit run one after the other, with little recomputation."""
     plan = replace(LLM, blocks=64)
     sim = Simulation(seed, [plan])
     sent = [sim.submit(t, STANDARD, plan, [400], script=generating(600)) for t in tenants(2)]
@@ -202,18 +202,18 @@ def no_block_leaks(seed):
         tier, lengths = sim.random.choice(TIERS), sim.texts(1, 1, 600)
         groups.append(sim.poisson(tenant, tier, plan, lengths, 1.5, 0, 15_000, **options))
 
-    def hang_up():
+    def cancel_some():
         open_ones = [request for group in groups for request in group if not request.endings]
         for request in sim.random.sample(open_ones, min(len(open_ones), 1)):
             sim.cancel(request)
 
     for when in range(0, 15_000, 700):
-        sim.at(when, hang_up)
+        sim.at(when, cancel_some)
     sim.run()
     assert sim.endings.keys() == sim.request_of.keys()
     assert all(len(endings) == 1 for endings in sim.endings.values())
     assert {type(ends[0]) for ends in sim.endings.values()} >= {Finished, Cancelled, Failed}
-    memory = sim.scheduler._kv_caches[plan.name]
-    assert (memory.pool.available, memory._untaken) == (plan.blocks, 0)
-    assert len({*memory.pool._blank, *memory.pool._idle}) == plan.blocks
-    assert not any([memory._seats, memory._standing, memory._claims])
+    cache = sim.scheduler._kv_caches[plan.name]
+    assert (cache.pool.available, cache._unallocated) == (plan.blocks, 0)
+    assert len({*cache.pool._free, *cache.pool._evictable}) == plan.blocks
+    assert not any([cache._allocations, cache._waiting, cache._reserved])

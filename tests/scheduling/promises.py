@@ -144,7 +144,7 @@ def targets(seed):
 
 
 def targets_of_larger_requests(seed):
-    """So does one whose requests take more than a batch, beside slow batches and light rivals."""
+    """A flow of multi-batch requests meets its target too, beside slow batches and light rivals."""
     slow = replace(LARGE, max_tokens=1024)
     sim = Simulation(seed, [SMALL, slow])
     sim.flood(Tenant("ingest"), BULK, slow, sim.texts(40, 200, 250), clients=4)
@@ -184,14 +184,14 @@ def urgent_batches_are_not_held_up(seed):
 
 
 def deadlines(seed):
-    """Work that is not light still goes before a crowd that has lost its own targets."""
+    """Work that is not light still goes before many flows that have missed their targets."""
     plan = replace(SMALL, max_tokens=256)
     sim = Simulation(seed, [plan])
     for rival in tenants(20):
         sim.flood(rival, replace(STANDARD, max_queue_ms=1e9), plan, sim.texts(30, 100, 250), 3)
     victim, requests = Tenant("victim"), []
     for when in range(20_000, 80_000, 15_000):
-        # A burst that is taken back at once leaves its flow counted as heavy.
+        # A burst that is cancelled at once leaves its flow counted as heavy.
         for _ in range(6):
             sim.at(when, lambda: sim.cancel(sim.submit(victim, STANDARD, plan, [200] * 7)))
         sim.at(when, lambda: requests.append(sim.submit(victim, STANDARD, plan, [200] * 4)))
@@ -244,7 +244,7 @@ def large_does_not_block(seed):
 
 
 def pauses_are_bounded(seed):
-    """A batch that is set aside still ends, however much light work keeps arriving."""
+    """A paused batch still ends, however much light work keeps arriving."""
     sim = Simulation(seed, [SMALL], lanes=1)
     sim.flood(Tenant("bulk"), BULK, SMALL, sim.texts(40, 200, 250), clients=4)
     for tenant in tenants(8):
@@ -269,7 +269,7 @@ def nothing_leaks(seed):
     ]
     cancelled_at = {}
 
-    def hang_up():
+    def cancel_some():
         requests = [request for group in groups for request in group if not request.endings]
         for request in sim.random.sample(requests, min(len(requests), 2)):
             sim.cancel(request)
@@ -277,7 +277,7 @@ def nothing_leaks(seed):
                 cancelled_at.setdefault(job.id, sim.now)
 
     for when in range(0, 15_000, 300):
-        sim.at(when, hang_up)
+        sim.at(when, cancel_some)
     sim.run()
 
     assert sim.endings.keys() == sim.request_of.keys()

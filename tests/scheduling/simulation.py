@@ -84,15 +84,15 @@ class Simulation:
         self.waiting = {}
         self._kv = {}  # what each block holds: a digest, or the id of the job that is filling it
         self._watch, self.failure_rate = watch, failure_rate
-        self._agenda, self._order, self.ids = [], count(), count()
+        self._events, self._order, self.ids = [], count(), count()
         self._free_lanes = self.lanes
 
     def at(self, when, action):
-        heapq.heappush(self._agenda, (when, next(self._order), action))
+        heapq.heappush(self._events, (when, next(self._order), action))
 
     def run(self, until=inf):
-        while self._agenda and self._agenda[0][0] <= until:
-            when, _, action = heapq.heappop(self._agenda)
+        while self._events and self._events[0][0] <= until:
+            when, _, action = heapq.heappop(self._events)
             if self._watch and self._free_lanes and when > self.now:
                 self.idle_spans.append((self.now, when, list(self.waiting.values())))
             self.now = when
@@ -105,7 +105,7 @@ class Simulation:
         """Its first `shared` tokens are the same as in every other request that has any."""
         jobs = [Job(next(self.ids), tenant, tier, plan.name, n, **fields) for n in lengths]
         for job in jobs if plan.blocks else ():
-            job.may_grow = 256
+            job.max_new_tokens = 256
             job.digests = [_digest(job, at, shared) for at in range(job.tokens // BLOCK)]
         request = Request(jobs, self.now, script, on_end)
         for job in jobs:
@@ -210,7 +210,9 @@ class Simulation:
             return Result(error="simulated")
         if request.script and piece.start + piece.tokens == piece.job.tokens:
             result, job = request.script(request, self.now), piece.job
-            fills = self.plans[job.model].blocks and result.grown and (job.tokens + 1) % BLOCK == 0
+            fills = (
+                self.plans[job.model].blocks and result.new_tokens and (job.tokens + 1) % BLOCK == 0
+            )
             return result._replace(digest=_digest(job, job.tokens // BLOCK, 0) if fills else None)
         return Result()
 
@@ -236,7 +238,7 @@ def _digest(job, block, shared):
 
 def generating(tokens):
     """A job that grows by a token a step, as chat does."""
-    return lambda request, now: Result(grown=int(len(request.outputs) + 1 < tokens))
+    return lambda request, now: Result(new_tokens=int(len(request.outputs) + 1 < tokens))
 
 
 def tenants(number):

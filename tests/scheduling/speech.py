@@ -1,4 +1,4 @@
-"""What the scheduler promises to streams that are played as they are made."""
+"""The scheduler's guarantees for real-time streams."""
 
 from dataclasses import replace
 from math import inf
@@ -26,24 +26,24 @@ class Listener:
 
     def __init__(self, sim, tenant, tier, seconds):
         self.asked, self.requests, self.closed = sim.now, [], False
-        self._sim, self._route, self._sounds = sim, (tenant, tier), {}
+        self._sim, self._route, self._windows = sim, (tenant, tier), {}
         self._playback = Playback(next(sim.ids), TEXT.name, 1000 * seconds)
-        self._at_ms, self._is_scoring = 0, False
+        self._at_ms, self._is_encoding = 0, False
         self._send()
 
     @property
     def first_ms(self):
-        return self._sounds[0][0] - self.asked if self._sounds else inf
+        return self._windows[0][0] - self.asked if self._windows else inf
 
     @property
     def made_ms(self):
-        return sum(plays_ms for _, plays_ms in self._sounds.values())
+        return sum(plays_ms for _, plays_ms in self._windows.values())
 
     @property
-    def dry_ms(self):
-        """The longest that it had nothing to play, counting from its first sound."""
-        sounds = [(at_ms, came) for at_ms, (came, _) in self._sounds.items()]
-        return max((came - self._sounds[0][0] - at_ms for at_ms, came in sounds), default=0)
+    def underrun_ms(self):
+        """The longest underrun, counting from the first audio."""
+        windows = [(at_ms, came) for at_ms, (came, _) in self._windows.items()]
+        return max((came - self._windows[0][0] - at_ms for at_ms, came in windows), default=0)
 
     def close(self):
         self.closed = True
@@ -54,14 +54,14 @@ class Listener:
     def _send(self):
         underway = sum(not request.endings for request in self.requests)
         left_ms = self._playback.length_ms - self._at_ms
-        if self.closed or self._is_scoring or underway > self._sim.lanes:
+        if self.closed or self._is_encoding or underway > self._sim.lanes:
             return
         if left_ms < 100 or any(r.endings and not r.served for r in self.requests):
             if not underway:
                 self.close()
-        elif self._sounds or not self.requests:
+        elif self._windows or not self.requests:
             ids = min(self._sim.random.randint(100, 400), int(left_ms / FRAME_MS / FRAMES_PER_ID))
-            self._is_scoring = True
+            self._is_encoding = True
             fields = {"playback": self._playback, "at_ms": self._at_ms, "on_end": self._on_end}
             script = self._script(int(ids * FRAMES_PER_ID))
             self.requests.append(
@@ -69,7 +69,7 @@ class Listener:
             )
 
     def _on_end(self, request):
-        self._is_scoring &= request.served
+        self._is_encoding &= request.served
         self._sim.at(self._sim.now + 1, self._send)
 
     def _script(self, left):
@@ -78,15 +78,15 @@ class Listener:
             [job], plays_ms = request.jobs, 0
             if job.model == TEXT.name:
                 self._at_ms += left * FRAME_MS
-                self._is_scoring = False
+                self._is_encoding = False
             else:
                 left, plays_ms = left - job.tokens, job.tokens * FRAME_MS
-                self._sounds[job.at_ms] = (now, plays_ms)
+                self._windows[job.at_ms] = (now, plays_ms)
             self._sim.at(now + 1, self._send)
             made_ms = job.at_ms + plays_ms
             lead_ms = self._playback.origin_ms + made_ms - now if job.is_live else inf
             window = min(window_frames(made_ms / FRAME_MS, lead_ms / FRAME_MS), left)
-            return Result(grown=window, stage=AUDIO.name, plays_ms=plays_ms)
+            return Result(new_tokens=window, stage=AUDIO.name, plays_ms=plays_ms)
 
         return script
 
@@ -102,8 +102,8 @@ def _capacity(sim):
     return sim.lanes / TEXT.play_cost
 
 
-def no_stream_runs_dry(seed):
-    """Twice as many ask as the device can carry, and then a heavier tenant floods it."""
+def no_stream_underruns(seed):
+    """Twice as many streams arrive as the device can carry, and then a heavier tenant floods it."""
     sim = Simulation(seed, [SMALL, TEXT, AUDIO])
     sim.flood(Tenant("ingest", 4), INTERACTIVE, SMALL, sim.texts(8, 200, 250), 3, start=6000)
     sim.poisson(Tenant("search"), INTERACTIVE, SMALL, sim.texts(1, 5, 25), 5, 0, 30_000)
@@ -111,23 +111,23 @@ def no_stream_runs_dry(seed):
     listeners = _arrivals(sim, times_ms, Tenant("voice"), INTERACTIVE, 600)
     sim.run(until=30_000)
     started = [each for each in listeners if each.first_ms < inf]
-    assert max(each.dry_ms for each in started) == 0
+    assert max(each.underrun_ms for each in started) == 0
     assert min(each.made_ms + each.asked + each.first_ms for each in started) > sim.now
     assert len(started) >= 0.7 * _capacity(sim)
     assert any(isinstance(event, Rejected) for e in listeners for event in e.requests[0].endings)
 
 
-def bookings_follow_a_slower_device(seed):
+def reservations_follow_a_slower_device(seed):
     sim = Simulation(seed, [replace(TEXT, play_cost=TEXT.play_cost / 2), AUDIO])
     _arrivals(sim, [0], Tenant("books"), BULK, 900)
     listeners = _arrivals(sim, range(80_000, 83_000, 100), Tenant("voice"), INTERACTIVE, 600)
     sim.run(until=100_000)
-    assert max(each.dry_ms for each in listeners) == 0
+    assert max(each.underrun_ms for each in listeners) == 0
     assert sum(each.first_ms < inf for each in listeners) >= 0.7 * _capacity(sim)
 
 
-def prompts_pass_audiobooks(seed):
-    """Even one of the same tenant and tier."""
+def short_streams_pass_long_ones(seed):
+    """A short stream does not wait for a long one, even of the same tenant and tier."""
     sim = Simulation(seed, [TEXT, AUDIO])
     idle = _arrivals(sim, range(0, 5000, 1000), Tenant("voice"), INTERACTIVE, 2)
     book = (Tenant("books"), BULK) if seed % 4 < 2 else (Tenant("voice"), INTERACTIVE)
@@ -138,18 +138,18 @@ def prompts_pass_audiobooks(seed):
     assert percentile([each.first_ms for each in beside], 0.9) < 2 * median(
         e.first_ms for e in idle
     )
-    assert max(each.dry_ms for each in beside + books) == 0
+    assert max(each.underrun_ms for each in beside + books) == 0
     assert books[0].made_ms > 0.75 * _capacity(sim) * 25_000
 
 
-def prompts_pass_a_full_house(seed):
+def short_streams_start_on_a_full_device(seed):
     sim = Simulation(seed, [TEXT, AUDIO], lanes=1 + seed % 2)
     long = _arrivals(sim, range(0, 4000, 200), Tenant("books"), INTERACTIVE, 600)
     prompts = _arrivals(sim, range(15_000, 30_000, 1500), Tenant("agent"), INTERACTIVE, 2)
     sim.run(until=32_000)
     assert any(each.first_ms == inf for each in long)
     assert max(each.first_ms for each in prompts) < INTERACTIVE.first_output_ms
-    assert max(each.dry_ms for each in long + prompts) == 0
+    assert max(each.underrun_ms for each in long + prompts) == 0
 
 
 def downloads_wait_their_turn(seed):
@@ -157,11 +157,11 @@ def downloads_wait_their_turn(seed):
     listeners = _arrivals(sim, [0] * int(2 * _capacity(sim)), Tenant("app"), INTERACTIVE, 20)
     sim.run()
     assert min(each.made_ms for each in listeners) > 19_000
-    assert max(each.dry_ms for each in listeners) == 0
+    assert max(each.underrun_ms for each in listeners) == 0
 
 
 def streams_well_ahead_yield(seed):
-    """A newcomer draws level with the first stream before that gets any further ahead."""
+    """A new stream catches up with the first before the first gets any further ahead."""
     sim = Simulation(seed, [TEXT, AUDIO], lanes=1)
     both = _arrivals(sim, [0, 10_000], Tenant("voice"), STANDARD, 3600)
     sim.run(until=10_500)
@@ -171,7 +171,7 @@ def streams_well_ahead_yield(seed):
     assert both[1].made_ms > 25_000
 
 
-def tenants_take_turns_at_airtime(seed):
+def tenants_take_turns_at_reservations(seed):
     sim = Simulation(seed, [TEXT, AUDIO])
     first, second = tenants(2)
     crowd = _arrivals(sim, [0] * int(5 * _capacity(sim)), first, INTERACTIVE, 3)
@@ -179,10 +179,10 @@ def tenants_take_turns_at_airtime(seed):
     sim.run()
     waits_ms = [each.first_ms for each in crowd if each.first_ms < inf]
     assert late[0].first_ms < 0.6 * max(waits_ms)
-    assert max(each.dry_ms for each in crowd + late) == 0
+    assert max(each.underrun_ms for each in crowd + late) == 0
 
 
-def no_booking_leaks(seed):
+def no_reservation_leaks(seed):
     sim = Simulation(seed, [TEXT, AUDIO], failure_rate=0.01)
     listeners = []
 

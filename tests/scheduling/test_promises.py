@@ -12,7 +12,7 @@ from headway.scheduling import (
     kv_cache,
     plan,
     realtime,
-    runs,
+    running_batch,
     scheduler,
     shares,
     steps,
@@ -20,19 +20,21 @@ from headway.scheduling import (
 from tests.scheduling import generation, promises, speech
 
 SEEDS = range(8)
-Scheduler, Shares = scheduler.Scheduler, shares.Shares
+Scheduler, FairShares = scheduler.Scheduler, shares.FairShares
 real_rank, real_add, real_cancel = backlog.rank, batch_builder.BatchBuilder._add, Scheduler.cancel
 
 
 def rank_by_deadline(queue, excess_ms, now):
-    job = queue.tickets.first().job
+    job = queue.entries.first().job
     rank = real_rank(queue, excess_ms, now)
-    return rank if rank[0] == backlog.AHEAD else (backlog.PATIENT, job.due_ms, 0, job.id)
+    return rank if rank[0] == backlog.OVER_SHARE else (backlog.BEST_EFFORT, job.due_ms, 0, job.id)
 
 
 def rank_without_deadlines(queue, excess_ms, now):
     rank = real_rank(queue, excess_ms, now)
-    return (backlog.PATIENT, queue.flow.served, *rank[2:]) if rank[0] == backlog.DUE else rank
+    return (
+        (backlog.BEST_EFFORT, queue.flow.served, *rank[2:]) if rank[0] == backlog.DEADLINE else rank
+    )
 
 
 def rank_without_extra_lead(queue, excess_ms, now):
@@ -40,35 +42,35 @@ def rank_without_extra_lead(queue, excess_ms, now):
 
 
 def rank_late_as_heavy(queue, excess_ms, now):
-    rank, late = real_rank(queue, excess_ms, now), queue.tickets.first().job.due_ms < now + 6
-    return (backlog.PATIENT, queue.flow.served, *rank[2:]) if late else rank
+    rank, late = real_rank(queue, excess_ms, now), queue.entries.first().job.due_ms < now + 6
+    return (backlog.BEST_EFFORT, queue.flow.served, *rank[2:]) if late else rank
 
 
-def interrupt_any_tier(run, now, queue, real=runs.Run.gives_way_to):
+def interrupt_any_tier(run, now, queue, real=running_batch.RunningBatch.yields_to):
     return real(replace(run, tier_weight=0), now, queue)
 
 
 def rank_smallest_first(queue, excess_ms, now):
-    return (backlog.PATIENT, queue.size_class.size, 0, queue.tickets.first().job.id)
+    return (backlog.BEST_EFFORT, queue.size_class.size, 0, queue.entries.first().job.id)
 
 
 def rank_oldest_first(queue, excess_ms, now):
-    return (backlog.PATIENT, 0, 0, queue.tickets.first().job.id)
+    return (backlog.BEST_EFFORT, 0, 0, queue.entries.first().job.id)
 
 
 def window_only(pool):
-    return min(ticket.window_end_ms for ticket in pool.tickets)
+    return min(entry.window_end_ms for entry in pool.entries)
 
 
-def add_without_token_budget(draft, job):
-    model = draft._plan
-    draft._plan = plan.ModelPlan(model.name, model.cost, 10**9, model.max_rows, model.padded)
-    return real_add(draft, job)
+def add_without_token_budget(builder, job):
+    model = builder._plan
+    builder._plan = plan.ModelPlan(model.name, model.cost, 10**9, model.max_rows, model.padded)
+    return real_add(builder, job)
 
 
-def add_without_row_budget(draft, job):
-    draft._max_rows = 10**9
-    return real_add(draft, job)
+def add_without_row_budget(builder, job):
+    builder._max_rows = 10**9
+    return real_add(builder, job)
 
 
 def weigh_flows_separately(self, tenant):
@@ -81,14 +83,14 @@ def charge_by_rows(self, batch):
     return [10.0] * len(batch.slices)
 
 
-def begin_with_credit(self, flow, jobs, real=Shares.begin):
+def begin_with_credit(self, flow, jobs, real=FairShares.begin):
     served = flow.served
     real(self, flow, jobs)
     flow.served = served
 
 
 def cancel_waiting_only(self, ids, now):
-    return real_cancel(self, [i for i in ids if i in self._tickets and self._tickets[i].queue], now)
+    return real_cancel(self, [i for i in ids if i in self._entries and self._entries[i].queue], now)
 
 
 def stream_as_request(self, flow, model):
@@ -96,7 +98,7 @@ def stream_as_request(self, flow, model):
 
 
 def release_all_but_one(pool, table, real=blocks.BlockPool.release):
-    real(pool, table[len(pool._holders) == len(table) :])
+    real(pool, table[len(pool._ref_counts) == len(table) :])
 
 
 def never(*_):
@@ -104,10 +106,10 @@ def never(*_):
 
 
 # promise: {rule taken out: [(owner, attribute, replacement), ...]}
-BREAKAGES = {
+MUTATIONS = {
     promises.window: {
-        "waiting for batchmates": [(backlog.Pool, "ready_ms", lambda pool: -inf)],
-        "leaving when full": [(backlog.Pool, "ready_ms", window_only)],
+        "waiting for batchmates": [(backlog.JobPool, "ready_ms", lambda pool: -inf)],
+        "leaving when full": [(backlog.JobPool, "ready_ms", window_only)],
         "waking up": [(Scheduler, "wakeup_ms", lambda self: inf)],
     },
     promises.budget: {
@@ -117,11 +119,11 @@ BREAKAGES = {
     },
     promises.fair_shares: {
         "eligibility": [(backlog, "rank", rank_oldest_first)],
-        "one weight for a tenant": [(Shares, "_reweigh", weigh_flows_separately)],
-        "charging in device time": [(Scheduler, "_apportion", charge_by_rows)],
+        "one weight for a tenant": [(FairShares, "_reweigh", weigh_flows_separately)],
+        "charging in device time": [(Scheduler, "_split_cost", charge_by_rows)],
     },
     promises.no_banked_credit: {
-        "catching up": [(Shares, "begin", begin_with_credit), (shares, "CREDIT_MS", inf)],
+        "catching up": [(FairShares, "begin", begin_with_credit), (shares, "CREDIT_MS", inf)],
     },
     promises.targets: {
         "light work first": [(backlog, "rank", rank_by_deadline)],
@@ -133,11 +135,11 @@ BREAKAGES = {
     },
     promises.queries_stay_first: {
         "staying light when late": [(backlog, "rank", rank_late_as_heavy)],
-        "resting": [(backlog.Backlog, "_note_rest", never)],
+        "long windows": [(backlog.Backlog, "_track_window", never)],
     },
     promises.urgent_batches_are_not_held_up: {
         "the deadline's limit": [(batch_builder, "SLACK_USED", inf)],
-        "the tier's rank": [(runs.Run, "gives_way_to", interrupt_any_tier)],
+        "the tier's rank": [(running_batch.RunningBatch, "yields_to", interrupt_any_tier)],
     },
     promises.deadlines: {
         "deadline order": [(backlog, "rank", rank_without_deadlines)],
@@ -150,7 +152,9 @@ BREAKAGES = {
     },
     promises.large_not_starved: {"shares among classes": [(backlog, "rank", rank_smallest_first)]},
     promises.large_does_not_block: {"size classes": [(shares, "size_of", lambda *_: 20)]},
-    promises.pauses_are_bounded: {"the limit": [(runs.Run, "has_patience_for", lambda *_: True)]},
+    promises.pauses_are_bounded: {
+        "the limit": [(running_batch.RunningBatch, "has_pause_budget", lambda *_: True)]
+    },
     promises.nothing_leaks: {
         "cancelling running jobs": [(Scheduler, "cancel", cancel_waiting_only)],
         "forgetting idle flows": [(shares, "FORGET_MS", inf)],
@@ -161,64 +165,70 @@ BREAKAGES = {
     generation.short_prompts_pass_long_ones: {
         "the length of a step": [(steps, "MIN_STEP_COST", 1000)],
         "pausing": [(Scheduler, "should_pause", never)],
-        "a class for streams": [(Shares, "stream_class", stream_as_request)],
+        "a class for streams": [(FairShares, "stream_class", stream_as_request)],
     },
     generation.streams_keep_their_gap_beside_other_models: {
-        "pressing streams": [(backlog, "PRESSING", -inf)],
+        "urgent streams": [(backlog, "URGENT_GAP_FRACTION", -inf)],
         "pausing": [(Scheduler, "should_pause", never)],
     },
     generation.streams_keep_their_gap_through_bursts: {
         "going first": [(backlog, "TIGHT_GAP_MS", 0)]
     },
-    generation.streams_do_not_starve_prompts: {"the prompts' part": [(steps, "STREAMS_PART", 1)]},
+    generation.streams_do_not_starve_prompts: {
+        "the prompts' part": [(steps, "STREAMS_FRACTION", 1)]
+    },
     generation.spare_room_is_used: {
-        "sharing steps": [(steps.Step, "_candidates", lambda _, __, leader: [leader])]
+        "sharing steps": [(steps.StepBuilder, "_candidates", lambda _, __, leader: [leader])]
     },
     generation.shares_hold_across_kinds: {"eligibility": [(backlog, "rank", rank_oldest_first)]},
-    generation.no_flow_holds_the_memory: {"preemption": [(kv_cache, "MARGIN", 1e9)]},
-    generation.no_flow_is_shut_out_of_memory: {"keeping room": [(kv_cache, "PASSED_MS", inf)]},
-    generation.small_prompts_are_seated_first: {
+    generation.no_flow_holds_the_memory: {"preemption": [(kv_cache, "PREEMPTION_MARGIN", 1e9)]},
+    generation.no_flow_is_starved_of_memory: {"keeping room": [(kv_cache, "MAX_BYPASS_MS", inf)]},
+    generation.small_prompts_get_blocks_first: {
         "passing": [
-            (kv_cache.KVCacheManager, "_contenders", lambda _, line: [line.oldest.first()])
+            (kv_cache.KVCacheManager, "_candidates", lambda _, queue: [queue.oldest.first()])
         ],
     },
     generation.one_prompt_is_computed_once: {
         "looking again": [(kv_cache.KVCacheManager, "skip_cached", never)]
     },
-    generation.preemption_does_not_thrash: {"the margin": [(kv_cache, "MARGIN", 1.001)]},
+    generation.preemption_does_not_thrash: {"the margin": [(kv_cache, "PREEMPTION_MARGIN", 1.001)]},
     generation.a_cached_flood_starves_no_one: {
         "the prefix cache": [(blocks.BlockPool, "find", lambda *_: [])],
     },
     generation.no_block_leaks: {"releasing": [(blocks.BlockPool, "release", release_all_but_one)]},
-    speech.no_stream_runs_dry: {
-        "booking": [(realtime, "BOOKABLE", 100)],
-        "pressing streams": [(realtime.RealtimeAdmission, "urgent_job", lambda *_: None)],
+    speech.no_stream_underruns: {
+        "reserving": [(realtime, "BOOKABLE", 100)],
+        "urgent streams": [(realtime.RealtimeAdmission, "urgent_job", lambda *_: None)],
     },
-    speech.bookings_follow_a_slower_device: {
+    speech.reservations_follow_a_slower_device: {
         "learning": [(realtime.RealtimeAdmission, "learn", never)]
     },
-    speech.prompts_pass_audiobooks: {"pausing": [(Scheduler, "should_pause", never)]},
-    speech.prompts_pass_a_full_house: {"the reserve": [(realtime, "BRIEF_MS", 0)]},
+    speech.short_streams_pass_long_ones: {"pausing": [(Scheduler, "should_pause", never)]},
+    speech.short_streams_start_on_a_full_device: {
+        "the reserve": [(realtime, "SHORT_STREAM_MS", 0)]
+    },
     speech.downloads_wait_their_turn: {
-        "patience": [(realtime.RealtimeAdmission, "alone_ms", lambda *_: 0)]
+        "the wait limit": [(realtime.RealtimeAdmission, "alone_ms", lambda *_: 0)]
     },
     speech.streams_well_ahead_yield: {"deadlines": [(backlog, "rank", rank_oldest_first)]},
-    speech.tenants_take_turns_at_airtime: {"fair order": [(realtime, "_weight", lambda _: inf)]},
-    speech.no_booking_leaks: {"releasing": [(realtime.RealtimeAdmission, "cancel", never)]},
+    speech.tenants_take_turns_at_reservations: {
+        "fair order": [(realtime, "_weight", lambda _: inf)]
+    },
+    speech.no_reservation_leaks: {"releasing": [(realtime.RealtimeAdmission, "cancel", never)]},
 }
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("promise", BREAKAGES)
+@pytest.mark.parametrize("promise", MUTATIONS)
 def test_promise_holds(promise, seed):
     promise(seed)
 
 
 @pytest.mark.parametrize(
-    ("promise", "rule"), [(promise, rule) for promise, rules in BREAKAGES.items() for rule in rules]
+    ("promise", "rule"), [(promise, rule) for promise, rules in MUTATIONS.items() for rule in rules]
 )
 def test_promise_breaks_without_its_rule(promise, rule, monkeypatch):
-    for owner, attribute, replacement in BREAKAGES[promise][rule]:
+    for owner, attribute, replacement in MUTATIONS[promise][rule]:
         monkeypatch.setattr(owner, attribute, replacement)
     with pytest.raises(AssertionError) as failure:
         list(map(promise, SEEDS))

@@ -35,9 +35,9 @@ def test_isolation_holds_and_starves_nobody(seed, plan):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_new_weight_and_window_apply_to_a_busy_flow(seed):
-    sim, resting = Simulation(seed, [SMALL]), replace(BULK, window_ms=1000)
+    sim, in_window = Simulation(seed, [SMALL]), replace(BULK, window_ms=1000)
     sim.flood(Tenant("a"), BULK, SMALL, sim.texts(8, 100, 200), 8)
-    sim.flood(Tenant("b"), resting, SMALL, sim.texts(8, 100, 200), 8, end=10_000)
+    sim.flood(Tenant("b"), in_window, SMALL, sim.texts(8, 100, 200), 8, end=10_000)
     sim.flood(Tenant("b", 3), BULK, SMALL, sim.texts(8, 100, 200), 8, start=10_000)
     sim.run(until=15_000)
     sim.device_ms.clear()

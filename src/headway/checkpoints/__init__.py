@@ -1,1 +1,1 @@
-"""Finding a checkpoint and reading what it says about itself. No torch: the front uses this too."""
+"""Finds a checkpoint and reads its metadata. The front uses this too, so it imports no torch."""

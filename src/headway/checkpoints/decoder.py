@@ -1,4 +1,4 @@
-"""What a checkpoint that generates text says about itself."""
+"""Reads the metadata of a text generation checkpoint."""
 
 from pathlib import Path
 from typing import ClassVar, Literal
@@ -19,47 +19,47 @@ class DecoderSpec(Struct, frozen=True, tag=True):
     task: ClassVar[Literal["generate"]] = "generate"
 
     folder: str
-    max_length: int  # in tokens, of the prompt and the answer together
+    max_length: int  # in tokens, of the prompt and the output together
     vocabulary: int
     stop_ids: list[int]
     chat_template: str | None
-    special_tokens: dict[str, str]  # by the names that templates know them by
+    special_tokens: dict[str, str]  # by the names that chat templates use
 
     @property
     def path(self) -> str:
         return self.folder
 
 
-def generates(config: Json | None, asked: ModelConfig) -> bool:
-    """`config` is None for a sentence-transformers model. A pooling, too, makes it an embedder."""
+def generates(config: Json | None, options: ModelConfig) -> bool:
+    """Whether to generate text. `config` is None for a sentence-transformers model."""
     architecture = ((config or {}).get("architectures") or [""])[0]
-    return str(architecture).endswith(("ForCausalLM", "LMHeadModel")) and not asked.pooling
+    return str(architecture).endswith(("ForCausalLM", "LMHeadModel")) and not options.pooling
 
 
-def check_supported(config: Json, asked: ModelConfig) -> None:
+def check_supported(config: Json, options: ModelConfig) -> None:
     rope = rope_settings(config)
-    if config.get("model_type") not in FAMILIES or asked.runner:
+    if config.get("model_type") not in FAMILIES or options.runner:
         raise SetupError(
-            f"it is a {config['architectures'][0]}, and text is generated only by the built-in "
-            f"runner, for {', '.join(FAMILIES)}; to embed with it instead, set its pooling"
+            f"the model is a {config['architectures'][0]}, and text is generated only by the "
+            f"built-in runner, for {', '.join(FAMILIES)}; to embed with it, set its pooling"
         )
     if config.get("quantization_config"):
         raise SetupError(
-            'it is already quantized; serve the original checkpoint, with quantization = "int8"'
+            'the model is already quantized; serve the original, with quantization = "int8"'
         )
     if rope["rope_type"] not in ROPE_TYPES:
-        raise SetupError(f"its RoPE scaling, {rope['rope_type']}, is not one of {ROPE_TYPES}")
+        raise SetupError(f"the RoPE scaling, {rope['rope_type']}, is not one of {ROPE_TYPES}")
     if config.get("hidden_act", "silu") != "silu" or rope.get("partial_rotary_factor", 1) != 1:
         raise SetupError("only SiLU, and rotation of the whole head, are supported")
 
 
-def read_decoder_spec(folder: Path, asked: ModelConfig) -> DecoderSpec:
+def read_decoder_spec(folder: Path, options: ModelConfig) -> DecoderSpec:
     config = read_json(folder / "config.json")
-    check_supported(config, asked)
+    check_supported(config, options)
     positions = config["max_position_embeddings"]
-    if (asked.max_context_tokens or 0) > positions:
+    if (options.max_context_tokens or 0) > positions:
         raise SetupError(
-            f"max_context_tokens is {asked.max_context_tokens}, and it has {positions} positions"
+            f"max_context_tokens is {options.max_context_tokens}, and the model has {positions} positions"
         )
     settings = read_json(folder / "special_tokens_map.json", {})
     settings |= read_json(folder / "tokenizer_config.json", {})
@@ -70,16 +70,16 @@ def read_decoder_spec(folder: Path, asked: ModelConfig) -> DecoderSpec:
     }
     return DecoderSpec(
         str(folder),
-        asked.max_context_tokens or positions,
+        options.max_context_tokens or positions,
         config["vocab_size"],
         _stop_ids(folder, config, special.get("eos_token")),
-        asked.chat_template or _chat_template(folder, settings),
+        options.chat_template or _chat_template(folder, settings),
         special,
     )
 
 
 def rope_settings(config: Json) -> Json:
-    """In the terms of transformers 5, whichever version saved them."""
+    """The RoPE settings in the form of transformers 5, whichever version saved them."""
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     older = {
         "rope_theta": config.get("rope_theta", 10_000),
@@ -95,7 +95,7 @@ def _stop_ids(folder: Path, config: Json, end_token: str | None) -> list[int]:
         given = source.get("eos_token_id")
         ids += [given] if isinstance(given, int) else given or []
     if not ids:
-        raise SetupError("it names no token that ends a text")
+        raise SetupError("the checkpoint names no end-of-sequence token")
     return list(dict.fromkeys(ids))
 
 

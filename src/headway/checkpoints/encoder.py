@@ -1,4 +1,4 @@
-"""What an encoder checkpoint does, from its transformers and sentence-transformers files."""
+"""Reads an encoder's metadata from its transformers and sentence-transformers files."""
 
 import logging
 from pathlib import Path
@@ -51,11 +51,11 @@ class EncoderSpec(Struct, frozen=True, tag=True):
     # Of models that embed:
     pooling: list[str] = field(default_factory=list)
     pools_prompt: bool = True
-    modules: list[Module] = field(default_factory=list)  # after pooling, less a closing Normalize
-    normalize: bool = False  # which is the front's to apply, if the request wants it
+    modules: list[Module] = field(default_factory=list)  # after pooling, without a last Normalize
+    normalize: bool = False  # the front applies it, if the request wants it
     default_dimensions: int | None = None
-    splade_sums: bool = False  # and does not take the maximum
-    splade_logs: int = 1  # how many times it applies log1p
+    splade_sums: bool = False  # whether SPLADE sums over tokens instead of taking the maximum
+    splade_logs: int = 1  # how many times SPLADE applies log1p
     # Of models that score:
     labels: list[str] = field(default_factory=list)
     exclusive_labels: bool = True
@@ -65,7 +65,7 @@ class EncoderSpec(Struct, frozen=True, tag=True):
         return self.folder
 
 
-def read_spec(root: Path, asked: ModelConfig) -> EncoderSpec:
+def read_spec(root: Path, options: ModelConfig) -> EncoderSpec:
     transformer, *modules = _read_modules(root)
     folder = Path(transformer.folder)
     config = read_json(folder / "config.json")
@@ -75,7 +75,7 @@ def read_spec(root: Path, asked: ModelConfig) -> EncoderSpec:
     whole = read_json(root / "config_sentence_transformers.json", {})
     spec = EncoderSpec(
         task="embed",
-        max_length=_max_length(folder, config, settings, asked.max_context_tokens),
+        max_length=_max_length(folder, config, settings, options.max_context_tokens),
         folder=str(folder),
         vocabulary=config.get("vocab_size"),
         lower_case=settings.get("do_lower_case", False),
@@ -86,11 +86,11 @@ def read_spec(root: Path, asked: ModelConfig) -> EncoderSpec:
     architecture = (config.get("architectures") or [""])[0]
     if architecture.endswith("ForSequenceClassification") and not modules:
         return _with_labels(spec, config)
-    if architecture.endswith(OTHER_HEADS) and not modules and not asked.pooling:
-        raise SetupError(f"it is a {architecture}; to embed with it all the same, set its pooling")
-    if asked.pooling == "splade" or (modules and modules[0].kind == "SpladePooling"):
+    if architecture.endswith(OTHER_HEADS) and not modules and not options.pooling:
+        raise SetupError(f"the model is a {architecture}; to embed with it, set its pooling")
+    if options.pooling == "splade" or (modules and modules[0].kind == "SpladePooling"):
         return _with_splade(spec, modules)
-    return _with_pooling(spec, modules, root, asked)
+    return _with_pooling(spec, modules, root, options)
 
 
 def first_position(config: Json) -> int:
@@ -106,19 +106,21 @@ def _read_modules(root: Path) -> list[Module]:
         known = {"Pooling", "SpladePooling", "Dense", "LayerNorm", "Normalize", "Dropout"}
         allowed = known if modules else {"Transformer", "MLMTransformer"}
         if kind not in allowed or not listed["type"].startswith("sentence_transformers."):
-            raise SetupError(f"its module {listed['type']} needs a runner of your own")
+            raise SetupError(f"the module {listed['type']} needs a runner of your own")
         if kind != "Dropout":
             modules.append(Module(kind, str(root / listed["path"])))
     return modules
 
 
-def _max_length(folder: Path, config: Json, settings: Json, asked: int | None) -> int:
+def _max_length(folder: Path, config: Json, settings: Json, options: int | None) -> int:
     positions = config.get("max_position_embeddings") or config.get("n_positions") or NO_LIMIT
     positions -= first_position(config)
-    if asked and asked > positions:
-        raise SetupError(f"max_context_tokens is {asked}, and it has only {positions} positions")
+    if options and options > positions:
+        raise SetupError(
+            f"max_context_tokens is {options}, and the model has {positions} positions"
+        )
     tokenizer = read_json(folder / "tokenizer_config.json", {})
-    stated = asked or settings.get("max_seq_length") or tokenizer.get("model_max_length")
+    stated = options or settings.get("max_seq_length") or tokenizer.get("model_max_length")
     length = min(stated or positions, positions)
     return int(length) if 0 < length < NO_LIMIT / 2 else ASSUMED_LENGTH
 
@@ -147,26 +149,26 @@ def _with_splade(spec: EncoderSpec, modules: list[Module]) -> EncoderSpec:
 
 
 def _with_pooling(
-    spec: EncoderSpec, modules: list[Module], root: Path, asked: ModelConfig
+    spec: EncoderSpec, modules: list[Module], root: Path, options: ModelConfig
 ) -> EncoderSpec:
     pooling = [Path(m.folder) for m in modules if m.kind == "Pooling"] or root.glob("1_Pooling")
     settings: Json = next((read_json(folder / "config.json") for folder in pooling), {})
-    modes = [asked.pooling] if asked.pooling else _pooling_modes(settings)
+    modes = [options.pooling] if options.pooling else _pooling_modes(settings)
     if not modes:
-        log.warning("%s names no pooling, so it gets %s", asked.source, asked.default_pooling)
+        log.warning("%s names no pooling, so it gets %s", options.source, options.default_pooling)
     rest = [module for module in modules if module.kind != "Pooling"]
     normalize = bool(rest) and rest[-1].kind == "Normalize"
     rest = rest[:-1] if normalize else rest
-    if asked.dense_path:
+    if options.dense_path:
         if sum(module.kind == "Dense" for module in rest) > 1:
-            raise SetupError("dense_path replaces one Dense module, and it has several")
-        rest = [Module("Dense", str(root / asked.dense_path))] + [
+            raise SetupError("dense_path replaces one Dense module, and the model has several")
+        rest = [Module("Dense", str(root / options.dense_path))] + [
             module for module in rest if module.kind != "Dense"
         ]
     return structs.replace(
         spec,
         pooling=[
-            mode.replace("last_token", "lasttoken") for mode in modes or [asked.default_pooling]
+            mode.replace("last_token", "lasttoken") for mode in modes or [options.default_pooling]
         ],
         pools_prompt=settings.get("include_prompt", True),
         modules=rest,
@@ -180,5 +182,5 @@ def _pooling_modes(settings: Json) -> list[str]:
     modes = modes or [mode for flag, mode in POOLING_FLAGS.items() if settings.get(flag)]
     for mode in modes:
         if mode not in POOLING_FLAGS.values():
-            raise SetupError(f"its pooling, {mode!r}, is not supported")
+            raise SetupError(f"the pooling {mode!r} is not supported")
     return modes

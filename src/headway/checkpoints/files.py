@@ -1,4 +1,4 @@
-"""Reading a checkpoint's JSON files."""
+"""Reads a checkpoint's JSON files."""
 
 import json
 from pathlib import Path

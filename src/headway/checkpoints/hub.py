@@ -1,4 +1,4 @@
-"""From a SOURCE (a folder, `id` or `id@revision`) to a folder on disk."""
+"""Resolves a SOURCE (a folder, `id` or `id@revision`) to a folder, downloading it if needed."""
 
 import logging
 import tempfile
@@ -52,7 +52,7 @@ def fetch(source: str, *, with_code: bool) -> Path:
 def fetch_files(
     source: str, wanted: list[str], instead: Callable[[Path], list[str]] = lambda _: []
 ) -> Path:
-    """`instead` names what to ask for in place of files that the repository turns out to lack."""
+    """Downloads `wanted`. `instead` names replacements for files that the repository lacks."""
     repo, _, revision = source.partition("@")
     try:
         validate_repo_id(repo)
@@ -65,7 +65,7 @@ def fetch_files(
         return _download(repo, revision, others, offline) if others else folder
 
     try:
-        # Asked first, because a download waits without limit on a network that drops packets.
+        # Checked first, because a download waits without limit on a network that drops packets.
         model_info(repo, revision=revision or None, timeout=HUB_TIMEOUT_S)
         return snapshot(offline=False)
     except Exception as error:
@@ -93,7 +93,7 @@ def preview(source: str) -> Any:
             return plain_config(Path(cached).parent)
         info = model_info(repo, revision=revision or None, timeout=HUB_TIMEOUT_S)
         if all(file.rfilename != "modules.json" for file in info.siblings or ()):
-            # Kept out of the cache, where it would pass for a copy of the model.
+            # Kept out of the cache, where it would look like a copy of the model.
             path = hf_hub_download(repo, "config.json", revision=info.sha, cache_dir=scratch)
             return read_json(Path(path))
     return None

@@ -1,4 +1,4 @@
-"""What kind of model a source is, and what it says about itself."""
+"""Detects which kind of model a source is, and reads its spec."""
 
 from headway.checkpoints.decoder import DecoderSpec, generates, read_decoder_spec
 from headway.checkpoints.encoder import EncoderSpec, read_spec

@@ -1,4 +1,4 @@
-"""Finding a Piper voice, and reading what it says about itself."""
+"""Finds a Piper voice, and reads its metadata."""
 
 import re
 from importlib.util import find_spec
@@ -40,7 +40,7 @@ class _Language(Struct):
 
 
 class _Settings(Struct):
-    """What is used of the JSON file beside a voice."""
+    """The fields that are used from the JSON file beside a voice."""
 
     audio: _Audio
     espeak: _Espeak
@@ -58,12 +58,12 @@ class VoiceSpec(Struct, frozen=True, tag=True):
     file: str
     language: str
     sample_rate: int
-    speakers: dict[str, int]  # empty if there is but one
+    speakers: dict[str, int]  # empty if there is only one
     default_speaker: int
     scales: Scales
     task: ModelKind = "speak"
-    # Known once it has spoken a sample:
-    level: float = 0  # root mean square, pauses aside
+    # Measured at start-up, from a sample:
+    level: float = 0  # root mean square, not counting pauses
     ms_per_id: float = 0
 
     @property

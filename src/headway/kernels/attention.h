@@ -1,4 +1,4 @@
-/* An encoder's attention, of one head over one sequence, for one instruction set.
+/* An encoder's attention, for one head over one sequence, for one instruction set.
  *
  * Each lane of a vector belongs to one query, so the softmax never has to sum across a vector.
  */

@@ -8,15 +8,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from headway.kernels import pages
-from headway.kernels.operands import (
-    GROUP,
-    Activation,
-    Heads,
-    Projection,
-    Quantized,
-    Sequences,
-)
+from headway.kernels import huge_pages
+from headway.kernels.operands import GROUP, Activation, Heads, PagedBatch, Projection, Quantized
 from headway.protocol.inputs import Floats
 from headway.scheduling.blocks import BLOCK
 
@@ -32,24 +25,24 @@ MAX_HEAD_SIZE = 512  # of a decoder
 class InstructionSet(NamedTuple):
     number: int
     name: str
-    width: int  # of a panel
+    width: int  # of a weight panel, in floats
 
 
 SETS = [InstructionSet(*fields) for fields in _native.instruction_sets()] if _native else []
 
 
-class Linear:
-    """Keeps its weight in the order in which linear.h reads it."""
+class CpuLinear:
+    """A linear layer whose weight is stored in the order in which linear.h reads it."""
 
-    def __init__(self, projection: Projection, using: InstructionSet) -> None:
+    def __init__(self, projection: Projection, isa: InstructionSet) -> None:
         rows, self._depth = projection.weight.shape
         gated = projection.activation == Activation.GATED
         self._columns = rows // 2 if gated else rows
         bias = projection.bias
-        bias = None if bias is None else _by_panel(bias, gated, using.width).flatten()
-        panels = pages.copy(_panels(projection.weight, gated, using.width))
+        bias = None if bias is None else _by_panel(bias, gated, isa.width).flatten()
+        panels = huge_pages.copy(_panels(projection.weight, gated, isa.width))
         self._weights = (panels, _floats(projection.norm), _floats(bias))
-        self._settings = (projection.epsilon, int(projection.activation), using.number)
+        self._settings = (projection.epsilon, int(projection.activation), isa.number)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         return torch.from_numpy(self.on_arrays(x.numpy(), _floats(residual)))
@@ -63,17 +56,17 @@ class Linear:
         return out
 
 
-class PagedAttention:
-    """As the plain one, but on arrays, and it overwrites its input."""
+class CpuPagedAttention:
+    """As `TorchPagedAttention`, but on NumPy arrays. It overwrites its input."""
 
-    def __init__(self, heads: Heads, blocks: int, using: InstructionSet) -> None:
-        padded = heads.size + -heads.size % using.width
-        # The system gives it memory only as blocks are written.
-        self._cache = pages.empty((blocks, heads.keys, 2 * BLOCK, padded), np.float16)
+    def __init__(self, heads: Heads, blocks: int, isa: InstructionSet) -> None:
+        padded = heads.size + -heads.size % isa.width
+        # The operating system commits this memory only as blocks are written.
+        self._cache = huge_pages.empty((blocks, heads.keys, 2 * BLOCK, padded), np.float16)
         self._norms, self._width = _floats(heads.norms), heads.queries * heads.size
-        self._size, self._settings = heads.size, (heads.epsilon, heads.window, using.number)
+        self._size, self._settings = (heads.size, (heads.epsilon, heads.window, isa.number))
 
-    def __call__(self, qkv: Floats, step: Sequences) -> Floats:
+    def __call__(self, qkv: Floats, step: PagedBatch) -> Floats:
         out = np.empty((len(qkv), self._width), np.float32)
         inputs = (qkv, step.rotation, self._norms, self._cache)
         places = (step.bounds, step.starts, step.tables, out)
@@ -97,12 +90,12 @@ class PagedAttention:
 
 
 def attention(
-    qkv: Tensor, bounds: NDArray[np.int64], relative: Tensor | None, using: InstructionSet
+    qkv: Tensor, bounds: NDArray[np.int64], relative: Tensor | None, isa: InstructionSet
 ) -> Tensor:
     tokens, _, heads, size = qkv.shape
     out = torch.empty(tokens, heads * size)
     threads = torch.get_num_threads()
-    _native.attention(qkv.numpy(), bounds, _floats(relative), out.numpy(), using.number, threads)
+    _native.attention(qkv.numpy(), bounds, _floats(relative), out.numpy(), isa.number, threads)
     return out
 
 

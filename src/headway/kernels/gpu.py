@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from headway.kernels import programs
+from headway.kernels import triton_kernels
 from headway.kernels.operands import Activation, Heads, Projection, Quantized
 from headway.kernels.plain import Norm
 from headway.protocol.inputs import Integers
@@ -17,12 +17,12 @@ from headway.scheduling.blocks import BLOCK
 
 ROWS, STEP = 64, 64  # the queries and the keys that attention takes at a time
 GATE_SPAN = 1024
-# A few sequences would leave most of the device idle, so their contexts are cut into parts.
-ENOUGH_PROGRAMS, MOST_PARTS = 256, 16
+# A few sequences would leave most of the GPU idle, so their contexts are split (split-KV).
+ENOUGH_PROGRAMS, MAX_SPLITS = 256, 16
 
 
-class Linear:
-    """As the plain one, but it overwrites `residual`."""
+class GpuLinear:
+    """As `TorchLinear`, but it overwrites `residual`."""
 
     def __init__(self, projection: Projection) -> None:
         self._projection = projection
@@ -42,7 +42,7 @@ class Linear:
         return out if residual is None else residual.add_(out)
 
 
-class Tiled(NamedTuple):
+class TiledBatch(NamedTuple):
     """A step's sequences, as paged attention reads them."""
 
     tiles: Tensor
@@ -50,8 +50,8 @@ class Tiled(NamedTuple):
     rotation: Tensor
 
 
-class PagedAttention:
-    """As the plain one, for every sequence at once, reading the cache in place."""
+class GpuPagedAttention:
+    """As `TorchPagedAttention`, but for all sequences at once, reading the cache in place."""
 
     def __init__(self, heads: Heads, blocks: int, device: torch.device, dtype: torch.dtype) -> None:
         self._heads = heads
@@ -61,29 +61,31 @@ class PagedAttention:
         self._sizes = (heads.queries, heads.keys, heads.size, _span(heads.size))
         self._rows, self._tile_span = _rows(heads), _span(_tile_tokens(heads))
 
-    def __call__(self, qkv: Tensor, step: Tiled) -> Tensor:
+    def __call__(self, qkv: Tensor, step: TiledBatch) -> Tensor:
         heads, (query_norm, key_norm) = self._heads, self._norms
         grid = (len(step.tiles), heads.keys)
         places = (heads.epsilon, step.tiles, step.tables, self._cache)
-        programs.remember[grid](
+        triton_kernels.write_kv_cache[grid](
             qkv, step.rotation, key_norm, *places, *self._sizes, self._tile_span, BLOCK
         )
         rows, parts = (
             len(qkv) * heads.queries,
-            min(ENOUGH_PROGRAMS // (grid[0] * grid[1]), MOST_PARTS),
+            min(ENOUGH_PROGRAMS // (grid[0] * grid[1]), MAX_SPLITS),
         )
-        out = pieces = qkv.new_empty(len(qkv), heads.queries * heads.size)
+        out = partials = qkv.new_empty(len(qkv), heads.queries * heads.size)
         weights = None
         if parts > 1:
-            pieces = qkv.new_empty(rows, parts, heads.size, dtype=torch.float32)
-            weights = pieces.new_empty(rows, parts)
-        programs.attend_paged[(*grid, max(parts, 1))](
-            *(qkv, step.rotation, query_norm, *places, heads.window, pieces, weights),
+            partials = qkv.new_empty(rows, parts, heads.size, dtype=torch.float32)
+            weights = partials.new_empty(rows, parts)
+        triton_kernels.attend_paged[(*grid, max(parts, 1))](
+            *(qkv, step.rotation, query_norm, *places, heads.window, partials, weights),
             *(*self._sizes, self._rows, STEP, BLOCK),
             num_stages=_stages(heads.size),
         )
         if parts > 1:
-            programs.join_parts[(rows,)](pieces, weights, out, parts, *self._sizes[2:], MOST_PARTS)
+            triton_kernels.merge_splits[(rows,)](
+                partials, weights, out, parts, *self._sizes[2:], MAX_SPLITS
+            )
         return out
 
     def read(self, blocks: list[int]) -> Tensor:
@@ -116,7 +118,7 @@ def attention(qkv: Tensor, tiles: Tensor, relative: Tensor | None) -> Tensor:
     tokens, _, heads, size = qkv.shape
     out = qkv.new_empty(tokens, heads * size)
     reach = 0 if relative is None else relative.shape[1] // 2 + 1
-    programs.attend_packed[(len(tiles) * heads,)](
+    triton_kernels.attend_packed[(len(tiles) * heads,)](
         *(qkv, tiles, relative, reach, out, heads, size, _span(size), ROWS, STEP),
         num_stages=_stages(size),
     )
@@ -126,7 +128,7 @@ def attention(qkv: Tensor, tiles: Tensor, relative: Tensor | None) -> Tensor:
 def add_and_norm(x: Tensor, residual: Tensor, norm: Norm) -> Tensor:
     """Overwrites `x`."""
     rows, width = x.shape
-    programs.add_and_norm[(rows,)](
+    triton_kernels.add_and_norm[(rows,)](
         x, residual, norm.weight, norm.bias, norm.epsilon, width, _span(width)
     )
     return x
@@ -135,7 +137,7 @@ def add_and_norm(x: Tensor, residual: Tensor, norm: Norm) -> Tensor:
 def _gated(wide: Tensor) -> Tensor:
     rows, width = len(wide), wide.shape[1] // 2
     out = wide.new_empty(rows, width)
-    programs.gate[rows, -(-width // GATE_SPAN)](wide, out, width, GATE_SPAN)
+    triton_kernels.gate[rows, -(-width // GATE_SPAN)](wide, out, width, GATE_SPAN)
     return out
 
 
@@ -154,5 +156,5 @@ def _span(size: int) -> int:
 
 
 def _stages(size: int) -> int:
-    """How far ahead keys are fetched. Those of a wide head would overflow shared memory."""
+    """The pipeline depth for loading keys. A wide head's would overflow shared memory."""
     return 3 if size <= 128 else 1

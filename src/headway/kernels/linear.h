@@ -9,7 +9,7 @@
  *   INT8              (GROUP / 4, 2, LANES, 4), each four in the order 0 2 1 3; then float16 scales
  *
  * Rows are taken in tiles, laid out as (groups, rows, GROUP). A row's sums run in the same order
- * whatever its batchmates are, so it gets the same bits alone as in a batch.
+ * whatever the other rows are, so it gets the same bits alone as in a batch.
  */
 
 /* Writes one row into its tile, normalized if asked, and as int16 for INT8. Returns its scale. */
@@ -51,7 +51,7 @@ KERNEL float NAME(pack_row)(const Linear *p, const float *x, float *row, char *t
 }
 
 /* In the two functions below `rows` and `format` are constants once inlined, so the sums stay in
- * registers. Meanwhile they walk through memory from `ahead`, to have it cached in its turn. */
+ * registers. They also prefetch the memory from `ahead` on, which is read next. */
 
 INLINE void NAME(float_tile)(int rows, int format, VECTOR out[][2], const float *x,
                              const char *panel, long groups, const char *ahead, long step)

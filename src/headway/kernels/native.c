@@ -1,4 +1,4 @@
-/* The kernels' boundary with Python: it checks types and shapes, and lets go of the GIL. */
+/* The kernels' boundary with Python: checks types and shapes, and releases the GIL. */
 
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>

@@ -1,4 +1,4 @@
-"""What the operations of either backend are given."""
+"""The arguments of the kernels, common to all back ends."""
 
 from dataclasses import dataclass
 from enum import IntEnum
@@ -66,10 +66,10 @@ class Heads:
 
 
 @dataclass(frozen=True, slots=True)
-class Sequences:
-    """Where the tokens of a step stand in their sequences, and those in the cache."""
+class PagedBatch:
+    """The positions of a step's tokens in their sequences, and the sequences' block tables."""
 
-    bounds: NDArray[np.int64]  # each one's first token in the step, and the end of the last
+    bounds: NDArray[np.int64]  # each sequence's first token in the step, then the end
     starts: NDArray[np.int64]  # the position of that token
     tables: NDArray[np.int64]  # (sequences, most blocks)
     rotation: Rows  # (tokens, head size): cosines, then sines

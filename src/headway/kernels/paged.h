@@ -4,7 +4,7 @@
  * size). So both products run across lanes, and prompts and single tokens take the same path.
  */
 
-/* Normalizes a head if the model does, turns it by its position, and scales it. */
+/* Normalizes a head if the model does, applies RoPE, and scales it. */
 INLINE void NAME(rotate)(const Paged *a, float *x, const float *norm, const float *cosines,
                          float scale)
 {
@@ -36,7 +36,7 @@ INLINE void NAME(narrow)(Half *to, const float *from, long count, long padded)
     }
 }
 
-/* Readies one token's queries of one key head in place, and puts its key and value in the cache. */
+/* Prepares one token's queries of one key head in place, and puts its key and value in the cache. */
 KERNEL void NAME(remember)(const Paged *a, long sequence, long token, long head)
 {
     const long size = a->head_size, group = a->heads / a->key_heads;
@@ -58,8 +58,8 @@ KERNEL void NAME(remember)(const Paged *a, long sequence, long token, long head)
 
 /* sums[r] += x[r] @ (low, high), which are vectors of the cache, `step` apart.
  *
- * Pages are scattered, so the processor cannot guess the next. It is told: the two vectors that
- * will be read at `ahead` and after it are fetched as these are used. */
+ * Pages are scattered, so the hardware cannot prefetch the next. The two vectors at `ahead`
+ * are prefetched explicitly while these are used. */
 INLINE void NAME(add_product)(int rows, VECTOR sums[][2], const float *x, long row_step,
                               const Half *low, const Half *high, long step, long depth,
                               const Half *ahead[2])
@@ -92,7 +92,7 @@ INLINE void NAME(score)(int rows, const Paged *a, const Span *s, const float *qu
     }
 }
 
-/* It stops at the last key: what lies past that in a block is another sequence's, and may be NaN. */
+/* Stops at the last key: the rest of the block is another sequence's, and may hold NaN. */
 INLINE void NAME(mix)(int rows, const Paged *a, const Span *s, const float *scores, float *out)
 {
     for (long column = 0; column < a->head_size; column += PANEL) {
@@ -111,7 +111,7 @@ INLINE void NAME(mix)(int rows, const Paged *a, const Span *s, const float *scor
     }
 }
 
-/* Over the keys that a query at `position` sees. Returns their sum, which the caller divides by. */
+/* Softmax numerators of the keys that the query at `position` sees. Returns their sum. */
 INLINE float NAME(weigh)(const Paged *a, const Span *s, float *scores, long position)
 {
     const long end = CEILING(s->end_key, LANES) * LANES;

@@ -1,4 +1,4 @@
-"""Each operation in plain torch: what runs on any device, and what the kernels are held to."""
+"""Each operation in plain torch: the fallback on any device, and the kernels' reference."""
 
 from dataclasses import dataclass
 from itertools import groupby, pairwise
@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from headway.kernels.operands import Activation, Heads, Projection, Quantized, Sequences
+from headway.kernels.operands import Activation, Heads, PagedBatch, Projection, Quantized
 from headway.scheduling.blocks import BLOCK
 
 
-class Linear:
+class TorchLinear:
     def __init__(self, projection: Projection) -> None:
         weight = projection.weight
         self._weight = weight if isinstance(weight, Quantized) else weight.t().contiguous()
@@ -35,7 +35,7 @@ class Linear:
         return out if residual is None else out.add_(residual)
 
 
-class PagedAttention:
+class TorchPagedAttention:
     """Takes (tokens, queries + keys + values), caches the last two, and attends causally."""
 
     def __init__(self, heads: Heads, blocks: int, device: torch.device, dtype: torch.dtype) -> None:
@@ -45,7 +45,7 @@ class PagedAttention:
             (blocks * BLOCK, 2 * heads.keys, heads.size), device=device, dtype=stored
         )
 
-    def __call__(self, qkv: Tensor, step: Sequences) -> Tensor:
+    def __call__(self, qkv: Tensor, step: PagedBatch) -> Tensor:
         heads = self._heads
         q, k, v = qkv.view(len(qkv), -1, heads.size).split_with_sizes(
             [heads.queries, heads.keys, heads.keys], dim=1

@@ -1,4 +1,4 @@
-/* What the kernels are asked to compute, and the helpers that no instruction set changes. */
+/* The kernels' arguments, and the helpers that are common to all instruction sets. */
 
 #include <math.h>
 #include <stdint.h>
@@ -94,7 +94,7 @@ static inline const Half *values_at(const Paged *a, const Span *s, long key)
     return page_of(a, s->sequence, s->head, LESSER(key, s->end_key - 1)) + BLOCK * a->padded_size;
 }
 
-/* Past the last key, it gives the first values instead: those are the next to be wanted. */
+/* Past the last key, gives the first values instead, since those are read next. */
 static inline const Half *key_at(const Paged *a, const Span *s, long key)
 {
     if (key >= s->end_key)

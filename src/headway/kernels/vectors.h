@@ -5,7 +5,7 @@ typedef int32_t INTEGERS __attribute__((vector_size(4 * LANES), aligned(1), may_
 typedef uint32_t WORDS __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
 typedef int16_t SHORTS __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
 
-/* If either is NaN, it is `a`. */
+/* Returns `a` if either is NaN. */
 INLINE VECTOR NAME(larger)(VECTOR a, VECTOR b)
 {
 #if LANES == 16
@@ -37,7 +37,7 @@ INLINE float NAME(largest)(VECTOR v)
 /* 2 to the x, for x <= 0, to float precision. */
 INLINE VECTOR NAME(exp2)(VECTOR x)
 {
-    x = NAME(larger)(x, (VECTOR){0} - 80); /* as good as nothing, yet not a slow subnormal */
+    x = NAME(larger)(x, (VECTOR){0} - 80); /* effectively zero, but not a slow subnormal */
     const INTEGERS whole = __builtin_convertvector(x - 0.5f, INTEGERS);
     const VECTOR r = x - __builtin_convertvector(whole, VECTOR);
     const VECTOR tail = 0.055504109f + r * (0.009618129f + r * (0.001333356f + r * 0.000154035f));

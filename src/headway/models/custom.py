@@ -1,4 +1,4 @@
-"""Runs the operator's own class. See docs/custom-runners.md for what it may define."""
+"""Runs a custom runner class. See docs/custom-runners.md for what it may define."""
 
 import inspect
 import pkgutil
@@ -34,7 +34,7 @@ class CustomRunner:
         self._instances, self._lane = cycle(instances), threading.local()
         self.spec = _describe(instances[0], config)
         self.padded = bool(getattr(instances[0], "padded", False))
-        self._width = len(self.spec.labels)  # a vector's is known after the first run
+        self._width = len(self.spec.labels)  # an embedding's width is known after the first run
 
     def run(self, inputs: Sequence[Input]) -> Steps[Sequence[Floats]]:
         if not hasattr(self._lane, "instance"):
@@ -71,9 +71,9 @@ def _import_class(name: str) -> Any:
     try:
         kind = pkgutil.resolve_name(name)
     except (ImportError, AttributeError) as error:
-        raise SetupError(f"its runner {name} cannot be imported ({one_line(error)})") from None
+        raise SetupError(f"the runner {name} cannot be imported ({one_line(error)})") from None
     if not inspect.isclass(kind) or not callable(getattr(kind, "run", None)):
-        raise SetupError(f"its runner {name} is not a class with a run method")
+        raise SetupError(f"the runner {name} is not a class with a run method")
     return kind
 
 
@@ -81,10 +81,10 @@ def _describe(instance: object, config: ModelConfig) -> EncoderSpec:
     task: Any = getattr(instance, "task", "embed")
     if task not in ("embed", "rerank", "classify"):
         raise SetupError(
-            f'its runner\'s task must be "embed", "rerank" or "classify", not {task!r}'
+            f'the runner\'s task must be "embed", "rerank" or "classify", not {task!r}'
         )
     labels = {"embed": [], "rerank": ["LABEL_0"]}.get(task, getattr(instance, "labels", None))
     if task == "classify" and not labels:
-        raise SetupError("its runner classifies, so it needs a list of labels")
+        raise SetupError("a runner that classifies needs a list of labels")
     length = config.max_context_tokens or int(getattr(instance, "max_tokens", ASSUMED_LENGTH))
     return EncoderSpec(task, length, labels=[str(label) for label in labels or ()])

@@ -49,7 +49,7 @@ class Device:
 
     def claim_threads(self) -> None:
         """Sizes the calling thread's pool. Under OpenMP each thread has its own."""
-        torch.get_num_threads()  # its first call on a thread resets the count, so get it over with
+        torch.get_num_threads()  # the first call on a thread resets the count, so make it now
         torch.set_num_threads(self.lane_threads)
         if self.is_gpu and self.torch_device.index is not None:
             torch.cuda.set_device(self.torch_device)  # Triton and graphs use the thread's own
@@ -62,7 +62,7 @@ class Device:
 
     def free_bytes(self) -> int:
         if self.is_gpu:
-            torch.cuda.empty_cache()  # what loading left behind would count as taken
+            torch.cuda.empty_cache()  # or memory cached during loading would count as used
             return torch.cuda.mem_get_info(self.torch_device)[0]
         return usable_bytes()
 
@@ -70,7 +70,7 @@ class Device:
         return (GPU_CACHE_PART if self.is_gpu else CPU_CACHE_PART) * self.free_bytes()
 
     def fingerprint(self) -> str:
-        """Changes when measured costs would."""
+        """A description of the hardware, which changes whenever measured costs would."""
         if self.is_gpu:
             hardware = torch.cuda.get_device_name(self.torch_device)
         else:

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from headway.errors import one_line
-from headway.kernels.trial import agree
-from headway.models.launching import timed_event, upload
+from headway.kernels.gpu_selection import agree
+from headway.models.cuda_stream import timed_event, upload
 from headway.models.runner import Steps, finish
 from headway.protocol.inputs import Integers
 
@@ -27,7 +27,7 @@ Shapes = list[tuple[int, ...]]  # of each input
 
 
 @dataclass(frozen=True, slots=True)
-class Recording:
+class CapturedGraph:
     shapes: Shapes
     parts: list[torch.cuda.CUDAGraph]
     output: Tensor
@@ -36,24 +36,24 @@ class Recording:
         return all(len(each) <= shape[0] for each, shape in zip(inputs, self.shapes, strict=True))
 
 
-class Graphs:
-    """Runs `forward`, from a graph if one has been recorded that is large enough.
+class CudaGraphs:
+    """Runs `forward`, from a CUDA graph if a large enough one has been captured.
 
-    It takes tensors of integers, and gives a row for each of the first one's. Their padding must
-    do no harm: it is zeros, except in the last, which may be large and keeps what it held before.
+    `forward` takes integer tensors, and returns a row for each row of the first. It must tolerate
+    padding: zeros, except in the last input, which may be large and keeps its previous contents.
     """
 
     def __init__(self, forward: Callable[..., Steps[Tensor]], device: torch.device) -> None:
         self._forward, self._device = forward, device
-        self._free = threading.Lock()  # the graphs share their inputs and their scratch space
-        self._recordings: list[Recording] = []
+        self._lock = threading.Lock()  # the graphs share their inputs and their scratch space
+        self._graphs: list[CapturedGraph] = []
 
     def record(self, sizes: Iterable[Shapes], sample: Sequence[Integers]) -> None:
-        """They are kept only if each gives for `sample` what the same launches do."""
+        """Captures the graphs. They are kept only if each matches eager execution on `sample`."""
         try:
-            recordings = self._record_all(sorted(sizes))
-            if all(self._is_true(each, sample) for each in recordings):
-                self._recordings = recordings
+            graphs = self._record_all(sorted(sizes))
+            if all(self._matches_eager(each, sample) for each in graphs):
+                self._graphs = graphs
                 return
             problem = "give wrong results here"
         except RuntimeError as error:
@@ -61,51 +61,51 @@ class Graphs:
         log.warning("small batches will be slower: CUDA graphs %s", problem)
 
     def run(self, *inputs: Integers) -> Steps[Tensor]:
-        recording = next((each for each in self._recordings if each.fits(inputs)), None)
-        if recording is None or not self._free.acquire(blocking=False):
+        graph = next((each for each in self._graphs if each.fits(inputs)), None)
+        if graph is None or not self._lock.acquire(blocking=False):
             shapes = [each.shape for each in inputs]
             return (yield from self._steps(upload(_join(inputs, shapes), self._device), shapes))
         try:
-            return (yield from self._replay(recording, inputs))
+            return (yield from self._replay(graph, inputs))
         finally:
-            self._free.release()
+            self._lock.release()
 
-    def _replay(self, recording: Recording, inputs: Sequence[Integers]) -> Steps[Tensor]:
-        joined = upload(_join(inputs, recording.shapes), self._device)
+    def _replay(self, graph: CapturedGraph, inputs: Sequence[Integers]) -> Steps[Tensor]:
+        joined = upload(_join(inputs, graph.shapes), self._device)
         self._inputs[: len(joined)] = joined
-        for part in recording.parts:
+        for part in graph.parts:
             part.replay()
             yield
-        return recording.output[: len(inputs[0])].clone()
+        return graph.output[: len(inputs[0])].clone()
 
-    def _is_true(self, recording: Recording, sample: Sequence[Integers]) -> bool:
-        replayed = finish(self._replay(recording, sample))
-        return agree(replayed, finish(self._steps(self._inputs, recording.shapes))[: len(replayed)])
+    def _matches_eager(self, graph: CapturedGraph, sample: Sequence[Integers]) -> bool:
+        replayed = finish(self._replay(graph, sample))
+        return agree(replayed, finish(self._steps(self._inputs, graph.shapes))[: len(replayed)])
 
     def _steps(self, joined: Tensor, shapes: Shapes) -> Steps[Tensor]:
         places = zip(_starts(shapes), shapes, strict=False)
         inputs = [joined[start : start + math.prod(shape)].view(shape) for start, shape in places]
         return (yield from self._forward(*inputs))
 
-    def _record_all(self, sizes: list[Shapes]) -> list[Recording]:
+    def _record_all(self, sizes: list[Shapes]) -> list[CapturedGraph]:
         gc.collect()  # an old graph that was freed during a capture would break it
         self._pool = torch.cuda.graph_pool_handle()
         self._inputs = torch.zeros(_starts(sizes[-1])[-1], dtype=torch.int32, device=self._device)
         stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):  # the largest first, so that the rest fit in its memory
-            recordings = [self._record(shapes) for shapes in reversed(sizes)]
+            graphs = [self._record(shapes) for shapes in reversed(sizes)]
         stream.synchronize()
-        return recordings[::-1]
+        return graphs[::-1]
 
-    def _record(self, shapes: Shapes) -> Recording:
+    def _record(self, shapes: Shapes) -> CapturedGraph:
         # Kernels cannot be compiled or loaded during a capture, so it is run once before.
         pauses = sum(1 for _ in self._steps(self._inputs, shapes))
         whole = self._capture(shapes, pauses, pauses)
         parts = round(_time_ms(whole.parts[0]) / PART_MS)
         return self._capture(shapes, pauses, math.ceil(pauses / parts)) if parts > 1 else whole
 
-    def _capture(self, shapes: Shapes, pauses: int, stride: int) -> Recording:
+    def _capture(self, shapes: Shapes, pauses: int, stride: int) -> CapturedGraph:
         steps = self._steps(self._inputs, shapes)
         parts = [torch.cuda.CUDAGraph() for _ in range(0, pauses, stride)]
         for part in parts:
@@ -117,7 +117,7 @@ class Graphs:
                     list(islice(steps, stride))
             finally:
                 part.capture_end()
-        return Recording(shapes, parts, output)
+        return CapturedGraph(shapes, parts, output)
 
 
 def _time_ms(graph: torch.cuda.CUDAGraph) -> float:
@@ -135,7 +135,7 @@ def _starts(shapes: Shapes) -> list[int]:
 
 
 def _join(inputs: Sequence[Integers], shapes: Shapes) -> Integers:
-    """All in one array, which takes one copy to the device."""
+    """Joins the inputs into one array, which takes one copy to the device."""
     starts = _starts(shapes)[:-1]
     joined = np.zeros(starts[-1] + inputs[-1].size, np.int32)
     for each, start in zip(inputs, starts, strict=True):

@@ -41,7 +41,7 @@ DECODERS = dict.fromkeys(["llama", "mistral", "qwen2", "qwen3"], LLAMA)
 RUNNERS: dict[type, str] = {
     EncoderSpec: "encoder.runner",
     DecoderSpec: "decoder.runner",
-    VoiceSpec: "speech.loader",
+    VoiceSpec: "speech.runner",
     NoneType: "custom",  # a custom runner has no checkpoint, and describes itself
 }
 

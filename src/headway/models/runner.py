@@ -15,22 +15,22 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class Launched(NamedTuple):
-    """A last pause point: the device has all of the work, and resuming waits for it."""
+    """The last pause point: all of the work is launched, and resuming waits for the device."""
 
-    device_ms: Callable[[], float]  # from its first launch to its end, once it has been waited for
+    device_ms: Callable[[], float]  # the batch's time on the device; valid once it has ended
 
 
 Steps = Generator[None, None, T]  # a computation that yields wherever it may be paused
 BatchSteps = Generator[Launched | None, None, T]
 
 
-class Piece(NamedTuple, Generic[T_co]):
+class BatchItem(NamedTuple, Generic[T_co]):
     """A slice of a batch, with its job's payload."""
 
     payload: T_co
     start: int
     tokens: int
-    table: tuple[int, ...]  # its KV blocks
+    table: tuple[int, ...]  # the job's KV block table
 
 
 class Runner(ABC):
@@ -44,7 +44,7 @@ class Runner(ABC):
         raise NotImplementedError
 
     @abstractmethod
-    def run(self, pieces: Sequence[Piece[Any]]) -> BatchSteps[list[Result]]:
+    def run(self, items: Sequence[BatchItem[Any]]) -> BatchSteps[list[Result]]:
         """Computes a batch, and returns one result for each item."""
 
     @abstractmethod
@@ -55,7 +55,7 @@ class Runner(ABC):
         """Drops any state that is kept under these ids between jobs."""
 
     def export_pages(
-        self, batch: Batch, pieces: Sequence[Piece[Any]], results: Sequence[Result]
+        self, batch: Batch, items: Sequence[BatchItem[Any]], results: Sequence[Result]
     ) -> Iterable[Pages]:
         """The KV blocks that a batch has filled for another worker, while it still holds them."""
         return ()
@@ -81,6 +81,18 @@ class LoadedModel(NamedTuple):
     tokenizer: str | None = None
     dimensions: int = 0
     kv_token_bytes: int = 0
+
+
+def pause_points(steps: BatchSteps[T], before_each: Callable[[], None] = lambda: None) -> Steps[T]:
+    """The same computation, with `Launched` turned into an ordinary pause point."""
+    while True:
+        try:
+            next(steps)
+        except StopIteration as end:
+            result: T = end.value
+            return result
+        before_each()
+        yield
 
 
 def finish(steps: BatchSteps[T]) -> T:

@@ -1,4 +1,4 @@
-"""Reading a checkpoint's tensors."""
+"""Reads a checkpoint's tensors."""
 
 from contextlib import suppress
 from math import prod
@@ -18,7 +18,7 @@ OLD_NAMES = {"gamma": "weight", "beta": "bias"}
 
 
 class Weights:
-    """Hands out copies on the device, so that nothing depends on the files once it is dropped."""
+    """Returns copies on the device, so that nothing depends on the files after loading."""
 
     def __init__(
         self, folder: Path, device: torch.device, dtype: torch.dtype, *, int8: bool = False
@@ -30,7 +30,7 @@ class Weights:
         return name in self._tensors
 
     def tensor(self, *names: str) -> Tensor:
-        """Several are joined, row after row."""
+        """A tensor, or several concatenated along their first dimension."""
         return torch.cat([self._stored(name).to(self._device) for name in names]).to(self.dtype)
 
     def stored_dtype(self, name: str) -> torch.dtype:

@@ -1,4 +1,4 @@
-"""What the front asks of a decoder, and what it gets back. No torch."""
+"""The payloads of text generation: prompts, sampling parameters and tokens."""
 
 from llguidance import LLTokenizer
 from msgspec import Struct, field, msgpack
@@ -9,7 +9,7 @@ from headway.scheduling import Tenant
 
 
 class Sampling(Struct, frozen=True):
-    n: int = 1  # answers to each prompt
+    n: int = 1  # sequences for each prompt
     temperature: float = 1
     top_p: float = 1
     top_k: int = 0
@@ -20,26 +20,26 @@ class Sampling(Struct, frozen=True):
     logit_bias: dict[int, float] = field(default_factory=dict)
     seed: int | None = None
     stop_ids: frozenset[int] = frozenset()
-    logprobs: int | None = None  # how many of the likeliest tokens to report beside the chosen
+    logprobs: int | None = None  # how many top tokens to report besides the chosen one
     grammar: str | None = None  # in llguidance's Lark
 
 
 class Prompt(Struct, frozen=True, array_like=True):
     ids: list[int]
-    max_tokens: int  # of its answer
-    # Where prefill and decoding are apart:
-    salt: str = ""  # stands for the owner of a prefix cache that is off
-    export_from: int | None = None  # a block, from which on they are reported as they are computed
-    cached: int | None = None  # tokens, before any were moved
+    max_tokens: int  # to generate
+    # For disaggregated prefill:
+    salt: str = ""  # stands in for the cache owner when the prefix cache is off
+    export_from: int | None = None  # the first KV block to export, as blocks are computed
+    cached: int | None = None  # cached prompt tokens, before any blocks were transferred
 
 
 class Token(Struct, frozen=True, array_like=True, gc=False):
     id: int
     finish: str | None  # "stop" or "length", on the last one
-    cached: int  # how many tokens of the prompt the prefix cache spared
+    cached: int  # prompt tokens that came from the prefix cache
     logprob: float = 0
     likeliest: tuple[tuple[int, float], ...] = ()
-    problem: str | None = None  # with the request's grammar, which ends the answer
+    problem: str | None = None  # an error in the request's grammar, which ends the sequence
 
 
 encode_token = msgpack.Encoder().encode
@@ -59,5 +59,5 @@ def guide_tokenizer(description: str, spec: DecoderSpec) -> LLTokenizer:
         if guide.vocab_size < spec.vocabulary:
             guide = LLTokenizer(description, spec.vocabulary, spec.stop_ids)
     except ValueError as error:
-        raise SetupError(f"its tokens cannot be read as bytes ({one_line(error)})") from None
+        raise SetupError(f"the tokens cannot be read as bytes ({one_line(error)})") from None
     return guide

@@ -17,9 +17,9 @@ class Input(Struct, frozen=True, array_like=True, gc=False):
 
     tokens: int
     ids: bytes = b""  # int32, which takes a tenth of the memory of a list while it waits
-    second_segment: int = 0  # how many tokens at the end belong to it
-    unpooled: int = 0  # how many at the start pooling leaves out
-    per_token: bool = False  # asks for every token's state
+    second_segment: int = 0  # how many trailing tokens belong to a pair's second text
+    unpooled: int = 0  # how many leading tokens pooling leaves out
+    per_token: bool = False  # whether to return every token's hidden state
     text: str | tuple[str, str] = ""
 
     def array(self) -> NDArray[np.int32]:

@@ -1,4 +1,4 @@
-"""What the front and a worker say to each other, and how it is framed."""
+"""The commands that the front sends to a worker, the reports that come back, and their framing."""
 
 import struct
 from typing import Any
@@ -12,7 +12,7 @@ from headway.protocol.speech import Sentence
 from headway.scheduling import Event, Job, Lead, ModelPlan, Playback, Tenant, Tier
 
 HEADER = struct.Struct("<Q")  # the length of the message that follows
-STAGE_MARK = "\0"  # between a model's name and that of a later stage
+STAGE_MARK = "\0"  # separates a model's name from the name of a later stage
 
 
 class _Message(Struct, frozen=True, tag=True, array_like=True):
@@ -20,7 +20,7 @@ class _Message(Struct, frozen=True, tag=True, array_like=True):
 
 
 class Routing(Struct, frozen=True, array_like=True):
-    """Whose work it is, and for which model."""
+    """The tenant, tier and model of a request."""
 
     tenant: Tenant
     tier: Tier
@@ -32,7 +32,7 @@ class Routing(Struct, frozen=True, array_like=True):
 
 
 class Setup(_Message, frozen=True):
-    """The first order."""
+    """The first command."""
 
     config: str  # a WorkerConfig, in JSON
     state_dir: str
@@ -44,17 +44,17 @@ class Setup(_Message, frozen=True):
 
 
 class Load(_Message, frozen=True):
-    """Answered by `Loaded` or `Refused`."""
+    """Loads a model. Answered by `Loaded` or `LoadFailed`."""
 
     id: int
     model: str
-    spec: Spec | None  # a runner of the operator's own describes itself
+    spec: Spec | None  # None for a custom runner, which describes itself
     config: str  # a ModelConfig, in JSON
-    copies: int = 1  # that the device must have room for: this one, and those that follow
+    copies: int = 1  # copies that must fit on the device: this one and later ones
 
 
 class Probe(_Message, frozen=True):
-    """Would a request of about these lengths be admitted? Answered by `Verdict`."""
+    """Asks whether a request of about these lengths would be admitted. Answered by `Ack`."""
 
     id: int
     route: Routing
@@ -89,7 +89,7 @@ class Pages(_Message, frozen=True):
 
 
 class Adopt(_Message, frozen=True):
-    """Puts pages in the prefix cache. Answered by `Verdict`."""
+    """Puts transferred KV blocks in the prefix cache. Answered by `Ack`."""
 
     id: int
     model: str
@@ -97,7 +97,7 @@ class Adopt(_Message, frozen=True):
 
 
 class Speak(_Message, frozen=True):
-    """One sentence of a playback. The next follows once its length is known and it has begun."""
+    """One sentence of a playback. The next is sent once this has a length and has started."""
 
     job: int
     route: Routing
@@ -110,7 +110,7 @@ class Cancel(_Message, frozen=True):
 
 
 class Ping(_Message, frozen=True):
-    """Answered by `Pulse`."""
+    """Answered by `Heartbeat`."""
 
 
 class Loaded(_Message, frozen=True):
@@ -150,7 +150,7 @@ class FlowStats(Struct, array_like=True, gc=False):
 
     tenant: str
     tier: str
-    weight: float  # the two together
+    weight: float  # the tenant's weight times the tier's
     tokens: int = 0
     ms: float = 0  # of the whole device
 
@@ -162,14 +162,14 @@ class BatchStats(_Message, frozen=True):
     lane: int
     started_ms: float
     ended_ms: float
-    ran_ms: float  # pauses aside
+    ran_ms: float  # not counting pauses
     predicted_ms: float
     jobs: list[int]
     tokens: int  # padding included
-    occupancy: float  # of its budget
+    occupancy: float  # the fraction of the batch's budget that was used
     shares: list[FlowStats]
     attention: int = 0
-    context: int = 0  # tokens that its rows read, their own among them
+    context: int = 0  # the total context length of the rows, including their new tokens
     job_ms: list[float] = []  # each job's share of the whole device's time
 
 
@@ -179,7 +179,7 @@ Command = Setup | Load | Work
 Reply = Loaded | LoadFailed | Ack
 Report = Reply | Started | Event | Heartbeat | BatchStats | Pages
 
-decode_order = msgpack.Decoder(Command).decode
+decode_command = msgpack.Decoder(Command).decode
 decode_reports = msgpack.Decoder(list[Report]).decode
 
 

@@ -1,17 +1,14 @@
-"""What the front asks of a voice, and what it gets back. No ONNX Runtime."""
+"""The payloads of speech, and the sizes of audio windows. It does not import ONNX Runtime."""
 
-from dataclasses import dataclass
 from math import sqrt
-from typing import Any
 
 import numpy as np
 from msgspec import Struct, msgpack
 
 from headway.protocol.inputs import Floats
-from headway.scheduling import Playback
 
 MAX_IDS = 800  # in a sentence; voices are trained on shorter ones, and attention is quadratic
-FIRST_WINDOW, HURRIED_WINDOW, WIDEST_WINDOW = 32, 64, 256  # frames, of about 12 ms
+FIRST_WINDOW, URGENT_WINDOW, WIDEST_WINDOW = 32, 64, 256  # frames, of about 12 ms
 LEAD_USED = 0.75
 BLOCK = 256  # samples
 PAUSE_LEVEL = 0.1  # of the usual level: anything softer is a pause
@@ -20,32 +17,23 @@ PAUSE_LEVEL = 0.1  # of the usual level: anything softer is a pause
 class Sentence(Struct, frozen=True, array_like=True):
     ids: list[int]
     speaker: int
-    speed: float  # at which it will be played
-    at_ms: float  # where it starts in its playback
-
-
-@dataclass
-class Take:
-    """A sentence in a worker's hands."""
-
-    sentence: Sentence
-    heard: Playback | None = None  # if someone listens as it is made
-    score: Any = None  # what the first stage leaves for the second
+    speed: float  # of playback
+    at_ms: float  # the sentence's position in its playback
 
 
 class AudioWindow(Struct, frozen=True, array_like=True, gc=False):
     samples: bytes  # float32
-    left_ms: float  # of its sentence, after it
+    left_ms: float  # the audio of the sentence that is still to come
 
 
-encode_sound = msgpack.Encoder().encode
+encode_window = msgpack.Encoder().encode
 decode_sound = msgpack.Decoder(AudioWindow).decode
 
 
 def window_frames(made: float, lead: float, speed: float = 1) -> int:
-    """Wide windows waste less, but take longer: they double, for as long as the lead does."""
+    """The next window's width. Wide ones are efficient but slow, so they grow with the buffer."""
     scale = max(speed, 1)
-    frames = min(made, max(LEAD_USED * lead, HURRIED_WINDOW * scale))
+    frames = min(made, max(LEAD_USED * lead, URGENT_WINDOW * scale))
     return int(min(max(frames, FIRST_WINDOW * scale), WIDEST_WINDOW))
 
 

@@ -1,4 +1,4 @@
-"""Decides what runs next, in device time. It is given `now` and does no I/O."""
+"""The scheduler: decides which batch runs next. It is given `now`, and does no I/O."""
 
 from headway.scheduling.cost import CostModel
 from headway.scheduling.events import Cancelled, Event, Failed, Finished, Output, Rejected

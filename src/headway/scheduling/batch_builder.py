@@ -1,9 +1,9 @@
-"""Filling one batch from the backlog."""
+"""Builds one batch from the backlog."""
 
 from collections.abc import Hashable
 from math import inf
 
-from headway.scheduling.backlog import AHEAD, LIGHT, LOOKAHEAD, Backlog, Queue, Ticket
+from headway.scheduling.backlog import LIGHT, LOOKAHEAD, OVER_SHARE, Backlog, JobEntry, JobQueue
 from headway.scheduling.jobs import Batch, Job, Slice
 from headway.scheduling.plan import ModelPlan
 from headway.scheduling.resource import Resource
@@ -13,13 +13,13 @@ SLACK_USED = 0.5  # of the time until a job is due; the rest is for noise and pa
 
 
 class BatchBuilder:
-    """A batch in the making. Its first job always fits."""
+    """Adds jobs to a batch while they fit its budgets. The first job always fits."""
 
     def __init__(
         self, plan: ModelPlan, resource: Resource, limit_ms: float, now: float, interrupts: bool
     ) -> None:
-        self.tickets: list[Ticket] = []
-        self.due_ms = inf  # of its streams
+        self.entries: list[JobEntry] = []
+        self.due_ms = inf  # the earliest deadline among the batch's streams
         self._plan, self._resource, self._now, self._interrupts = plan, resource, now, interrupts
         self._floor_ms, self._limit_ms = self._time_limits(limit_ms)
         self._max_rows = plan.max_rows
@@ -28,9 +28,9 @@ class BatchBuilder:
         self._tokens = self._attention = self._longest = 0
         self._ms = plan.cost.fixed_ms
 
-    def fill(self, backlog: Backlog, leader: Queue) -> None:
-        """Takes from the leader's flow, then from the others in the order of their ranks."""
-        self._group = leader.tickets.first().job.group
+    def fill(self, backlog: Backlog, leader: JobQueue) -> None:
+        """Adds jobs from the leader's flow, then from the other flows in rank order."""
+        self._group = leader.entries.first().job.group
         own = backlog.queues(leader.pool, leader.flow)
         self._take([leader, *(queue for queue in own if queue is not leader)], leader)
         misses = 0
@@ -42,27 +42,25 @@ class BatchBuilder:
                 return
             misses += not self._take(queues, leader)
 
-    def freeze(self) -> Batch:
-        slices, tables = (
-            tuple(self._slices),
-            self._resource.block_tables(self.tickets, self._slices),
-        )
+    def build(self) -> Batch:
+        slices = tuple(self._slices)
+        tables = self._resource.block_tables(self.entries, slices)
         return Batch(self._plan.name, slices, self._tokens, self._attention, self._ms, tables)
 
     def _time_limits(self, limit_ms: float) -> tuple[float, float]:
         floor_ms = MIN_BATCH_COST * self._plan.cost.fixed_ms
         return floor_ms, max(limit_ms, floor_ms)
 
-    def _take(self, queues: list[Queue], leader: Queue) -> bool:
-        """Takes what fits from one flow's queues, never passing over a queue's first job."""
-        before = len(self.tickets)
+    def _take(self, queues: list[JobQueue], leader: JobQueue) -> bool:
+        """Adds what fits from one flow's queues. It never skips a queue's first job."""
+        before = len(self.entries)
         for queue in queues:
             if leader.rank[0] != LIGHT or is_as_light(queue, leader):
-                for ticket in queue.tickets:
-                    if not self._add(ticket.job):
+                for entry in queue.entries:
+                    if not self._add(entry.job):
                         break
-                    self.tickets.append(ticket)
-        return len(self.tickets) > before
+                    self.entries.append(entry)
+        return len(self.entries) > before
 
     def _add(self, job: Job) -> bool:
         if job.group != self._group:
@@ -82,12 +80,12 @@ class BatchBuilder:
         self._slices.append(Slice(job, job.done, size))
         self._tokens, self._attention, self._longest = tokens, attention, longest
         self._ms, self._max_rows = ms, max_rows
-        self._heed(job.due_ms)
+        self._apply_deadline(job.due_ms)
         return True
 
-    def _heed(self, due_ms: float) -> None:
+    def _apply_deadline(self, due_ms: float) -> None:
         slack_ms = due_ms - self._now
-        if self._ms <= slack_ms:  # a deadline already lost limits nothing
+        if self._ms <= slack_ms:  # a deadline that is already missed sets no limit
             self._limit_ms = min(self._limit_ms, max(SLACK_USED * slack_ms, self._floor_ms))
 
     def _chunk(self, job: Job) -> int:
@@ -97,12 +95,12 @@ class BatchBuilder:
         return max(min(job.pending, int(room)), 1)
 
 
-def _may_follow(queue: Queue, leader: Queue) -> bool:
+def _may_follow(queue: JobQueue, leader: JobQueue) -> bool:
     if leader.rank[0] == LIGHT:
         return queue.rank[0] == LIGHT
-    # A flow past its share gets no free rides: they would come out of another model's time.
-    return queue.rank[0] < AHEAD or leader.rank[0] == AHEAD
+    # A flow past its share may not fill the batch: the time would come from another model's work.
+    return queue.rank[0] < OVER_SHARE or leader.rank[0] == OVER_SHARE
 
 
-def is_as_light(queue: Queue, leader: Queue) -> bool:
+def is_as_light(queue: JobQueue, leader: JobQueue) -> bool:
     return queue.rank[0] == LIGHT and queue.size_class.size <= leader.size_class.size

@@ -1,4 +1,4 @@
-"""How long a batch will take."""
+"""The cost model, which predicts how long a batch will take."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 LEARNING_RATE = 0.1
-MAX_SURPRISE = 2.0  # one stalled batch must not rewrite the model
+MAX_ERROR_RATIO = 2.0  # one stalled batch must not rewrite the model
 MIN_TERM_SHARE = 0.01
 
 
@@ -25,7 +25,7 @@ class CostModel:
         """Fits (tokens, attention, ms) samples, minimizing the relative error."""
         terms = np.array([(1, tokens, attention) for tokens, attention, _ in samples], float)
         terms /= np.array([ms for _, _, ms in samples])[:, None]
-        # A term at or below zero could never be learned again, so hold it at a floor and refit.
+        # A term at or below zero could never be learned again, so clamp it to a floor and refit.
         fitted = MIN_TERM_SHARE / terms.max(axis=0)
         free = np.ones(3, bool)
         while free.any():
@@ -50,10 +50,10 @@ class CostModel:
         return 2 * room / (linear + sqrt(linear**2 + 4 * self.pair_ms * room))
 
     def learn(self, tokens: int, attention: int, measured_ms: float) -> None:
-        """Moves each term toward the measurement, by its part in the prediction."""
+        """Moves each term toward the measurement, in proportion to its part of the prediction."""
         predicted = self.predict_ms(tokens, attention)
-        surprise = min(max(measured_ms / predicted, 1 / MAX_SURPRISE), MAX_SURPRISE)
-        step = LEARNING_RATE * (surprise - 1) / predicted
+        ratio = min(max(measured_ms / predicted, 1 / MAX_ERROR_RATIO), MAX_ERROR_RATIO)
+        step = LEARNING_RATE * (ratio - 1) / predicted
         self.fixed_ms *= 1 + step * self.fixed_ms
         self.token_ms *= 1 + step * self.token_ms * tokens
         self.pair_ms *= 1 + step * self.pair_ms * attention

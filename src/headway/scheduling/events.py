@@ -1,4 +1,4 @@
-"""What happens to a job. Every event but `Output` ends it, and exactly one does."""
+"""A job's events. Every event but `Output` ends the job, and exactly one such event is sent."""
 
 from msgspec import Struct
 
@@ -13,8 +13,8 @@ class Output(_Event, frozen=True):
 
 class Finished(_Event, frozen=True):
     output: bytes
-    device_ms: float  # its part of the measured time of every batch that it was in
-    padding: int  # tokens that were computed beside its own
+    device_ms: float  # the job's part of the measured time of every batch that it was in
+    padding: int  # padding tokens that were computed for the job
 
 
 class Rejected(_Event, frozen=True):

@@ -1,4 +1,4 @@
-"""Who asks, how urgently, and for how much work. No text and no tensors."""
+"""The scheduler's data types: tenants, tiers, jobs and batches. No text and no tensors."""
 
 import sys
 from collections.abc import Hashable
@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Literal, NamedTuple
 
-Isolation = Literal["shared", "tenant", "request"]  # whom its jobs may be batched with
+Isolation = Literal["shared", "tenant", "request"]  # what a tenant's jobs may be batched with
 
 
 @dataclass(frozen=True, slots=True)
 class Tier:
     name: str
     weight: float = 1
-    window_ms: float = 0  # longest wait for batchmates
+    window_ms: float = 0  # the longest wait for a batch to fill
     first_output_ms: float = inf
     gap_ms: float = inf
-    max_queue_ms: float | None = None  # None: it grows with the request
+    max_queue_ms: float | None = None  # None: the limit grows with the request's size
     max_batch_size: int = sys.maxsize
     timeout_ms: float = inf
 
@@ -29,27 +29,27 @@ class Tenant:
 
 
 class Lead(NamedTuple):
-    """How far a request's flow is ahead, by what it has had at every worker."""
+    """How far a request's flow is ahead of its fair share, counted over all workers."""
 
     ms: float = 0
-    most_ms: float = 0  # that this request may put it back by
+    most_ms: float = 0  # the most that this request may delay its flow
 
 
 @dataclass(eq=False, slots=True)
 class Playback:
-    """Output that is played as it is made, by one job or by many. It lasts until cancelled."""
+    """Real-time output, made by one job or by several. A playback lasts until it is cancelled."""
 
-    id: int  # from the same series as jobs'
+    id: int  # from the same series as job ids
     model: str
     length_ms: float  # an estimate
-    pace: float = 1  # its work for each ms played, as a multiple of the model's usual
+    pace: float = 1  # work for each ms played, as a multiple of the model's usual
     made_ms: float = 0
-    origin_ms: float = -inf  # when it began to play, or would have if it had never stalled
+    origin_ms: float = -inf  # when playing began, moved later by any stalls
 
 
 @dataclass(eq=False, slots=True)
 class Job:
-    """One input of a request. It gives an output whenever `done` catches up with `tokens`."""
+    """One input of a request. A job gives an output whenever `done` catches up with `tokens`."""
 
     id: int
     tenant: Tenant
@@ -57,16 +57,16 @@ class Job:
     model: str
     tokens: int
     done: int = 0
-    due_ms: float = inf  # of its next output; the scheduler sets it
-    may_grow: int = 0  # the most tokens that it will add
-    digests: list[bytes] = field(default_factory=list)  # of its full blocks, for the prefix cache
+    due_ms: float = inf  # the deadline of the next output; the scheduler sets it
+    max_new_tokens: int = 0  # 0 for a job that does not generate
+    digests: list[bytes] = field(default_factory=list)  # prefix cache hashes of the full blocks
     playback: Playback | None = None
-    at_ms: float = 0  # where in that its next output belongs
-    group: Hashable = None  # a batch holds only one; the scheduler narrows it for isolation
+    at_ms: float = 0  # the position of the next output in the playback
+    group: Hashable = None  # a batch holds one group; the scheduler narrows it for isolation
 
     @property
     def is_live(self) -> bool:
-        """Whether someone listens as it is made."""
+        """Whether a listener plays the output as it is generated."""
         return self.playback is not None and self.tier.first_output_ms < inf
 
     @property
@@ -94,20 +94,20 @@ class Batch:
     tokens: int  # padding included
     attention: int  # pairs of a token and one that it attends to
     predicted_ms: float
-    tables: tuple[tuple[int, ...], ...] = ()  # each slice's KV blocks, if the model keeps any
+    tables: tuple[tuple[int, ...], ...] = ()  # each slice's block table, if there is a KV cache
 
     @property
     def context(self) -> int:
-        """The tokens that its rows read, their own among them."""
+        """The total context length of the batch's rows, including their new tokens."""
         return sum([start + size for _, start, size in self.slices])
 
 
 class Result(NamedTuple):
-    """What running one slice gave."""
+    """The result of computing one slice."""
 
     output: bytes = b""
     error: str | None = None
-    grown: int = 0  # tokens added to the job, which then goes on
-    stage: str | None = None  # a model in which it goes on afresh, with only those tokens
-    plays_ms: float = 0  # how long the output lasts its listener
-    digest: bytes | None = None  # of a block that it has grown to fill
+    new_tokens: int = 0  # tokens added to the job, which then continues
+    stage: str | None = None  # the model in which the job restarts, with only its new tokens
+    plays_ms: float = 0  # the playing time of the output
+    digest: bytes | None = None  # of a block that the new tokens have filled

@@ -1,4 +1,4 @@
-"""Which worker a request goes to. The server and the simulator both ask here."""
+"""Placement: chooses a worker for each request. The server and the simulator both use it."""
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -8,29 +8,28 @@ from typing import NamedTuple
 
 from headway.scheduling.blocks import BLOCK
 from headway.scheduling.jobs import Lead
-from headway.scheduling.plan import TYPICAL_GROWTH
 from headway.scheduling.virtual_time import VirtualTime
-from headway.scheduling.worker_load import Claim, PlacementRequest, WorkerLoad
+from headway.scheduling.worker_load import FlowLoad, PlacementRequest, WorkerLoad
 
-MOST_COMPARED = 12  # of more workers, so many are, in turn; and those that last had its prefix
+MAX_COMPARED = 12  # workers, in rotation; those that last had the request's prefix are added
 MAX_PREFIXES = 100_000
-LEAST_PART = 1  # full batches: a large request is divided among workers in parts of no less
+MIN_PART_BATCHES = 1  # full batches: the smallest part of a request that is split among workers
 
-Offer = tuple[frozenset[str], frozenset[str] | None]  # a site's models and tiers
+Capability = tuple[frozenset[str], frozenset[str] | None]  # a worker's models and tiers
 
 
 @dataclass(eq=False, slots=True)
 class Assignment:
-    """A request's jobs at one site. Whoever has it says how they get on, and releases it."""
+    """A request's jobs at one worker. The owner reports their progress, and must release it."""
 
     site: WorkerLoad
     ask: PlacementRequest
-    first: int  # the index of its first job in the request
+    first: int  # the index of this part's first job in the request
     left_ms: float
     lead: Lead
-    cached: int  # tokens, as is believed
-    standings: VirtualTime
-    jobs: int  # that have given no output
+    cached: int  # an estimate of the prompt's cached tokens
+    virtual_time: VirtualTime
+    jobs: int  # how many have given no output yet
     has_started: bool = False
     is_released: bool = False
 
@@ -52,31 +51,31 @@ class Assignment:
     def release(self) -> None:
         if self.is_released:
             return
-        site, ask, self.is_released = self.site, self.ask, True
+        worker, request, self.is_released = self.site, self.ask, True
         if not self.has_started:
             self._stop_waiting()
         self._work(-self.left_ms)
         self._streams(-1)
-        self.standings.leave(ask.flow)
-        claim = site.claims[ask.flow]
-        claim.bookings -= 1
-        if not claim.bookings:
-            site.weight -= site.claims.pop(ask.flow).weight
-        if not site.claims:
-            site.work_ms = site.weight = 0  # sheds rounding errors
+        self.virtual_time.leave(request.flow)
+        flow_load = worker.claims[request.flow]
+        flow_load.bookings -= 1
+        if not flow_load.bookings:
+            worker.weight -= worker.claims.pop(request.flow).weight
+        if not worker.claims:
+            worker.work_ms = worker.weight = 0  # resets accumulated rounding errors
 
-    def take_up(self, cost_ms: float) -> None:
-        site, ask = self.site, self.ask
-        if ask.flow not in site.claims:
-            site.claims[ask.flow] = Claim(ask.weight)
-            site.weight += ask.weight
-        site.claims[ask.flow].bookings += 1
+    def add_load(self, cost_ms: float) -> None:
+        worker, request = self.site, self.ask
+        if request.flow not in worker.claims:
+            worker.claims[request.flow] = FlowLoad(request.weight)
+            worker.weight += request.weight
+        worker.claims[request.flow].bookings += 1
         self._work(cost_ms)
         self._streams(1)
 
     def _stop_waiting(self) -> None:
         self.has_started = True
-        self.standings.start(self.ask.flow)
+        self.virtual_time.start(self.ask.flow)
 
     def _work(self, ms: float) -> None:
         self.left_ms += ms
@@ -84,176 +83,175 @@ class Assignment:
         self.site.claims[self.ask.flow].ms += ms
 
     def _streams(self, sign: int) -> None:
-        site, ask, jobs = self.site, self.ask, len(self.ask.lengths)
-        if ask.growth:
-            site.streams[ask.model] += sign * jobs
-            site.claims[ask.flow].streams += sign * jobs
-            site.held[ask.model] += sign * (sum(ask.lengths) + jobs * _steps(ask))
+        worker, request, jobs = self.site, self.ask, len(self.ask.lengths)
+        if request.max_new_tokens:
+            worker.streams[request.model] += sign * jobs
+            worker.claims[request.flow].streams += sign * jobs
+            worker.kv_tokens[request.model] += sign * request.expected_tokens
 
 
 class PlacementResult(NamedTuple):
-    parts: list[Assignment]  # none, if no worker can take it now
+    parts: list[Assignment]  # empty if no worker can take the request now
     prefill: Assignment | None = None
 
 
 class Placement:
     def __init__(self) -> None:
         self.standings: dict[WorkerLoad, VirtualTime] = {}
-        self._standings_by_group = defaultdict[frozenset[Offer], VirtualTime](VirtualTime)
+        self._virtual_times = defaultdict[frozenset[Capability], VirtualTime](VirtualTime)
         self._all: Sequence[WorkerLoad] = []
-        self._open: set[WorkerLoad] = set()
+        self._available: set[WorkerLoad] = set()
         self._fitting: dict[tuple[str, str, bool], list[WorkerLoad]] = {}
-        self._homes: OrderedDict[Hashable, WorkerLoad] = OrderedDict()  # by a prefix's mark
+        self._last_worker_of: OrderedDict[Hashable, WorkerLoad] = OrderedDict()  # by prefix hash
         self._turn = 0
 
     def set_sites(
-        self, sites: Sequence[WorkerLoad], open_: Iterable[WorkerLoad] | None = None
+        self, workers: Sequence[WorkerLoad], available: Iterable[WorkerLoad] | None = None
     ) -> None:
-        """Whenever one comes, goes or gains a model. Those not `open_` still hold their tiers."""
-        self._all, self._open = sites, set(sites if open_ is None else open_)
+        """Call when a worker joins, leaves or gains a model. Only `available` ones get work."""
+        self._all, self._available = workers, set(workers if available is None else available)
         self._fitting, self.standings = {}, {}
-        for group in _groups(set(map(_offer, sites))):
-            members = [site for site in sites if _offer(site) in group]
-            standings = self._standings_by_group[group]
-            standings.workers = len(self._open.intersection(members))
-            self.standings |= dict.fromkeys(members, standings)
+        for group in _groups(set(map(_capability, workers))):
+            members = [worker for worker in workers if _capability(worker) in group]
+            virtual_time = self._virtual_times[group]
+            virtual_time.workers = len(self._available.intersection(members))
+            self.standings |= dict.fromkeys(members, virtual_time)
 
     def fitting(self, model: str, tier: str, *, prefills: bool = False) -> list[WorkerLoad]:
-        """A tier that no pool of this model is for may use any. One in doubt is a last resort."""
+        """Eligible workers. A tier with no pool may use any. Suspect ones are a last resort."""
         if (key := (model, tier, prefills)) not in self._fitting:
-            able = [s for s in self._all if model in s.plans and _prefills(s, model) == prefills]
-            own = [site for site in able if site.tiers is None or tier in site.tiers]
-            open_ = [site for site in (own if prefills else own or able) if site in self._open]
-            sound = [site for site in open_ if not site.is_doubtful]
-            self._fitting[key] = sound if prefills else sound or open_
+            capable = [w for w in self._all if model in w.plans and _prefills(w, model) == prefills]
+            own = [worker for worker in capable if worker.tiers is None or tier in worker.tiers]
+            available = [w for w in (own if prefills else own or capable) if w in self._available]
+            healthy = [worker for worker in available if not worker.is_doubtful]
+            self._fitting[key] = healthy if prefills else healthy or available
         return self._fitting[key]
 
-    def best(self, ask: PlacementRequest) -> WorkerLoad | None:
-        sites = self.fitting(ask.model, ask.tier.name)
-        return self._soonest(ask, sites) if sites else None
+    def best(self, request: PlacementRequest) -> WorkerLoad | None:
+        workers = self.fitting(request.model, request.tier.name)
+        return self._soonest(request, workers) if workers else None
 
-    def place(self, ask: PlacementRequest) -> PlacementResult:
-        sites = self.fitting(ask.model, ask.tier.name)
-        if not sites:
+    def place(self, request: PlacementRequest) -> PlacementResult:
+        workers = self.fitting(request.model, request.tier.name)
+        if not workers:
             return PlacementResult([])
-        if ask.growth:
-            return self._place_answer(ask, sites)
+        if request.max_new_tokens:
+            return self._place_generation(request, workers)
         parts: list[Assignment] = []
-        for first, part in self._parts(ask, sites):
-            # One part each, or a worker could refuse the second for the first.
-            taken = {booking.site for booking in parts}
-            free = [site for site in sites if site not in taken] if taken else sites
-            parts.append(self._book(self._soonest(part, free), part, len(sites), first))
+        for first, part in self._parts(request, workers):
+            # One part for each worker, or its first part could make it reject the second.
+            taken = {assignment.site for assignment in parts}
+            free = [worker for worker in workers if worker not in taken] if taken else workers
+            parts.append(self._assign(self._soonest(part, free), part, len(workers), first))
         return PlacementResult(parts)
 
-    def _place_answer(self, ask: PlacementRequest, sites: list[WorkerLoad]) -> PlacementResult:
-        site = self._soonest(ask, sites)
+    def _place_generation(
+        self, request: PlacementRequest, workers: list[WorkerLoad]
+    ) -> PlacementResult:
+        worker = self._soonest(request, workers)
         prefill = None
-        if movers := self._movers(site, ask):
-            # The last token is left for where it decodes, since its logits are needed there.
-            whole_blocks = (ask.lengths[0] - 1) // BLOCK * BLOCK
-            part = ask._replace(lengths=[whole_blocks], growth=0)
-            prefill = self._book(self._soonest(part, movers), part, len(movers))
-        booked = ask._replace(work_ms=0) if prefill else ask
-        return PlacementResult([self._book(site, booked, len(sites))], prefill)
+        if prefill_workers := self._prefill_workers(worker, request):
+            # The decode worker computes the last token, since it needs that token's logits.
+            whole_blocks = (request.lengths[0] - 1) // BLOCK * BLOCK
+            part = request._replace(lengths=[whole_blocks], max_new_tokens=0)
+            prefill = self._assign(self._soonest(part, prefill_workers), part, len(prefill_workers))
+        assigned = request._replace(work_ms=0) if prefill else request
+        return PlacementResult([self._assign(worker, assigned, len(workers))], prefill)
 
-    def _movers(self, site: WorkerLoad, ask: PlacementRequest) -> list[WorkerLoad]:
-        """Where its prompt could be prefilled instead, if that is worth it.
+    def _prefill_workers(self, worker: WorkerLoad, request: PlacementRequest) -> list[WorkerLoad]:
+        """The prefill workers for a request, if disaggregated prefill is worthwhile.
 
-        By default it is when the prompt would take more than one of the streams' steps.
+        By default it is worthwhile when the prompt would take longer than one decode step.
         """
-        if site.role != "decode" or ask.work_ms is not None or ask.lengths[0] <= BLOCK:
+        if worker.role != "decode" or request.work_ms is not None or request.lengths[0] <= BLOCK:
             return []
-        movers = self.fitting(ask.model, ask.tier.name, prefills=True)
-        if movers and (least := movers[0].least_moved) is not None:
-            return movers if ask.lengths[0] - site.cached(ask) >= least else []
-        return movers if site.cost_ms(ask) > site.plans[ask.model].step_ms else []
+        found = self.fitting(request.model, request.tier.name, prefills=True)
+        if found and (least := found[0].min_prefill_tokens) is not None:
+            return found if request.lengths[0] - worker.cached(request) >= least else []
+        return found if worker.cost_ms(request) > worker.plans[request.model].step_ms else []
 
     def _parts(
-        self, ask: PlacementRequest, sites: list[WorkerLoad]
+        self, request: PlacementRequest, workers: list[WorkerLoad]
     ) -> Iterator[tuple[int, PlacementRequest]]:
-        tokens, plan = sum(ask.lengths), sites[0].plans[ask.model]
-        count = min(len(sites), tokens // (LEAST_PART * plan.max_tokens * sites[0].lanes))
-        if count < 2 or ask.is_whole:
-            yield 0, ask
+        tokens, plan = sum(request.lengths), workers[0].plans[request.model]
+        count = min(len(workers), tokens // (MIN_PART_BATCHES * plan.max_tokens * workers[0].lanes))
+        if count < 2 or request.keep_together:
+            yield 0, request
             return
         first = size = 0
-        for end, length in enumerate(ask.lengths, 1):
+        for end, length in enumerate(request.lengths, 1):
             size += length
-            if size >= ceil(tokens / count) or end == len(ask.lengths):
-                yield first, ask._replace(lengths=ask.lengths[first:end])
+            if size >= ceil(tokens / count) or end == len(request.lengths):
+                yield first, request._replace(lengths=request.lengths[first:end])
                 first, size = end, 0
 
-    def _soonest(self, ask: PlacementRequest, sites: list[WorkerLoad]) -> WorkerLoad:
-        def finish_ms(site: WorkerLoad) -> float:
-            cost_ms = 0 if self._movers(site, ask) else site.cost_ms(ask)
-            moving_ms = 0 if cost_ms else site.cost_ms(ask)
-            return site.first_ms(ask, cost_ms) + moving_ms + site.streaming_ms(ask)
+    def _soonest(self, request: PlacementRequest, workers: list[WorkerLoad]) -> WorkerLoad:
+        def finish_ms(worker: WorkerLoad) -> float:
+            cost_ms = 0 if self._prefill_workers(worker, request) else worker.cost_ms(request)
+            prefill_ms = 0 if cost_ms else worker.cost_ms(request)
+            return worker.first_ms(request, cost_ms) + prefill_ms + worker.streaming_ms(request)
 
-        return sites[0] if len(sites) == 1 else min(self._compared(ask, sites), key=finish_ms)
+        if len(workers) == 1:
+            return workers[0]
+        return min(self._compared(request, workers), key=finish_ms)
 
-    def _compared(self, ask: PlacementRequest, sites: list[WorkerLoad]) -> list[WorkerLoad]:
-        """They start at another each time, so that ties are spread."""
-        count = min(len(sites), MOST_COMPARED)
+    def _compared(self, request: PlacementRequest, workers: list[WorkerLoad]) -> list[WorkerLoad]:
+        """The workers to compare. The first one rotates, so that ties are spread."""
+        count = min(len(workers), MAX_COMPARED)
         self._turn += count + 1
-        some = [sites[(self._turn + step) % len(sites)] for step in range(count)]
-        if count < len(sites):
-            homes = {self._homes.get(mark) for mark in _landmarks(ask)}
-            some += [site for site in sites if site in homes] if homes - {None} else ()
+        some = [workers[(self._turn + step) % len(workers)] for step in range(count)]
+        if count < len(workers):
+            recent = {self._last_worker_of.get(mark) for mark in _sampled_marks(request)}
+            some += [worker for worker in workers if worker in recent] if recent - {None} else ()
         return some
 
-    def _book(
-        self, site: WorkerLoad, ask: PlacementRequest, among: int, first: int = 0
+    def _assign(
+        self, worker: WorkerLoad, request: PlacementRequest, among: int, first: int = 0
     ) -> Assignment:
-        """A request is put back by no more than it would cost at each of the other workers.
+        """Assigns a request, with a delay for its flow's lead over all workers.
 
-        So a flow keeps some of every worker that it is on. Beside its own streams, it is put back
-        by no more than one of their gaps.
+        The delay is at most the request's cost times the number of other workers, so that no worker
+        starves the flow. If the flow has streams here, the delay is also at most one token gap.
         """
-        cost_ms, cost = site.cost_ms(ask), site.plans[ask.model].cost
-        whole_ms = cost_ms + len(ask.lengths) * _steps(ask) * cost.token_ms
-        most_ms, standings = (among - 1) * whole_ms, self.standings[site]
-        if (claim := site.claims.get(ask.flow)) and claim.streams:
-            most_ms = min(most_ms, ask.tier.gap_ms)
-        lead = Lead(standings.enter(ask.flow, ask.weight) * site.lanes, most_ms)
-        booking = Assignment(
-            site, ask, first, 0, lead, site.cached(ask), standings, len(ask.lengths)
-        )
-        booking.take_up(cost_ms)
-        for mark in _landmarks(ask) if among > MOST_COMPARED else ():
-            self._homes[mark] = site
-            self._homes.move_to_end(mark)
-            if len(self._homes) > MAX_PREFIXES:
-                self._homes.popitem(last=False)
-        return booking
+        cost_ms, cost = worker.cost_ms(request), worker.plans[request.model].cost
+        whole_ms = cost_ms + len(request.lengths) * request.expected_steps * cost.token_ms
+        most_ms, virtual_time = (among - 1) * whole_ms, self.standings[worker]
+        if (flow_load := worker.claims.get(request.flow)) and flow_load.streams:
+            most_ms = min(most_ms, request.tier.gap_ms)
+        lead = Lead(virtual_time.enter(request.flow, request.weight) * worker.lanes, most_ms)
+        cached, jobs = worker.cached(request), len(request.lengths)
+        assignment = Assignment(worker, request, first, 0, lead, cached, virtual_time, jobs)
+        assignment.add_load(cost_ms)
+        for mark in _sampled_marks(request) if among > MAX_COMPARED else ():
+            self._last_worker_of[mark] = worker
+            self._last_worker_of.move_to_end(mark)
+            if len(self._last_worker_of) > MAX_PREFIXES:
+                self._last_worker_of.popitem(last=False)
+        return assignment
 
 
-def _offer(site: WorkerLoad) -> Offer:
-    return frozenset(site.plans), None if site.tiers is None else frozenset(site.tiers)
+def _capability(worker: WorkerLoad) -> Capability:
+    return frozenset(worker.plans), None if worker.tiers is None else frozenset(worker.tiers)
 
 
-def _groups(offers: set[Offer]) -> Iterator[frozenset[Offer]]:
-    """Those that take the same requests. A tenant's lead means nothing outside its group."""
+def _groups(capabilities: set[Capability]) -> Iterator[frozenset[Capability]]:
+    """Groups workers that take the same requests. A flow's lead counts only within a group."""
 
-    def meet(one: Offer, other: Offer) -> bool:
+    def overlap(one: Capability, other: Capability) -> bool:
         (models, tiers), (other_models, other_tiers) = one, other
         return bool(models & other_models and (not tiers or not other_tiers or tiers & other_tiers))
 
-    while offers:
-        group = {offers.pop()}
-        while joining := {offer for offer in offers if any(meet(offer, each) for each in group)}:
-            group, offers = group | joining, offers - joining
+    while capabilities:
+        group = {capabilities.pop()}
+        while joining := {c for c in capabilities if any(overlap(c, each) for each in group)}:
+            group, capabilities = group | joining, capabilities - joining
         yield frozenset(group)
 
 
-def _prefills(site: WorkerLoad, model: str) -> bool:
-    return site.role == "prefill" and site.plans[model].divisible
+def _prefills(worker: WorkerLoad, model: str) -> bool:
+    return worker.role == "prefill" and worker.plans[model].divisible
 
 
-def _steps(ask: PlacementRequest) -> int:
-    return min(ask.growth, TYPICAL_GROWTH)
-
-
-def _landmarks(ask: PlacementRequest) -> list[Hashable]:
-    """The marks at each doubling of its length."""
-    return [ask.marks[2**power - 1] for power in range(len(ask.marks).bit_length())]
+def _sampled_marks(request: PlacementRequest) -> list[Hashable]:
+    """The prefix hashes at each doubling of the prompt's length."""
+    return [request.marks[2**power - 1] for power in range(len(request.marks).bit_length())]

@@ -7,10 +7,10 @@ from typing import Self
 
 from headway.scheduling.cost import CostModel
 
-FIXED_COST_SHARE = 0.02  # past this a larger batch gains too little to be worth its wait
+FIXED_COST_SHARE = 0.02  # of a batch; a larger batch gains too little to be worth its wait
 LONGEST_BATCH_MS = 1000
-GAP_USED = 0.6  # by a step; one planned for the whole gap would meet it only half the time
-TYPICAL_GROWTH = 256
+GAP_USED = 0.6  # by a step; a step planned for the whole gap would meet it only half the time
+TYPICAL_OUTPUT_TOKENS = 256
 MIN_BUDGET, MAX_BUDGET = 256, 16_384
 
 
@@ -21,11 +21,11 @@ class ModelPlan:
     max_tokens: int
     max_rows: int = 256
     padded: bool = False  # every row costs as much as the longest
-    bands: int = 8  # buckets to a doubling of length, if so
-    divisible: bool = False  # a job may be computed a part at a time
+    bands: int = 8  # length buckets for each doubling of length, if padded
+    divisible: bool = False  # a job may be computed in chunks, as in chunked prefill
     step_ms: float = inf  # how long a batch of a divisible model should take
-    blocks: int = 0  # of its KV cache
-    play_cost: float = 0  # ms on a lane, in all stages, for each ms that its output plays
+    blocks: int = 0  # the size of the KV cache
+    play_cost: float = 0  # lane time, over all stages, for each ms of output played
 
     def bucket(self, tokens: int) -> int:
         """Jobs share a batch only within a bucket, which is at least 4 tokens wide."""
@@ -35,7 +35,7 @@ class ModelPlan:
         return -(-tokens // width) * width
 
     def capped(self, tokens: int | None, rows: int | None) -> Self:
-        """By a pool's own limits."""
+        """This plan, within a worker pool's own limits."""
         tokens, rows = (
             min(tokens or self.max_tokens, self.max_tokens),
             min(rows or self.max_rows, self.max_rows),
@@ -54,13 +54,13 @@ class ModelPlan:
         """What a new request costs when it is batched with nothing else."""
         return self.cost.fixed_ms + sum(map(self.price_ms, lengths))
 
-    def growth_ms(self, most_tokens: int) -> float:
-        """About how long a job that may grow by so much will go on, alone."""
-        return min(most_tokens, TYPICAL_GROWTH) * self.cost.predict_ms(1, 1)
+    def decode_ms(self, max_new_tokens: int) -> float:
+        """About how long a job that may generate `most_tokens` will decode for, alone."""
+        return min(max_new_tokens, TYPICAL_OUTPUT_TOKENS) * self.cost.predict_ms(1, 1)
 
-    def alone_ms(self, lengths: Sequence[int], lanes: int, growth: int) -> float:
+    def alone_ms(self, lengths: Sequence[int], lanes: int, max_new_tokens: int) -> float:
         """About how long a request takes on an idle device."""
-        return self.request_ms(lengths) / lanes + self.growth_ms(growth)
+        return self.request_ms(lengths) / lanes + self.decode_ms(max_new_tokens)
 
     @property
     def full_batch_ms(self) -> float:

@@ -11,7 +11,7 @@ Key = tuple[float, ...]
 class Ranking(Generic[T]):
     """Items in the order of their keys, which must be unique.
 
-    Sorted lists: moving a hundred thousand pointers costs less than a heap's lazy deletions do.
+    It uses sorted lists: moving 100,000 pointers costs less than a heap's lazy deletions do.
     """
 
     __slots__ = ("_items", "_key_of", "_keys")

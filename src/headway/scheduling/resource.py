@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from math import inf
 
-from headway.scheduling.backlog import Ticket
+from headway.scheduling.backlog import JobEntry
 from headway.scheduling.jobs import Batch, Job, Result, Slice
 
 
@@ -21,23 +21,23 @@ class Resource:
         """None, unless a new job would wait too long for the resource."""
         return None
 
-    def acquire(self, ticket: Ticket, now: float) -> bool:
+    def acquire(self, entry: JobEntry, now: float) -> bool:
         """Whether the job holds the resource at once. If not, `settle` grants it later."""
         return True
 
-    def settle(self, now: float) -> Iterable[tuple[Ticket, bool]]:
+    def settle(self, now: float) -> Iterable[tuple[JobEntry, bool]]:
         """Grants and preempts. Returns each job affected, and whether it now holds the resource."""
         return ()
 
-    def urgent_job(self, now: float) -> Ticket | None:
+    def urgent_job(self, now: float) -> JobEntry | None:
         """A job that must run next, whatever the fair order says."""
         return None
 
-    def skip_cached(self, ticket: Ticket) -> None:
+    def skip_cached(self, entry: JobEntry) -> None:
         """Called before each prefill chunk, to skip what other jobs have computed meanwhile."""
 
     def block_tables(
-        self, tickets: Sequence[Ticket], slices: Sequence[Slice]
+        self, entries: Sequence[JobEntry], slices: Sequence[Slice]
     ) -> tuple[tuple[int, ...], ...]:
         return ()
 
@@ -48,14 +48,14 @@ class Resource:
     def learn(self, job: Job, used_ms: float, result: Result) -> None:
         """Called with a job's part of a batch that ran while all lanes were busy."""
 
-    def advance(self, ticket: Ticket, result: Result, now: float) -> None:
+    def advance(self, entry: JobEntry, result: Result, now: float) -> None:
         """Called after each of a job's slices has been computed."""
 
     def next_due_ms(self, job: Job, now: float) -> float:
         """The deadline of the next output of a job that has just given one."""
         return now + job.tier.gap_ms
 
-    def release(self, ticket: Ticket) -> None:
+    def release(self, entry: JobEntry) -> None:
         """Called when a job ends, whether or not it holds the resource."""
 
     def cancel(self, ids: Sequence[int]) -> None:

@@ -21,8 +21,8 @@ FORGET_MS = 10 * LOAD_MEMORY_MS
 class SizeClass:
     """One flow's requests to one model that cost about the same."""
 
-    size: int  # they cost at most 2 ** size ms
-    streams: bool = False  # jobs that go on from an earlier output
+    size: int  # each request costs at most 2 ** size ms
+    streams: bool = False  # whether its jobs continue from an earlier output
     light: bool = False
     load_ms: float = 0  # recent arrivals, priced unbatched
     served_ms: float = 0
@@ -37,14 +37,14 @@ class Flow:
     tenant: Tenant
     tier: Tier
     serial: int
-    weight: float = 0  # zero while it has no work
-    served: float = 0  # device time over weight
+    weight: float = 0  # zero while the flow has no work
+    served: float = 0  # virtual time: device time divided by weight
     unfinished: int = 0
     classes: dict[tuple[int, str], SizeClass] = field(default_factory=dict)
     streams: dict[str, SizeClass] = field(default_factory=dict)  # by model
     waiting: list[SizeClass] = field(default_factory=list)
-    class_clock_ms: float = 0  # where its least served class stands
-    light_ms: float = 0  # the part of its classes' loads that came as light work
+    class_clock_ms: float = 0  # the virtual time of the least served class
+    light_ms: float = 0  # the part of the classes' loads that arrived as light work
     load_at_ms: float = 0
 
 
@@ -57,12 +57,12 @@ def size_of(plan: ModelPlan, cost_ms: float) -> int:
     return ceil(log2(max(cost_ms, 2 * plan.cost.fixed_ms)))
 
 
-class Shares:
+class FairShares:
     """Start-time fair queueing with some slack, which leaves room for deadlines and batching."""
 
     def __init__(self, lanes: int) -> None:
         self.lanes = lanes
-        self.clock = 0.0  # where the least served waiting flow stands; it never goes back
+        self.clock = 0.0  # virtual time of the least served waiting flow; never decreases
         self.total_weight = 0.0
         self._tenants: dict[str, dict[str, Flow]] = {}
         self._waiting: Ranking[Flow] = Ranking()  # least served first
@@ -92,7 +92,7 @@ class Shares:
         return Counter({name: sum(f.unfinished for f in own.values()) for name, own in tenants})
 
     def classify(self, flow: Flow, plan: ModelPlan, cost_ms: float, now: float) -> SizeClass:
-        """Notes the arrival of a request, and returns its class."""
+        """Records the arrival of a request, and returns its size class."""
         size = size_of(plan, cost_ms)
         key = (size, plan.name)
         if key not in flow.classes:
@@ -109,14 +109,14 @@ class Shares:
         return flow.classes[key]
 
     def light_load_beside(self, flow: Flow, now: float) -> float:
-        """The part of the device that other flows' light work has lately asked for."""
+        """The fraction of the device that other flows' light work has recently asked for."""
         own_ms = flow.light_ms * decay(flow.load_at_ms, now)
         return (
             (self._light_ms * decay(self._light_at_ms, now) - own_ms) / LOAD_MEMORY_MS / self.lanes
         )
 
     def stream_class(self, flow: Flow, plan: ModelPlan) -> SizeClass:
-        """Streams take all the time that they are given, so they say nothing of a flow's load."""
+        """A flow's class for streams. They use any time they get, so they do not count as load."""
         if plan.name not in flow.streams:
             size = size_of(plan, min(plan.step_ms, plan.full_batch_ms))
             flow.streams[plan.name] = SizeClass(size, streams=True)
@@ -126,7 +126,7 @@ class Shares:
         flow.unfinished += jobs
         if flow.unfinished == jobs:
             del self._idle_since[flow]
-            flow.served = max(flow.served, self.clock)  # idleness earns nothing
+            flow.served = max(flow.served, self.clock)  # idle time earns no credit
             self._reweigh(flow.tenant)
 
     def apply_lead(self, flow: Flow, lead: Lead) -> None:
@@ -161,13 +161,13 @@ class Shares:
         size_class.served_ms += ms
 
     def excess_ms(self, flow: Flow) -> float:
-        """How far it is past the lead that it may take. Above zero, it is not eligible."""
+        """How far a flow is past its allowed lead. Above zero, the flow is not eligible."""
         return (flow.served - LEAD_MS / flow.weight - self.clock) * flow.weight
 
-    def update(self, changed: list[Flow], resting: Container[Flow]) -> list[Flow]:
-        """Takes in what happened to some flows. Returns others that became eligible by it.
+    def update(self, changed: list[Flow], in_window: Container[Flow]) -> list[Flow]:
+        """Updates the clock for the changed flows. Returns other flows that became eligible.
 
-        A resting flow waits by its own choice, so it does not hold the clock back.
+        A flow in its batching window waits by choice, so it does not hold the clock back.
         """
         for flow in changed:
             self._ahead.discard(flow)
@@ -175,7 +175,7 @@ class Shares:
             if flow.waiting:
                 least_ms = min([size_class.served_ms for size_class in flow.waiting])
                 flow.class_clock_ms = max(flow.class_clock_ms, least_ms)
-                if flow not in resting:
+                if flow not in in_window:
                     self._waiting.put(flow, (flow.served, flow.serial))
         if self._waiting:
             self.clock = max(self.clock, self._waiting.first_key()[0])
@@ -189,10 +189,11 @@ class Shares:
         return released
 
     def _mark_light(self, flow: Flow) -> None:
-        """Smaller classes count toward the load, or a flow could be light many times over.
+        """Marks the classes whose load is light.
 
-        So does the next larger one, or the fringe of a flood would pass for light work. A backlog
-        counts as load, because clients that wait for answers send only as fast as they are served.
+        Smaller classes count toward the load, or a flow could be light many times over. So does the
+        next larger class, or the edge of a flood would look light. A backlog counts as load, since
+        closed-loop clients send only as fast as they are served.
         """
         loads = [(c.size, max(c.load_ms, c.backlog_ms)) for c in flow.classes.values()]
         for judged in flow.classes.values():
@@ -200,7 +201,7 @@ class Shares:
             judged.light = load_ms < LIGHT_LOAD * LOAD_MEMORY_MS * self.lanes
 
     def _reweigh(self, tenant: Tenant) -> None:
-        """A tenant weighs as its highest busy tier does, so more tiers buy it no more time."""
+        """A tenant has the weight of its highest busy tier, so more tiers gain it no time."""
         flows = self._tenants[tenant.name].values()
         busy = [flow.tier.weight for flow in flows if flow.unfinished]
         scale = tenant.weight * max(busy) / sum(busy) if busy else 0
@@ -210,7 +211,7 @@ class Shares:
             flow.weight = weight
 
     def _forget_idle(self, now: float) -> None:
-        """Tenants named by a header are countless, so their flows must not pile up."""
+        """Drops idle flows: a header can name any number of tenants."""
         while self._idle_since and next(iter(self._idle_since.values())) < now - FORGET_MS:
             flow, _ = self._idle_since.popitem(last=False)
             flows = self._tenants[flow.tenant.name]

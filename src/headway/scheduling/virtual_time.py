@@ -1,7 +1,7 @@
-"""How far each flow is ahead of the others, over all workers together.
+"""Virtual time over all workers: how far each flow is ahead of its fair share.
 
-A worker's scheduler sees only its own device, where a tenant that sends to every worker would get a
-share at each. So a request carries its flow's lead, and starts that far back.
+A worker's scheduler sees only its own device, so a tenant that sends to every worker would get a
+share at each. A request therefore carries its flow's lead, and the worker delays it by that much.
 """
 
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from headway.scheduling.shares import CREDIT_MS
 
 FlowKey = tuple[str, str]  # a tenant and a tier
 
-MAX_LEAD_MS = 30_000  # of its own time
+MAX_LEAD_MS = 30_000  # of the flow's own device time
 
 
 @dataclass(eq=False, slots=True)
@@ -20,8 +20,8 @@ class FlowTime:
     key: FlowKey
     serial: int
     weight: float = 1
-    served: float = 0  # device time over weight
-    open: int = 0  # bookings
+    served: float = 0  # virtual time: device time divided by weight
+    open: int = 0  # assignments
     unstarted: int = 0
 
 
@@ -31,11 +31,11 @@ class VirtualTime:
         self._clock = 0.0
         self._flows: dict[FlowKey, FlowTime] = {}
         self._waiting: Ranking[FlowTime] = Ranking()
-        self._idle: Ranking[FlowTime] = Ranking()  # remembered until the clock has passed them
+        self._idle: Ranking[FlowTime] = Ranking()  # kept until the clock has passed them
         self._serials = count()
 
     def enter(self, key: FlowKey, weight: float) -> float:
-        """Returns its lead, in ms of its own time."""
+        """Records a new assignment. Returns the flow's lead, in ms of its own device time."""
         flow = self._flows.get(key) or FlowTime(key, next(self._serials))
         self._flows[key], flow.weight = flow, weight
         self._idle.discard(flow)
@@ -64,7 +64,7 @@ class VirtualTime:
         for ranking in (self._waiting, self._idle):
             if flow in ranking:
                 ranking.put(flow, (flow.served, flow.serial))
-        # The least served may only be waiting for a free lane, and want no more than they get.
+        # Skip the least served flows: they may only be waiting for a lane, and want no more.
         passed = min(self.workers, len(self._waiting) // 4)
         marker = next(islice(self._waiting, passed, None), flow)
         self._advance(max(marker.served, flow.served - MAX_LEAD_MS / flow.weight))

@@ -1,1 +1,1 @@
-"""The worker joins the scheduler to the runners, in a process of its own."""
+"""The worker, which connects the scheduler to the model runners."""

@@ -1,4 +1,4 @@
-"""The Ray actor. The front imports it too, so it leaves torch to `resident`."""
+"""The Ray actor. The front imports this module too, so torch is imported only in `__init__`."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,12 +7,12 @@ STREAM_ITEMS = 1000
 
 
 class Actor:
-    """Calls name their link, since Ray may hand an old one's to the actor that it has restarted."""
+    """Each call names its session, since Ray may deliver an old call to a restarted actor."""
 
     def __init__(self) -> None:
-        from headway.worker.resident import Resident
+        from headway.worker.ray_server import RayWorkerServer
 
-        self._worker = Resident()
+        self._worker = RayWorkerServer()
         self._session: str | None = None
 
     def open(self, session: str, cpus: int, gpus: int) -> bool:
@@ -21,15 +21,15 @@ class Actor:
             self._worker.start(cpus, gpus)
         return self._session == session
 
-    def take(self, session: str, orders: list[bytes]) -> None:
+    def take(self, session: str, commands: list[bytes]) -> None:
         if session == self._session:
-            self._worker.take(orders)
+            self._worker.take(commands)
 
-    def adopt(self, session: str, order: bytes, references: list[Any]) -> None:
+    def adopt(self, session: str, command: bytes, references: list[Any]) -> None:
         if session == self._session:
-            self._worker.fetch(order, *references)
+            self._worker.fetch(command, *references)
 
     def reports(self, session: str) -> Iterator[tuple[bytes, list[Any]]]:
-        """None, to another link. Ray keeps a little of each item until its stream ends."""
+        """Yields nothing to an old session. The stream is bounded: Ray keeps data for each item."""
         for _ in range(STREAM_ITEMS if session == self._session else 0):
             yield self._worker.next_reports()

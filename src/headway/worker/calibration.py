@@ -1,4 +1,4 @@
-"""Measuring a model's cost at start-up, and keeping it for the next start."""
+"""Measures a model's cost at start-up, and stores it for the next start."""
 
 import hashlib
 import logging
@@ -18,9 +18,9 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 SHORT, WARM_LENGTH, DEEP_CONTEXT = 16, 128, 4096  # tokens
-LONG_ENOUGH_MS = 120  # larger batches than one that takes this long tell nothing new
+LONG_ENOUGH_MS = 120  # calibration stops at the first batch size that takes this long
 REPEAT_WITHIN_MS = 400
-STILL_TRUE = 1.5  # a stored cost is used while within this factor of a fresh measurement
+MAX_DRIFT = 1.5  # a stored cost is used while within this factor of a fresh measurement
 
 
 class StoredCost(msgspec.Struct):
@@ -29,16 +29,16 @@ class StoredCost(msgspec.Struct):
     cost: CostModel | None = None
 
 
-class _Versioned(msgspec.Struct):
+class _CostFileVersion(msgspec.Struct):
     version: int
 
 
 def cost_of(runner: Runner, setting: str, state_dir: Path, *, divisible: bool = False) -> CostModel:
-    """`setting` names all that the cost depends on."""
+    """A stored or newly fitted cost model. `setting` names everything that the cost depends on."""
     name = hashlib.sha256(setting.encode()).hexdigest()[:16]
     path = state_dir / "costs" / f"{name}.json"
     stored = _read(path, setting)
-    if stored.cost is not None and _still_true(stored.cost, runner):
+    if stored.cost is not None and _is_still_accurate(stored.cost, runner):
         return stored.cost
     cost = CostModel.fit([*_samples(runner), *(_step_samples(runner) if divisible else ())])
     if stored.version == FORMAT_VERSION:
@@ -47,7 +47,7 @@ def cost_of(runner: Runner, setting: str, state_dir: Path, *, divisible: bool = 
 
 
 def warm_up(runner: Runner) -> None:
-    """A GPU loads each kernel, and takes memory for each size, when it first meets them."""
+    """Runs each batch size: a GPU loads kernels and allocates memory on first use."""
     tokens = SHORT
     while tokens <= MAX_BUDGET:
         length = min(tokens, runner.max_length, WARM_LENGTH)
@@ -57,7 +57,7 @@ def warm_up(runner: Runner) -> None:
 
 
 def _samples(runner: Runner) -> Iterator[tuple[int, int, float]]:
-    """Ever larger batches, of short rows and of long ones so that attention can be told apart."""
+    """Times growing batches, of short and of long rows, to separate the cost of attention."""
     tokens = 4
     while tokens <= MAX_BUDGET:
         lengths = {min(tokens, runner.max_length, length) for length in (SHORT, tokens)}
@@ -69,7 +69,7 @@ def _samples(runner: Runner) -> Iterator[tuple[int, int, float]]:
 
 
 def _step_samples(runner: Runner) -> Iterator[tuple[int, int, float]]:
-    """A single token, and a chunk far into a prompt, where attention weighs most."""
+    """Times a single token, and a chunk deep in a prompt, where attention costs most."""
     context = min(DEEP_CONTEXT, runner.max_length - SHORT)
     yield _sample(runner, 1, 1)
     yield _sample(runner, 1, SHORT, context)
@@ -82,9 +82,9 @@ def _sample(runner: Runner, rows: int, length: int, context: int = 0) -> tuple[i
     return rows * length, rows * length * (context + length), median(times)
 
 
-def _still_true(cost: CostModel, runner: Runner) -> bool:
+def _is_still_accurate(cost: CostModel, runner: Runner) -> bool:
     checks = [_sample(runner, rows, min(SHORT, runner.max_length)) for rows in (1, 8)]
-    return all(1 / STILL_TRUE < ms / cost.predict_ms(t, a) < STILL_TRUE for t, a, ms in checks)
+    return all(1 / MAX_DRIFT < ms / cost.predict_ms(t, a) < MAX_DRIFT for t, a, ms in checks)
 
 
 def _time_ms(runner: Runner, rows: int, length: int, context: int) -> float:
@@ -95,10 +95,10 @@ def _time_ms(runner: Runner, rows: int, length: int, context: int) -> float:
 
 
 def _read(path: Path, setting: str) -> StoredCost:
-    """A missing or damaged file is measured again. So is a newer one, which is left as it is."""
+    """A missing, damaged or newer file gives no cost. A newer file is never overwritten."""
     try:
         data = path.read_bytes()
-        version = msgspec.json.decode(data, type=_Versioned).version
+        version = msgspec.json.decode(data, type=_CostFileVersion).version
         if version != FORMAT_VERSION:
             return StoredCost(version, setting)
         stored = msgspec.json.decode(data, type=StoredCost)
@@ -110,10 +110,10 @@ def _read(path: Path, setting: str) -> StoredCost:
 
 
 def _write(path: Path, stored: StoredCost) -> None:
-    draft = path.with_suffix(f".{os.getpid()}.tmp")
+    temporary = path.with_suffix(f".{os.getpid()}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(msgspec.json.format(msgspec.json.encode(stored)))
-        draft.replace(path)
+        temporary.write_bytes(msgspec.json.format(msgspec.json.encode(stored)))
+        temporary.replace(path)
     except OSError as error:
         log.warning("cannot keep the measured cost in %s: %s", path.parent, error.strerror)

@@ -9,11 +9,10 @@ from functools import partial
 from math import inf
 from typing import Any
 
-from msgspec import structs
 from torch import AcceleratorError
 
 from headway.errors import one_line
-from headway.models.runner import BatchSteps, Launched, Piece, Runner, Steps, finish
+from headway.models.runner import BatchItem, BatchSteps, Launched, Runner, finish, pause_points
 from headway.protocol.messages import (
     STAGE_MARK,
     Ack,
@@ -45,20 +44,20 @@ def now_ms() -> float:
 class Lane:
     number: int
     is_busy: bool = False
-    stuck: int = 0  # pings since it last made progress
-    ending: Callable[[], None] | None = None  # waits for a batch that is all launched
+    stuck: int = 0  # pings since the lane last made progress
+    pending: Callable[[], None] | None = None  # completes a batch that is fully launched on the GPU
 
-    def end_last(self) -> None:
-        ending, self.ending = self.ending, None
-        if ending:
-            ending()
+    def finish_pending(self) -> None:
+        pending, self.pending = self.pending, None
+        if pending:
+            pending()
 
 
 class Worker:
     """One thread calls `handle`, and each lane's thread calls `run_lane`.
 
     The lock guards the scheduler and the payloads. It is never held while a model runs or a report
-    is sent, so orders are taken at once however busy the device is.
+    is sent, so commands are handled at once however busy the device is.
     """
 
     def __init__(self, lanes: int, publish: Callable[[Sequence[Report]], None]) -> None:
@@ -78,24 +77,24 @@ class Worker:
             self._plans[plan.name], self._runners[plan.name] = plan, runner
             self._scheduler.add_model(plan)
 
-    def handle(self, order: Work) -> None:
+    def handle(self, command: Work) -> None:
         jobs: Mapping[Job, object] = {}
-        if isinstance(order, JobCommand):
-            jobs = self._runners[order.route.model].make_jobs(order)
+        if isinstance(command, JobCommand):
+            jobs = self._runners[command.route.model].make_jobs(command)
         with self._lock:
-            reports = self._apply(order, jobs)
+            reports = self._apply(command, jobs)
             self._lock.notify()  # even a cancellation can free memory for a job that waits
         if reports:
             self._publish(reports)
 
     def run_lane(self, number: int = 0) -> None:
         lane = self._lanes[number]
-        while (batch := self._next_batch(may_wait=not lane.ending)) or lane.ending:
+        while (batch := self._next_batch(may_wait=not lane.pending)) or lane.pending:
             lane.is_busy = True
             if batch:
                 self._run(batch, lane, may_overlap=True)
             else:
-                lane.end_last()
+                lane.finish_pending()
             lane.is_busy, lane.stuck = False, 0
 
     def stop(self) -> None:
@@ -104,27 +103,29 @@ class Worker:
             self._is_stopped = True
             self._lock.notify_all()
 
-    def _apply(self, order: Work, jobs: Mapping[Job, object]) -> Sequence[Report]:
-        if isinstance(order, Cancel):
+    def _apply(self, command: Work, jobs: Mapping[Job, object]) -> Sequence[Report]:
+        if isinstance(command, Cancel):
             for runner in self._runners.values():
-                runner.cancel(order.ids)
-            return self._release(self._scheduler.cancel(order.ids, now_ms()))
-        if isinstance(order, Ping):
+                runner.cancel(command.ids)
+            return self._release(self._scheduler.cancel(command.ids, now_ms()))
+        if isinstance(command, Ping):
             for lane in self._lanes:
                 lane.stuck += lane.is_busy
             stuck = max(lane.stuck for lane in self._lanes)
             return [Heartbeat(stuck, self._scheduler.waiting(), self._scheduler.kv_use())]
-        if isinstance(order, Adopt):
+        if isinstance(command, Adopt):
             # Blocks that do not fit, or are evicted before their request comes, are recomputed.
-            if blocks := self._scheduler.adopt(order.model, order.pages.digests, order.pages.first):
-                self._runners[order.model].import_pages(order.pages, blocks)
-            return [Ack(order.id, None)]
-        if isinstance(order, Probe):
-            route = (order.route.tenant, order.route.tier, order.route.model)
-            return [Ack(order.id, self._scheduler.retry_after_ms(*route, order.lengths, now_ms()))]
+            pages = command.pages
+            if blocks := self._scheduler.adopt(command.model, pages.digests, pages.first):
+                self._runners[command.model].import_pages(pages, blocks)
+            return [Ack(command.id, None)]
+        if isinstance(command, Probe):
+            route = (command.route.tenant, command.route.tier, command.route.model)
+            retry_ms = self._scheduler.retry_after_ms(*route, command.lengths, now_ms())
+            return [Ack(command.id, retry_ms)]
         self._payloads.update({job.id: payload for job, payload in jobs.items()})
         self._unstarted.update(job.id for job in jobs)
-        return self._release(self._scheduler.submit(list(jobs), now_ms(), order.route.lead))
+        return self._release(self._scheduler.submit(list(jobs), now_ms(), command.route.lead))
 
     def _next_batch(self, *, may_wait: bool) -> Batch | None:
         with self._lock:
@@ -140,10 +141,10 @@ class Worker:
             return None
 
     def _run(self, batch: Batch, lane: Lane, *, may_overlap: bool = False) -> None:
-        """The last batch is ended only once the device has some of this one to go on with."""
+        """Runs a batch. The previous one is completed only once this one has launched work."""
         runner = self._runners[batch.model]
-        if lane.ending and not runner.launches_async:
-            lane.end_last()  # or it would wait for whatever comes before the first pause point
+        if lane.pending and not runner.launches_async:
+            lane.finish_pending()  # or its results would wait for this batch's first pause point
             with self._lock:
                 self._scheduler.retime(batch, 0, now_ms())
         started_ms = now_ms()
@@ -153,44 +154,43 @@ class Worker:
         if started:
             self._publish([Started(started)])
         tables = batch.tables or [()] * len(batch.slices)
-        pieces = [
-            Piece(self._payloads[job.id], start, size, table)
+        items = [
+            BatchItem(self._payloads[job.id], start, size, table)
             for (job, start, size), table in zip(batch.slices, tables, strict=True)
         ]
-        steps, check_at = _isolated(runner, pieces), 0.0
-        end = partial(self._end, batch, lane, pieces, started_ms)
+        steps, check_at = _run_or_bisect(runner, items), 0.0
+        end = partial(self._complete, batch, lane, items, started_ms)
         while True:
             try:
                 point = next(steps)
             except StopIteration as stop:
-                lane.end_last()
+                lane.finish_pending()
                 end(stop.value)
                 return
-            lane.end_last()
+            lane.finish_pending()
             if isinstance(point, Launched):
                 break
             lane.stuck = 0
             if now_ms() >= check_at:
-                while urgent := self._interruption(batch):
+                while urgent := self._interrupting_batch(batch):
                     self._run(urgent, lane)
                 check_at = now_ms() + PAUSE_CHECK_MS
-        lane.ending = lambda: end(finish(steps), point.device_ms())
-        # An answer that is waited for should not also wait while the next batch is packed.
-        if not may_overlap or any(
-            job.due_ms < started_ms + URGENT_MS for job, _, _ in batch.slices
-        ):
-            lane.end_last()
+        lane.pending = lambda: end(finish(steps), point.device_ms())
+        # An urgent result should not wait while the next batch is prepared.
+        due_ms = min([job.due_ms for job, _, _ in batch.slices])
+        if not may_overlap or due_ms < started_ms + URGENT_MS:
+            lane.finish_pending()
 
-    def _end(
+    def _complete(
         self,
         batch: Batch,
         lane: Lane,
-        pieces: Sequence[Piece[Any]],
+        items: Sequence[BatchItem[Any]],
         started_ms: float,
         results: Sequence[Result],
         device_ms: float | None = None,
     ) -> None:
-        for pages in self._runners[batch.model].export_pages(batch, pieces, results):
+        for pages in self._runners[batch.model].export_pages(batch, items, results):
             self._publish([pages])
         with self._lock:
             now = now_ms()
@@ -220,13 +220,13 @@ class Worker:
         times = (started_ms, now, sum(charges_ms), batch.predicted_ms)
         model = batch.model.partition(STAGE_MARK)[0]
         jobs = [job.id for job, _, _ in batch.slices]
-        ran = BatchStats(
-            model, lane.number, *times, jobs, batch.tokens, occupancy, [*shares.values()]
-        )
         job_ms = [ms / len(self._lanes) for ms in charges_ms]
-        return structs.replace(ran, attention=batch.attention, context=batch.context, job_ms=job_ms)
+        flows, work = [*shares.values()], (batch.attention, batch.context)
+        return BatchStats(
+            model, lane.number, *times, jobs, batch.tokens, occupancy, flows, *work, job_ms
+        )
 
-    def _interruption(self, batch: Batch) -> Batch | None:
+    def _interrupting_batch(self, batch: Batch) -> Batch | None:
         with self._lock:
             now = now_ms()
             if not self._scheduler.should_pause(batch, now):
@@ -241,27 +241,16 @@ class Worker:
         return events
 
 
-def _isolated(runner: Runner, pieces: Sequence[Piece[Any]]) -> BatchSteps[list[Result]]:
-    """Runs a batch, and if it raises runs each half, so that a bad input fails alone."""
+def _run_or_bisect(runner: Runner, items: Sequence[BatchItem[Any]]) -> BatchSteps[list[Result]]:
+    """Runs a batch. If it raises, each half is retried, so that a bad input fails alone."""
     try:
-        return (yield from runner.run(pieces))
+        return (yield from runner.run(items))
     except AcceleratorError:
         raise  # after a CUDA fault nothing runs again in this process
     except Exception as error:
-        if len(pieces) == 1:
+        if len(items) == 1:
             log.warning("the model raised %s on an input", type(error).__name__)
             return [Result(error=one_line(error))]
-    half = len(pieces) // 2
-    first = yield from _plainly(_isolated(runner, pieces[:half]))
-    return first + (yield from _plainly(_isolated(runner, pieces[half:])))
-
-
-def _plainly(steps: BatchSteps[list[Result]]) -> Steps[list[Result]]:
-    """For a part of a batch, whose being launched is only a pause point."""
-    while True:
-        try:
-            next(steps)
-        except StopIteration as end:
-            results: list[Result] = end.value
-            return results
-        yield
+    half = len(items) // 2  # a half is not overlapped with the next batch
+    first = yield from pause_points(_run_or_bisect(runner, items[:half]))
+    return first + (yield from pause_points(_run_or_bisect(runner, items[half:])))

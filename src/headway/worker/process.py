@@ -1,6 +1,6 @@
 """The worker as a child process: `python -m headway.worker.process SOCKET_FD`.
 
-It lives exactly as long as its socket to the front, so it cannot be orphaned.
+The process ends when its socket to the front closes, so it cannot be orphaned.
 """
 
 import os
@@ -15,13 +15,13 @@ from headway.interpreter import frozen_gc
 
 with frozen_gc():
     from headway.interpreter import SWITCH_INTERVAL_S
-    from headway.worker.serving import OverSocket
+    from headway.worker.server import SocketWorkerServer
 
 
-def _end_with_the_front() -> None:
-    """A hung worker would not see its socket close, nor would what a runner has started.
+def _exit_with_the_front() -> None:
+    """Kills the process group when the front exits: a hung worker would not see its socket close.
 
-    So a shell waits on the input, which only the front can write to, and then kills them all.
+    A shell waits on stdin, which only the front holds open. It also kills a runner's subprocesses.
     """
     with suppress(OSError), Path(os.devnull).open() as nothing:
         subprocess.Popen(["/bin/sh", "-c", "read _; kill -s KILL 0"])
@@ -31,8 +31,8 @@ def _end_with_the_front() -> None:
 def main(descriptor: str) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the front drains first, then hangs up
     sys.setswitchinterval(SWITCH_INTERVAL_S)
-    _end_with_the_front()
-    OverSocket(socket.socket(fileno=int(descriptor))).serve()
+    _exit_with_the_front()
+    SocketWorkerServer(socket.socket(fileno=int(descriptor))).serve()
     os._exit(0)  # lanes may be inside a kernel, where tearing the interpreter down crashes
 
 

@@ -1,4 +1,4 @@
-"""The worker on threads of someone else's process, which it leaves as it found it."""
+"""The worker as threads of a library user's process, whose global state it leaves unchanged."""
 
 import asyncio
 import gc
@@ -12,28 +12,28 @@ import torch
 
 from headway.models.device import Device
 from headway.protocol.messages import Setup
-from headway.worker.serving import OverSocket
+from headway.worker.server import SocketWorkerServer
 
-_claiming = threading.Lock()
+_thread_count_lock = threading.Lock()
 
 
-class ThreadWorker(OverSocket):
+class ThreadWorker(SocketWorkerServer):
     def __init__(self, connection: socket.socket) -> None:
         super().__init__(connection)
         self._ended: Future[int] = Future()
 
     @classmethod
     async def launch(cls, end: socket.socket) -> Self:
-        guest = cls(end)
-        threading.Thread(target=guest._stay, name="headway-worker", daemon=True).start()
-        return guest
+        worker = cls(end)
+        threading.Thread(target=worker._run, name="headway-worker", daemon=True).start()
+        return worker
 
     @property
     def has_exited(self) -> bool:
         return self._ended.done()
 
     async def end(self, wait_s: float) -> int:
-        """A thread cannot be killed, so this takes as long as its last batch."""
+        """Waits for the last batch to end, since a thread cannot be killed."""
         return await asyncio.wrap_future(self._ended)
 
     def on_setup(self, setup: Setup) -> Setup:
@@ -42,13 +42,13 @@ class ThreadWorker(OverSocket):
     def on_load(self) -> None:
         """Leaves the host's garbage collector alone."""
 
-    def on_bug(self) -> None:
+    def on_crash(self) -> None:
         with suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
 
     def claim_threads(self, device: Device) -> None:
-        """torch also takes a thread's count as that of threads to come, so another puts it back."""
-        with _claiming:
+        """torch makes this count the default for new threads, so another thread restores that."""
+        with _thread_count_lock:
             restoring = threading.Thread(
                 target=torch.set_num_threads, args=[torch.get_num_threads()]
             )
@@ -56,14 +56,14 @@ class ThreadWorker(OverSocket):
             restoring.start()
             restoring.join()
 
-    def _stay(self) -> None:
+    def _run(self) -> None:
         try:
             self.serve()
         finally:
-            self.on_bug()  # harmless after a plain end
+            self.on_crash()  # closes the link; harmless after a normal end
             for thread in self.threads:
                 thread.join()
             self.socket.close()
-            gc.collect()  # the models are in cycles
+            gc.collect()  # the models are in reference cycles
             torch.cuda.empty_cache()
             self._ended.set_result(0)

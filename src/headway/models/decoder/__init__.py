@@ -1,1 +1,1 @@
-"""Generating text with the Llama family."""
+"""Decoders: text generation over a paged KV cache."""

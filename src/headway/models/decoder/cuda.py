@@ -8,8 +8,8 @@ from torch.nn import functional
 
 from headway.kernels import gpu
 from headway.models.decoder.llama import Llama, positions_of
-from headway.models.graphs import Graphs
-from headway.models.runner import Piece, Steps
+from headway.models.graphs import CudaGraphs
+from headway.models.runner import BatchItem, Steps
 from headway.protocol.inputs import Integers
 
 GRAPH_TOKENS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 448, 512)
@@ -20,25 +20,25 @@ class CudaLlama(Llama):
     def allocate(self, blocks: int) -> None:
         super().allocate(blocks)
         sizes = [[(n,), (n,), (n,), (n, 4), (GRAPH_BLOCKS,)] for n in GRAPH_TOKENS]
-        self._graphs = Graphs(self._forward, self._backend.device)
-        self._graphs.record(sizes, self._inputs([5], [Piece(None, 0, 1, (0,))], [0]))
+        self._graphs = CudaGraphs(self._forward, self._backend.device)
+        self._graphs.record(sizes, self._inputs([5], [BatchItem(None, 0, 1, (0,))], [0]))
 
     def logits(
-        self, ids: list[int], pieces: Sequence[Piece[object]], wanted: list[int]
+        self, ids: list[int], items: Sequence[BatchItem[object]], wanted: list[int]
     ) -> Steps[Tensor]:
-        x = yield from self._graphs.run(*self._inputs(ids, pieces, wanted))
+        x = yield from self._graphs.run(*self._inputs(ids, items, wanted))
         logits: Tensor = self._head(x)
         return logits
 
     def _inputs(
-        self, ids: list[int], pieces: Sequence[Piece[object]], wanted: list[int]
+        self, ids: list[int], items: Sequence[BatchItem[object]], wanted: list[int]
     ) -> list[Integers]:
-        _, starts, sizes, tables = zip(*pieces, strict=True)
+        _, starts, sizes, tables = zip(*items, strict=True)
         tiled = gpu.paged_tiles(self.layers[0].heads, starts, sizes, tables)
-        return [np.array(wanted), np.array(ids), positions_of(pieces), *tiled]
+        return [np.array(wanted), np.array(ids), positions_of(items), *tiled]
 
     def _forward(
         self, wanted: Tensor, ids: Tensor, positions: Tensor, tiles: Tensor, tables: Tensor
     ) -> Steps[Tensor]:
-        step = gpu.Tiled(tiles, tables, self._rotation(positions))
+        step = gpu.TiledBatch(tiles, tables, self._rotation(positions))
         return self._states(functional.embedding(ids, self._words), step, wanted)

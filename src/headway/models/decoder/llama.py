@@ -12,23 +12,16 @@ from torch import Tensor
 
 from headway.checkpoints.decoder import rope_settings
 from headway.checkpoints.encoder import Json
-from headway.kernels import Backend, Linear, PagedAttention
-from headway.kernels.operands import (
-    Activation,
-    Heads,
-    Projection,
-    Quantized,
-    Rows,
-    Sequences,
-)
-from headway.models.runner import Piece, Steps
+from headway.kernels import KernelBackend, Linear, PagedAttention
+from headway.kernels.operands import Activation, Heads, PagedBatch, Projection, Quantized, Rows
+from headway.models.runner import BatchItem, Steps
 from headway.models.weights import Weights
 
 EMBEDDING = "model.embed_tokens"
 
 
 @dataclass(frozen=True, slots=True)
-class Layer:
+class LlamaLayer:
     qkv: Linear  # normalizes first
     heads: Heads
     out: Linear
@@ -39,7 +32,9 @@ class Layer:
 class Llama:
     embedding = f"{EMBEDDING}.weight"  # the checkpoint's dtype is read from this tensor
 
-    def __init__(self, config: Json, weights: Weights, backend: Backend, *, int8: bool) -> None:
+    def __init__(
+        self, config: Json, weights: Weights, backend: KernelBackend, *, int8: bool
+    ) -> None:
         self._config, self._backend, self._int8 = config, backend, int8
         self._epsilon = _epsilon(config)
         self._words = weights.tensor(self.embedding)
@@ -52,9 +47,8 @@ class Llama:
     @staticmethod
     def read_heads(config: Json, weights: Weights, layer: int) -> Heads:
         names = [f"model.layers.{layer}.self_attn.{x}_norm.weight" for x in "qk"]
-        norms = (
-            torch.stack([weights.tensor(name) for name in names]) if names[0] in weights else None
-        )
+        has_norms = names[0] in weights
+        norms = torch.stack([weights.tensor(name) for name in names]) if has_norms else None
         queries = config["num_attention_heads"]
         keys = config.get("num_key_value_heads") or queries
         return Heads(
@@ -62,19 +56,19 @@ class Llama:
         )
 
     def allocate(self, blocks: int) -> None:
-        """Makes the KV cache, once it is known how much memory the weights have left."""
+        """Allocates the KV cache, once it is known how much memory the weights leave."""
         self._attentions = [self._backend.attention(layer.heads, blocks) for layer in self.layers]
 
     def logits(
-        self, ids: list[int], pieces: Sequence[Piece[object]], wanted: list[int]
+        self, ids: list[int], items: Sequence[BatchItem[object]], wanted: list[int]
     ) -> Steps[Rows]:
-        """Of the `wanted` tokens. It may be paused after each layer."""
-        _, starts, sizes, blocks = zip(*pieces, strict=True)
-        tables = np.zeros((len(pieces), max(map(len, blocks))), np.int64)
+        """The logits of the `wanted` tokens. The pass may be paused after each layer."""
+        _, starts, sizes, blocks = zip(*items, strict=True)
+        tables = np.zeros((len(items), max(map(len, blocks))), np.int64)
         for row, table in zip(tables, blocks, strict=True):
             row[: len(table)] = table
-        rotation = self._rotation(torch.from_numpy(positions_of(pieces)))
-        step = Sequences(np.array([0, *accumulate(sizes)]), np.array(starts), tables, rotation)
+        rotation = self._rotation(torch.from_numpy(positions_of(items)))
+        step = PagedBatch(np.array([0, *accumulate(sizes)]), np.array(starts), tables, rotation)
         x = self._backend.rows(self._words[ids])
         return self._head((yield from self._states(x, step, wanted)))
 
@@ -92,25 +86,25 @@ class Llama:
         return self._backend.rows(torch.cat([angles.cos(), angles.sin()], dim=1))
 
     def _states(self, x: Rows, step: object, wanted: list[int] | Tensor) -> Steps[Rows]:
-        queues = self._backend.on_triton  # so a pause waits for two more steps: keep them short
+        runs_ahead = self._backend.on_triton  # by two pause points, so keep those close together
         for layer, attend in zip(self.layers, self._attentions, strict=True):
             attended = attend(layer.qkv(x), step)
-            if layer is self.layers[-1]:  # the rest are in the cache
+            if layer is self.layers[-1]:  # the other tokens are needed only in the KV cache
                 x, attended = x[wanted], attended[wanted]
             x = layer.out(attended, x)
-            if queues:
+            if runs_ahead:
                 yield
             wide = layer.gate_up(x)
-            if queues:
+            if runs_ahead:
                 yield
             x = layer.down(wide, x)
             yield
         return x
 
-    def _layer(self, weights: Weights, index: int) -> Layer:
+    def _layer(self, weights: Weights, index: int) -> LlamaLayer:
         config, layer = self._config, f"model.layers.{index}"
         attention, mlp = f"{layer}.self_attn", f"{layer}.mlp"
-        return Layer(
+        return LlamaLayer(
             self._linear(
                 weights, [f"{attention}.{x}_proj" for x in "qkv"], f"{layer}.input_layernorm"
             ),
@@ -144,8 +138,8 @@ class Llama:
         return self._backend.linear(projection)
 
 
-def positions_of(pieces: Sequence[Piece[object]]) -> NDArray[np.int64]:
-    return np.array([at for _, start, size, _ in pieces for at in range(start, start + size)])
+def positions_of(items: Sequence[BatchItem[object]]) -> NDArray[np.int64]:
+    return np.array([at for _, start, size, _ in items for at in range(start, start + size)])
 
 
 def _epsilon(config: Json) -> float:
@@ -176,7 +170,7 @@ def _frequencies(config: Json) -> Tensor:
     slowed: Tensor = plain / rope["factor"]
     if rope["rope_type"] == "linear":
         return slowed
-    # Llama 3 slows the waves that turned few times in its original context, and blends between.
+    # Llama 3 scales the low frequencies, keeps the high ones, and interpolates between them.
     turns = rope["original_max_position_embeddings"] * plain / (2 * math.pi)
     low, high = rope["low_freq_factor"], rope["high_freq_factor"]
     return torch.lerp(slowed, plain, ((turns - low) / (high - low)).clamp(0, 1))

@@ -16,28 +16,28 @@ from headway.checkpoints.decoder import DecoderSpec
 from headway.checkpoints.files import read_json
 from headway.config import ModelConfig
 from headway.errors import SetupError
-from headway.kernels import Backend
-from headway.kernels.operands import Rows
-from headway.models.decoder.batched_sampler import propose_together
+from headway.kernels import KernelBackend
+from headway.kernels.operands import Heads, Rows
+from headway.models.cuda_stream import paced
+from headway.models.decoder.batched_sampler import sample_batch
 from headway.models.decoder.llama import Llama
-from headway.models.decoder.sampling import Sampler
+from headway.models.decoder.sampler import Sampler
 from headway.models.decoder.sequence import Sequence
 from headway.models.device import Device
-from headway.models.launching import paced
 from headway.models.registry import DECODERS
-from headway.models.runner import LoadContext, LoadedModel, Piece, Runner, Steps, finish
+from headway.models.runner import BatchItem, LoadContext, LoadedModel, Runner, Steps, finish
 from headway.models.weights import Weights, count_parameters
 from headway.protocol.generation import cache_owner, guide_tokenizer
 from headway.protocol.messages import Generate, Pages
 from headway.scheduling import Batch, Job, Result
 from headway.scheduling.blocks import BLOCK, blocks_for
 
-KEPT_GRAMMARS = 32
+CACHED_GRAMMARS = 32
 PAGES_MESSAGE_BYTES = 8 * 2**20  # the scheduler waits while one message is copied in
 
 
 class DecoderRunner(Runner):
-    """Its KV cache takes `memory_part` of what the device offers, unless its size is set."""
+    """The KV cache takes `memory_part` of the device's cache memory, unless its size is set."""
 
     def __init__(
         self, spec: DecoderSpec, config: ModelConfig, device: Device, memory_part: float = 1
@@ -49,22 +49,21 @@ class DecoderRunner(Runner):
         model_class = architecture.model_class()  # any class with Llama's public members
         dtype = _dtype(config.dtype, weights.stored_dtype(model_class.embedding), device)
         heads = model_class.read_heads(settings, weights, 0)
-        self.backend = Backend(device.torch_device, dtype, heads)
+        self.backend = KernelBackend(device.torch_device, dtype, heads)
         weights.dtype = self.backend.weight_dtype
         self.dtype = config.quantization or str(weights.dtype).removeprefix("torch.")
         int8 = config.quantization == "int8"
         model_class = architecture.model_class(on_triton=self.backend.on_triton)
         self._model: Llama = model_class(settings, weights, self.backend, int8=int8)
-        self.blocks = self._pool_size(config, device.bytes_for_caches() * memory_part)
+        layers = [layer.heads for layer in self._model.layers]
+        self.token_bytes = sum(2 * 2 * each.keys * each.size for each in layers)
+        self.blocks = _pool_size(layers, config, device.bytes_for_caches() * memory_part)
         self._model.allocate(self.blocks)
-        self.token_bytes = sum(
-            2 * 2 * each.heads.keys * each.heads.size for each in self._model.layers
-        )
         self.spec = structs.replace(spec, max_length=min(spec.max_length, self.blocks * BLOCK))
         self.max_length = self.spec.max_length
         self._prefix_cache = config.prefix_cache
-        self._guide: LLTokenizer = guide_tokenizer(self.tokenizer(), spec)
-        self._compiled = lru_cache(KEPT_GRAMMARS)(self._compile)
+        self._grammar_tokenizer: LLTokenizer = guide_tokenizer(self.tokenizer(), spec)
+        self._compiled = lru_cache(CACHED_GRAMMARS)(self._compile)
 
     def tokenizer(self) -> str:
         return Path(self.spec.folder, "tokenizer.json").read_text(encoding="utf-8")
@@ -76,82 +75,70 @@ class DecoderRunner(Runner):
         for id_, (prompt, index) in enumerate(samples, command.first_job):
             sampler = Sampler(sampling, prompt.ids, index, lambda g: self._compiled(g).deep_copy())
             owner = (prompt.salt or None) if shared_owner is None else shared_owner
-            answer = Sequence(prompt, sampling, sampler, owner)
-            job = route.job(id_, len(prompt.ids), may_grow=prompt.max_tokens)
-            job.digests, jobs[job] = answer.digests, answer
+            sequence = Sequence(prompt, sampling, sampler, owner)
+            job = route.job(id_, len(prompt.ids), max_new_tokens=prompt.max_tokens)
+            job.digests, jobs[job] = sequence.digests, sequence
         return jobs
 
-    def run(self, pieces: abc.Sequence[Piece[Sequence]]) -> Steps[list[Result]]:
-        return paced(self._run(pieces), self.backend.device)
+    def run(self, items: abc.Sequence[BatchItem[Sequence]]) -> Steps[list[Result]]:
+        return paced(self._run(items), self.backend.device)
 
     def dummy_run(self, rows: int, length: int, context: int) -> Steps[object]:
         table = tuple(block % self.blocks for block in range(blocks_for(context + length)))
-        pieces = [Piece(None, context, length, table)] * rows
+        items = [BatchItem(None, context, length, table)] * rows
         wanted = list(range(length - 1, rows * length, length))
-        return paced(self.logits([5] * (rows * length), pieces, wanted), self.backend.device)
+        return paced(self.logits([5] * (rows * length), items, wanted), self.backend.device)
 
     def logits(
-        self, ids: list[int], pieces: abc.Sequence[Piece[object]], wanted: list[int]
+        self, ids: list[int], items: abc.Sequence[BatchItem[object]], wanted: list[int]
     ) -> Steps[Rows]:
-        return self._model.logits(ids, pieces, wanted)
+        return self._model.logits(ids, items, wanted)
 
     def export_pages(
-        self, batch: Batch, pieces: abc.Sequence[Piece[Sequence]], results: abc.Sequence[Result]
+        self, batch: Batch, items: abc.Sequence[BatchItem[Sequence]], results: abc.Sequence[Result]
     ) -> Iterator[Pages]:
         most = max(PAGES_MESSAGE_BYTES // (self.token_bytes * BLOCK), 1)
-        for (job, _, _), piece, result in zip(batch.slices, pieces, results, strict=True):
-            answer, filled = piece.payload, (piece.start + piece.tokens) // BLOCK
-            if answer.exported is None or result.error is not None:
+        for (job, _, _), item, result in zip(batch.slices, items, results, strict=True):
+            sequence, filled = item.payload, (item.start + item.tokens) // BLOCK
+            if sequence.exported is None or result.error is not None:
                 continue
-            for first in range(answer.exported, filled, most):
-                answer.exported = end = min(first + most, filled)
+            for first in range(sequence.exported, filled, most):
+                sequence.exported = end = min(first + most, filled)
                 # This layout is the same for every kernel back end.
-                pages = self._model.read_pages(list(piece.table[first:end])).cpu()
+                pages = self._model.read_pages(list(item.table[first:end])).cpu()
                 dtype, data = str(pages.dtype).removeprefix("torch."), pages.view(torch.uint8)
-                yield Pages(job.id, answer.digests[:end], first, dtype, data.numpy().tobytes())
+                yield Pages(job.id, sequence.digests[:end], first, dtype, data.numpy().tobytes())
 
     def import_pages(self, pages: Pages, blocks: Mapping[int, int]) -> None:
         rows = np.frombuffer(pages.data, np.uint8).reshape(len(pages.digests) - pages.first, -1)
         raw = torch.from_numpy(rows[[index - pages.first for index in blocks]])
         self._model.write_pages(list(blocks.values()), raw.view(getattr(torch, pages.dtype)))
 
-    def _run(self, pieces: abc.Sequence[Piece[Sequence]]) -> Steps[list[Result]]:
+    def _run(self, items: abc.Sequence[BatchItem[Sequence]]) -> Steps[list[Result]]:
         ids: list[int] = []
-        lasts: dict[int, int] = {}  # of the pieces that catch up, and so get a token
-        for index, (answer, start, size, _) in enumerate(pieces):
-            answer.cached = start if answer.cached is None else answer.cached
-            ids += answer.ids[start : start + size]
-            if start + size == len(answer.ids):
-                lasts[index] = len(ids) - 1
-        logits = yield from self.logits(ids, pieces, list(lasts.values()))
-        answers = [pieces[index].payload for index in lasts]
-        together = None
+        last_tokens: dict[int, int] = {}  # the last token of each item that samples one
+        for index, (sequence, start, size, _) in enumerate(items):
+            sequence.cached = start if sequence.cached is None else sequence.cached
+            ids += sequence.ids[start : start + size]
+            if start + size == len(sequence.ids):
+                last_tokens[index] = len(ids) - 1
+        logits = yield from self.logits(ids, items, list(last_tokens.values()))
+        sequences = [items[index].payload for index in last_tokens]
+        batched = None
         if self.backend.device.type == "cuda":
-            together = propose_together([answer.sampler for answer in answers], logits)
-        results = [Result()] * len(pieces)
-        for row, (index, answer) in enumerate(zip(lasts, answers, strict=True)):
+            batched = sample_batch([sequence.sampler for sequence in sequences], logits)
+        results = [Result()] * len(items)
+        for row, (index, sequence) in enumerate(zip(last_tokens, sequences, strict=True)):
             try:
-                choice = (
-                    together[row] if together else answer.sampler.propose(np.asarray(logits[row]))
-                )
-                results[index] = answer.extend(choice)
-            except Exception as error:  # caught here: its batchmates have already drawn tokens
+                sampler = sequence.sampler
+                sampled = batched[row] if batched else sampler.sample(np.asarray(logits[row]))
+                results[index] = sequence.extend(sampled)
+            except Exception as error:  # caught here, since the other rows have already sampled
                 results[index] = Result(error=str(error).partition("\n")[0])
         return results
 
     def _compile(self, grammar: str) -> LLMatcher:
-        return LLMatcher(self._guide, grammar, log_level=0)
-
-    def _pool_size(self, config: ModelConfig, room_bytes: float) -> int:
-        heads = [layer.heads for layer in self._model.layers]
-        token_bytes = sum(2 * 2 * each.keys * (each.size + -each.size % 32) for each in heads)
-        blocks = (config.kv_cache_tokens or int(room_bytes / token_bytes)) // BLOCK
-        if blocks * BLOCK < (config.max_context_tokens or 2 * BLOCK):
-            raise SetupError(
-                f"a KV cache of {blocks * BLOCK} tokens cannot hold one context; "
-                "raise kv_cache_tokens, free some memory, or lower max_context_tokens"
-            )
-        return blocks
+        return LLMatcher(self._grammar_tokenizer, grammar, log_level=0)
 
 
 def weight_bytes(spec: DecoderSpec, config: ModelConfig, device: Device) -> int:
@@ -167,8 +154,19 @@ def load(spec: DecoderSpec, context: LoadContext) -> LoadedModel:
     return LoadedModel(runner.spec, stages, runner.dtype, runner.tokenizer(), 0, runner.token_bytes)
 
 
-def _dtype(asked: str, stored: torch.dtype, device: Device) -> torch.dtype:
+def _dtype(configured: str, stored: torch.dtype, device: Device) -> torch.dtype:
     """Weights stay as they were saved, except that a GPU does not compute in float32."""
-    if asked == "auto" and (device.torch_device.type == "cpu" or stored == torch.bfloat16):
+    if configured == "auto" and (device.torch_device.type == "cpu" or stored == torch.bfloat16):
         return stored
-    return device.dtype(asked)
+    return device.dtype(configured)
+
+
+def _pool_size(layers: list[Heads], config: ModelConfig, room_bytes: float) -> int:
+    token_bytes = sum(2 * 2 * each.keys * (each.size + -each.size % 32) for each in layers)
+    blocks = (config.kv_cache_tokens or int(room_bytes / token_bytes)) // BLOCK
+    if blocks * BLOCK < (config.max_context_tokens or 2 * BLOCK):
+        raise SetupError(
+            f"a KV cache of {blocks * BLOCK} tokens cannot hold one context; "
+            "raise kv_cache_tokens, free some memory, or lower max_context_tokens"
+        )
+    return blocks

@@ -1,23 +1,23 @@
-"""One answer as it grows."""
+"""The state of one generated sequence."""
 
 import hashlib
 from array import array
 
-from headway.models.decoder.sampling import Choice, GrammarError, Sampler
+from headway.models.decoder.sampler import GrammarError, SampledToken, Sampler
 from headway.protocol.generation import Prompt, Sampling, Token, encode_token
 from headway.scheduling import Result
 from headway.scheduling.blocks import BLOCK
 
 
 class Sequence:
-    """`owner` is whose prefix cache it uses, if any."""
+    """A prompt and its generated tokens. `owner` names the prefix cache that it uses, if any."""
 
     def __init__(
         self, prompt: Prompt, sampling: Sampling, sampler: Sampler, owner: str | None
     ) -> None:
         self.ids = array("i", prompt.ids)
-        self.cached = prompt.cached  # where its first slice began
-        self.exported = prompt.export_from  # blocks
+        self.cached = prompt.cached  # prompt tokens skipped before the first slice
+        self.exported = prompt.export_from  # the next KV block to export
         self._end = len(prompt.ids) + prompt.max_tokens
         self._sampling, self.sampler = sampling, sampler
         # A strong hash, since a collision would give one tenant another's state.
@@ -25,8 +25,8 @@ class Sequence:
         ends = range(BLOCK, len(self.ids) + 1, BLOCK)
         self.digests = [digest for end in ends if (digest := self._digest(end))]
 
-    def extend(self, choice: Choice) -> Result:
-        chosen, logprob, others = choice
+    def extend(self, sampled: SampledToken) -> Result:
+        chosen, logprob, others = sampled
         try:
             self.sampler.accept(chosen)
         except GrammarError as error:
@@ -39,7 +39,7 @@ class Sequence:
             finish = "length"
         token = encode_token(Token(chosen, finish, self.cached or 0, logprob, others))
         digest = None if len(self.ids) % BLOCK else self._digest(len(self.ids))
-        return Result(token, grown=0 if finish else 1, digest=digest)
+        return Result(token, new_tokens=0 if finish else 1, digest=digest)
 
     def _digest(self, end: int) -> bytes | None:
         if self._chain is None:

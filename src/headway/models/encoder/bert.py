@@ -1,4 +1,4 @@
-"""The tuned path: the forward pass of BERT and its kin over packed tokens."""
+"""BERT and its variants, over packed tokens. The variants differ mostly in tensor names."""
 
 import math
 from collections.abc import Callable
@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from headway.checkpoints.encoder import EncoderSpec, Json, first_position
-from headway.kernels import Linear, Norm, attention, trial
+from headway.kernels import Linear, Norm, attention, gpu_selection
 from headway.kernels.operands import Activation
-from headway.models.encoder.packing import Packed
+from headway.models.encoder.packed_batch import PackedBatch
 from headway.models.runner import Steps
 from headway.models.weights import Weights
 from headway.protocol.inputs import Integers
@@ -28,7 +28,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 @dataclass(frozen=True)
-class Family:
+class BertVariant:
     """Where a checkpoint keeps each part. The defaults are BERT's."""
 
     layer: str = "encoder.layer"
@@ -43,10 +43,10 @@ class Family:
     # The scoring head is two linear layers with an activation between them.
     head: tuple[str, str] = ("pooler.dense", "classifier")
     head_activation: Callable[[Tensor], Tensor] = torch.tanh
-    renamed: dict[str, str] = field(default_factory=dict)  # its configuration's keys, to BERT's
+    renamed: dict[str, str] = field(default_factory=dict)  # config.json keys, mapped to BERT's
 
 
-BERT = Family()
+BERT = BertVariant()
 ROBERTA = replace(BERT, head=("classifier.dense", "classifier.out_proj"))
 MPNET = replace(
     ROBERTA,
@@ -56,7 +56,7 @@ MPNET = replace(
     segments=None,
     relative_bias="encoder.relative_attention_bias.weight",
 )
-DISTILBERT = Family(
+DISTILBERT = BertVariant(
     layer="transformer.layer",
     qkv=("attention.q_lin", "attention.k_lin", "attention.v_lin"),
     out="attention.out_lin",
@@ -75,7 +75,7 @@ DISTILBERT = Family(
     },
 )
 
-FAMILIES = {
+VARIANTS = {
     "bert": BERT,
     "roberta": ROBERTA,
     "xlm-roberta": ROBERTA,
@@ -86,7 +86,7 @@ FAMILIES = {
 
 
 @dataclass(frozen=True, slots=True)
-class Layer:
+class BertLayer:
     qkv: Linear
     out: Linear
     attention_norm: Norm
@@ -99,7 +99,7 @@ class Bert:
     padded = False
 
     def __init__(self, spec: EncoderSpec, config: Json, weights: Weights) -> None:
-        family, config = FAMILIES[config["model_type"]], _in_berts_terms(config)
+        variant, config = VARIANTS[config["model_type"]], _with_bert_keys(config)
         epsilon = config.get("layer_norm_eps", 1e-12)
         self._heads = config["num_attention_heads"]
         activation = config.get("hidden_act", "gelu")
@@ -108,51 +108,51 @@ class Bert:
         self._first_position = first_position(config)
         self._words = weights.tensor("embeddings.word_embeddings.weight")
         self._positions = weights.tensor("embeddings.position_embeddings.weight")
-        self._segments = weights.tensor(family.segments) if family.segments else None
+        self._segments = weights.tensor(variant.segments) if variant.segments else None
         self._norm = weights.norm("embeddings.LayerNorm", epsilon)
         self._layers = [
-            _read_layer(weights, family, index, epsilon, fused)
+            _read_layer(weights, variant, index, epsilon, fused)
             for index in range(config["num_hidden_layers"])
         ]
         self._relative = None
-        if family.relative_bias:
-            self._relative = _by_distance(weights.tensor(family.relative_bias), spec.max_length)
-        self._head = [weights.linear(name) for name in family.head] if spec.labels else []
-        self._head_activation = family.head_activation
+        if variant.relative_bias:
+            self._relative = _by_distance(weights.tensor(variant.relative_bias), spec.max_length)
+        self._head = [weights.linear(name) for name in variant.head] if spec.labels else []
+        self._head_activation = variant.head_activation
 
     @staticmethod
     def supports(spec: EncoderSpec, config: Json) -> bool:
         return (
             spec.task != "sparse"
-            and _in_berts_terms(config).get("hidden_act", "gelu") in ACTIVATIONS
+            and _with_bert_keys(config).get("hidden_act", "gelu") in ACTIVATIONS
             and config.get("position_embedding_type", "absolute") == "absolute"
             and not config.get("is_decoder")
             and not config.get("quantization_config")
-            and not config.get("auto_map")  # its own code may compute anything
+            and not config.get("auto_map")  # a checkpoint's own code may compute anything
         )
 
     @staticmethod
     def suits_triton(config: Json, device: torch.device, dtype: torch.dtype) -> bool:
-        has_bias, config = (
-            bool(FAMILIES[config["model_type"]].relative_bias),
-            _in_berts_terms(config),
-        )
+        has_bias = bool(VARIANTS[config["model_type"]].relative_bias)
+        config = _with_bert_keys(config)
         heads = config["num_attention_heads"]
-        return trial.for_encoder(device, dtype, heads, config["hidden_size"] // heads, has_bias)
+        return gpu_selection.for_encoder(
+            device, dtype, heads, config["hidden_size"] // heads, has_bias
+        )
 
-    def states(self, batch: Packed, *, first_only: bool) -> Steps[Tensor]:
-        """Of every token, or of each input's first. It may be paused after each matrix product."""
+    def states(self, batch: PackedBatch, *, first_only: bool) -> Steps[Tensor]:
+        """Hidden states of all tokens, or of each input's first. Pauses after each product."""
         x = self._embed(*map(batch.tensor, self._indices(batch)))
         attend = partial(attention, bounds=batch.bounds, relative=self._relative)
         return self._transform(x, attend, batch.tensor(batch.bounds[:-1]) if first_only else None)
 
-    def logits(self, batch: Packed) -> Steps[Tensor]:
+    def logits(self, batch: PackedBatch) -> Steps[Tensor]:
         inner, outer = self._head
         firsts = yield from self.states(batch, first_only=True)
         logits: Tensor = outer(self._head_activation(inner(firsts)))
         return logits
 
-    def _indices(self, batch: Packed) -> list[Integers]:
+    def _indices(self, batch: PackedBatch) -> list[Integers]:
         return [batch.ids, batch.positions(self._first_position), batch.segments()]
 
     def _embed(self, ids: Tensor, positions: Tensor, segments: Tensor) -> Tensor:
@@ -183,22 +183,22 @@ class Bert:
         return norm(linear(x, residual))
 
 
-def _in_berts_terms(config: Json) -> Json:
-    renamed = FAMILIES[config["model_type"]].renamed
+def _with_bert_keys(config: Json) -> Json:
+    renamed = VARIANTS[config["model_type"]].renamed
     return config | {berts: config[own] for own, berts in renamed.items() if own in config}
 
 
 def _read_layer(
-    weights: Weights, family: Family, index: int, epsilon: float, fused: Activation
-) -> Layer:
-    layer = f"{family.layer}.{index}"
-    return Layer(
-        qkv=weights.linear(*(f"{layer}.{name}" for name in family.qkv)),
-        out=weights.linear(f"{layer}.{family.out}"),
-        attention_norm=weights.norm(f"{layer}.{family.attention_norm}", epsilon),
-        up=weights.linear(f"{layer}.{family.up}", activation=fused),
-        down=weights.linear(f"{layer}.{family.down}"),
-        output_norm=weights.norm(f"{layer}.{family.output_norm}", epsilon),
+    weights: Weights, variant: BertVariant, index: int, epsilon: float, fused: Activation
+) -> BertLayer:
+    layer = f"{variant.layer}.{index}"
+    return BertLayer(
+        qkv=weights.linear(*(f"{layer}.{name}" for name in variant.qkv)),
+        out=weights.linear(f"{layer}.{variant.out}"),
+        attention_norm=weights.norm(f"{layer}.{variant.attention_norm}", epsilon),
+        up=weights.linear(f"{layer}.{variant.up}", activation=fused),
+        down=weights.linear(f"{layer}.{variant.down}"),
+        output_norm=weights.norm(f"{layer}.{variant.output_norm}", epsilon),
     )
 
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from headway.checkpoints.encoder import EncoderSpec, Json
 from headway.kernels import Linear, Norm, gpu
 from headway.models.encoder.bert import Bert
-from headway.models.encoder.packing import Packed
-from headway.models.graphs import Graphs
+from headway.models.encoder.packed_batch import PackedBatch
+from headway.models.graphs import CudaGraphs
 from headway.models.runner import Steps
 from headway.models.weights import Weights
 from headway.protocol.inputs import Input, Integers, pack_ids
@@ -22,14 +22,14 @@ class CudaBert(Bert):
     def __init__(self, spec: EncoderSpec, config: Json, weights: Weights) -> None:
         super().__init__(spec, config, weights)
         sizes = [[(n,), (n // SHORT_TEXT, 3), (n,), (n,), (n,)] for n in GRAPH_TOKENS]
-        sample = Packed([Input(3, pack_ids([5, 6, 7]))], self._words.device)
-        self._graphs = Graphs(self._forward, sample.device)
+        sample = PackedBatch([Input(3, pack_ids([5, 6, 7]))], self._words.device)
+        self._graphs = CudaGraphs(self._forward, sample.device)
         self._graphs.record(sizes, self._inputs(sample, first_only=False))
 
-    def states(self, batch: Packed, *, first_only: bool) -> Steps[Tensor]:
+    def states(self, batch: PackedBatch, *, first_only: bool) -> Steps[Tensor]:
         return self._graphs.run(*self._inputs(batch, first_only=first_only))
 
-    def _inputs(self, batch: Packed, *, first_only: bool) -> list[Integers]:
+    def _inputs(self, batch: PackedBatch, *, first_only: bool) -> list[Integers]:
         kept = batch.bounds[:-1] if first_only else np.arange(len(batch.ids))
         return [kept, gpu.packed_tiles(batch.bounds), *self._indices(batch)]
 

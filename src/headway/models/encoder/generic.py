@@ -14,7 +14,7 @@ from torch import Tensor
 
 from headway.checkpoints.encoder import EncoderSpec, Json
 from headway.errors import SetupError
-from headway.models.encoder.packing import Packed
+from headway.models.encoder.packed_batch import PackedBatch
 from headway.models.runner import Steps, T
 from headway.protocol.inputs import Integers
 
@@ -25,7 +25,7 @@ transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
 ASK_FOR_TRUST = "to run the code that comes with it, pass --trust-remote-code"
 
 
-class Generic:
+class TransformersEncoder:
     padded = True
 
     def __init__(
@@ -43,7 +43,7 @@ class Generic:
             if any(parameter.ndim == 2 for parameter in module.parameters(recurse=False)):
                 module.register_forward_pre_hook(_pause_point)
 
-    def states(self, batch: Packed, *, first_only: bool) -> Steps[Tensor]:
+    def states(self, batch: PackedBatch, *, first_only: bool) -> Steps[Tensor]:
         """For a sparse model, these are each token's logits over the vocabulary."""
         output = yield from self._forward(batch)
         padded = output.logits if self._sparse else output[0]
@@ -52,11 +52,11 @@ class Generic:
         rows, columns = map(batch.tensor, _filled(batch).nonzero())
         return padded[rows, columns]  # type: ignore[no-any-return]
 
-    def logits(self, batch: Packed) -> Steps[Tensor]:
+    def logits(self, batch: PackedBatch) -> Steps[Tensor]:
         output = yield from self._forward(batch)
         return output.logits  # type: ignore[no-any-return]
 
-    def _forward(self, batch: Packed) -> Steps[Any]:
+    def _forward(self, batch: PackedBatch) -> Steps[Any]:
         def pad(values: Integers, filler: int = 0) -> Tensor:
             padded = np.full(filled.shape, filler)
             padded[filled] = values
@@ -77,15 +77,15 @@ def convert_tokenizer(folder: str, trust: bool) -> str:
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None:
-        raise SetupError("its tokenizer is written in Python; it needs a runner of your own")
+        raise SetupError("a tokenizer that is written in Python needs a runner of your own")
     # Finding no files at all, transformers makes a tokenizer that knows only special tokens.
     if backend.get_vocab_size() <= len(tokenizer.all_special_ids) + 1:
         raise SetupError(f"{folder} has no tokenizer.json")
     return str(backend.to_str())
 
 
-def _filled(batch: Packed) -> NDArray[np.bool_]:
-    """Which places of a padded batch hold a token."""
+def _filled(batch: PackedBatch) -> NDArray[np.bool_]:
+    """A mask of the positions in a padded batch that hold a token."""
     return np.arange(max(batch.lengths)) < np.array(batch.lengths)[:, None]
 
 
@@ -96,10 +96,10 @@ def _load(spec: EncoderSpec, config: Json, dtype: torch.dtype, trust: bool) -> A
     model, report = _auto_class(spec, config).from_pretrained(
         spec.folder, dtype=dtype, trust_remote_code=trust, output_loading_info=True
     )
-    # transformers fills these in at random, and the outputs would look as good as any.
+    # transformers initializes missing weights at random, and the outputs would look valid.
     missing = sorted(k for k in report["missing_keys"] if spec.labels or "pooler" not in k)
     if missing:
-        raise SetupError(f"its weights lack {missing[0]}" + (f"; {ASK_FOR_TRUST}" * has_code))
+        raise SetupError(f"the weights lack {missing[0]}" + (f"; {ASK_FOR_TRUST}" * has_code))
     if has_code:
         log.warning("using transformers' own %s model; %s", config["model_type"], ASK_FOR_TRUST)
     return model
@@ -116,7 +116,7 @@ def _auto_class(spec: EncoderSpec, config: Json) -> Any:
 
 
 def _in_steps(forward: Callable[[], T]) -> Steps[T]:
-    """A forward pass cannot yield, so it runs in a greenlet that its layers' hooks leave."""
+    """A forward pass cannot yield, so it runs in a greenlet, and layer hooks switch out of it."""
     computation = greenlet(forward)
     result: T = computation.switch()
     while not computation.dead:

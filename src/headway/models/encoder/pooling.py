@@ -1,4 +1,4 @@
-"""From the states of an input's tokens to one vector, as sentence-transformers does it."""
+"""Pools an input's hidden states into one vector, as sentence-transformers does."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,15 +13,15 @@ from torch.nn import functional
 from headway.checkpoints.encoder import EncoderSpec, Module
 from headway.checkpoints.files import read_json
 from headway.errors import SetupError
-from headway.models.launching import upload
+from headway.models.cuda_stream import upload
 from headway.models.weights import Weights
 from headway.protocol.inputs import Integers
 
 Transform = Callable[[Tensor], Tensor]
 
 
-class Texts:
-    """States of texts end to end. Pooling leaves out the first `skipped` tokens of each."""
+class HiddenStates:
+    """The concatenated hidden states of a batch. Pooling omits each text's first `skipped`."""
 
     def __init__(self, states: Tensor, bounds: Integers, skipped: Integers) -> None:
         self._states, self._bounds, self._skipped = states, bounds, skipped
@@ -34,7 +34,7 @@ class Texts:
         return self._states[upload(self._bounds[1:] - 1, self._states.device)]
 
     def reduce(self, mode: str, weights: Tensor | None = None) -> Tensor:
-        """In one call: on a GPU, a launch for each text would outlast the transformer."""
+        """Reduces all texts in one call: a GPU launch for each would outlast the transformer."""
         tokens = self._ranks() - 1 + np.repeat(self._bounds[:-1], self._counts)
         offsets, device = self._counts.cumsum() - self._counts, self._states.device
         bags = (upload(tokens, device), self._states, upload(offsets, device))
@@ -57,13 +57,13 @@ class Texts:
         return upload(values, self._states.device, np.float32)
 
 
-POOLINGS: dict[str, Callable[[Texts], Tensor]] = {
-    "cls": Texts.first,
-    "lasttoken": Texts.last,
-    "max": partial(Texts.reduce, mode="max"),
-    "mean": partial(Texts.reduce, mode="mean"),
-    "mean_sqrt_len_tokens": Texts.mean_over_root_length,
-    "weightedmean": Texts.weighted_mean,
+POOLINGS: dict[str, Callable[[HiddenStates], Tensor]] = {
+    "cls": HiddenStates.first,
+    "lasttoken": HiddenStates.last,
+    "max": partial(HiddenStates.reduce, mode="max"),
+    "mean": partial(HiddenStates.reduce, mode="mean"),
+    "mean_sqrt_len_tokens": HiddenStates.mean_over_root_length,
+    "weightedmean": HiddenStates.weighted_mean,
 }
 
 
@@ -72,7 +72,7 @@ class Pooler:
         self._poolings = [POOLINGS[mode] for mode in spec.pooling]
         self._modules = [_load_module(module, device) for module in spec.modules]
 
-    def __call__(self, texts: Texts) -> Tensor:
+    def __call__(self, texts: HiddenStates) -> Tensor:
         vectors = torch.cat([pool(texts) for pool in self._poolings], dim=1)
         for module in self._modules:
             vectors = module(vectors)
@@ -81,7 +81,7 @@ class Pooler:
 
 def splade(logits: Tensor, spec: EncoderSpec) -> Tensor:
     """Two rows: the terms that have any weight, and their weights."""
-    # What follows only ever rises with the logit, so the maximum can be taken first.
+    # The activations below are monotonic, so the maximum can be taken first.
     weights = (logits if spec.splade_sums else logits.amax(0, keepdim=True)).relu()
     for _ in range(spec.splade_logs):
         weights = weights.log1p()
@@ -109,6 +109,6 @@ def _activation(path: str) -> Transform:
     """Looked up in torch.nn and never imported, since a checkpoint must not run code."""
     found = getattr(torch.nn, path.rpartition(".")[2], None)
     if not path.startswith("torch.") or not isinstance(found, type):
-        raise SetupError(f"its Dense layer's activation, {path}, is not one of torch.nn's")
+        raise SetupError(f"the Dense layer's activation, {path}, is not one of torch.nn's")
     activation: Transform = found()
     return activation

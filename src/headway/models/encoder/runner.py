@@ -12,25 +12,25 @@ from torch import Tensor
 from headway.checkpoints.encoder import EncoderSpec, Json
 from headway.checkpoints.files import read_json
 from headway.config import ModelConfig
-from headway.kernels import choice
+from headway.kernels import cpu_selection
+from headway.models.cuda_stream import fetched
 from headway.models.device import Device
-from headway.models.encoder.packing import Packed
-from headway.models.encoder.pooling import Pooler, Texts, splade
+from headway.models.encoder.packed_batch import PackedBatch
+from headway.models.encoder.pooling import HiddenStates, Pooler, splade
 from headway.models.encoder.stage import load_encoder
-from headway.models.launching import fetched
 from headway.models.registry import ENCODERS
 from headway.models.runner import BatchSteps, LoadContext, LoadedModel, Steps
 from headway.models.weights import Weights, count_parameters
 from headway.protocol.inputs import Floats, Input, pack_ids
 
 
-class Transformer(Protocol):
+class EncoderArchitecture(Protocol):
     """An encoder architecture. A tuned one also has `supports` and `suits_triton`, as Bert does."""
 
     padded: bool
 
-    def states(self, batch: Packed, *, first_only: bool) -> Steps[Tensor]: ...
-    def logits(self, batch: Packed) -> Steps[Tensor]: ...
+    def states(self, batch: PackedBatch, *, first_only: bool) -> Steps[Tensor]: ...
+    def logits(self, batch: PackedBatch) -> Steps[Tensor]: ...
 
 
 class EncoderRunner:
@@ -45,8 +45,8 @@ class EncoderRunner:
             spec, settings
         )
         dtype = device.dtype(config.dtype)
-        may_narrow = is_tuned and not device.is_gpu and dtype == torch.float32
-        self.is_int8 = config.quantization == "int8" and may_narrow and choice.int8_gains()
+        may_quantize = is_tuned and not device.is_gpu and dtype == torch.float32
+        self.is_int8 = config.quantization == "int8" and may_quantize and cpu_selection.int8_gains()
         self._transformer = self._load(settings, dtype)
         # BART and T5 classify from the closing token, so even a sample must have one.
         self._last_token = (
@@ -55,13 +55,13 @@ class EncoderRunner:
         self._pooler = Pooler(spec, self._device) if spec.task == "embed" else None
         self.padded = self._transformer.padded
 
-    @torch.inference_mode()  # on a generator, it is left at every yield
+    @torch.inference_mode()  # on a generator, the mode is left at every yield
     def run(self, inputs: Sequence[Input]) -> BatchSteps[Sequence[Floats]]:
         order = sorted(range(len(inputs)), key=lambda index: inputs[index].tokens)
-        batch = Packed([inputs[index] for index in order], self._device)
-        # On a GPU, an index out of range would end every batch after it too.
+        batch = PackedBatch([inputs[index] for index in order], self._device)
+        # On a GPU, an index out of range would also fail every later batch.
         if batch.ids.max() >= (self.spec.vocabulary or np.inf):
-            raise IndexError("its tokenizer gave a token that it has no embedding for")
+            raise IndexError("the tokenizer gave a token that the model has no embedding for")
         tensors = yield from fetched(self._compute(batch), self._device)
         rows = [row for tensor in tensors for row in tensor.numpy()]
         outputs = dict(zip(order, rows, strict=True))
@@ -78,25 +78,25 @@ class EncoderRunner:
 
         return convert_tokenizer(self.spec.folder, self._trust)
 
-    def _load(self, settings: Json, dtype: torch.dtype) -> Transformer:
+    def _load(self, settings: Json, dtype: torch.dtype) -> EncoderArchitecture:
         if self._is_tuned:
             tuned = ENCODERS[settings["model_type"]]
             weights = Weights(Path(self.spec.folder), self._device, dtype, int8=self.is_int8)
             on_triton = tuned.model_class().suits_triton(settings, self._device, dtype)
-            model: Transformer = tuned.model_class(on_triton=on_triton)(
+            model: EncoderArchitecture = tuned.model_class(on_triton=on_triton)(
                 self.spec, settings, weights
             )
             return model
-        from headway.models.encoder.generic import Generic
+        from headway.models.encoder.generic import TransformersEncoder
 
-        return Generic(self.spec, settings, self._device, dtype, self._trust)
+        return TransformersEncoder(self.spec, settings, self._device, dtype, self._trust)
 
-    def _compute(self, batch: Packed) -> Steps[list[Tensor]]:
-        """Stacks of outputs, as few as may be: each takes a copy from the device."""
+    def _compute(self, batch: PackedBatch) -> Steps[list[Tensor]]:
+        """The outputs, in as few tensors as possible: each takes one copy from the device."""
         if self.spec.labels:
             return [(yield from self._transformer.logits(batch)).float()]
-        reads_on = any(item.per_token or item.unpooled for item in batch.inputs)
-        first_only = self.spec.pooling == ["cls"] and not reads_on
+        needs_all_tokens = any(item.per_token or item.unpooled for item in batch.inputs)
+        first_only = self.spec.pooling == ["cls"] and not needs_all_tokens
         states = yield from self._transformer.states(batch, first_only=first_only)
         # Pooled in float32 whatever the transformer does, since sums overflow half precision.
         states = states.float()
@@ -105,7 +105,7 @@ class EncoderRunner:
             return [splade(logits, self.spec)[None] for logits in texts]
         bounds = np.arange(len(states) + 1) if first_only else batch.bounds
         skipped = np.array([item.unpooled for item in batch.inputs])
-        vectors = self._pooler(Texts(states, bounds, skipped))
+        vectors = self._pooler(HiddenStates(states, bounds, skipped))
         if not any(item.per_token for item in batch.inputs):
             return [vectors]
         return [

@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from headway.checkpoints.encoder import EncoderSpec
-from headway.models.runner import BatchSteps, LoadContext, LoadedModel, Piece, Runner, finish
+from headway.models.runner import BatchItem, BatchSteps, LoadContext, LoadedModel, Runner, finish
 from headway.protocol.inputs import Floats, Input
 from headway.protocol.messages import Submit
 from headway.scheduling import Job, Result
@@ -38,9 +38,9 @@ class EncoderStage(Runner):
         inputs = enumerate(command.inputs, command.first_job)
         return {command.route.job(id_, item.tokens): item for id_, item in inputs}
 
-    def run(self, pieces: Sequence[Piece[Input]]) -> BatchSteps[list[Result]]:
-        outputs = yield from self._encoder.run([piece.payload for piece in pieces])
-        return [_result(output) for output, _ in zip(outputs, pieces, strict=True)]
+    def run(self, items: Sequence[BatchItem[Input]]) -> BatchSteps[list[Result]]:
+        outputs = yield from self._encoder.run([item.payload for item in items])
+        return [_result(output) for output, _ in zip(outputs, items, strict=True)]
 
     def dummy_run(self, rows: int, length: int, context: int) -> BatchSteps[object]:
         return self._encoder.run([self._encoder.sample(length)] * rows)
@@ -60,5 +60,5 @@ def load_encoder(
 
 def _result(output: Floats) -> Result:
     if not np.isfinite(output).all():
-        return Result(error="its output holds NaN or infinity")
+        return Result(error="the model's output holds NaN or infinity")
     return Result(output.tobytes())

@@ -1,4 +1,4 @@
-"""Questions about an ONNX graph, and cutting pieces out of it."""
+"""Queries on an ONNX graph, and extraction of subgraphs."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -6,29 +6,29 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
 
-class Graph:
-    """Tensors are known by name. Nodes are in the order in which they can be computed."""
+class OnnxGraph:
+    """Tensors are identified by name. Nodes are in topological order."""
 
     def __init__(self, model: ModelProto) -> None:
         self._model = model
         self.nodes = list(model.graph.node)
         self.weights = {weight.name: weight for weight in model.graph.initializer}
         self.inputs = [each.name for each in model.graph.input if each.name not in self.weights]
-        self.maker = {output: node for node in self.nodes for output in node.output}
+        self.producer = {output: node for node in self.nodes for output in node.output}
 
     def of_type(self, *kinds: str) -> list[NodeProto]:
         return [node for node in self.nodes if node.op_type in kinds]
 
     def downstream(self, sources: Iterable[str]) -> set[str]:
-        """They, and all that is computed from them."""
+        """The `sources`, and every tensor that is computed from them."""
         found = set(sources)
         for node in self.nodes:
             if not found.isdisjoint(node.input):
                 found.update(node.output)
         return found
 
-    def computing(self, outputs: Iterable[str], given: Collection[str] = ()) -> list[NodeProto]:
-        """The nodes that it takes."""
+    def nodes_for(self, outputs: Iterable[str], given: Collection[str] = ()) -> list[NodeProto]:
+        """The nodes that are needed to compute `outputs` from `given`."""
         wanted, nodes = set(outputs).difference(given), []
         for node in reversed(self.nodes):
             if not wanted.isdisjoint(node.output):
@@ -36,9 +36,9 @@ class Graph:
                 wanted.update(name for name in node.input if name and name not in given)
         return nodes[::-1]
 
-    def piece(self, given: Sequence[str], outputs: Sequence[str]) -> ModelProto:
-        """A model of its own, which also takes whichever of the whole's inputs it needs."""
-        nodes = self.computing(outputs, given)
+    def subgraph(self, given: Sequence[str], outputs: Sequence[str]) -> ModelProto:
+        """A subgraph as a model. It also takes any of the whole graph's inputs that it needs."""
+        nodes = self.nodes_for(outputs, given)
         used = dict.fromkeys(name for node in nodes for name in node.input)
         shape = ("rows", None, None)
         inputs = [helper.make_tensor_value_info(n, TensorProto.FLOAT, shape) for n in given]
@@ -57,7 +57,7 @@ class Graph:
         )
 
 
-def waists(nodes: Sequence[NodeProto], followed: set[str]) -> Iterator[str]:
+def cut_points(nodes: Sequence[NodeProto], followed: set[str]) -> Iterator[str]:
     """The first tensor after each convolution that all the `followed` ones pass through."""
     uses = Counter(name for node in nodes for name in node.input)
     live: set[str] = set()

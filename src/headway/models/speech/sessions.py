@@ -1,4 +1,4 @@
-"""Running a piece of a graph on ONNX Runtime."""
+"""Runs a subgraph on ONNX Runtime."""
 
 import logging
 from collections.abc import Mapping
@@ -19,12 +19,12 @@ ERRORS_ONLY = 3
 Tensors = Mapping[str, NDArray[Any]]
 
 
-class Runtime:
+class OnnxRuntime:
     def __init__(self, device: Device) -> None:
         wants_cuda = device.torch_device.type == "cuda"
         self.on_cpu = not (wants_cuda and CUDA in onnxruntime.get_available_providers())
         self.providers: list[Any] = [CPU]
-        # Every lane computes too, and they share a session's helpers.
+        # Each lane's thread computes too, and the lanes share a session's thread pool.
         self.threads = device.lanes * (device.lane_threads - 1) + 1
         if not self.on_cpu:
             # The exhaustive search would run again for every new width.
@@ -40,12 +40,12 @@ class Runtime:
         return f"onnxruntime {onnxruntime.__version__}, {CPU if self.on_cpu else CUDA}"
 
 
-class Session:
-    def __init__(self, model: ModelProto, runtime: Runtime) -> None:
+class OnnxSession:
+    def __init__(self, model: ModelProto, runtime: OnnxRuntime) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = runtime.threads
         options.log_severity_level = ERRORS_ONLY
-        options.enable_mem_pattern = False  # it keeps a plan for every shape that it has seen
+        options.enable_mem_pattern = False  # it would keep a memory plan for every shape seen
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         self._session = onnxruntime.InferenceSession(
             model.SerializeToString(), options, runtime.providers
@@ -54,6 +54,6 @@ class Session:
         self._outputs = [each.name for each in self._session.get_outputs()]
 
     def __call__(self, tensors: Tensors) -> dict[str, Floats]:
-        """Takes what it needs of `tensors`."""
+        """Runs the session on those of `tensors` that it takes as inputs."""
         outputs = self._session.run(self._outputs, {name: tensors[name] for name in self._inputs})
         return dict(zip(self._outputs, outputs, strict=True))

@@ -1,4 +1,4 @@
-"""A voice in two stages: sentences to scores, and scores to samples a window at a time."""
+"""A Piper voice: `encode` turns sentences into latents, and `vocode` those into audio windows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,9 +13,9 @@ from headway.checkpoints.voice import VoiceSpec
 from headway.config import ModelConfig
 from headway.errors import SetupError, one_line
 from headway.models.runner import Steps
-from headway.models.speech.anatomy import dissect
-from headway.models.speech.sessions import Runtime, Session, Tensors
-from headway.models.speech.windows import Tail, Window, Windowed
+from headway.models.speech.sessions import OnnxRuntime, OnnxSession, Tensors
+from headway.models.speech.vits import split_vits
+from headway.models.speech.windows import ConvWindow, StreamingConv, Tail
 from headway.protocol.inputs import Floats
 from headway.protocol.speech import Sentence
 
@@ -23,21 +23,21 @@ MAX_FRAMES_PER_ID = 1000  # ten seconds: past that, the model has failed
 
 
 @dataclass
-class Score:
-    """What a sentence should sound like, and how far it has been sung."""
+class Latents:
+    """The text encoder's output for a sentence, and the vocoder's progress through it."""
 
     mean: Floats  # (phonemes, channels)
     spread: Floats
     phonemes: NDArray[np.int64]  # of each frame
     speaker: int
     read: int = 0  # frames
-    sung: int = 0
+    vocoded: int = 0
     tails: Sequence[Tail | None] = ()
     noise: np.random.Generator = field(default_factory=np.random.default_rng)
 
     @property
     def left(self) -> int:
-        return len(self.phonemes) - self.sung
+        return len(self.phonemes) - self.vocoded
 
     def latent(self, stop: int) -> Floats:
         phonemes = self.phonemes[self.read : stop]
@@ -46,23 +46,23 @@ class Score:
 
 
 class Voice:
-    def __init__(self, spec: VoiceSpec, config: ModelConfig, runtime: Runtime) -> None:
+    def __init__(self, spec: VoiceSpec, config: ModelConfig, runtime: OnnxRuntime) -> None:
         try:
-            anatomy = dissect(onnx.load(spec.file, load_external_data=False))
+            stages = split_vits(onnx.load(spec.file, load_external_data=False))
         except Exception as error:
             raise SetupError(f"{spec.file} is not a Piper voice ({one_line(error)})") from None
         noise = config.model_dump(include={"noise_scale", "noise_w"}, exclude_none=True)
         self._scales = np.array(structs.astuple(structs.replace(spec.scales, **noise)), np.float32)
-        self._encoder = [Session(model, runtime) for model in anatomy.encoder]
-        self._decoder = [Windowed(layers, anatomy.mask, runtime) for layers in anatomy.decoder]
+        self._encoder = [OnnxSession(model, runtime) for model in stages.encoder]
+        self._decoder = [StreamingConv(layers, stages.mask, runtime) for layers in stages.decoder]
         lookahead, self.frame_samples = 0.0, 1
         for layers in self._decoder:
             lookahead += layers.reach / self.frame_samples
             self.frame_samples *= layers.scale
-        self.lookahead = ceil(lookahead)  # frames that must be read beyond those sung
+        self.lookahead = ceil(lookahead)  # frames that must be read beyond those vocoded
         self.frame_ms = 1000 * self.frame_samples / spec.sample_rate
 
-    def score(self, sentences: Sequence[Sentence]) -> Steps[list[Score]]:
+    def encode(self, sentences: Sequence[Sentence]) -> Steps[list[Latents]]:
         lengths = [len(sentence.ids) for sentence in sentences]
         ids = np.zeros((len(sentences), max(lengths)), np.int64)
         for row, sentence in zip(ids, sentences, strict=True):
@@ -78,7 +78,7 @@ class Voice:
             outputs = session({**given, **outputs})
             yield
         return [
-            Score(
+            Latents(
                 mean[:length],
                 np.exp(log_spread[:length]) * self._scales[0],
                 _framed(durations[0, :length]),
@@ -90,28 +90,25 @@ class Voice:
             )
         ]
 
-    def sing(self, scores: Sequence[Score], frames: Sequence[int]) -> Steps[list[Floats]]:
-        """The next frames of each: all that are left, or so few that the lookahead is left."""
-        ends = [n == score.left for score, n in zip(scores, frames, strict=True)]
-        stops = [s.sung + n + self.lookahead for s, n in zip(scores, frames, strict=True)]
-        columns = [score.latent(stop) for score, stop in zip(scores, stops, strict=True)]
+    def vocode(self, all_latents: Sequence[Latents], frames: Sequence[int]) -> Steps[list[Floats]]:
+        """Vocodes each sentence's next frames: all that remain, or few enough for lookahead."""
+        ends = [n == latents.left for latents, n in zip(all_latents, frames, strict=True)]
+        stops = [s.vocoded + n + self.lookahead for s, n in zip(all_latents, frames, strict=True)]
+        columns = [latents.latent(stop) for latents, stop in zip(all_latents, stops, strict=True)]
         tails = []
         for at, layers in enumerate(self._decoder):
-            pushed = yield from layers.push(
-                [
-                    Window(x, score.tails[at], is_last, score.speaker)
-                    for x, score, is_last in zip(columns, scores, ends, strict=True)
-                ]
-            )
+            rows = zip(columns, all_latents, ends, strict=True)
+            windows = [ConvWindow(x, each.tails[at], end, each.speaker) for x, each, end in rows]
+            pushed = yield from layers.push(windows)
             columns = [output for output, _ in pushed]
             tails.append([tail for _, tail in pushed])
-        # Only now, since a batch that raises is run again in halves.
-        for score, count, stop, *own in zip(scores, frames, stops, *tails, strict=True):
-            score.sung, score.read, score.tails = score.sung + count, stop, own
+        # The state is updated last, since a batch that raises is retried in halves.
+        for latents, count, stop, *own in zip(all_latents, frames, stops, *tails, strict=True):
+            latents.vocoded, latents.read, latents.tails = latents.vocoded + count, stop, own
         return [samples[0] for samples in columns]
 
 
 def _framed(durations: Floats) -> NDArray[np.int64]:
     if not (durations <= MAX_FRAMES_PER_ID).all() or not durations.any():
-        raise ValueError("it gave the phonemes no usable durations")
+        raise ValueError("the voice gave the phonemes no usable durations")
     return np.repeat(np.arange(len(durations)), durations.astype(np.int64))

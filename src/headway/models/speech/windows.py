@@ -1,4 +1,4 @@
-"""Running convolutions a window at a time, with the same result as on the whole."""
+"""Runs convolutions a window at a time, with the same result as on the whole input."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from headway.models.runner import Steps
-from headway.models.speech.anatomy import Layers
-from headway.models.speech.planar import planar
-from headway.models.speech.sessions import Runtime, Session
+from headway.models.speech.conv2d import as_conv2d
+from headway.models.speech.sessions import OnnxRuntime, OnnxSession
+from headway.models.speech.vits import ConvStack
 from headway.protocol.inputs import Floats
 
 TILE_WORK = 500_000_000  # multiplications: a few ms, and activations that a CPU's cache holds
@@ -21,29 +21,29 @@ class Tail(NamedTuple):
     """The end of the input so far, which the next window overlaps."""
 
     columns: Floats
-    spent: int  # how many of them have had their output
+    spent: int  # how many of the columns have already given their output
 
 
-class Window(NamedTuple):
+class ConvWindow(NamedTuple):
     columns: Floats  # (channels, time), following on from the tail
     tail: Tail | None  # None for the first
     is_last: bool
     speaker: int
 
 
-class Windowed:
-    def __init__(self, layers: Layers, mask: str, runtime: Runtime) -> None:
+class StreamingConv:
+    def __init__(self, layers: ConvStack, mask: str, runtime: OnnxRuntime) -> None:
         self.reach, self.scale = layers.reach, layers.scale
         self._source, self._mask = layers.source, mask
-        # The kernels for images cannot divide one that is a pixel high among threads.
+        # The 2D kernels cannot divide an image of height 1 among threads.
         is_serial = runtime.on_cpu and runtime.threads == 1
-        model = planar(layers.model, layers.source) if is_serial else layers.model
-        self._session = Session(model, runtime)
+        model = as_conv2d(layers.model, layers.source) if is_serial else layers.model
+        self._session = OnnxSession(model, runtime)
         tile = max(TILE_WORK // layers.work, MIN_TILE_REACHES * self.reach, 1)
         self._tile = tile if runtime.on_cpu else None
 
-    def push(self, windows: Sequence[Window]) -> Steps[list[tuple[Floats, Tail]]]:
-        """All the output that each one's input so far determines, and its new tail."""
+    def push(self, windows: Sequence[ConvWindow]) -> Steps[list[tuple[Floats, Tail]]]:
+        """For each window, the output that its input so far determines, and its new tail."""
         inputs = [np.hstack([w.tail.columns, w.columns]) if w.tail else w.columns for w in windows]
         # Padding is not silent, so it goes on a side that is cropped. A whole sentence has none.
         widest, groups = max(x.shape[1] for x in inputs), defaultdict(list)
@@ -61,7 +61,7 @@ class Windowed:
                 results[row] = self._crop(line[:, start * self.scale :], inputs[row], windows[row])
         return [results[row] for row in range(len(windows))]
 
-    def _crop(self, output: Floats, x: Floats, window: Window) -> tuple[Floats, Tail]:
+    def _crop(self, output: Floats, x: Floats, window: ConvWindow) -> tuple[Floats, Tail]:
         spent = window.tail.spent if window.tail else 0
         stop = x.shape[1] - (0 if window.is_last else self.reach)
         tail = Tail(x[:, max(stop - self.reach, 0) :].copy(), min(stop, self.reach))

@@ -1,1 +1,1 @@
-"""Replaying a trace on a virtual clock."""
+"""Replays a trace on a virtual clock."""

@@ -1,4 +1,4 @@
-"""A run of `headway simulate`."""
+"""`headway simulate`: compares Headway's scheduler with baseline policies on a trace."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -23,9 +23,9 @@ SWEPT_REQUESTS, MAX_NOTED = 1000, 8
 
 
 class Result(Summary, kw_only=True):
-    busy: float  # the part of the time that the devices computed
+    busy: float  # the fraction of the time that the devices computed
     mean_batch: float
-    padding: float  # the part of the input tokens computed
+    padding: float  # as a fraction of the input tokens computed
     workloads: dict[str, Summary]
 
 

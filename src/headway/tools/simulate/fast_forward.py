@@ -1,7 +1,7 @@
-"""Steps that the scheduler need not be asked about.
+"""Fast-forwards through decode steps without calling the scheduler.
 
-While every job of a worker is a stream in the same batch, each step is that batch again, less
-whoever has finished. Most of a chat trace is such steps, so they are timed a stretch at a time.
+While all of a worker's jobs are streams in one batch, each step repeats that batch without the
+finished streams. Most of a chat trace is such steps, so many are timed at once.
 """
 
 from collections.abc import Sequence
@@ -11,19 +11,19 @@ from typing import NamedTuple
 from headway.telemetry.profile import Timing
 
 
-class Stream(NamedTuple):
+class DecodingStream(NamedTuple):
     left: int  # tokens
     context: int
 
 
-class Coast(NamedTuple):
+class SkippedSteps(NamedTuple):
     ended_ms: float
     steps: int
     finished_ms: dict[int, float]  # by how many tokens were left
 
 
-def coast(
-    streams: Sequence[Stream],
+def fast_forward(
+    streams: Sequence[DecodingStream],
     timing: Timing,
     now: float,
     until_ms: float,
@@ -31,8 +31,8 @@ def coast(
     may_overrun: bool,
     most_steps: int,
     longest_ms: float,
-) -> Coast:
-    """Up to `until_ms`, or with `may_overrun` to the end of the step that is then under way."""
+) -> SkippedSteps:
+    """Skips steps up to `until_ms`, or with `may_overrun`, to the end of the step then running."""
     waiting = sorted([stream for stream in streams if stream.left], reverse=True)
     steps, finished_ms = 0, {0: now}
     context = sum([stream.context + 1 for stream in waiting])
@@ -50,4 +50,4 @@ def coast(
         while waiting and waiting[-1].left == steps:
             context -= waiting.pop().context + 1 + steps
             finished_ms[steps] = now
-    return Coast(now, steps, finished_ms)
+    return SkippedSteps(now, steps, finished_ms)

@@ -1,65 +1,141 @@
-"""A trace on any number of workers, placed as the server would place it."""
+"""Simulates a trace on any number of workers, with the server's own placement."""
 
 import gc
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
+from math import inf
 from typing import cast
 
 from headway.scheduling.admission import queue_timeout_ms
 from headway.scheduling.blocks import BLOCK
 from headway.scheduling.placement import Assignment, Placement
-from headway.scheduling.worker_load import WorkerLoad
-from headway.tools.outcomes import TOO_LONG, Outcome
-from headway.tools.simulate.agenda import Agenda
+from headway.scheduling.worker_load import PlacementRequest, WorkerLoad
+from headway.tools.outcomes import REFUSED, TIMED_OUT, TOO_LONG, Outcome
+from headway.tools.simulate.event_queue import EventQueue
 from headway.tools.simulate.plain import Policy, run_plain
-from headway.tools.simulate.replay import Replay, Run
-from headway.tools.simulate.setting import Setting, answer_tokens
-from headway.tools.simulate.visits import Visit
+from headway.tools.simulate.replay import RequestPart, Run, SimulatedWorker
+from headway.tools.simulate.setting import Setting, output_tokens
 from headway.tools.traces.requests import Request
 
 
 def simulate(setting: Setting, requests: Sequence[Request], policy: Policy | None = None) -> Run:
-    """With no policy, Headway's own."""
+    """Simulates `policy`, or Headway's scheduler if it is None."""
     if policy:
         return run_shares(setting, shares(setting, requests), policy)
-    with _without_collections():
+    with _frozen_gc():
         return Fleet(setting).replay(requests)
 
 
-class Fleet:
-    """Requests name the profile's models."""
+class SimulatedRequest:
+    """The state of one request, whose jobs may be at several workers."""
 
-    def __init__(self, setting: Setting, *, coasts: bool = True) -> None:
-        self.agenda, self.run = Agenda(), Run()
+    def __init__(
+        self,
+        outcome: Outcome,
+        request: PlacementRequest,
+        setting: Setting,
+        now: float,
+        on_end: Callable[[Outcome], None],
+    ) -> None:
+        self.assignments: list[Assignment] = []
+        self.started_ms = inf
+        self._outcome, self._request, self._on_end = outcome, request, on_end
+        self._parts: list[tuple[SimulatedWorker, RequestPart]] = []
+        self._unfinished, model = len(request.lengths), setting.profile.models[request.model]
+        outcome.tokens = sum(request.lengths)
+        outcome.output = request.max_new_tokens * len(request.lengths)
+        # Subtracted from the clock, this gives the latency, including the front's time.
+        self._origin_ms = now - model.front_ms - model.front_token_ms * outcome.tokens
+
+    def submit(
+        self,
+        worker: SimulatedWorker,
+        request: PlacementRequest,
+        digests: list[bytes],
+        assignment: Assignment | None,
+        then: Callable[[float], None] | None = None,
+    ) -> None:
+        """Submits jobs to a worker. With `then`, they only prefill, and `then` runs next."""
+        self.assignments += filter(None, [assignment])
+        part = RequestPart(
+            request, digests, assignment, self._start, self._report_output, then or self._finish
+        )
+        self._parts.append((worker, part))
+        if self._outcome.status == REFUSED or not worker.submit(part):
+            self._reject(worker.events.now)
+
+    def expire(self) -> None:
+        if self.started_ms == inf and self._parts:
+            self._reject(self._parts[0][0].events.now)
+
+    def _reject(self, now: float) -> None:
+        outcome, is_first_end = self._outcome, self._outcome.status != REFUSED
+        outcome.status, outcome.total_ms, outcome.first_ms = REFUSED, now - self._origin_ms, inf
+        outcome.tokens = outcome.output = 0
+        for worker, part in self._parts:
+            worker.cancel(part)
+        self._end(is_first_end)
+
+    def _start(self, now: float, cached: int) -> None:
+        if self.started_ms == inf:
+            self.started_ms, self._outcome.cached = now, cached
+
+    def _report_output(self, at_ms: float) -> None:
+        self._outcome.first_ms = min(self._outcome.first_ms, at_ms - self._origin_ms)
+
+    def _finish(self, at_ms: float) -> None:
+        outcome, self._unfinished = self._outcome, self._unfinished - 1
+        outcome.total_ms = max(outcome.total_ms, at_ms - self._origin_ms)
+        if not self._unfinished:
+            outcome.first_ms = min(outcome.first_ms, outcome.total_ms)
+            if outcome.total_ms > self._request.tier.timeout_ms:
+                outcome.status = TIMED_OUT
+            self._end(True)
+
+    def _end(self, is_first_end: bool) -> None:
+        for assignment in self.assignments:
+            assignment.release()
+        self._parts = []
+        if is_first_end:
+            self._on_end(self._outcome)
+
+
+class Fleet:
+    """Simulated workers. Each request must name one of the profile's models."""
+
+    def __init__(self, setting: Setting, *, fast_forwards: bool = True) -> None:
+        self.events, self.run = EventQueue(), Run()
         self.on_end: Callable[[Outcome], None] = lambda _: None
         self._setting, self._placement = setting, Placement()
-        sites = setting.sites()
-        self._placement.set_sites(sites)
+        loads = setting.worker_loads()
+        self._placement.set_sites(loads)
         self._workers = {
-            site: Replay(setting, site.plans, self.agenda, self.run, seed, coasts=coasts)
-            for seed, site in enumerate(sites)
+            load: SimulatedWorker(
+                setting, load.plans, self.events, self.run, seed, fast_forwards=fast_forwards
+            )
+            for seed, load in enumerate(loads)
         }
-        self._only = self._workers[sites[0]] if len(sites) == 1 else None
+        self._only = self._workers[loads[0]] if len(loads) == 1 else None
         self._private = count(-1, -1)  # digests of blocks that no other prompt has
 
     def replay(self, requests: Sequence[Request]) -> Run:
-        """They are in order of time."""
+        """Simulates `requests`, which must be in order of arrival."""
 
         def arrive(request: Request) -> None:
-            if following := next(coming, None):
-                self.agenda.at(following.at_ms, arrive, following)
+            if upcoming := next(coming, None):
+                self.events.at(upcoming.at_ms, arrive, upcoming)
             if self._only:
-                self._only.foresee(following)
+                self._only.expect(upcoming)
             self.arrive(request)
 
         is_mixed, coming = len({request.model for request in requests}) > 1, iter(requests)
         for worker in self._workers.values():
             worker.is_mixed = is_mixed
         if first := next(coming, None):
-            self.agenda.at(first.at_ms, arrive, first)
-        self.agenda.run()
+            self.events.at(first.at_ms, arrive, first)
+        self.events.run()
         return self.run
 
     def arrive(self, request: Request) -> None:
@@ -67,73 +143,77 @@ class Fleet:
         if (lengths := self._setting.lengths(request)) is None:
             outcome.status = TOO_LONG
             return
-        ask, digests = self._setting.ask(request, lengths)
-        visit = Visit(outcome, ask, self._setting, self.agenda.now, self.on_end)
+        work, digests = self._setting.placement_request(request, lengths)
+        state = SimulatedRequest(outcome, work, self._setting, self.events.now, self.on_end)
         if self._only:
             worker = self._only
-            visit.submit(worker, ask, digests, None)
+            state.submit(worker, work, digests, None)
         else:
-            parts, prefill = self._placement.place(ask)
+            parts, prefill = self._placement.place(work)
             worker = self._workers[parts[0].site]
             if prefill:
-                self._split(visit, digests, parts[0], prefill)
+                self._split(state, digests, parts[0], prefill)
             for part in () if prefill else parts:
-                visit.submit(self._workers[part.site], part.ask, digests, part)
-        alone_ms = worker.plans[ask.model].alone_ms(
-            lengths, self._setting.profile.lanes, ask.growth
+                state.submit(self._workers[part.site], part.ask, digests, part)
+        alone_ms = worker.plans[work.model].alone_ms(
+            lengths, self._setting.profile.lanes, work.max_new_tokens
         )
-        self.agenda.at(self.agenda.now + queue_timeout_ms(ask.tier, alone_ms), Visit.expire, visit)
+        self.events.at(
+            self.events.now + queue_timeout_ms(work.tier, alone_ms), SimulatedRequest.expire, state
+        )
 
     def _split(
-        self, visit: Visit, known: list[bytes], decode: Assignment, prefill: Assignment
+        self, state: SimulatedRequest, known: list[bytes], decode: Assignment, prefill: Assignment
     ) -> None:
-        """Pages move as they are computed, so only a slow link, or the last chunk's, add time."""
+        """Disaggregated prefill. Only a slow link, or the last chunk's transfer, adds time."""
 
         def prefilled(_: float) -> None:
-            plan, now = decoder.plans[decode.ask.model], self.agenda.now
+            plan, now = decoder.plans[decode.ask.model], self.events.now
             moved = max(prefill.ask.lengths[0] - decode.cached, 0)
             last = min(moved, plan.cost.tokens_within(plan.step_ms))
             token_ms = self._setting.link_ms(plan.name)
-            self.agenda.at(max(now + last * token_ms, visit.started_ms + moved * token_ms), go_on)
+            self.events.at(
+                max(now + last * token_ms, state.started_ms + moved * token_ms), decode_prompt
+            )
 
-        def go_on(_: None) -> None:
+        def decode_prompt(_: None) -> None:
             decoder.adopt(decode.ask.model, digests, decode.cached // BLOCK)
-            visit.submit(decoder, decode.ask, digests, decode)
+            state.submit(decoder, decode.ask, digests, decode)
 
         blocks, decoder = prefill.ask.lengths[0] // BLOCK, self._workers[decode.site]
         own = [next(self._private) for _ in range(blocks - len(known))]
         digests = [*known, *cast(list[bytes], own)][:blocks]
-        visit.bookings.append(decode)
-        visit.submit(self._workers[prefill.site], prefill.ask, digests, prefill, prefilled)
+        state.assignments.append(decode)
+        state.submit(self._workers[prefill.site], prefill.ask, digests, prefill, prefilled)
 
 
 def shares(setting: Setting, requests: Sequence[Request]) -> list[Sequence[Request]]:
-    """Each worker's requests, if all were alike, and each request took as long as foreseen.
+    """Each worker's requests, if the workers were alike and every prediction were exact.
 
-    That lets a worker be simulated by itself.
+    With this split, each worker can be simulated separately.
     """
     if setting.workers == 1:
         return [requests]
-    placement, agenda, sites = Placement(), Agenda(), replace(setting, pools=()).sites()
-    placement.set_sites(sites)
-    parts: dict[WorkerLoad, list[Request]] = {site: [] for site in sites}
-    busy_until = dict.fromkeys(sites, 0.0)
+    placement, events, loads = Placement(), EventQueue(), replace(setting, pools=()).worker_loads()
+    placement.set_sites(loads)
+    parts: dict[WorkerLoad, list[Request]] = {load: [] for load in loads}
+    busy_until = dict.fromkeys(loads, 0.0)
     for request in requests:
-        agenda.run(request.at_ms)
-        ask, _ = setting.ask(request, setting.lengths(request) or [1])
-        [booking] = placement.place(ask._replace(is_whole=True)).parts
-        site = booking.site
-        parts[site].append(request)
-        busy_until[site] = max(busy_until[site], request.at_ms) + booking.left_ms / site.lanes
-        agenda.at(busy_until[site], Assignment.give_outputs, booking)
-        agenda.at(busy_until[site] + site.streaming_ms(ask), Assignment.release, booking)
+        events.run(request.at_ms)
+        work, _ = setting.placement_request(request, setting.lengths(request) or [1])
+        [assignment] = placement.place(work._replace(keep_together=True)).parts
+        load = assignment.site
+        parts[load].append(request)
+        busy_until[load] = max(busy_until[load], request.at_ms) + assignment.left_ms / load.lanes
+        events.at(busy_until[load], Assignment.give_outputs, assignment)
+        events.at(busy_until[load] + load.streaming_ms(work), Assignment.release, assignment)
     return list(parts.values())
 
 
 def run_shares(setting: Setting, parts: Iterable[Sequence[Request]], policy: Policy | None) -> Run:
     whole, alone = Run(), replace(setting, workers=1, pools=())
     for part in parts:
-        with _without_collections():
+        with _frozen_gc():
             run = run_plain(alone, part, policy) if policy else Fleet(alone).replay(part)
         whole.outcomes += run.outcomes
         whole.busy_ms, whole.padding = whole.busy_ms + run.busy_ms, whole.padding + run.padding
@@ -142,8 +222,8 @@ def run_shares(setting: Setting, parts: Iterable[Sequence[Request]], policy: Pol
 
 
 def least_ms(setting: Setting, request: Request) -> float:
-    """Its time on a whole device, in batches so full that their fixed cost is nothing."""
-    timing, steps = setting.profile.models[request.model].timing, max(answer_tokens(request) - 1, 0)
+    """A lower bound on a request's device time: batches so full that the fixed cost is zero."""
+    timing, steps = setting.profile.models[request.model].timing, max(output_tokens(request) - 1, 0)
     total_ms = 0.0
     for length in setting.lengths(request) or ():
         read = steps * (length + steps // 2)
@@ -154,8 +234,8 @@ def least_ms(setting: Setting, request: Request) -> float:
 
 
 @contextmanager
-def _without_collections() -> Iterator[None]:
-    """What is there already is set aside, or each collection would walk the whole trace."""
+def _frozen_gc() -> Iterator[None]:
+    """Freezes the existing objects, or each garbage collection would walk the whole trace."""
     gc.freeze()
     try:
         yield

@@ -1,4 +1,4 @@
-"""The plain policies, for comparison: first come, first served, and nothing is refused."""
+"""The baseline policies: first come, first served, with no admission control."""
 
 from bisect import bisect_right
 from collections import defaultdict
@@ -11,7 +11,7 @@ from headway.scheduling.blocks import BLOCK
 from headway.telemetry.profile import ModelProfile, Timing
 from headway.tools.outcomes import TOO_LONG, Outcome
 from headway.tools.simulate.replay import Run
-from headway.tools.simulate.setting import Setting, answer_tokens
+from headway.tools.simulate.setting import Setting, output_tokens
 from headway.tools.traces.requests import Request
 
 USUAL_SIZE = 32
@@ -19,9 +19,9 @@ USUAL_SIZE = 32
 
 @dataclass(frozen=True)
 class Policy:
-    """A batch leaves when it has `size` inputs, or its first has waited `window_ms`.
+    """A batch starts when it has `size` inputs, or when its first has waited `window_ms`.
 
-    It is padded to its longest input, and runs until its longest answer is done.
+    The batch is padded to its longest input, and runs until its longest output is done.
     """
 
     size: int
@@ -32,7 +32,7 @@ NO_BATCHING = Policy(1, 0)
 
 
 @dataclass
-class _Queue:
+class _FifoQueue:
     model: ModelProfile
     room: float  # tokens of KV cache
     inputs: list[tuple[int, Outcome]] = field(default_factory=list)
@@ -48,7 +48,7 @@ class _Queue:
         first, room = self.head, self.room
         end = bisect_right(self.times_ms, now, first, min(first + size, len(self.inputs)))
         for length, outcome in self.inputs[first:end]:
-            room -= length + answer_tokens(outcome.request)
+            room -= length + output_tokens(outcome.request)
             self.head += room >= 0
         return self.inputs[first : self.head]
 
@@ -62,11 +62,11 @@ def run_plain(setting: Setting, requests: Sequence[Request], policy: Policy) -> 
             outcome.status = TOO_LONG
         else:
             outcome.tokens = sum(lengths)
-            outcome.output = answer_tokens(outcome.request) * len(lengths)
+            outcome.output = output_tokens(outcome.request) * len(lengths)
             inputs[outcome.request.model] += [(length, outcome) for length in lengths]
     plans = setting.plans()
     queues = [
-        _Queue(
+        _FifoQueue(
             setting.profile.models[name],
             plans[name].blocks * BLOCK or inf,
             own,
@@ -100,7 +100,7 @@ def _compute(
     first_ms = last_ms = prompt_ms(model.timing, rows, longest)
     most_steps = 0
     for length, outcome in batch:
-        steps = max(answer_tokens(outcome.request) - 1, 0)
+        steps = max(output_tokens(outcome.request) - 1, 0)
         own_ms = first_ms + steps_ms(model.timing, rows, longest, steps)
         front_ms = model.front_ms + model.front_token_ms * outcome.tokens
         waited_ms = start_ms - outcome.request.at_ms + front_ms

@@ -1,4 +1,4 @@
-"""One worker: the real scheduler, on a virtual clock and a profiled device."""
+"""One simulated worker: the real scheduler, on a virtual clock and a profiled device."""
 
 import random
 from collections.abc import Callable
@@ -12,18 +12,18 @@ from headway.scheduling.placement import Assignment
 from headway.scheduling.steps import MIN_STEP_COST
 from headway.scheduling.worker_load import PlacementRequest
 from headway.tools.outcomes import Outcome
-from headway.tools.simulate.agenda import Agenda
-from headway.tools.simulate.fast_forward import Coast, Stream, coast
+from headway.tools.simulate.event_queue import EventQueue
+from headway.tools.simulate.fast_forward import DecodingStream, SkippedSteps, fast_forward
 from headway.tools.simulate.setting import Setting
 from headway.tools.traces.requests import Request
 
-PAUSE_POINTS, PAUSE_CHECK_MS = 24, 1  # in a batch; and the least time between looks
-ENDS, GOES_ON = Result(), Result(grown=1)
+PAUSE_POINTS, PAUSE_CHECK_MS = 24, 1  # points in a batch; the least time between checks
+NO_NEW_TOKEN, NEW_TOKEN = Result(), Result(new_tokens=1)
 
 
 @dataclass
 class Run:
-    """What a worker, or several, made of a trace."""
+    """The result of simulating a trace on one worker or several."""
 
     outcomes: list[Outcome] = field(default_factory=list)
     busy_ms: float = 0  # of a whole device
@@ -33,234 +33,233 @@ class Run:
 
 
 @dataclass(slots=True, eq=False)
-class Part:
-    """A request's jobs at one worker, and whom to tell how they get on."""
+class RequestPart:
+    """A request's jobs at one worker, and the callbacks for their progress."""
 
-    ask: PlacementRequest
+    request: PlacementRequest
     digests: list[bytes]
-    booking: Assignment | None
+    assignment: Assignment | None
     on_start: Callable[[float, int], None]  # with the tokens that were cached
-    on_token: Callable[[float], None]  # a job's first
+    on_token: Callable[[float], None]  # for each job's first token
     on_finish: Callable[[float], None]  # for each job
     jobs: list[int] = field(default_factory=list)
     has_started: bool = False
 
 
 @dataclass(slots=True, eq=False)
-class Turn:
+class SimulatedBatch:
     """A batch on a lane."""
 
     batch: Batch
     ms: float
     ends_ms: float
-    instead_of: "Turn | None"
-    coast: Coast | None = None
-    is_set_aside: bool = False
-    is_cut: bool = False  # its coast, by an arrival
+    instead_of: "SimulatedBatch | None"
+    skipped: SkippedSteps | None = None
+    is_paused: bool = False
+    is_cut: bool = False  # whether an arrival has cut its fast-forward short
 
 
-class Replay:
+class SimulatedWorker:
     def __init__(
         self,
         setting: Setting,
         plans: dict[str, ModelPlan],
-        agenda: Agenda,
+        events: EventQueue,
         run: Run,
         seed: int,
         *,
-        coasts: bool = True,
+        fast_forwards: bool = True,
     ) -> None:
-        self.plans, self.agenda, self.is_mixed = plans, agenda, False
-        self._models, self._run, self._coasts = setting.profile.models, run, coasts
+        self.plans, self.events, self.is_mixed = plans, events, False
+        self._models, self._run, self._fast_forwards = setting.profile.models, run, fast_forwards
         self._scheduler = Scheduler(setting.profile.lanes)
         for plan in plans.values():
             self._scheduler.add_model(plan)
         self._random, self._ids = random.Random(seed), count()
-        self._parts: dict[int, Part] = {}  # by job
+        self._parts: dict[int, RequestPart] = {}  # by job
         self._left: dict[int, int] = {}  # tokens that a job has yet to give
-        self._turns: list[Turn] = []  # one for each busy lane
-        self._look_ms = inf
-        self._following: Request | None = None
-        self._foresees = False
+        self._running: list[SimulatedBatch] = []  # one for each busy lane
+        self._check_ms = inf
+        self._upcoming: Request | None = None
+        self._knows_arrivals = False
 
-    def foresee(self, following: Request | None) -> None:
-        """A worker that gets every request knows how far it may coast."""
-        self._foresees, self._following = True, following
+    def expect(self, upcoming: Request | None) -> None:
+        """Tells a lone worker the next arrival, which bounds how far it may fast-forward."""
+        self._knows_arrivals, self._upcoming = True, upcoming
 
-    def submit(self, part: Part) -> bool:
-        """Whether it is admitted."""
-        self._stop_coasting()
-        ask, lead = part.ask, part.booking.lead if part.booking else None
-        route = (ask.tenant, ask.tier, ask.model)
-        jobs = [Job(next(self._ids), *route, n, may_grow=ask.growth) for n in ask.lengths]
+    def submit(self, part: RequestPart) -> bool:
+        """Returns whether the request is admitted."""
+        self._stop_fast_forward()
+        request, lead = part.request, part.assignment.lead if part.assignment else None
+        route = (request.tenant, request.tier, request.model)
+        most = request.max_new_tokens
+        jobs = [Job(next(self._ids), *route, n, max_new_tokens=most) for n in request.lengths]
         jobs[0].digests = part.digests
-        is_admitted = not self._scheduler.submit(jobs, self.agenda.now, lead)
+        is_admitted = not self._scheduler.submit(jobs, self.events.now, lead)
         for job in jobs if is_admitted else ():
             part.jobs.append(job.id)
-            self._parts[job.id], self._left[job.id] = part, ask.growth or 1
+            self._parts[job.id], self._left[job.id] = part, most or 1
         self._dispatch()
         return is_admitted
 
     def adopt(self, model: str, digests: list[bytes], first: int) -> None:
         self._scheduler.adopt(model, digests, first)
 
-    def cancel(self, part: Part) -> None:
+    def cancel(self, part: RequestPart) -> None:
         if not part.jobs:
             return
         part.on_token = part.on_finish = lambda _: None  # for those that are running
-        for event in self._scheduler.cancel(part.jobs, self.agenda.now):
+        for event in self._scheduler.cancel(part.jobs, self.events.now):
             del self._parts[event.job], self._left[event.job]
         self._dispatch()
 
-    def _stop_coasting(self) -> None:
-        for turn in () if self._foresees else self._turns:
-            if turn.coast and not turn.is_cut:
-                turn.coast, turn.is_cut = self._coast(turn, self.agenda.now), True
-                ends_ms = turn.coast.ended_ms if turn.coast else turn.ends_ms
-                self.agenda.at(max(ends_ms, self.agenda.now), self._end, turn)
+    def _stop_fast_forward(self) -> None:
+        for running in () if self._knows_arrivals else self._running:
+            if running.skipped and not running.is_cut:
+                running.skipped, running.is_cut = self._fast_forward(running, self.events.now), True
+                ends_ms = running.skipped.ended_ms if running.skipped else running.ends_ms
+                self.events.at(max(ends_ms, self.events.now), self._end, running)
 
     def _dispatch(self) -> None:
-        """Fills the free lanes, and says when to look again."""
-        scheduler, turns = self._scheduler, self._turns
-        while len(turns) < scheduler.lanes and (batch := scheduler.next_batch(self.agenda.now)):
-            turns.append(self._begin(batch, None))
-        if len(scheduler) == sum([len(turn.batch.slices) for turn in turns]):
+        """Fills the free lanes, and schedules the next check."""
+        scheduler, lanes = self._scheduler, self._running
+        while len(lanes) < scheduler.lanes and (batch := scheduler.next_batch(self.events.now)):
+            lanes.append(self._begin(batch, None))
+        if len(scheduler) == sum([len(running.batch.slices) for running in lanes]):
             return
-        look_ms = scheduler.wakeup_ms()
-        if len(turns) == scheduler.lanes:
-            pausable = [turn.ms for turn in turns if not turn.instead_of and not turn.coast]
+        check_ms = scheduler.wakeup_ms()
+        if len(lanes) == scheduler.lanes:
+            pausable = [each.ms for each in lanes if not each.instead_of and not each.skipped]
             pause_ms = max(min(pausable, default=inf) / PAUSE_POINTS, PAUSE_CHECK_MS)
-            look_ms = max(look_ms, self.agenda.now + pause_ms / 2)
-        self._look_at(look_ms)
+            check_ms = max(check_ms, self.events.now + pause_ms / 2)
+        self._check_at(check_ms)
 
-    def _look_at(self, when: float) -> None:
-        if self.agenda.now < when < self._look_ms:
-            self._look_ms = when
-            self.agenda.at(when, self._look)
+    def _check_at(self, when: float) -> None:
+        if self.events.now < when < self._check_ms:
+            self._check_ms = when
+            self.events.at(when, self._check)
 
-    def _look(self, _: None) -> None:
-        if self.agenda.now != self._look_ms:
+    def _check(self, _: None) -> None:
+        if self.events.now != self._check_ms:
             return
-        self._look_ms = inf
-        if len(self._turns) < self._scheduler.lanes:
+        self._check_ms = inf
+        if len(self._running) < self._scheduler.lanes:
             self._dispatch()
             return
-        for turn in self._turns:
-            self._pause_if_due(turn)
-        if self.is_mixed:  # only another model's stream comes to be urgent by waiting
-            self._look_at(
-                self.agenda.now + max(max([t.ms for t in self._turns]) / 4, PAUSE_CHECK_MS)
-            )
+        for running in self._running:
+            self._pause_if_due(running)
+        if self.is_mixed:  # only another model's stream becomes urgent by waiting
+            longest_ms = max([each.ms for each in self._running])
+            self._check_at(self.events.now + max(longest_ms / 4, PAUSE_CHECK_MS))
 
-    def _pause_if_due(self, turn: Turn) -> None:
+    def _pause_if_due(self, running: SimulatedBatch) -> None:
         scheduler = self._scheduler
-        if not turn.coast and scheduler.should_pause(turn.batch, self.agenda.now):
-            batch = scheduler.next_batch(self.agenda.now, turn.batch)
+        if not running.skipped and scheduler.should_pause(running.batch, self.events.now):
+            batch = scheduler.next_batch(self.events.now, running.batch)
             assert batch is not None
-            urgent = self._turns[self._turns.index(turn)] = self._begin(batch, turn)
-            turn.is_set_aside, turn.ends_ms = True, turn.ends_ms + urgent.ms
+            urgent = self._running[self._running.index(running)] = self._begin(batch, running)
+            running.is_paused, running.ends_ms = True, running.ends_ms + urgent.ms
 
-    def _begin(self, batch: Batch, instead_of: Turn | None) -> Turn:
+    def _begin(self, batch: Batch, instead_of: SimulatedBatch | None) -> SimulatedBatch:
         timing, slices = self._models[batch.model].timing, batch.slices
         ms = timing.ms(batch.tokens, batch.attention, len(slices), batch.context)
         ms *= self._random.lognormvariate(-(timing.noise**2) / 2, timing.noise)
         for job, start, _ in slices:
             if not (part := self._parts[job.id]).has_started:
                 part.has_started = True
-                part.on_start(self.agenda.now, start)
-                if part.booking:
-                    part.booking.start()
-        turn = Turn(batch, ms, self.agenda.now + ms, instead_of)
-        if self._coasts and batch.tables and len(slices) == len(self._scheduler):
-            turn.coast = self._coast(turn, self._following.at_ms if self._following else inf)
-        for job, _, _ in slices if turn.coast else ():  # placement must not wait to hear of it
-            self._give(job, turn.ends_ms)
-        self.agenda.at(turn.coast.ended_ms if turn.coast else turn.ends_ms, self._end, turn)
-        return turn
+                part.on_start(self.events.now, start)
+                if part.assignment:
+                    part.assignment.start()
+        running = SimulatedBatch(batch, ms, self.events.now + ms, instead_of)
+        if self._fast_forwards and batch.tables and len(slices) == len(self._scheduler):
+            until_ms = self._upcoming.at_ms if self._upcoming else inf
+            running.skipped = self._fast_forward(running, until_ms)
+        for job, _, _ in slices if running.skipped else ():  # placement must be told at once
+            self._report_output(job, running.ends_ms)
+        ends_ms = running.skipped.ended_ms if running.skipped else running.ends_ms
+        self.events.at(ends_ms, self._end, running)
+        return running
 
-    def _coast(self, turn: Turn, until_ms: float) -> Coast | None:
-        batch, following = turn.batch, self._following
-        if until_ms <= turn.ends_ms or any(size < job.pending for job, _, size in batch.slices):
+    def _fast_forward(self, running: SimulatedBatch, until_ms: float) -> SkippedSteps | None:
+        batch, upcoming = running.batch, self._upcoming
+        if until_ms <= running.ends_ms or any(size < job.pending for job, _, size in batch.slices):
             return None
         plan, rows = self.plans[batch.model], len(batch.slices)
         free_blocks = plan.blocks * (1 - self._scheduler.kv_use()[plan.name]) - 2 * rows
-        streams = [Stream(self._left[job.id] - 1, job.tokens) for job, _, _ in batch.slices]
+        streams = [DecodingStream(self._left[job.id] - 1, job.tokens) for job, _, _ in batch.slices]
         most_steps = int(free_blocks * BLOCK / rows)
-        if not self._foresees:  # placement must hear of each end as it comes
+        if not self._knows_arrivals:  # placement must be told of each end as it happens
             most_steps = min(most_steps, min(streams).left)
-        found = coast(
+        found = fast_forward(
             streams,
             self._models[plan.name].timing,
-            turn.ends_ms,
+            running.ends_ms,
             until_ms,
             # Only another model's request is ever quick enough to pause a step of streams.
-            may_overrun=following is None or following.model == plan.name,
+            may_overrun=upcoming is None or upcoming.model == plan.name,
             most_steps=most_steps,
             longest_ms=max(plan.step_ms, MIN_STEP_COST * plan.cost.fixed_ms),
         )
         return found if found.steps else None
 
-    def _end(self, turn: Turn) -> None:
-        if turn.is_set_aside or self.agenda.now < turn.ends_ms or turn not in self._turns:
-            return  # it was paused, and has a later entry
-        self._complete(turn)
-        if paused := turn.instead_of:
-            self._turns[self._turns.index(turn)], paused.is_set_aside = paused, False
-            paused.ends_ms = max(paused.ends_ms, self.agenda.now)
-            self.agenda.at(paused.ends_ms, self._end, paused)
+    def _end(self, running: SimulatedBatch) -> None:
+        if running.is_paused or self.events.now < running.ends_ms or running not in self._running:
+            return  # the batch was paused, and has a later event
+        self._complete(running)
+        if paused := running.instead_of:
+            self._running[self._running.index(running)], paused.is_paused = paused, False
+            paused.ends_ms = max(paused.ends_ms, self.events.now)
+            self.events.at(paused.ends_ms, self._end, paused)
             self._pause_if_due(paused)
         else:
-            self._turns.remove(turn)
+            self._running.remove(running)
         self._dispatch()
 
-    def _complete(self, turn: Turn) -> None:
-        batch, run, cost = turn.batch, self._run, self.plans[turn.batch.model].cost
-        steps, finished_ms = (turn.coast[1:]) if turn.coast else (0, {0: self.agenda.now})
+    def _complete(self, running: SimulatedBatch) -> None:
+        batch, run, cost = running.batch, self._run, self.plans[running.batch.model].cost
+        steps, finished_ms = (running.skipped[1:]) if running.skipped else (0, {0: self.events.now})
         results, finished = [], []
-        if not self._foresees:
+        if not self._knows_arrivals:
             self._charge(batch)
         for job, _, size in batch.slices:
             if size < job.pending:
-                results.append(ENDS)
+                results.append(NO_NEW_TOKEN)
                 continue
-            self._give(job, turn.ends_ms)
+            self._report_output(job, running.ends_ms)
             left = self._left[job.id] - 1
-            coasted = min(left, steps)
-            job.tokens, job.done, run.rows = (
-                job.tokens + coasted,
-                job.done + coasted,
-                run.rows + coasted,
-            )
-            self._left[job.id] = left - coasted
-            results.append(GOES_ON if left > steps else ENDS)
+            skipped = min(left, steps)
+            job.tokens, job.done = job.tokens + skipped, job.done + skipped
+            run.rows += skipped
+            self._left[job.id] = left - skipped
+            results.append(NEW_TOKEN if left > steps else NO_NEW_TOKEN)
             if left <= steps:
                 finished.append((job.id, finished_ms[left]))
         known = (cost.fixed_ms, cost.token_ms, cost.pair_ms)
-        self._scheduler.complete(batch, results, self.agenda.now)
-        if turn.coast:  # it has taken all those steps for one slow batch
+        self._scheduler.complete(batch, results, self.events.now)
+        if running.skipped:  # the scheduler mistook the skipped steps for one slow batch
             cost.fixed_ms, cost.token_ms, cost.pair_ms = known
-            cost.learn(batch.tokens, batch.attention, turn.ms)
-        run.busy_ms += (turn.ms + self.agenda.now - turn.ends_ms) / self._scheduler.lanes
+            cost.learn(batch.tokens, batch.attention, running.ms)
+        run.busy_ms += (running.ms + self.events.now - running.ends_ms) / self._scheduler.lanes
         run.batches, run.rows = run.batches + 1 + steps, run.rows + len(results)
         if self.plans[batch.model].padded:
-            run.padding += batch.tokens - sum([piece.tokens for piece in batch.slices])
+            run.padding += batch.tokens - sum([size for _, _, size in batch.slices])
         for id_, at_ms in finished:
             part, _ = self._parts.pop(id_), self._left.pop(id_)
-            if part.booking and not part.ask.growth and not part.booking.jobs:
-                part.booking.release()
+            if part.assignment and not part.request.max_new_tokens and not part.assignment.jobs:
+                part.assignment.release()
             part.on_finish(at_ms)
 
-    def _give(self, job: Job, at_ms: float) -> None:
-        """If this is its first output."""
+    def _report_output(self, job: Job, at_ms: float) -> None:
+        """Reports a job's output, if it is the first."""
         part = self._parts[job.id]
-        if self._left[job.id] == (part.ask.growth or 1):
-            if part.ask.growth:
+        if self._left[job.id] == (part.request.max_new_tokens or 1):
+            if part.request.max_new_tokens:
                 part.on_token(at_ms)
-            if part.booking:
-                part.booking.give_output()
+            if part.assignment:
+                part.assignment.give_output()
 
     def _charge(self, batch: Batch) -> None:
-        charges_ms = self._scheduler.charges_ms(batch, self.agenda.now)
+        charges_ms = self._scheduler.charges_ms(batch, self.events.now)
         for (job, _, _), ms in zip(batch.slices, charges_ms, strict=True):
-            if booking := self._parts[job.id].booking:
-                booking.standings.charge(booking.ask.flow, ms / self._scheduler.lanes)
+            if assignment := self._parts[job.id].assignment:
+                assignment.virtual_time.charge(assignment.ask.flow, ms / self._scheduler.lanes)

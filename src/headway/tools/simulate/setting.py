@@ -1,4 +1,4 @@
-"""A configuration on a profiled device, and where a trace's requests go in it."""
+"""The simulated deployment: a configuration on a profiled device."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -32,36 +32,38 @@ class Setting:
     config: Config
     workers: int = 1
     batch_cap: int | None = None
-    pools: tuple[WorkerConfig, ...] = ()  # those workers, unless they are all alike
+    pools: tuple[WorkerConfig, ...] = ()  # the workers' pools; empty if all workers are alike
     link_gbps: float = LINK_GBPS
 
-    def sites(self) -> list[WorkerLoad]:
-        sites = []
+    def worker_loads(self) -> list[WorkerLoad]:
+        loads = []
         for pool in self.pools or [WorkerConfig().model_copy(update={"replicas": self.workers})]:
             for _ in range(pool.replicas):
-                site = WorkerLoad(pool.role, pool.tiers, pool.min_prompt_tokens, self.profile.lanes)
+                load = WorkerLoad(pool.role, pool.tiers, pool.min_prompt_tokens, self.profile.lanes)
                 for name, plan in self.plans().items():
                     if self._holds(pool, name):
-                        site.plans[name] = plan.capped(pool.max_batch_tokens, pool.max_batch_size)
-                sites.append(site)
-        return sites
+                        load.plans[name] = plan.capped(pool.max_batch_tokens, pool.max_batch_size)
+                loads.append(load)
+        return loads
 
     def link_ms(self, model: str) -> float:
-        """To move one token's pages."""
+        """The time to transfer one token's KV cache."""
         return self.profile.models[model].kv_token_bytes * 8 / (1e6 * self.link_gbps)
 
-    def ask(self, request: Request, lengths: Sequence[int]) -> tuple[PlacementRequest, list[bytes]]:
-        """With the digests of its prompt's blocks, as far as other prompts may have them."""
+    def placement_request(
+        self, request: Request, lengths: Sequence[int]
+    ) -> tuple[PlacementRequest, list[bytes]]:
+        """A placement request, and the hashes of the prompt's blocks that others may share."""
         tenant, tier = self.flow(request)
         has_prefix = request.output and (request.prefix or request.cached)
         digests = self._digests(request, tenant) if has_prefix else []
         marks = digests[MARK // BLOCK - 1 : (lengths[0] - 1) // BLOCK : MARK // BLOCK]
         return PlacementRequest(
-            tenant, tier, request.model, lengths, answer_tokens(request), marks
+            tenant, tier, request.model, lengths, output_tokens(request), marks
         ), digests
 
     def plans(self) -> dict[str, ModelPlan]:
-        """New ones, since a scheduler changes their costs as it learns."""
+        """Fresh copies of the plans, since a scheduler changes their costs as it learns."""
         return {name: replace(plan, cost=replace(plan.cost)) for name, plan in self._plans.items()}
 
     @cached_property
@@ -103,14 +105,14 @@ class Setting:
         return caller.tenant, caller.tier(asked_tier(request, self.config.tiers))
 
     def lengths(self, request: Request) -> Sequence[int] | None:
-        """As the model would read them; None if it would refuse."""
+        """The input lengths after truncation, or None if the model would reject them."""
         most, longest = self.max_lengths[request.model], max(request.lengths)
         if request.output:
-            return request.lengths if longest + answer_tokens(request) <= most else None
+            return request.lengths if longest + output_tokens(request) <= most else None
         return request.lengths if longest <= most else [min(n, most) for n in request.lengths]
 
     def _digests(self, request: Request, tenant: Tenant) -> list[bytes]:
-        """The cache only compares them, so they need not be bytes."""
+        """Stand-ins for block hashes. The cache only compares them, so integers will do."""
         owner = cache_owner(self.prefix_caches[request.model], tenant)
         blocks = 0 if owner is None else request.lengths[0] // BLOCK
         if request.prefix:
@@ -140,13 +142,13 @@ class Setting:
         return own or ModelConfig(source=source)
 
 
-def answer_tokens(request: Request) -> int:
-    """For each of its prompts."""
+def output_tokens(request: Request) -> int:
+    """The output tokens for each of a request's prompts."""
     return request.output // len(request.lengths)
 
 
 def placed(requests: Sequence[Request], setting: Setting, notes: list[str]) -> list[Request]:
-    """Those that the profile has a model for, each with that model's name."""
+    """The requests that the profile has a model for, each with that model's name."""
     profile = setting.profile
     kinds = Counter((request.model, request.task) for request in requests)
     chosen = {kind: _choose(*kind, profile) for kind in kinds}

@@ -1,4 +1,4 @@
-"""Arrays in huge pages, which are read a tenth faster. NumPy asks for those for large arrays."""
+"""Arrays in huge pages, which are read 10% faster. NumPy requests them for large arrays."""
 
 import math
 import threading
@@ -15,7 +15,7 @@ _spare = np.empty(0, np.uint8)
 
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-    """It begins on a cache line."""
+    """An uninitialized array that begins on a cache line."""
     global _spare
     size = math.prod(shape) * np.dtype(dtype).itemsize
     with _lock:

@@ -1,4 +1,4 @@
-"""From logits to a token."""
+"""Samples a token from logits."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -14,22 +14,22 @@ from headway.protocol.generation import Sampling
 from headway.protocol.inputs import Floats
 
 GREEDY_BELOW = 1e-5  # of temperature
-STRIDE = 256  # a running sum over the whole vocabulary is slow, so a draw finds its stretch first
-NO_TOKEN = -1  # what is proposed from logits that are not finite
+CHUNK = 256  # a cumulative sum over the vocabulary is slow, so a draw picks a chunk first
+NO_TOKEN = -1  # sampled from logits that are not finite
 
 
 class GrammarError(Exception):
-    """Some faults of a schema show only partway through an answer."""
+    """A fault in a schema that shows only partway through generation."""
 
 
-class Choice(NamedTuple):
+class SampledToken(NamedTuple):
     token: int
     logprob: float = 0  # before any penalty
-    likeliest: tuple[tuple[int, float], ...] = ()
+    top_logprobs: tuple[tuple[int, float], ...] = ()
 
 
 class Sampler:
-    """One answer's choices. It has a random stream of its own, so batchmates change nothing."""
+    """Samples one sequence, from its own random stream, so other rows cannot change its tokens."""
 
     def __init__(
         self,
@@ -38,73 +38,73 @@ class Sampler:
         index: int,
         compile_grammar: Callable[[str], LLMatcher],
     ) -> None:
-        self.asked, self._index, self._compile = sampling, index, compile_grammar
+        self.params, self._index, self._compile = sampling, index, compile_grammar
         self._seen = set(prompt) if sampling.repetition_penalty != 1 else set()
         self._counts: Counter[int] = Counter()
 
     @property
     def is_complete(self) -> bool:
-        """Whether its grammar allows nothing more."""
+        """Whether the grammar allows no more tokens."""
         return self._matcher is not None and self._matcher.is_stopped()
 
     @property
     def is_greedy(self) -> bool:
-        return self.asked.temperature < GREEDY_BELOW
+        return self.params.temperature < GREEDY_BELOW
 
-    def propose(self, logits: Floats) -> Choice:
-        reported = self.asked.logprobs
+    def sample(self, logits: Floats) -> SampledToken:
+        reported = self.params.logprobs
         scores = None if reported is None else _log_probabilities(logits)
         logits = self._adjusted(logits)
         token = int(logits.argmax())  # a NaN counts as the largest
         if not isfinite(logits[token]):
-            return Choice(NO_TOKEN)
+            return SampledToken(NO_TOKEN)
         if not self.is_greedy:
-            token = _draw(self._weights(logits, logits[token]), self.chances())
+            token = _draw(self._weights(logits, logits[token]), self.uniforms())
         if scores is None:
-            return Choice(token)
-        return Choice(token, float(scores[token]), _likeliest(scores, reported or 0))
+            return SampledToken(token)
+        return SampledToken(token, float(scores[token]), _top_logprobs(scores, reported or 0))
 
     def accept(self, token: int) -> None:
         if token == NO_TOKEN:
-            raise ValueError("its output holds NaN or infinity")
+            raise ValueError("the model's output holds NaN or infinity")
         self._counts[token] += 1
         if self._matcher and not self._matcher.consume_token(token):
             raise GrammarError(self._matcher.get_error())
 
-    def chances(self) -> tuple[float, float]:
-        """The next draw's: one for a stretch, and one within it."""
+    def uniforms(self) -> tuple[float, float]:
+        """The next draw's uniform numbers: one picks a chunk, and one a token within it."""
         return self._random.random(), self._random.random()
 
     def repeated(self) -> list[int]:
         """The tokens that get the repetition penalty. As in transformers, the prompt's do too."""
-        return list(self._seen | self._counts.keys()) if self.asked.repetition_penalty != 1 else []
+        return list(self._seen | self._counts.keys()) if self.params.repetition_penalty != 1 else []
 
     def shifts(self) -> dict[int, float]:
         """What the other penalties and the bias add to logits."""
-        presence, frequency = self.asked.presence_penalty, self.asked.frequency_penalty
+        presence, frequency = self.params.presence_penalty, self.params.frequency_penalty
         if not (presence or frequency):
-            return self.asked.logit_bias
+            return self.params.logit_bias
         shifts = {id_: -presence - frequency * times for id_, times in self._counts.items()}
-        return shifts | {id_: by + shifts.get(id_, 0) for id_, by in self.asked.logit_bias.items()}
+        return shifts | {id_: by + shifts.get(id_, 0) for id_, by in self.params.logit_bias.items()}
 
     def allowed(self) -> NDArray[np.uint8] | None:
-        """Zero for each token that its grammar rules out."""
+        """A mask that is zero for each token that the grammar rules out."""
         return (
             np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) if self._matcher else None
         )
 
     @cached_property
     def _random(self) -> np.random.Generator:
-        seed = self.asked.seed
+        seed = self.params.seed
         return np.random.default_rng(None if seed is None else [seed % 2**64, self._index])
 
     @cached_property
     def _matcher(self) -> LLMatcher | None:
-        return self._compile(self.asked.grammar) if self.asked.grammar else None
+        return self._compile(self.params.grammar) if self.params.grammar else None
 
     def _adjusted(self, logits: Floats) -> Floats:
         if seen := self.repeated():
-            penalty = self.asked.repetition_penalty
+            penalty = self.params.repetition_penalty
             logits[seen] *= np.where(logits[seen] > 0, 1 / penalty, penalty)
         if shifts := self.shifts():
             logits[list(shifts)] += list(shifts.values())
@@ -113,18 +113,18 @@ class Sampler:
         return logits
 
     def _weights(self, logits: Floats, highest: float) -> Floats:
-        asked = self.asked
-        weights: Floats = np.exp((logits - highest) / np.float32(asked.temperature))
-        if 0 < asked.top_k < len(weights):
-            weights *= weights >= np.partition(weights, -asked.top_k)[-asked.top_k]
-        if asked.top_p < 1:
+        params = self.params
+        weights: Floats = np.exp((logits - highest) / np.float32(params.temperature))
+        if 0 < params.top_k < len(weights):
+            weights *= weights >= np.partition(weights, -params.top_k)[-params.top_k]
+        if params.top_p < 1:
             total = weights.sum()
-            # All that are lighter than this weigh less together than top_p leaves out.
-            heavy = np.sort(weights[weights >= (1 - asked.top_p) * total / len(weights)])[::-1]
-            last = np.searchsorted(heavy.cumsum(dtype=np.float64), asked.top_p * total)
+            # The tokens below this weight sum to less than top_p leaves out.
+            heavy = np.sort(weights[weights >= (1 - params.top_p) * total / len(weights)])[::-1]
+            last = np.searchsorted(heavy.cumsum(dtype=np.float64), params.top_p * total)
             weights *= weights >= heavy[min(int(last), len(heavy) - 1)]
-        if asked.min_p:
-            weights *= weights >= asked.min_p
+        if params.min_p:
+            weights *= weights >= params.min_p
         return weights
 
 
@@ -138,16 +138,16 @@ def _log_probabilities(logits: Floats) -> Floats:
     return shifted
 
 
-def _likeliest(scores: Floats, count: int) -> tuple[tuple[int, float], ...]:
+def _top_logprobs(scores: Floats, count: int) -> tuple[tuple[int, float], ...]:
     count = min(count, len(scores))
     ids = np.argpartition(scores, -count)[-count:].tolist() if count else []
     return ranked((id_, float(scores[id_])) for id_ in ids)
 
 
-def _draw(weights: Floats, chances: tuple[float, float]) -> int:
-    def pick(among: Floats, chance: float) -> int:
+def _draw(weights: Floats, uniforms: tuple[float, float]) -> int:
+    def pick(among: Floats, uniform: float) -> int:
         sums = among.cumsum(dtype=np.float64)
-        return int(np.searchsorted(sums, chance * sums[-1], side="right"))
+        return int(np.searchsorted(sums, uniform * sums[-1], side="right"))
 
-    start = STRIDE * pick(np.add.reduceat(weights, np.arange(0, len(weights), STRIDE)), chances[0])
-    return start + pick(weights[start : start + STRIDE], chances[1])
+    start = CHUNK * pick(np.add.reduceat(weights, np.arange(0, len(weights), CHUNK)), uniforms[0])
+    return start + pick(weights[start : start + CHUNK], uniforms[1])

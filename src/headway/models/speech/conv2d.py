@@ -12,19 +12,19 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto, helper, numpy_helper
 
-from headway.models.speech.graph import Graph, ints
+from headway.models.speech.graph import OnnxGraph, ints
 
 ELEMENTWISE = {"Add", "Div", "Mul", "LeakyRelu", "Tanh"}
 
 
-def planar(model: ModelProto, source: str) -> ModelProto:
-    """The model as it is, if it does anything but convolve and work element by element."""
-    graph = Graph(model)
+def as_conv2d(model: ModelProto, source: str) -> ModelProto:
+    """Returns the model unchanged unless it has only convolutions and elementwise operations."""
+    graph = OnnxGraph(model)
     followed = graph.downstream([source])
     kinds = {node.op_type for node in graph.nodes if node.output[0] in followed}
     if not kinds <= ELEMENTWISE | {"Conv", "ConvTranspose"}:
         return model
-    writer = _Writer(graph)
+    writer = _GraphWriter(graph)
     images = {source: writer.image(source)}
     for node in graph.nodes:
         if node.output[0] not in followed:
@@ -48,8 +48,8 @@ def planar(model: ModelProto, source: str) -> ModelProto:
     )
 
 
-class _Writer:
-    def __init__(self, graph: Graph) -> None:
+class _GraphWriter:
+    def __init__(self, graph: OnnxGraph) -> None:
         self.nodes: list[NodeProto] = []
         self.weights: list[Any] = []
         self._graph = graph

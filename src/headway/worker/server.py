@@ -1,4 +1,4 @@
-"""A worker's end of its link: taking orders, loading models and running lanes."""
+"""A worker's end of its link to the front: it reads commands, loads models and runs lanes."""
 
 import gc
 import logging
@@ -14,18 +14,9 @@ from headway.config import WorkerConfig
 from headway.errors import SetupError, one_line
 from headway.logs import log_as
 from headway.models.device import Device
-from headway.protocol.messages import (
-    HEADER,
-    Command,
-    Load,
-    Loaded,
-    LoadFailed,
-    Report,
-    Setup,
-    decode_order,
-    frame,
-)
-from headway.worker.loading import load_model
+from headway.protocol import messages
+from headway.protocol.messages import HEADER, Command, Load, LoadFailed, Report, Setup
+from headway.worker.loader import load_model
 from headway.worker.loop import Worker
 
 log = logging.getLogger("headway.worker")
@@ -33,26 +24,26 @@ log = logging.getLogger("headway.worker")
 LANE_NICENESS = 10
 
 
-class Serving(ABC):
+class WorkerServer(ABC):
     """A subclass carries the messages. The hooks assume that the worker owns its process."""
 
     def __init__(self) -> None:
         self.threads: list[threading.Thread] = []
 
     @abstractmethod
-    def orders(self) -> Iterator[Command]: ...
+    def commands(self) -> Iterator[Command]: ...
 
     @abstractmethod
     def publish(self, reports: Sequence[Report]) -> None: ...
 
-    def on_bug(self) -> None:
+    def on_crash(self) -> None:
         """Ends the worker: a lost lane would hang its requests, but a lost worker fails them."""
         os._exit(1)
 
     def serve(self) -> None:
-        """Until the orders end. Batches may still be running."""
-        orders = self.orders()
-        setup = next(orders, None)
+        """Serves until the commands end. Batches may still be running when it returns."""
+        commands = self.commands()
+        setup = next(commands, None)
         if not isinstance(setup, Setup):
             return
         setup = self.on_setup(setup)
@@ -60,11 +51,11 @@ class Serving(ABC):
             config = WorkerConfig.model_validate_json(setup.config)
             device = Device.choose(config, decodes=setup.decoders > 0, among=setup.neighbors + 1)
         except SetupError as error:
-            for order in orders:
-                if isinstance(order, Load):
-                    self.publish([LoadFailed(order.id, str(error))])
+            for command in commands:
+                if isinstance(command, Load):
+                    self.publish([LoadFailed(command.id, str(error))])
         else:
-            self._work(orders, device, setup)
+            self._work(commands, device, setup)
 
     def on_setup(self, setup: Setup) -> Setup:
         log_as(setup.log_format)
@@ -77,61 +68,62 @@ class Serving(ABC):
     def claim_threads(self, device: Device) -> None:
         device.claim_threads()
 
-    def _work(self, orders: Iterator[Command], device: Device, setup: Setup) -> None:
+    def _work(self, commands: Iterator[Command], device: Device, setup: Setup) -> None:
         worker = Worker(device.lanes, self.publish)
         for lane in range(device.lanes):
-            self._start_computing(device, worker.run_lane, lane)
+            self._start_thread(device, worker.run_lane, lane)
         try:
-            for order in orders:
-                if isinstance(order, Load):
-                    self._start_computing(device, self._load, order, device, setup, worker)
-                elif not isinstance(order, Setup):
-                    worker.handle(order)
+            for command in commands:
+                if isinstance(command, Load):
+                    self._start_thread(device, self._load, command, device, setup, worker)
+                elif not isinstance(command, Setup):
+                    worker.handle(command)
         finally:
             worker.stop()
 
-    def _load(self, order: Load, device: Device, setup: Setup, worker: Worker) -> None:
+    def _load(self, command: Load, device: Device, setup: Setup, worker: Worker) -> None:
         try:
-            spec, stages, dtype, tokenizer, dimensions, kv_bytes = load_model(order, device, setup)
+            model = load_model(command, device, setup)
         except Exception as error:
-            self.publish([LoadFailed(order.id, one_line(error))])
+            self.publish([LoadFailed(command.id, one_line(error))])
         else:
             self.on_load()
-            for plan, runner in stages:
+            for plan, runner in model.stages:
                 worker.add_model(plan, runner)
-            details = (dimensions, tokenizer, device.lanes, str(device), dtype, kv_bytes)
-            self.publish([Loaded(order.id, spec, stages[0][0], *details)])
+            details = (model.spec, model.stages[0][0], model.dimensions, model.tokenizer)
+            compute = (device.lanes, str(device), model.dtype, model.kv_token_bytes)
+            self.publish([messages.Loaded(command.id, *details, *compute)])
 
-    def _start_computing(self, device: Device, work: Callable[..., None], *given: object) -> None:
+    def _start_thread(self, device: Device, work: Callable[..., None], *arguments: object) -> None:
         def run() -> None:
-            # Lanes fill every core. Lowering them lets a newcomer be read and queued without delay.
+            # Lanes fill every core. A lower priority lets new requests be read and queued at once.
             if sys.platform == "linux":  # where niceness belongs to a thread
                 os.nice(LANE_NICENESS)
             self.claim_threads(device)
             try:
-                work(*given)
+                work(*arguments)
             except BaseException:
                 log.exception("the worker hit a bug")
-                self.on_bug()
+                self.on_crash()
 
         self.threads.append(threading.Thread(target=run, name="headway-lane", daemon=True))
         self.threads[-1].start()
 
 
-class OverSocket(Serving):
+class SocketWorkerServer(WorkerServer):
     def __init__(self, connection: socket.socket) -> None:
         super().__init__()
         self.socket = connection
         self._sending = threading.Lock()
 
-    def orders(self) -> Iterator[Command]:
+    def commands(self) -> Iterator[Command]:
         with self.socket.makefile("rb") as stream, suppress(ConnectionError):
             while len(header := stream.read(HEADER.size)) == HEADER.size:
                 (size,) = HEADER.unpack(header)
                 if len(body := stream.read(size)) == size:
-                    yield decode_order(body)
+                    yield messages.decode_command(body)
 
     def publish(self, reports: Sequence[Report]) -> None:
-        data = frame(reports)
+        data = messages.frame(reports)
         with self._sending, suppress(ConnectionError):  # the reader notices, and ends
             self.socket.sendall(data)

@@ -1,9 +1,9 @@
-"""Finding the parts of a VITS graph. Exporters name its tensors differently, so it goes by shape.
+"""Splits a VITS graph into stages. Exporters name tensors differently, so it matches structure.
 
     ids ─ text encoder ─ mean, spread, durations ┄ latent ─ flow ─ vocoder ─ samples
 
-The dotted step repeats each phoneme for its duration and adds noise. It is left out and done in
-numpy, a window at a time.
+The dotted step repeats each phoneme for its duration and adds noise. That step is left out of the
+graph and done in NumPy, a window at a time.
 """
 
 from dataclasses import dataclass
@@ -12,49 +12,49 @@ from math import ceil, prod
 
 from onnx import ModelProto, NodeProto
 
-from headway.models.speech.graph import Graph, ints, waists
+from headway.models.speech.graph import OnnxGraph, cut_points, ints
 
 
 @dataclass(frozen=True)
-class Layers:
+class ConvStack:
     """A run of convolutions over time, so that any window of it can be computed alone."""
 
     model: ModelProto
     source: str
-    reach: int  # columns of its input, to each side, that an output depends on
+    reach: int  # the receptive field: input columns to each side of an output
     scale: int  # columns out for each one in
     work: int  # multiplications for each column in
 
 
 @dataclass(frozen=True)
-class Anatomy:
-    encoder: list[ModelProto]  # in turn; the last gives mean, spread and durations
-    decoder: list[Layers]  # in turn: the flow's couplings, then the vocoder
+class VitsStages:
+    encoder: list[ModelProto]  # in order; the last gives mean, spread and durations
+    decoder: list[ConvStack]  # in order: the flow's couplings, then the vocoder
     mask: str  # an input of the flow: which frames are not padding
 
 
-def dissect(model: ModelProto) -> Anatomy:
-    """Raises one of Python's own errors if the graph is of another kind."""
-    graph = Graph(model)
+def split_vits(model: ModelProto) -> VitsStages:
+    """Raises a built-in exception, such as ValueError, if the graph is not a VITS model."""
+    graph = OnnxGraph(model)
     (durations,) = [node.output[0] for node in graph.of_type("Ceil")]
     timed = graph.downstream([durations])
     latent, upsamplers = _latent(graph, timed), graph.of_type("ConvTranspose")
     voiced = _back_to(graph, upsamplers[0], "Conv").input[0]
     flowing = graph.downstream([latent])
-    flow = graph.computing([voiced], {latent, *(timed - flowing)})
+    flow = graph.nodes_for([voiced], {latent, *(timed - flowing)})
     (mask,) = {name for node in flow for name in node.input} & (timed - flowing)
-    couplings = list(waists(flow, flowing))[:-1]
-    # Nearly all of the vocoder's reach is before its second upsampling, and most work is after.
+    couplings = list(cut_points(flow, flowing))[:-1]
+    # Most of the vocoder's receptive field is before its second upsampling, and most work after.
     samples = graph.of_type("Tanh")[-1].output[0]
     cuts = [latent, *couplings, voiced, upsamplers[1].input[0], samples]
-    return Anatomy(
+    return VitsStages(
         _encoder(graph, [*_statistics(graph, timed), durations]),
         [_layers(graph, [source, mask], end) for source, end in pairwise(cuts)],
         mask,
     )
 
 
-def _statistics(graph: Graph, timed: set[str]) -> list[str]:
+def _statistics(graph: OnnxGraph, timed: set[str]) -> list[str]:
     """Mean and log spread, as (rows, phonemes, channels). The graph repeats them by a product."""
     repeats = [node for node in graph.of_type("MatMul") if node.input[0] in timed]
     logarithms = {name for node in graph.of_type("Exp") for name in node.input}
@@ -63,29 +63,29 @@ def _statistics(graph: Graph, timed: set[str]) -> list[str]:
     return [node.input[1] for node in sorted(repeats, key=lambda n: n.output[0] in spreads)]
 
 
-def _latent(graph: Graph, timed: set[str]) -> str:
+def _latent(graph: OnnxGraph, timed: set[str]) -> str:
     (noise,) = [n.output[0] for n in graph.of_type("RandomNormalLike") if n.output[0] in timed]
     noisy = graph.downstream([noise])
     name: str = next(n.output[0] for n in graph.of_type("Add") if n.output[0] in noisy)
     return name
 
 
-def _back_to(graph: Graph, node: NodeProto, kind: str) -> NodeProto:
+def _back_to(graph: OnnxGraph, node: NodeProto, kind: str) -> NodeProto:
     while node.op_type != kind:
-        node = graph.maker[node.input[0]]
+        node = graph.producer[node.input[0]]
     return node
 
 
-def _encoder(graph: Graph, outputs: list[str]) -> list[ModelProto]:
-    """Cut after each attention and feed-forward block, so that it can be paused there."""
+def _encoder(graph: OnnxGraph, outputs: list[str]) -> list[ModelProto]:
+    """The text encoder, cut after each attention and feed-forward block to allow pauses."""
     convolved = graph.downstream(node.output[0] for node in graph.of_type("Conv"))
-    cuts = [[name] for name in waists(graph.computing(outputs), convolved)]
-    return [graph.piece(given, wanted) for given, wanted in pairwise([[], *cuts, outputs])]
+    cuts = [[name] for name in cut_points(graph.nodes_for(outputs), convolved)]
+    return [graph.subgraph(given, wanted) for given, wanted in pairwise([[], *cuts, outputs])]
 
 
-def _layers(graph: Graph, given: list[str], end: str) -> Layers:
+def _layers(graph: OnnxGraph, given: list[str], end: str) -> ConvStack:
     seen, work = {given[0]: (0.0, 1)}, 0  # each tensor's reach and scale
-    for node in graph.computing([end], given):
+    for node in graph.nodes_for([end], given):
         if not (sources := [seen[name] for name in node.input if name in seen]):
             continue
         reach, scale = max(sources)
@@ -95,4 +95,4 @@ def _layers(graph: Graph, given: list[str], end: str) -> Layers:
             reach += max(ints(node, "pads", [0])) / scale
         seen.update(dict.fromkeys(node.output, (reach, scale)))
     reach, scale = seen[end]
-    return Layers(graph.piece(given, [end]), given[0], ceil(reach), scale, work)
+    return ConvStack(graph.subgraph(given, [end]), given[0], ceil(reach), scale, work)

@@ -1,4 +1,4 @@
-"""A model's whole path from text to output, with no server around it."""
+"""Runs a model from text to output in this process, with no server."""
 
 from collections import defaultdict
 
@@ -11,7 +11,7 @@ from headway.config import ModelConfig, WorkerConfig
 from headway.models.decoder.runner import DecoderRunner
 from headway.models.device import Device
 from headway.models.encoder.runner import EncoderRunner
-from headway.models.runner import Piece, finish
+from headway.models.runner import BatchItem, finish
 from headway.protocol.generation import Prompt, Sampling, decode_token
 from headway.protocol.messages import BatchStats, Generate, Routing, Started
 from headway.scheduling import CostModel, ModelPlan, Tenant, Tier
@@ -20,13 +20,13 @@ from headway.tasks.encode.inputs import EncodeOptions, InputProcessor
 from headway.tasks.encode.outputs import vectors
 from headway.worker.loop import Lane, Worker, now_ms
 
-needs_a_card = [
+needs_a_gpu = [
     pytest.mark.gpu,
     pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device"),
 ]
 
 
-class InProcess:
+class InProcessEncoder:
     def __init__(self, folder, device="cpu", **settings):
         config = ModelConfig(source=str(folder), **settings)
         self.spec = read_spec(folder, config)
@@ -45,8 +45,8 @@ class InProcess:
         return vectors(as_bytes, len(outputs[0]), normalize=self.spec.normalize)
 
 
-class Generating:
-    """The worker's own loop and scheduler around a decoder, turned a step at a time."""
+class InProcessDecoder:
+    """The worker's own loop and scheduler around a decoder, driven one step at a time."""
 
     def __init__(self, folder, device="cpu", **settings):
         config = ModelConfig(source=str(folder), kv_cache_tokens=4096, **settings)
@@ -62,7 +62,7 @@ class Generating:
         self._worker.add_model(plan, self.runner)
 
     def generate(self, prompts, max_tokens):
-        """Greedily, and all at once."""
+        """Generates greedily, for all prompts at once."""
         jobs = range(self._jobs, self._jobs + len(prompts))
         self._jobs = jobs.stop
         route = Routing(Tenant("t"), Tier("any", max_queue_ms=1e12), "m")
@@ -74,9 +74,9 @@ class Generating:
         return [self.tokens[job] for job in jobs]
 
     def logits(self, ids):
-        """At every position."""
-        piece = Piece(None, 0, len(ids), tuple(range(blocks_for(len(ids)))))
-        logits = finish(self.runner.logits(ids, [piece], list(range(len(ids)))))
+        """The logits at every position."""
+        item = BatchItem(None, 0, len(ids), tuple(range(blocks_for(len(ids)))))
+        logits = finish(self.runner.logits(ids, [item], list(range(len(ids)))))
         return torch.as_tensor(logits).float().cpu().numpy()
 
     def _note(self, reports):

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headway.models.launching import upload
+from headway.models.cuda_stream import upload
 from headway.protocol.inputs import Input, Integers
 
 
-class Packed:
-    """Inputs end to end: each runs from one of `bounds` to the next."""
+class PackedBatch:
+    """Concatenated inputs: each runs from one of `bounds` to the next."""
 
     def __init__(self, inputs: Sequence[Input], device: torch.device) -> None:
         self.inputs = inputs

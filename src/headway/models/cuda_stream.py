@@ -1,4 +1,4 @@
-"""Giving work to a CUDA device, which runs it later than it is launched."""
+"""Helpers for a CUDA stream, which runs work some time after it is launched."""
 
 from collections import deque
 
@@ -7,13 +7,13 @@ import torch
 from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
-from headway.models.runner import BatchSteps, Launched, Steps, T
+from headway.models.runner import BatchSteps, Launched, Steps, T, pause_points
 
 STEPS_AHEAD = 2  # enough that the device never waits for a launch
 
 
 def upload(values: ArrayLike, device: torch.device, dtype: DTypeLike = np.int32) -> Tensor:
-    """From pinned memory, since any other copy waits for all that was launched before it."""
+    """Copies from pinned memory, since any other copy waits for all earlier launches."""
     tensor = torch.from_numpy(np.ascontiguousarray(values, dtype))
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
@@ -28,7 +28,7 @@ def paced(steps: Steps[T], device: torch.device) -> Steps[T]:
 
 
 def fetched(steps: Steps[list[Tensor]], device: torch.device) -> BatchSteps[list[Tensor]]:
-    """Paced, and copied to the host, which may begin another batch before they have arrived."""
+    """As `paced`, then copies to the host. The next batch may start before the copies arrive."""
     if device.type != "cuda":
         return (yield from steps)
     began = timed_event()
@@ -46,15 +46,10 @@ def timed_event() -> torch.cuda.Event:
 
 
 def _paced(steps: Steps[T]) -> Steps[T]:
-    stream = torch.cuda.current_stream()
-    launched: deque[torch.cuda.Event] = deque()
-    while True:
-        try:
-            next(steps)
-        except StopIteration as end:
-            result: T = end.value
-            return result
+    def pace() -> None:
         launched.append(stream.record_event())
         if len(launched) > STEPS_AHEAD:
             launched.popleft().synchronize()
-        yield
+
+    stream, launched = torch.cuda.current_stream(), deque[torch.cuda.Event]()
+    return pause_points(steps, pace)

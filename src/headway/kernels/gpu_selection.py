@@ -1,4 +1,4 @@
-"""Whether to use the Triton kernels. They are compiled for the card, so each model tries them."""
+"""Decides whether to use the Triton kernels, by testing them against torch for each model."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -11,8 +11,8 @@ from torch import Tensor
 
 from headway.errors import one_line
 from headway.kernels import plain
-from headway.kernels.operands import Activation, Heads, Projection, Sequences
-from headway.models.launching import upload
+from headway.kernels.operands import Activation, Heads, PagedBatch, Projection
+from headway.models.cuda_stream import upload
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ def _passes(device: torch.device, dtype: torch.dtype, pairs: Callable[[Random], 
         if all(agree(ours, theirs) for ours, theirs in pairs(random)):
             return True
         problem = "give wrong results here"
-    except Exception as error:  # no Triton, no C compiler for it, or a card that it cannot serve
+    except Exception as error:  # no Triton, no C compiler for it, or an unsupported GPU
         problem = f"do not run here ({one_line(error)})"
     log.warning("running on plain torch, which is much slower: the GPU kernels %s", problem)
     return False
@@ -63,18 +63,18 @@ def _decoder_pairs(heads: Heads, random: Random) -> Pairs:
 
     x = random(5, 64)
     gated = Projection(random(128, 64) / 8, activation=Activation.GATED)
-    yield gpu.Linear(gated)(x), plain.Linear(gated)(x)
+    yield gpu.GpuLinear(gated)(x), plain.TorchLinear(gated)(x)
     heads = replace(heads, norms=None if heads.norms is None else random(2, heads.size))
-    ours = gpu.PagedAttention(heads, 24, x.device, x.dtype)
-    theirs = plain.PagedAttention(heads, 24, x.device, x.dtype)
+    ours = gpu.GpuPagedAttention(heads, 24, x.device, x.dtype)
+    theirs = plain.TorchPagedAttention(heads, 24, x.device, x.dtype)
     tables = np.arange(24).reshape(12, 2).T
     for starts, sizes in [([0, 0], [150, 3]), ([150, 3], [1, 1])]:
         qkv = random(sum(sizes), (heads.queries + 2 * heads.keys) * heads.size)
         angles = random(len(qkv), heads.size // 2)
         rotation = torch.cat([angles.cos(), angles.sin()], dim=1)
         tiles, joined = gpu.paged_tiles(heads, starts, sizes, tables.tolist())
-        tiled = gpu.Tiled(upload(tiles, x.device), upload(joined, x.device), rotation)
-        step = Sequences(np.cumsum([0, *sizes]), np.array(starts), tables, rotation)
+        tiled = gpu.TiledBatch(upload(tiles, x.device), upload(joined, x.device), rotation)
+        step = PagedBatch(np.cumsum([0, *sizes]), np.array(starts), tables, rotation)
         yield ours(qkv, tiled), theirs(qkv, step)
 
 

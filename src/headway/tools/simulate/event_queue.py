@@ -1,4 +1,4 @@
-"""The virtual clock."""
+"""The simulator's event queue and virtual clock."""
 
 import heapq
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from math import inf
 from typing import Any
 
 
-class Agenda:
+class EventQueue:
     def __init__(self) -> None:
         self.now = 0.0
         self._entries: list[tuple[float, int, Callable[[Any], None], object]] = []

@@ -26,12 +26,12 @@ def gate(wide, out, WIDTH: tl.constexpr, SPAN: tl.constexpr):
 @triton.jit
 def add_and_norm(x, residual, weight, bias, epsilon, WIDTH: tl.constexpr, SPAN: tl.constexpr):
     columns = tl.arange(0, SPAN)
-    places, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
-    row = tl.load(x + places, inside, 0).to(tl.float32) + tl.load(residual + places, inside, 0)
+    pointers, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    row = tl.load(x + pointers, inside, 0).to(tl.float32) + tl.load(residual + pointers, inside, 0)
     row = tl.where(inside, row - tl.sum(row) / WIDTH, 0)
     row *= tl.rsqrt(tl.sum(row * row) / WIDTH + epsilon)
     row = row * tl.load(weight + columns, inside) + tl.load(bias + columns, inside)
-    tl.store(x + places, row, inside)
+    tl.store(x + pointers, row, inside)
 
 
 @triton.jit
@@ -56,22 +56,22 @@ def attend_packed(
     tokens = first + tl.arange(0, ROWS)
     qkv += head * SIZE
     q = _load(qkv + tokens.to(tl.int64) * 3 * width, tokens < end, SIZE, SPAN)
-    highest, total, mixed = _nothing_seen(ROWS, SPAN)
+    highest, total, mixed = _softmax_init(ROWS, SPAN)
     for start in range(begin, end, STEP):
         others = start + tl.arange(0, STEP)
-        places, real = qkv + others.to(tl.int64) * 3 * width, others < end
-        scores = tl.dot(q, _load(places + width, real, SIZE, SPAN).T) * (LOG2_E / SIZE**0.5)
+        pointers, mask = qkv + others.to(tl.int64) * 3 * width, others < end
+        scores = tl.dot(q, _load(pointers + width, mask, SIZE, SPAN).T) * (LOG2_E / SIZE**0.5)
         if relative is not None:
             biases = relative + head * (2 * reach - 1) + reach - 1 + others - tokens[:, None]
-            scores += LOG2_E * tl.load(biases, real & (tokens < end)[:, None], 0).to(tl.float32)
-        values = _load(places + 2 * width, real, SIZE, SPAN)
-        highest, total, mixed = _see(scores, real[None, :], values, highest, total, mixed)
-    places = out + tokens.to(tl.int64) * width + head * SIZE
-    _store(places, mixed / total[:, None], tokens < end, SIZE, SPAN)
+            scores += LOG2_E * tl.load(biases, mask & (tokens < end)[:, None], 0).to(tl.float32)
+        values = _load(pointers + 2 * width, mask, SIZE, SPAN)
+        highest, total, mixed = _softmax_step(scores, mask[None, :], values, highest, total, mixed)
+    pointers = out + tokens.to(tl.int64) * width + head * SIZE
+    _store(pointers, mixed / total[:, None], tokens < end, SIZE, SPAN)
 
 
 @triton.jit
-def remember(
+def write_kv_cache(
     qkv,
     rotation,
     norm,
@@ -91,13 +91,13 @@ def remember(
     if count == 0:
         return
     head, nth = tl.program_id(1), tl.arange(0, ROWS)
-    tokens, real = (first + nth).to(tl.int64), nth < count
-    places = qkv + (tokens * (QUERIES + 2 * KEYS) + QUERIES + head) * SIZE
-    keys = _rotated(places, rotation + tokens * SIZE, real, norm, epsilon, SIZE, SPAN)
-    values = _load(places + KEYS * SIZE, real, SIZE, SPAN)
-    slots = _slots(cache, tables + table, position + nth, real, head, KEYS, SIZE, BLOCK)
-    _store(slots, keys, real, SIZE, SPAN)
-    _store(slots + BLOCK * SIZE, values, real, SIZE, SPAN)
+    tokens, mask = (first + nth).to(tl.int64), nth < count
+    pointers = qkv + (tokens * (QUERIES + 2 * KEYS) + QUERIES + head) * SIZE
+    keys = _rotated(pointers, rotation + tokens * SIZE, mask, norm, epsilon, SIZE, SPAN)
+    values = _load(pointers + KEYS * SIZE, mask, SIZE, SPAN)
+    slots = _slots(cache, tables + table, position + nth, mask, head, KEYS, SIZE, BLOCK)
+    _store(slots, keys, mask, SIZE, SPAN)
+    _store(slots + BLOCK * SIZE, values, mask, SIZE, SPAN)
 
 
 @triton.jit
@@ -120,9 +120,9 @@ def attend_paged(
     STEP: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """One tile, for all the queries that share a head of keys, over one part of its context.
+    """One tile, for all the queries that share a key head, over one split of its context.
 
-    With `weights` there are several parts, and each notes there how much it counts for.
+    With several splits, each writes its log-sum-exp to `weights`, for `merge_splits`.
     """
     first, count, position, table = _paged_tile(tiles)
     if count == 0:
@@ -130,14 +130,14 @@ def attend_paged(
     head, part, parts = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     group: tl.constexpr = QUERIES // KEYS
     nth, heads = tl.arange(0, ROWS) // group, head * group + tl.arange(0, ROWS) % group
-    tokens, real = (first + nth).to(tl.int64), nth < count
-    places = qkv + (tokens * (QUERIES + 2 * KEYS) + heads) * SIZE
-    q = _rotated(places, rotation + tokens * SIZE, real, norm, epsilon, SIZE, SPAN)
+    tokens, mask = (first + nth).to(tl.int64), nth < count
+    pointers = qkv + (tokens * (QUERIES + 2 * KEYS) + heads) * SIZE
+    q = _rotated(pointers, rotation + tokens * SIZE, mask, norm, epsilon, SIZE, SPAN)
     begin, end = tl.maximum(position + 1 - window, 0), position + count
     stretch = tl.cdiv(end - begin, parts * STEP) * STEP
     begin += part * stretch
     end = tl.minimum(begin + stretch, end)
-    highest, total, mixed = _nothing_seen(ROWS, SPAN)
+    highest, total, mixed = _softmax_init(ROWS, SPAN)
     for start in range(begin, end, STEP):
         others = start + tl.arange(0, STEP)
         slots = _slots(cache, tables + table, others, others < end, head, KEYS, SIZE, BLOCK)
@@ -145,63 +145,63 @@ def attend_paged(
         values = _load(slots + BLOCK * SIZE, others < end, SIZE, SPAN)
         distances = (position + nth)[:, None] - others
         seen = (distances >= 0) & (distances < window)
-        highest, total, mixed = _see(scores, seen, values, highest, total, mixed)
-    total = tl.where(total == 0, 1, total)  # this part holds nothing that the row sees
+        highest, total, mixed = _softmax_step(scores, seen, values, highest, total, mixed)
+    total = tl.where(total == 0, 1, total)  # this split holds no key that the row attends to
     rows = (tokens * QUERIES + heads) * parts + part
-    _store(out + rows * SIZE, mixed / total[:, None], real, SIZE, SPAN)
+    _store(out + rows * SIZE, mixed / total[:, None], mask, SIZE, SPAN)
     if weights is not None:
-        tl.store(weights + rows, highest + tl.log2(total), real)
+        tl.store(weights + rows, highest + tl.log2(total), mask)
 
 
 @triton.jit
-def join_parts(
-    pieces, weights, out, parts, SIZE: tl.constexpr, SPAN: tl.constexpr, ROWS: tl.constexpr
+def merge_splits(
+    partials, weights, out, parts, SIZE: tl.constexpr, SPAN: tl.constexpr, ROWS: tl.constexpr
 ):
     row, nth, columns = tl.program_id(0), tl.arange(0, ROWS), tl.arange(0, SPAN)
     logs = tl.load(weights + row * parts + nth, nth < parts, LOWEST)
     shares = tl.exp2(logs - tl.max(logs))
-    mixed = shares[:, None] * _load(pieces + (row * parts + nth) * SIZE, nth < parts, SIZE, SPAN)
+    mixed = shares[:, None] * _load(partials + (row * parts + nth) * SIZE, nth < parts, SIZE, SPAN)
     tl.store(out + row * SIZE + columns, tl.sum(mixed, 0) / tl.sum(shares), columns < SIZE)
 
 
 @triton.jit
 def _paged_tile(tiles):
-    """Its first token, how many it has, that token's position, and where its table begins."""
+    """A tile's first token, its token count, that token's position, and its table's offset."""
     tile = tiles + 4 * tl.program_id(0)
     return tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
 
 
 @triton.jit
-def _slots(cache, table, positions, real, head, KEYS, SIZE, BLOCK):
+def _slots(cache, table, positions, mask, head, KEYS, SIZE, BLOCK):
     """Where these positions' keys are. A block has a head's keys, and then its values."""
-    blocks = tl.load(table + positions // BLOCK, real, 0).to(tl.int64)
+    blocks = tl.load(table + positions // BLOCK, mask, 0).to(tl.int64)
     return cache + ((blocks * KEYS + head) * 2 * BLOCK + positions % BLOCK) * SIZE
 
 
 @triton.jit
-def _rotated(places, angles, real, norm, epsilon, SIZE: tl.constexpr, SPAN: tl.constexpr):
+def _rotated(pointers, angles, mask, norm, epsilon, SIZE: tl.constexpr, SPAN: tl.constexpr):
     columns, half = tl.arange(0, SPAN), SIZE // 2
-    partners, inside = (columns + half) % SIZE, real[:, None] & (columns < SIZE)
-    own = tl.load(places[:, None] + columns, inside, 0).to(tl.float32)
-    other = tl.load(places[:, None] + partners, inside, 0).to(tl.float32)
+    partners, inside = (columns + half) % SIZE, mask[:, None] & (columns < SIZE)
+    own = tl.load(pointers[:, None] + columns, inside, 0).to(tl.float32)
+    other = tl.load(pointers[:, None] + partners, inside, 0).to(tl.float32)
     if norm is not None:
         scale = tl.rsqrt(tl.sum(own * own, 1) / SIZE + epsilon)[:, None]
         own *= scale * tl.load(norm + columns, columns < SIZE, 0)
         other *= scale * tl.load(norm + partners)
     cos = tl.load(angles[:, None] + columns % half, inside, 0)
     sin = tl.load(angles[:, None] + columns % half + half, inside, 0)
-    return (own * cos + tl.where(columns < half, -other, other) * sin).to(places.dtype.element_ty)
+    return (own * cos + tl.where(columns < half, -other, other) * sin).to(pointers.dtype.element_ty)
 
 
 @triton.jit
-def _nothing_seen(ROWS: tl.constexpr, SPAN: tl.constexpr):
+def _softmax_init(ROWS: tl.constexpr, SPAN: tl.constexpr):
     highest = tl.full([ROWS], LOWEST, tl.float32)
     return highest, tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, SPAN], tl.float32)
 
 
 @triton.jit
-def _see(scores, seen, values, highest, total, mixed):
-    """One step of a softmax that is taken a stretch of keys at a time."""
+def _softmax_step(scores, seen, values, highest, total, mixed):
+    """One step of an online softmax, over the next run of keys."""
     scores = tl.where(seen, scores, float("-inf"))
     higher = tl.maximum(highest, tl.max(scores, 1))
     weights, kept = tl.exp2(scores - higher[:, None]), tl.exp2(highest - higher)
@@ -210,13 +210,13 @@ def _see(scores, seen, values, highest, total, mixed):
 
 
 @triton.jit
-def _load(places, real, SIZE: tl.constexpr, SPAN: tl.constexpr):
-    """A head from each place. What is not real is zero, since it may be another's NaN."""
+def _load(pointers, mask, SIZE: tl.constexpr, SPAN: tl.constexpr):
+    """Loads a head from each address. Masked rows are zero: their memory may hold NaN."""
     columns = tl.arange(0, SPAN)
-    return tl.load(places[:, None] + columns, real[:, None] & (columns < SIZE), 0)
+    return tl.load(pointers[:, None] + columns, mask[:, None] & (columns < SIZE), 0)
 
 
 @triton.jit
-def _store(places, rows, real, SIZE: tl.constexpr, SPAN: tl.constexpr):
+def _store(pointers, rows, mask, SIZE: tl.constexpr, SPAN: tl.constexpr):
     columns = tl.arange(0, SPAN)
-    tl.store(places[:, None] + columns, rows, real[:, None] & (columns < SIZE))
+    tl.store(pointers[:, None] + columns, rows, mask[:, None] & (columns < SIZE))

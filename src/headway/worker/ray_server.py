@@ -1,4 +1,4 @@
-"""The worker inside a Ray actor."""
+"""The worker's server inside a Ray actor."""
 
 import logging
 import sys
@@ -14,18 +14,18 @@ from ray.exceptions import RayError
 from headway.config import WorkerConfig
 from headway.interpreter import SWITCH_INTERVAL_S
 from headway.models.device import usable_cores
-from headway.protocol.messages import Ack, Adopt, Command, Pages, Report, Setup, decode_order
-from headway.worker.serving import Serving
+from headway.protocol.messages import Ack, Adopt, Command, Pages, Report, Setup, decode_command
+from headway.worker.server import WorkerServer
 
 log = logging.getLogger(__name__)
 
-FETCH_S = 10  # after which the pages are computed again
+FETCH_S = 10  # after this time, the KV blocks are recomputed instead
 
 
-class Resident(Serving):
+class RayWorkerServer(WorkerServer):
     def __init__(self) -> None:
         super().__init__()
-        self._orders: SimpleQueue[Command] = SimpleQueue()
+        self._commands: SimpleQueue[Command] = SimpleQueue()
         self._reports: SimpleQueue[Sequence[Report]] = SimpleQueue()
 
     def start(self, cpus: int, gpus: int) -> None:
@@ -34,29 +34,29 @@ class Resident(Serving):
                 self.serve()
             except BaseException:
                 log.exception("the worker hit a bug")
-            self.on_bug()
+            self.on_crash()
 
         self._cpus, self._gpus = cpus, gpus
         sys.setswitchinterval(SWITCH_INTERVAL_S)
         threading.Thread(target=serve, name="headway-worker", daemon=True).start()
 
-    def take(self, orders: list[bytes]) -> None:
-        for order in orders:
-            self._orders.put(decode_order(order))
+    def take(self, commands: list[bytes]) -> None:
+        for command in commands:
+            self._commands.put(decode_command(command))
 
     def fetch(self, body: bytes, reference: Any) -> None:
-        """From the object store, on a thread that holds up no other order."""
-        order = decode_order(body)
-        assert isinstance(order, Adopt)
+        """Fetches KV blocks from Ray's object store, on a thread that blocks no other command."""
+        command = decode_command(body)
+        assert isinstance(command, Adopt)
         try:
-            pages = structs.replace(order.pages, data=ray.get(reference, timeout=FETCH_S))
+            pages = structs.replace(command.pages, data=ray.get(reference, timeout=FETCH_S))
         except RayError:
-            self.publish([Ack(order.id, None)])
+            self.publish([Ack(command.id, None)])
         else:
-            self._orders.put(structs.replace(order, pages=pages))
+            self._commands.put(structs.replace(command, pages=pages))
 
     def next_reports(self) -> tuple[bytes, list[Any]]:
-        """All that there are. Pages stay behind in the object store."""
+        """Waits for reports, and returns all that are queued. KV blocks go to the object store."""
         reports, references = [*self._reports.get()], list[Any]()
         while not self._reports.empty():
             reports += self._reports.get()
@@ -66,18 +66,18 @@ class Resident(Serving):
                 references.append(ray.put(report.data))
         return msgpack.encode(reports), references
 
-    def orders(self) -> Iterator[Command]:
+    def commands(self) -> Iterator[Command]:
         while True:
-            yield self._orders.get()
+            yield self._commands.get()
 
     def publish(self, reports: Sequence[Report]) -> None:
         self._reports.put(reports)
 
     def on_setup(self, setup: Setup) -> Setup:
-        """It has what Ray gave it: one GPU that it sees as the first, or its part of a node."""
+        """Uses what Ray assigned: one GPU, which appears as the first, or some of a node's CPUs."""
         super().on_setup(setup)
-        given = {"threads": self._cpus, "device": "cuda" if self._gpus else "cpu"}
-        config = WorkerConfig.model_validate_json(setup.config).model_copy(update=given)
+        assigned = {"threads": self._cpus, "device": "cuda" if self._gpus else "cpu"}
+        config = WorkerConfig.model_validate_json(setup.config).model_copy(update=assigned)
         others = 0 if self._gpus else max(usable_cores() // self._cpus - 1, 0)
         return structs.replace(
             setup, config=config.model_dump_json(), sharers=others * setup.decoders

@@ -15,7 +15,7 @@ from headway.worker.calibration import cost_of, warm_up
 from headway.worker.room import check_room
 
 
-def load_model(order: Load, device: Device, setup: Setup) -> LoadedModel:
+def load_model(command: Load, device: Device, setup: Setup) -> LoadedModel:
     def calibrate(
         runner: Runner, *traits: object, divisible: bool = False, step: int = MIN_BUDGET
     ) -> ModelPlan:
@@ -24,14 +24,16 @@ def load_model(order: Load, device: Device, setup: Setup) -> LoadedModel:
             warm_up(runner)
         cost = cost_of(runner, setting, Path(setup.state_dir), divisible=divisible)
         budget = config.max_batch_tokens or default_budget(cost, step)
-        plan = ModelPlan(order.model, cost, budget, config.max_batch_size, divisible=divisible)
+        plan = ModelPlan(command.model, cost, budget, config.max_batch_size, divisible=divisible)
         pool = WorkerConfig.model_validate_json(setup.config)
         return plan.capped(pool.max_batch_tokens, pool.max_batch_size)
 
-    config, spec = ModelConfig.model_validate_json(order.config), order.spec
+    config, spec = ModelConfig.model_validate_json(command.config), command.spec
     if spec and not Path(spec.path).exists():  # the front is on another machine
         spec = read(config)
-    kv_share = check_room(spec, config, device, order.copies) if spec else 1
+    kv_share = check_room(spec, config, device, command.copies) if spec else 1
     kv_share /= max(setup.decoders + setup.sharers, 1)
-    context = LoadContext(order.model, config, device, GAP_USED * setup.gap_ms, kv_share, calibrate)
+    context = LoadContext(
+        command.model, config, device, GAP_USED * setup.gap_ms, kv_share, calibrate
+    )
     return runner_module(spec).load(spec, context)
