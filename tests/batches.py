@@ -1,4 +1,4 @@
-"""Driving batches with the official client."""
+"""Submitting batches, and reading their results, with the official client."""
 
 import json
 
@@ -28,11 +28,11 @@ def submit(client, given, url="/v1/embeddings", window="24h", **options):
 
 
 def until(client, batch, condition=lambda batch: batch.status in OVER):
-    return eventually(lambda: condition(now := client.batches.retrieve(batch.id)) and now, 100)
+    return eventually(lambda: condition(now := client.batches.retrieve(batch.id)) and now)
 
 
 def results(client, batch):
-    """Its output and its errors, by custom_id, having checked that each is there just once."""
+    """The batch's output and error rows by custom_id. Checks that each id appears once."""
     files = [
         [json.loads(line) for line in client.files.content(id_).text.splitlines()] if id_ else []
         for id_ in (batch.output_file_id, batch.error_file_id)

@@ -1,4 +1,4 @@
-"""Headway in front of mocks, and calling it."""
+"""Running and calling a Headway server that has upstreams or several workers."""
 
 import json
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ CHAT, SPEECH = "/v1/chat/completions", "/v1/audio/speech"
 
 @contextmanager
 def fronting(folder, config):
-    """A tenant's key is NAME-secret."""
+    """Serves with an admin key and a request log. A tenant's key is NAME-secret."""
     config = (
         f'server.admin_keys = ["admin-secret"]\nserver.request_log = "requests.jsonl"\n{config}'
     )

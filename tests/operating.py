@@ -7,14 +7,14 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.serving import eventually, serving
+from tests.serving import TIMEOUT_S, eventually, serving
 
 ADMIN = {"authorization": "Bearer admin-secret"}
 
 
 @contextmanager
 def operating(folder, config, *arguments, env=None):
-    """With the model `moody`, an admin key, and a request log. A tenant's key is NAME-secret."""
+    """Serves the model `moody`, with an admin key and a request log. Keys are NAME-secret."""
     config = f"""
         server.admin_keys = ["admin-secret"]
         server.request_log = "requests.jsonl"
@@ -51,7 +51,7 @@ class Operated:
         def find():
             return [r for r in _lines(self.folder / "requests.jsonl") if r["id"] == request_id]
 
-        [record] = eventually(find, 30)
+        [record] = eventually(find)
         return record
 
     def metric(self, name, **labels):
@@ -64,17 +64,35 @@ class Operated:
 
     @contextmanager
     def holding(self):
-        """Batches with the text "hold" run until this ends."""
+        """A batch with the text "hold" keeps running until the block ends."""
         (self.folder / "go").unlink(missing_ok=True)
         try:
             yield
         finally:
             (self.folder / "go").touch()
 
+    def post_together(self, pool, requests, **headers):
+        """Queues each (tenant, body) behind a held batch, so that they can share the next one.
+
+        Returns the replies, and the batches that ran after the held one. Needs `lanes = 1`.
+        """
+
+        def queued():
+            return sum(r["id"] == "together" and r["state"] == "queued" for r in self.queue())
+
+        before, headers = len(self.batches()), headers | {"x_request_id": "together"}
+        with self.holding():
+            held = pool.submit(self.post, requests[0][0], "hold")
+            eventually(lambda: len(self.batches()) > before)
+            sent = [pool.submit(self.post, *each, **headers) for each in requests]
+            eventually(lambda: queued() == len(sent))
+        assert held.result().status_code == 200
+        return [each.result() for each in sent], self.batches()[before + 1 :]
+
     def connect(self):
         connection = socket.socket()
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-        connection.settimeout(60)
+        connection.settimeout(TIMEOUT_S)
         connection.connect(("127.0.0.1", self.http.base_url.port))
         return connection
 

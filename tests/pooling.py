@@ -1,4 +1,4 @@
-"""What the tests of several workers share, wherever those run."""
+"""Helpers for the tests of several workers, in local processes or on Ray."""
 
 import json
 import random
@@ -33,7 +33,7 @@ def workers(server):
 
 
 def computed(server, work):
-    """What `work` returns, and the tokens that each worker computed for it."""
+    """Returns the result of `work`, and the tokens that each worker computed meanwhile."""
     before, result = workers(server), work()
     after = {name: each["computed_tokens"] for name, each in workers(server).items()}
     return result, {name: n - before[name]["computed_tokens"] for name, n in after.items()}
@@ -51,7 +51,7 @@ def settled(server):
 
 
 def assert_split_is_unsplit(server, body):
-    """For 700 tokens. `whole` is the same checkpoint, with no prefill worker."""
+    """`body` has a 700-token prompt. The model `whole` is `llm` without a prefill worker."""
     split, tokens = computed(server, lambda: complete(server, body))
     assert (tokens["p"], tokens["d"]) == (688, 12 + 23)
     whole = complete(server, body | {"model": "whole"})
@@ -62,7 +62,7 @@ def assert_split_is_unsplit(server, body):
 
 
 def lose_under_load(server, pool, lose):
-    """Each unstreamed answer is checked. Returns how each stream ended."""
+    """Calls `lose` under load. Unstreamed requests must succeed. Returns how the streams ended."""
 
     def client(number):
         answered = 0

@@ -8,7 +8,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+import tomllib
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -19,10 +20,12 @@ import psutil
 HEADWAY = str(Path(sys.executable).with_name("headway"))
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-COSTS = tempfile.TemporaryDirectory()  # servers share them, and so measure a model only once
+COSTS = tempfile.TemporaryDirectory()  # servers share cost models, so each is measured only once
+TIMEOUT_S = 300  # of any wait in a test: it catches a hang, and never a slow machine
+PATIENT_MS = 3_600_000  # a max_queue_ms that no test reaches
 
 
-def eventually(check, timeout_s=120):
+def eventually(check, timeout_s=TIMEOUT_S):
     deadline = time.monotonic() + timeout_s
     while not (result := check()):
         assert time.monotonic() < deadline, "gave up waiting"
@@ -42,14 +45,34 @@ def cosines(a, b):
 
 
 def command(*arguments, env=None):
-    """Runs a command that ends by itself."""
+    """Runs a `headway` command to its end."""
     return subprocess.run(
         [HEADWAY, *map(str, arguments)],
         capture_output=True,
         text=True,
         env=os.environ | (env or {}),
-        timeout=300,
+        timeout=TIMEOUT_S,
     )
+
+
+@contextmanager
+def frozen(process):
+    """Suspends a worker, so that requests queue up however slowly they arrive."""
+    process.suspend()
+    try:
+        yield
+    finally:
+        process.resume()
+
+
+def with_patient_tiers(config):
+    """Gives each built-in tier a `max_queue_ms` at which a slow machine refuses nothing."""
+    for tier in ("interactive", "standard", "bulk"):
+        longer = f"tiers.{tier}.max_queue_ms = {PATIENT_MS}\n{config}"
+        with suppress(tomllib.TOMLDecodeError):  # the test sets this key, or the tier's whole table
+            tomllib.loads(longer)
+            config = longer
+    return config
 
 
 class Server:
@@ -72,7 +95,10 @@ class Server:
             return re.search(r'ready at ([^\s"]+)(\nTry: .*|"})\n', self.output)
 
         self.url = eventually(address, 500)[1]
-        self.http = httpx.Client(base_url=self.url, timeout=300)
+        self.http = httpx.Client(base_url=self.url, timeout=TIMEOUT_S)
+
+    def queue(self):
+        return self.http.get("/admin/queue").json()["requests"]
 
     def openai(self, key="unused"):
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
@@ -82,12 +108,19 @@ class Server:
         return np.array([item.embedding for item in reply.data])
 
 
+def count_queued(server):
+    return sum(request["state"] == "queued" for request in server.queue())
+
+
 @contextmanager
-def serving(folder, *arguments, config=None, env=None, wait=True, cwd=None):
+def serving(folder, *arguments, config=None, env=None, wait=True, cwd=None, patient=True):
+    """Runs `headway serve`. With `patient=False`, the tiers keep their default queue limits."""
     if not (folder / "state").exists():
         (folder / "state").mkdir(parents=True)
         (folder / "state/costs").symlink_to(COSTS.name)
     arguments = [*map(str, arguments)]
+    if patient and "--config" not in arguments:
+        config = with_patient_tiers(config or "")
     if config is not None:
         (folder / "headway.toml").write_text(config)
         arguments += ["--config", str(folder / "headway.toml")]
@@ -106,9 +139,9 @@ def serving(folder, *arguments, config=None, env=None, wait=True, cwd=None):
             server.wait_until_ready()
         yield server
     finally:
-        process.send_signal(signal.SIGINT)  # with no delay before it drains
+        process.send_signal(signal.SIGINT)  # unlike SIGTERM, this skips drain_delay_s
         try:
-            process.wait(60)
+            process.wait(120)
         finally:
             process.kill()
     assert "Traceback" not in server.output, server.output

@@ -53,7 +53,7 @@ def test_kills_at_random_moments_lose_and_repeat_nothing(tmp_path):
             time.sleep(moments.uniform(0, 0.05))
             worker = server.worker
             server.process.kill()
-            gone(worker)
+            wait_for_exit(worker)
         note_computed()
         assert written(tmp_path) >= finished
         finished = written(tmp_path)
@@ -69,17 +69,17 @@ def test_kills_at_random_moments_lose_and_repeat_nothing(tmp_path):
     )
 
 
-def gone(process):
+def wait_for_exit(process):
     def has_ended():
         try:
             return process.status() == psutil.STATUS_ZOMBIE
         except psutil.NoSuchProcess:
             return True
 
-    eventually(has_ended, 30)
+    eventually(has_ended)
 
 
-def test_a_journal_cut_at_any_byte_is_carried_on_exactly(tmp_path):
+def test_a_journal_cut_at_any_byte_is_resumed_exactly(tmp_path):
     paths = (tmp_path / "output", tmp_path / "errors")
     answers = [
         LineResult("r", "é\n", n, LineResponse(200, "q", msgspec.Raw(b"{}"))) for n in range(3)
@@ -141,7 +141,7 @@ def test_results_leave_room_on_the_disk_for_ending_a_batch(tmp_path):
     assert (journal.done, [*tmp_path.iterdir()]) == (set(), [])
 
 
-def test_a_newer_folder_is_refused_untouched(tmp_path):
+def test_a_folder_of_a_newer_format_is_refused_and_left_unchanged(tmp_path):
     def contents():
         return {
             p: (p.stat().st_mtime_ns, p.is_file() and p.read_bytes()) for p in tmp_path.rglob("*")
@@ -156,7 +156,7 @@ def test_a_newer_folder_is_refused_untouched(tmp_path):
     assert contents() == before
 
 
-def test_files_are_not_swept_away_for_want_of_their_index(tmp_path):
+def test_files_are_kept_when_their_index_is_missing(tmp_path):
     BatchStore(tmp_path).close()
     (tmp_path / "files/upload_1").write_text("someone's work")
     (tmp_path / "index.sqlite3").unlink()

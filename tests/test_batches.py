@@ -33,6 +33,8 @@ tokens_per_minute = 50
 max_concurrent_requests = 1
 """
 MIB = 2**20
+# The short lines run first and finish. The long ones wait while the server is holding.
+PARTLY_HELD = ["a"] * FIRST_WIDTH + ["hold on"] * (400 - FIRST_WIDTH)
 
 
 @pytest.fixture(scope="module")
@@ -133,17 +135,17 @@ def test_each_bad_line_is_reported_with_its_number(server, client):
         (lambda: jsonl(["x"] * 50_001), "too_many_lines"),
     ],
 )
-def test_a_file_that_cannot_be_a_batch_says_why(client, content, code):
+def test_an_unusable_input_file_is_reported(client, content, code):
     assert [error.code for error in until(client, submit(client, content())).errors.data] == [code]
 
 
-def test_marks_windows_line_ends_and_blank_lines_are_taken(client):
+def test_a_byte_order_mark_crlf_and_blank_lines_are_accepted(client):
     content = codecs.BOM_UTF8 + jsonl(["a", "é b", "c"]).replace(b"\n", b"\r\n\r\n").rstrip()
     output, _ = results(client, until(client, submit(client, content)))
     assert [output[n]["line"] for n in range(3)] == [1, 3, 5]
 
 
-def test_lines_run_in_bands_of_length(server, client):
+def test_lines_of_similar_length_run_together(server, client):
     texts = [f"band {'x' * n}" for n in random.Random(0).sample(range(600), 600)]
     until(client, submit(client, texts))
     lengths = [[*map(len, batch)] for batch in server.batches() if batch[0].startswith("band")]
@@ -151,10 +153,8 @@ def test_lines_run_in_bands_of_length(server, client):
     assert sum(map(sum, lengths)) > 0.65 * sum(len(b) * max(b) for b in lengths)  # shuffled: 0.5
 
 
-def held(client, window="24h"):
-    """Short lines finish, and the long ones wait while the server is holding."""
-    batch = submit(client, ["a"] * FIRST_WIDTH + ["hold on"] * (400 - FIRST_WIDTH), window=window)
-    return until(client, batch, lambda batch: batch.request_counts.completed)
+def held(client):
+    return until(client, submit(client, PARTLY_HELD), lambda batch: batch.request_counts.completed)
 
 
 def test_cancelling_keeps_what_is_finished(server, client):
@@ -171,8 +171,11 @@ def test_cancelling_keeps_what_is_finished(server, client):
 
 
 def test_a_batch_expires_with_what_is_finished(server, client):
-    with server.holding():
-        batch = until(client, held(client, window="5s"))
+    for window in ("5s", "40s"):  # on a slow machine, the first may end before any line has run
+        with server.holding():
+            batch = until(client, submit(client, PARTLY_HELD, window=window))
+        if batch.request_counts.completed:
+            break
     output, errors = results(client, batch)
     assert (batch.status, max(output) < FIRST_WIDTH) == ("expired", True)
     assert {row["error"]["code"] for row in errors.values()} == {"batch_expired"}
@@ -190,7 +193,7 @@ def test_a_batch_outlives_its_input_and_a_pause(server, client):
         before = blobs(server)
     batch = until(client, batch)
     assert (len(results(client, batch)[0]), batch.errors) == (400, None)
-    assert eventually(lambda: before - blobs(server), 30)
+    assert eventually(lambda: before - blobs(server))
 
 
 def test_files_expire(server, client):
@@ -198,13 +201,14 @@ def test_files_expire(server, client):
     batch = until(client, submit(client, ["x"], output_expires_after=soon))
     before, file = blobs(server), upload(client, b"{}", expires_after=soon)
     assert file.expires_at == file.created_at + 2
-    eventually(lambda: blobs(server) < before and f"{batch.id}_output.jsonl" not in blobs(server))
+    assert batch.output_file_id
+    eventually(lambda: blobs(server) <= before - {f"{batch.id}_output.jsonl"})
     for id_ in (file.id, batch.output_file_id):
         with pytest.raises(openai.NotFoundError):
             client.files.retrieve(id_)
 
 
-def test_a_tenant_sees_only_its_own(server, client):
+def test_a_tenant_sees_only_its_own_files_and_batches(server, client):
     batch, other = until(client, submit(client, ["x"])), server.openai("b-secret")
     assert ([*other.files.list()], [*other.batches.list()]) == ([], [])
     attempts = [
@@ -240,7 +244,7 @@ def test_lists_come_in_pages(server):
 def test_the_quota_bounds_uploads_and_results(server):
     client = server.openai("small-secret")
     file = upload(client, b"x" * 90_000)
-    for size in (20_000, 500_000):  # found as it arrives, and from its stated length
+    for size in (20_000, 500_000):  # refused while it streams in, and by its content-length
         with pytest.raises(openai.APIStatusError, match="100,000 bytes") as refusal:
             upload(client, b"x" * size)
         assert refusal.value.code == "storage_quota_exceeded"
@@ -258,7 +262,7 @@ def test_the_quota_bounds_uploads_and_results(server):
     assert upload(client, b"x" * 100_000).bytes == 100_000
 
 
-def test_a_batch_leaves_its_tenant_its_rate_limits(server):
+def test_a_batch_does_not_count_against_rate_limits(server):
     client = server.openai("limited-secret")
     assert until(client, submit(client, ["some words " * 20] * 50)).request_counts.completed == 50
     assert server.post("limited", "live").status_code == 200
@@ -304,5 +308,5 @@ def test_a_bad_or_broken_upload_leaves_nothing(server, client):
         form = "content-type: multipart/form-data; boundary=b\r\n"
         part = b'--b\r\ncontent-disposition: form-data; name="file"\r\n\r\n' + b"x" * 1000
         connection.sendall(head("a", MIB, "/v1/files", form) + part)
-        eventually(lambda: blobs(server) - before, 30)
-    eventually(lambda: blobs(server) <= before, 30)
+        eventually(lambda: blobs(server) - before)
+    eventually(lambda: blobs(server) <= before)

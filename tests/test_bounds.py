@@ -6,7 +6,7 @@ import resource
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -19,8 +19,8 @@ from tests.serving import eventually
 from tests.voices import save_voice
 
 CONFIG = """
-server.receive_timeout_s = 4
-server.send_timeout_s = 2
+server.receive_timeout_s = 300
+server.send_timeout_s = 300
 server.gateway_keys = ["gateway-secret"]
 models.llm = {{ source = "llm", kv_cache_tokens = 4096 }}
 models.voice.source = "voice.onnx"
@@ -29,8 +29,22 @@ models.tiny.source = "{tiny}"
 tenants.a.keys = ["a-secret"]
 tenants.b.keys = ["b-secret"]
 """
+STRICT_CONFIG = """
+server.receive_timeout_s = 4
+server.send_timeout_s = 5
+models.tiny.source = "{tiny}"
+tenants.a.keys = ["a-secret"]
+"""
 MIB = 2**20
 HEADROOM = 900 * MIB  # of address space, which counts threads' stacks and heaps whole
+
+
+@contextmanager
+def memory_capped(folder, config):
+    with operating(folder, config, env={"MALLOC_ARENA_MAX": "2"}) as server:
+        front = psutil.Process(server.process.pid)
+        front.rlimit(resource.RLIMIT_AS, (front.memory_info().vms + HEADROOM,) * 2)
+        yield server
 
 
 @pytest.fixture(scope="module")
@@ -38,14 +52,21 @@ def server(tmp_path_factory, tiny):
     folder = tmp_path_factory.mktemp("server")
     save_decoder(folder / "llm")
     save_voice(folder / "voice.onnx")
-    with operating(folder, CONFIG.format(tiny=tiny), env={"MALLOC_ARENA_MAX": "2"}) as server:
-        front = psutil.Process(server.process.pid)
-        front.rlimit(resource.RLIMIT_AS, (front.memory_info().vms + HEADROOM,) * 2)
+    with memory_capped(folder, CONFIG.format(tiny=tiny)) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def strict(tmp_path_factory, tiny):
+    """A server with short time-outs, for the tests that are about them."""
+    with memory_capped(
+        tmp_path_factory.mktemp("strict"), STRICT_CONFIG.format(tiny=tiny)
+    ) as server:
         yield server
 
 
 def status(connection):
-    """None if it was closed with no answer."""
+    """The response's status, or None if the connection closed without one."""
     with suppress(ConnectionError):
         if line := connection.recv(12):
             return int(line[9:])
@@ -81,7 +102,7 @@ def test_input_past_a_limit_is_refused_with_little_work(server, path, body, name
     reply = server.http.post(path, content=content, headers={"authorization": "Bearer a-secret"})
     assert reply.status_code in (400, 413, 422)
     assert named in reply.text
-    assert sum(front.cpu_times()[:2]) - before_s < 5  # of the processor, whatever else runs
+    assert sum(front.cpu_times()[:2]) - before_s < 5  # CPU time, which load does not add to
 
 
 def test_a_body_with_no_stated_length_is_cut_off(server):
@@ -103,14 +124,21 @@ def test_an_endless_head(server, start):
 @pytest.mark.parametrize(
     "sent", [b"", b"POST /embed HTTP/1.1\r\nx: ", head("a", 500), head("no", 500)]
 )
-def test_a_slow_sender_is_dropped_however_it_drips(server, sent):
-    with server.connect() as connection:
+def test_a_client_that_sends_a_byte_at_a_time_is_dropped(strict, sent):
+    with strict.connect() as connection:
         connection.sendall(sent)
         with pytest.raises(ConnectionError):  # noqa: PT012
             for _ in range(200):
                 time.sleep(0.2)
                 connection.sendall(b"a" if sent else b"\n")
-    assert not server.queue()
+    assert not strict.queue()
+
+
+def test_an_unfinished_body_times_out(strict):
+    with strict.connect() as connection:
+        send(connection, head("a", MIB + 1) + b" " * MIB)
+        assert status(connection) == 408
+    eventually(lambda: not strict.queue())
 
 
 def test_unfinished_bodies_hold_a_bounded_amount_and_only_their_owner_is_refused(server):
@@ -121,20 +149,22 @@ def test_unfinished_bodies_hold_a_bounded_amount_and_only_their_owner_is_refused
             send(connection, head("a", size + 1) + b" " * size)
             assert len(server.queue()) <= MAX_TENANT_BYTES / size + 3
         assert server.post("b", {"model": "tiny", "input": "a " * 100_000}).status_code == 200
-        assert set(map(status, connections)) - {None} == {408, 429}
+        for connection in connections:
+            send(connection, b" ")  # completes the bodies that were not refused; they are not JSON
+        assert set(map(status, connections)) - {None} == {400, 429}
     eventually(lambda: not server.queue())
 
 
-def test_a_slow_reader_is_dropped(server):
+def test_a_slow_reader_is_dropped(strict):
     body = json.dumps({"model": "tiny", "inputs": ["a " * 50] * 500}).encode()
-    with server.connect() as connection:
+    with strict.connect() as connection:
         connection.sendall(head("a", len(body), "/embed_all", "x-request-id: unread\r\n") + body)
         assert status(connection) == 200
-        record = server.record("unread")
+        record = strict.record("unread")
         assert (record["status"], record["cause"]) == (200, "slow_client")
-        front, port = psutil.Process(server.process.pid), connection.getsockname()[1]
+        front, port = psutil.Process(strict.process.pid), connection.getsockname()[1]
         eventually(lambda: all(each.raddr[1:] != (port,) for each in front.net_connections()))
-    assert len(server.post("a", json.loads(body), "/embed_all").json()) == 500
+    assert len(strict.post("a", json.loads(body), "/embed_all").json()) == 500
 
 
 def test_unread_answers_hold_a_bounded_amount_and_can_be_cancelled(tmp_path):
@@ -150,12 +180,12 @@ def test_unread_answers_hold_a_bounded_amount_and_can_be_cancelled(tmp_path):
         statuses = list(map(status, connections))
         assert set(statuses) == {200, 429}
         assert server.admin("/admin/tenants/a/pause?cancel=true", "POST").json()["cancelled"] > 3
-        eventually(lambda: not server.queue(), 30)
+        eventually(lambda: not server.queue(), 120)  # well before send_timeout_s
 
 
 @pytest.mark.parametrize("key", ["a-secret", "admin-secret"])
 def test_schemathesis_finds_no_server_error(server, tmp_path, key):
-    """It is told the models' names, or few of its requests would reach one."""
+    """The schema lists the models' names, or few generated requests would reach a model."""
     description = server.http.get("/openapi.json").json()
     description["paths"] = {
         path: operations

@@ -60,7 +60,7 @@ def client(server):
 @pytest.fixture(scope="module")
 def chat(client):
     def chat(messages=CAPITAL, **options):
-        """Asks for the answer whole and streamed, and holds the two to be the same."""
+        """Asks for the answer both unstreamed and streamed, and checks that the two agree."""
         options = {"model": "chat", "temperature": 0, "max_tokens": 40} | options
         whole = client.chat.completions.create(messages=messages, **options)
         usage = {"include_usage": True}
@@ -71,14 +71,16 @@ def chat(client):
         for chunk in chunks:
             state.handle_chunk(chunk)
         streamed = state.current_completion_snapshot
-        assert list(map(gist, streamed.choices)) == list(map(gist, whole.choices))
+        assert list(map(comparable_fields, streamed.choices)) == list(
+            map(comparable_fields, whole.choices)
+        )
         assert chunks[-1].usage.total_tokens == whole.usage.total_tokens
         return whole
 
     return chat
 
 
-def gist(choice):
+def comparable_fields(choice):
     message = choice.message
     calls = [(call.function.name, call.function.arguments) for call in message.tool_calls or ()]
     tokens = [entry.token for entry in choice.logprobs.content] if choice.logprobs else None
@@ -86,7 +88,7 @@ def gist(choice):
     return reasoning, message.content or None, calls, choice.finish_reason, tokens
 
 
-def saying(text):
+def schema_for_exactly(text):
     return {"type": "json_schema", "json_schema": {"name": "said", "schema": {"const": text}}}
 
 
@@ -135,10 +137,10 @@ def test_a_stop_string_that_spans_tokens_or_never_completes(chat):
 
 
 def test_characters_of_several_tokens(chat):
-    whole = chat(response_format=saying("歪🦙"))
+    whole = chat(response_format=schema_for_exactly("歪🦙"))
     assert json.loads(whole.choices[0].message.content) == "歪🦙"
     for length in range(2, whole.usage.completion_tokens):
-        cut = chat(response_format=saying("歪🦙"), max_tokens=length)
+        cut = chat(response_format=schema_for_exactly("歪🦙"), max_tokens=length)
         assert whole.choices[0].message.content.startswith(cut.choices[0].message.content)
 
 
@@ -201,13 +203,13 @@ def test_a_required_call_fits_its_schema_and_its_result_can_be_sent_back(chat, m
 
 def test_reasoning_and_calls_in_each_format(chat):
     call = [("weather", '{"city": "Oslo"}')]
-    assert gist(chat(model="qwen", tools=[TOOL]).choices[0])[:4] == (
+    assert comparable_fields(chat(model="qwen", tools=[TOOL]).choices[0])[:4] == (
         "Hmm.",
         "One moment.",
         call,
         "tool_calls",
     )
-    assert gist(chat(model="llama", tools=[TOOL]).choices[0])[:4] == (
+    assert comparable_fields(chat(model="llama", tools=[TOOL]).choices[0])[:4] == (
         None,
         None,
         call,
@@ -331,9 +333,13 @@ def test_bad_completions(server, body):
     assert reply.json()["error"]["param"] in body
 
 
-def test_stop_strings_spare_reasoning_and_calls(chat):
+def test_stop_strings_do_not_cut_reasoning_or_tool_calls(chat):
     [choice] = chat(model="qwen", tools=[TOOL], stop=["Hmm", "Oslo"]).choices
-    assert gist(choice)[:3] == ("Hmm.", "One moment.", [("weather", '{"city": "Oslo"}')])
+    assert comparable_fields(choice)[:3] == (
+        "Hmm.",
+        "One moment.",
+        [("weather", '{"city": "Oslo"}')],
+    )
 
 
 def test_a_schema_that_fails_partway_is_the_requests_fault(client):

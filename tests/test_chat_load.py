@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.checkpoints import save_decoder
-from tests.serving import eventually, serving
+from tests.serving import count_queued, eventually, frozen, serving
 
 CONFIG = """
 server.send_timeout_s = 1
@@ -19,8 +19,6 @@ models.roomy = {{ source = "{folder}/llm", max_batch_size = 8 }}
 models.small = {{ source = "{folder}/llm", kv_cache_tokens = 1024, max_batch_size = 4 }}
 models.single = {{ source = "{folder}/llm", kv_cache_tokens = 1048576, prefix_cache = "shared" }}
 models.witness = {{ runner = "tests.own_runners:Witness", source = "{folder}" }}
-tiers.interactive.max_queue_ms = 200000
-tiers.bulk.max_queue_ms = 200000
 tiers.hasty.max_queue_ms = 200
 """
 CONTEXT = 2**20
@@ -70,9 +68,12 @@ async def cancel(tasks):
 
 
 @pytest.mark.parametrize("model", ["roomy", "small"])
-def test_a_tenant_passes_two_hundred_requests_of_another(server, model):
+def test_a_tenant_overtakes_two_hundred_requests_of_another(server, model):
     async def scenario(complete):
-        queued = [asyncio.create_task(complete(model, [9 + n] * 100, 60)) for n in range(200)]
+        eventually(lambda: not server.queue())
+        with frozen(server.worker):
+            queued = [asyncio.create_task(complete(model, [9 + n] * 100, 60)) for n in range(200)]
+            await asyncio.to_thread(eventually, lambda: count_queued(server) == 200)
         await asyncio.wait(queued, return_when=asyncio.FIRST_COMPLETED)
         before = sum(task.done() for task in queued)
         await complete(model, [5] * 40, 5, tenant="b")
@@ -145,7 +146,7 @@ def open_stream(server, body):
 
 
 @pytest.mark.parametrize("manner", ["hangs up", "hangs up unstreamed", "stops reading"])
-def test_a_departed_client_frees_its_blocks(server, manner):
+def test_a_disconnected_or_stalled_client_frees_its_blocks(server, manner):
     def is_busy():
         before = worker.cpu_times().user
         time.sleep(0.5)
@@ -159,7 +160,7 @@ def test_a_departed_client_frees_its_blocks(server, manner):
         assert batchmate.json()["usage"]["completion_tokens"] == 50
         if manner != "stops reading":
             connection.close()
-        eventually(lambda: not is_busy())  # its jobs have ended, and so have left their blocks
+        eventually(lambda: not is_busy())  # its jobs have ended, which frees their blocks
 
 
 def test_a_queue_limit_fires_while_the_batch_before_it_still_runs(server, folder):

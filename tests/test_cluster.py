@@ -1,5 +1,7 @@
 """Workers as actors, on a Ray cluster of several nodes."""
 
+import threading
+
 import pytest
 
 from benchmarks.ray_cluster import ray_cluster
@@ -7,9 +9,9 @@ from tests import pooling
 from tests.checkpoints import save_decoder
 from tests.fronting import fronting, tenants
 from tests.pooling import prompt, settled, story, workers
-from tests.serving import eventually
+from tests.serving import TIMEOUT_S, eventually
 
-TENANTS = "tiers.standard.max_queue_ms = 200000\n" + tenants(a="", b="")
+TENANTS = tenants(a="", b="")
 
 
 @pytest.fixture(scope="module")
@@ -38,13 +40,15 @@ def test_split_gives_the_same_text(tmp_path, llm, cluster):
         pooling.assert_split_is_unsplit(server, story(prompt(700), logprobs=0))
         settled(server)
         server.process.terminate()
-        assert server.process.wait(60) == 0
+        assert server.process.wait(TIMEOUT_S) == 0
 
 
 def test_scaling_up_and_draining(tmp_path, llm, cluster, pool):
     def flood():
-        while states(server) != ["ready"] * 2:
+        while not scaled_up.is_set():
             pooling.complete(server, story(prompt(4000, next(seeds)), 1))
+            if states(server) == ["ready"] * 2:
+                scaled_up.set()  # a slower client might only see the pool after it has shrunk again
 
     config = f"""
         cluster.scale_up_wait_ms = 50
@@ -52,7 +56,7 @@ def test_scaling_up_and_draining(tmp_path, llm, cluster, pool):
         models.llm.source = "{llm}"
         workers.main.max_replicas = 2
     """
-    seeds = iter(range(10**6))
+    seeds, scaled_up = iter(range(10**6)), threading.Event()
     with fronting(tmp_path, cluster[0].config + config + TENANTS) as server:
         assert states(server) == ["ready"]
         for each in [pool.submit(flood) for _ in range(8)]:

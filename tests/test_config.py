@@ -87,7 +87,7 @@ def test_files_as_editors_save_them(tmp_path, encoding, newline):
     ],
     ids=lambda value: repr(value)[:40],
 )
-def test_errors_name_the_key_and_the_mend(tmp_path, content, message):
+def test_errors_report_the_invalid_key_and_how_to_fix_it(tmp_path, content, message):
     with pytest.raises(SetupError, match=re.escape(message)) as error:
         load(tmp_path, content)
     assert "secret" not in str(error.value)

@@ -9,7 +9,7 @@ from tests.serving import eventually
 MARKUP = '<img src=x onerror="document.title=1"></td></script>'
 CONFIG = f"""
 tenants.{json.dumps(MARKUP)} = {{ keys = ["odd-secret"], weight = 3 }}
-tenants.plain = {{ keys = ["plain-secret"], requests_per_minute = 1 }}
+tenants.plain = {{ keys = ["plain-secret"] }}
 """
 TABLE = "return [...document.getElementById(arguments[0]).rows].map(r => [...r.cells].map(c => c.textContent))"  # noqa: E501
 COLORS = """
@@ -23,23 +23,30 @@ COLORS = """
 
 
 @needs_browser
-def test_it_shows_live_figures_and_names_as_text(tmp_path):
+def test_the_dashboard_shows_live_figures_and_escapes_names(tmp_path):
     def table(name):
         return browser.execute_script(TABLE, name)
 
     def status():
         return browser.find_element("id", "status").text
 
+    def draws_both_tenants():
+        """The timeline shows only the last few seconds, so each try sends new requests."""
+        for tenant in ("odd", "plain"):
+            server.post(tenant, ["slow"] * 10)
+        return browser.execute_script(COLORS) == [True, True]
+
     with chromium() as browser:
         with operating(tmp_path, CONFIG) as server:
             browser.get(server.url.replace("//", "//:admin-secret@") + "/dashboard")
             eventually(lambda: status() == "● healthy")
             assert table("flows") == []
-            for tenant in ("odd", "odd", "plain", "plain"):
+            for tenant in ("odd", "odd", "plain"):
                 server.post(tenant, ["slow"] * 10)
-            eventually(lambda: browser.execute_script(COLORS) == [True, True], 30)
+            assert server.post("plain", "").status_code == 400
             counts = [[MARKUP, "2", "0"], ["plain", "2", "1"]]
-            eventually(lambda: [[row[1], *row[-2:]] for row in table("flows")] == counts, 20)
+            eventually(lambda: [[row[1], *row[-2:]] for row in table("flows")] == counts)
+            eventually(draws_both_tenants)
             assert [(row[0], row[3]) for row in table("shares")] == [
                 (MARKUP, "75%"),
                 ("plain", "25%"),

@@ -7,7 +7,7 @@ from pathlib import Path
 import httpx
 import yaml
 
-from tests.serving import MINILM, free_port, serving
+from tests.serving import MINILM, TIMEOUT_S, free_port, serving
 
 DEPLOY = Path(__file__).parent.parent / "deploy"
 
@@ -23,7 +23,7 @@ def test_the_manifest_and_the_dashboard_fit_the_server(tmp_path, tiny):
         server.http.headers["authorization"] = "Bearer SEARCH-secret"
         statuses = [server.http.post("/embed", json={"inputs": t}).status_code for t in ("a", "")]
         assert statuses == [200, 400]
-        metrics = httpx.get(f"http://127.0.0.1:{port}/metrics").text
+        metrics = httpx.get(f"http://127.0.0.1:{port}/metrics", timeout=TIMEOUT_S).text
     for panel in json.loads((DEPLOY / "grafana.json").read_text())["panels"]:
         query = panel["targets"][0]["expr"]
         name = re.search(r"headway_\w+", query)[0]

@@ -12,7 +12,6 @@ from tests.serving import eventually
 CONFIG = """
 workers.main = { lanes = 1, hang_timeout_s = 8 }
 models.llm.source = "llm"
-tiers.standard.max_queue_ms = 200000
 tiers.lazy = { weight = 1, window_ms = 700, max_queue_ms = 200000 }
 tiers.hasty = { weight = 1, max_queue_ms = 100 }
 tenants.a.keys = ["a-secret"]
@@ -35,10 +34,9 @@ def health(server):
 
 
 def together(server, pool, texts):
-    before = len(server.batches())
-    sent = [pool.submit(server.post, "a", text, x_headway_tier="lazy") for text in texts]
-    replies = [each.result() for each in sent]
-    assert len(server.batches()[before]) > 2
+    requests = [("a", text) for text in texts]
+    replies, batches = server.post_together(pool, requests, x_headway_tier="lazy")
+    assert len(batches[0]) > 2
     return replies
 
 
@@ -52,7 +50,7 @@ def test_an_input_that_raises_fails_one_request(server, pool):
 
 
 def test_an_input_that_kills_the_worker_fails_one_request(server, pool):
-    """Not its batchmates, nor an answer that is being written meanwhile."""
+    """The other requests in its batch succeed, and so does a generation that is under way."""
     restarts = server.metric("headway_worker_restarts_total")
     bystander = pool.submit(server.post, "b", STORY | {"max_tokens": 3000}, "/v1/completions")
     replies = together(server, pool, ["a", "b", "crash", "c", "d"])
@@ -112,7 +110,7 @@ def test_a_frozen_worker_is_replaced(server, pool):
     assert not frozen.is_running()
 
 
-def test_a_batch_that_hangs_is_run_again_and_a_start_that_fails_is_too(server, pool):
+def test_a_hung_batch_and_a_failed_worker_start_are_both_retried(server, pool):
     (server.folder / "broken").touch()
     with server.holding():
         reply = pool.submit(server.post, "a", "hold")

@@ -1,4 +1,4 @@
-"""Starting and stopping: downloads, probes, signals, and the one line that says what went wrong."""
+"""Starting and stopping: downloads, probes, signals, and one-line errors."""
 
 import json
 import re
@@ -16,13 +16,24 @@ from sentence_transformers.sentence_transformer import modules
 
 from tests.checkpoints import save_embedder
 from tests.hub import REPO, commit_of, hub_serving
-from tests.serving import command, eventually, free_port, serving
+from tests.serving import (
+    PATIENT_MS,
+    TIMEOUT_S,
+    command,
+    count_queued,
+    eventually,
+    free_port,
+    frozen,
+    serving,
+)
 
-SLOW_TIER = "[tiers.slow]\nwindow_ms = 4000"
+
+def slow_tier(window_ms):
+    return f"tiers.slow = {{ window_ms = {window_ms}, max_queue_ms = {PATIENT_MS} }}"
 
 
 def fails_with(*arguments, env=None):
-    """The one line of a start that fails."""
+    """Runs a `headway serve` that must fail to start, and returns its error line."""
     done = command("serve", "--port", 0, *arguments, env=env)
     assert done.returncode == 1
     assert "Traceback" not in done.stderr
@@ -32,12 +43,12 @@ def fails_with(*arguments, env=None):
 
 def status_of(url):
     with suppress(httpx.TransportError):
-        return httpx.get(url).status_code
+        return httpx.get(url, timeout=TIMEOUT_S).status_code
 
 
-def test_with_no_arguments_it_serves_and_prints_a_call_that_works(tmp_path):
+def test_with_no_arguments_the_server_starts_and_prints_a_call_that_works(tmp_path):
     (tmp_path / "state").mkdir()
-    with serving(tmp_path) as server:
+    with serving(tmp_path, patient=False) as server:
         call = re.search(r"Try: (.*)", server.output)[1]
         reply = subprocess.run(call, shell=True, capture_output=True, check=True)
         assert len(json.loads(reply.stdout)["data"][0]["embedding"]) == 384
@@ -51,9 +62,9 @@ def test_probes_are_answered_while_a_model_downloads(tmp_path, tiny):
         hub.open.clear()
         with serving(tmp_path, REPO, "--port", port, env=hub.env, wait=False) as server:
             assert eventually(lambda: status_of(f"{url}/health/live")) == 200
-            health = httpx.get(f"{url}/health")
+            health = httpx.get(f"{url}/health", timeout=TIMEOUT_S)
             assert (health.status_code, health.json()["models"]) == (503, {REPO: "loading"})
-            early = httpx.post(f"{url}/v1/embeddings", json={"input": "a"})
+            early = httpx.post(f"{url}/v1/embeddings", json={"input": "a"}, timeout=TIMEOUT_S)
             assert (early.status_code, early.headers["retry-after"]) == (503, "2")
             hub.open.set()
             server.wait_until_ready()
@@ -61,7 +72,7 @@ def test_probes_are_answered_while_a_model_downloads(tmp_path, tiny):
             assert "100%" in server.output
 
 
-def test_it_stops_when_asked_in_the_middle_of_a_download(tmp_path, tiny):
+def test_sigint_stops_the_server_during_a_download(tmp_path, tiny):
     with hub_serving(tmp_path / "hf", {"main": tiny}) as hub:
         hub.open.clear()
         with serving(tmp_path, REPO, env=hub.env, wait=False) as server:
@@ -120,37 +131,39 @@ def test_an_optional_model_may_fail_and_an_impossible_target_is_announced(tmp_pa
 
 
 def waiting_request(server, pool):
-    """A request that the server has read, and that sits in its window."""
+    """Queues a request that waits out the slow tier's window. Returns its future status line."""
     connection = socket.create_connection(("127.0.0.1", httpx.URL(server.url).port))
     head = b"POST /v1/embeddings HTTP/1.1\r\nx-headway-tier: slow\r\ncontent-length: 13\r\n\r\n"
     connection.sendall(head + b'{"input":"a"}')
-    server.http.get("/health")
+    eventually(lambda: count_queued(server) == 1)
     return pool.submit(lambda: connection.makefile().readline())
 
 
 def test_sigterm_drains(tmp_path, tiny):
-    with serving(tmp_path, tiny, config=SLOW_TIER) as server, ThreadPoolExecutor() as pool:
+    config = f"server.drain_delay_s = 10\nserver.drain_timeout_s = 300\n{slow_tier(12_000)}"
+    with serving(tmp_path, tiny, config=config) as server, ThreadPoolExecutor() as pool:
         [worker] = psutil.Process(server.process.pid).children()
         reply = waiting_request(server, pool)
         server.process.terminate()
         eventually(lambda: server.http.get("/health").json()["status"] == "stopping")
         assert status_of(f"{server.url}/health") == 503
-        assert httpx.post(f"{server.url}/embed", json={"inputs": "a"}).status_code == 200
+        late = httpx.post(f"{server.url}/embed", json={"inputs": "a"}, timeout=TIMEOUT_S)
+        assert late.status_code == 200
         assert "200" in reply.result()
-        assert server.process.wait(30) == 0
+        assert server.process.wait(120) == 0
         assert not worker.is_running()
 
 
-def test_what_outlasts_the_drain_is_told_to_retry(tmp_path, tiny):
-    config = f"server.drain_timeout_s = 0\nserver.drain_delay_s = 0\n{SLOW_TIER}"
+def test_a_request_that_outlasts_the_drain_gets_503(tmp_path, tiny):
+    config = f"server.drain_timeout_s = 0\nserver.drain_delay_s = 0\n{slow_tier(600_000)}"
     with serving(tmp_path, tiny, config=config) as server, ThreadPoolExecutor() as pool:
         reply = waiting_request(server, pool)
         server.process.terminate()
         assert "503" in reply.result()
-        assert server.process.wait(30) == 0
+        assert server.process.wait(120) == 0
 
 
-def test_it_does_not_open_to_everyone_by_accident(tiny):
+def test_a_public_address_needs_keys_or_allow_anonymous(tiny):
     assert "--allow-anonymous" in fails_with(tiny, "--host", "0.0.0.0")
     assert "is empty" in command("serve", tiny, env={"HEADWAY_API_KEY": ""}).stderr
 
@@ -165,31 +178,27 @@ def test_the_worker_does_not_outlive_a_killed_front(tmp_path, tiny):
         [worker] = psutil.Process(server.process.pid).children()
         family = [worker, *worker.children()]
         assert not any(map(gone, family))
-        worker.suspend()  # so that it cannot leave by itself
+        worker.suspend()  # so that it cannot exit by itself
         server.process.kill()
-        eventually(lambda: all(map(gone, family)), 30)
+        eventually(lambda: all(map(gone, family)))
 
 
 def test_a_queue_limit_fires_while_the_worker_is_stuck(tmp_path, tiny):
     def post(text):
-        return server.http.post("/v1/embeddings", json={"input": text}, timeout=60)
+        return server.http.post("/v1/embeddings", json={"input": text})
 
-    with serving(tmp_path, tiny, config="tiers.interactive.max_queue_ms = 200") as server:
-        [worker] = psutil.Process(server.process.pid).children()
-        worker.suspend()
-        try:
-            with ThreadPoolExecutor(50) as pool:  # enough to fill the socket to the worker
-                replies = list(pool.map(post, ["long " * 5000] + ["short " * 60] * 600))
-            assert {(r.status_code, r.headers["retry-after"]) for r in replies} == {(429, "1")}
-        finally:
-            worker.resume()
+    config = "tiers.interactive.max_queue_ms = 200\nworkers.main.hang_timeout_s = 600"
+    with serving(tmp_path, tiny, config=config) as server, frozen(server.worker):
+        with ThreadPoolExecutor(50) as pool:  # enough to fill the socket to the worker
+            replies = list(pool.map(post, ["long " * 5000] + ["short " * 60] * 600))
+        assert {(r.status_code, r.headers["retry-after"]) for r in replies} == {(429, "1")}
 
 
 @pytest.mark.parametrize(
     "arguments",
     [["--port", "eighty"], ["--max-batch-tokens", "0"], ["a", "b", "--revision", "c"], ["--what"]],
 )
-def test_wrong_use(arguments):
+def test_invalid_arguments(arguments):
     done = command("serve", *arguments)
     assert done.returncode == 2
     assert "Traceback" not in done.stderr

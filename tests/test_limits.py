@@ -1,4 +1,4 @@
-"""Teams that do not trust each other, and the operator who keeps them apart."""
+"""Rate limits, isolation between tenants, time-outs, the admin routes and reloading."""
 
 import json
 import re
@@ -19,7 +19,7 @@ workers.main.lanes = 1
 models.llm = { source = "llm", aliases = ["chat"], prefix_cache = "shared" }
 models.private = { source = "llm" }
 models.steady = { runner = "tests.own_runners:Steady", source = "{folder}" }
-tiers.lazy = { weight = 1, window_ms = 700, max_queue_ms = 60000 }
+tiers.lazy = { weight = 1, window_ms = 700, max_queue_ms = 200000 }
 tiers.brief = { weight = 1, timeout_ms = 700 }
 tiers.strict = { weight = 1, window_ms = 0, max_queue_ms = 1500 }
 
@@ -27,7 +27,7 @@ tiers.strict = { weight = 1, window_ms = 0, max_queue_ms = 1500 }
 a = { keys = ["a-secret", { key = "a-bulk-secret", tier = "bulk" }] }
 b = { keys_file = "b.keys" }
 asker = { keys = ["asker-secret"], requests_per_minute = 20 }
-talker = { keys = ["talker-secret"], tokens_per_minute = 3000 }
+talker = { keys = ["talker-secret"], tokens_per_minute = 120 }
 writer = { keys = ["writer-secret"], tokens_per_minute = 100 }
 pair = { keys = ["pair-secret"], max_concurrent_requests = 2 }
 "équipe" = { models = ["chat"] }
@@ -52,7 +52,7 @@ def complete(server, tenant, **body):
     return server.post(tenant, body, "/v1/completions")
 
 
-def wait_as_told(refusal):
+def wait_for_retry_after(refusal):
     assert refusal.status_code == 429
     time.sleep(int(refusal.headers["retry-after-ms"]) / 1000)
 
@@ -68,18 +68,20 @@ def test_requests_a_minute(server):
     assert refusal.headers["x-ratelimit-remaining-requests"] == "0"
     assert server.record(refusal.headers["x-request-id"])["cause"] == "request_rate"
     assert "x-ratelimit-limit-requests" not in server.post("a", "a").headers
-    wait_as_told(eventually(lambda: (r := server.post("asker", "a")).status_code == 429 and r))
+    wait_for_retry_after(
+        eventually(lambda: (r := server.post("asker", "a")).status_code == 429 and r)
+    )
     assert server.post("asker", "a").status_code == 200
     patient = openai.OpenAI(base_url=f"{server.url}/v1", api_key="asker-secret", max_retries=1)
     assert patient.embeddings.create(model="moody", input="a").data
 
 
 def test_a_request_larger_than_a_minute_s_tokens_is_served_and_then_paid_off(server):
-    large = complete(server, "talker", prompt=[5] * 3200)
+    large = complete(server, "talker", prompt=[5] * 140)  # ten seconds of debt
     assert (large.status_code, large.headers["x-ratelimit-remaining-tokens"]) == (200, "0")
     refusal = complete(server, "talker")
     assert refusal.json()["error"]["type"] == "tokens"
-    wait_as_told(refusal)
+    wait_for_retry_after(refusal)
     assert complete(server, "talker").status_code == 200
 
 
@@ -132,14 +134,9 @@ def test_only_a_gateway_names_tenants(server):
 def test_isolation(server, pool):
     tenants = ["a", "b", "walled", "lone"]
     sent = [(tenant, [f"{tenant} {n} {i}" for i in "xy"]) for n in range(3) for tenant in tenants]
-    before = len(server.batches())
-    with server.holding():
-        replies = [pool.submit(server.post, "a", "hold")]
-        eventually(lambda: len(server.batches()) > before)
-        replies += [pool.submit(server.post, *each, x_headway_tier="lazy") for each in sent]
-        eventually(lambda: sum(each["state"] == "queued" for each in server.queue()) == len(sent))
-    assert {reply.result().status_code for reply in replies} == {200}
-    batches = [{tuple(text.split()[:2]) for text in b} for b in server.batches()[before + 1 :]]
+    replies, batches = server.post_together(pool, sent, x_headway_tier="lazy")
+    assert {reply.status_code for reply in replies} == {200}
+    batches = [{tuple(text.split()[:2]) for text in batch} for batch in batches]
     owners = [({tenant for tenant, _ in batch}, len(batch)) for batch in batches]
     assert {"a", "b"} in [names for names, _ in owners]
     assert [each for each in owners if "walled" in each[0]] == [({"walled"}, 3)]
@@ -156,11 +153,11 @@ def test_no_tenant_learns_of_another_s_prompts(server):
 
 
 def test_no_tenant_reads_another_s_text_or_usage(server, pool):
-    lazy = {"x_headway_tier": "lazy"}
-    bad, good = pool.submit(server.post, "a", "raise", **lazy), server.post("b", "plans", **lazy)
-    assert ["plans", "raise"] in map(sorted, server.batches())
-    assert (bad.result().status_code, good.status_code) == (500, 200)
-    assert "plans" not in bad.result().text
+    sent = [("a", "raise"), ("b", "plans")]
+    (bad, good), batches = server.post_together(pool, sent, x_headway_tier="lazy")
+    assert ["plans", "raise"] in map(sorted, batches)
+    assert (bad.status_code, good.status_code) == (500, 200)
+    assert "plans" not in bad.text
     assert "x-headway-padding-tokens" not in good.headers
     for path in ("/metrics", "/dashboard", "/dashboard/state", "/admin/queue", "/admin/config"):
         for headers in ({}, key_of("a"), key_of("gateway")):
@@ -176,18 +173,21 @@ def test_no_tenant_reads_another_s_text_or_usage(server, pool):
     )
 
 
-def test_a_flood_is_refused_whole_and_alone_and_may_come_back_when_told(server, pool):
+def test_a_flood_is_refused_without_harming_others_and_retry_after_is_true(server, pool):
     def flood(number):
         body = {"model": "steady", "input": [f"{number:<400}"] * 10}
         return server.post("a", body, x_headway_tier="strict")
 
+    def have_all_arrived():
+        return sum(each.done() for each in floods) + len(server.queue()) >= len(floods)
+
     floods = [pool.submit(flood, number) for number in range(40)]
-    eventually(lambda: sum(each.done() for each in floods) + len(server.queue()) >= 40)
+    eventually(have_all_arrived)
     while (refusal := flood(-1)).status_code == 200:  # the queue had just made room
         floods += [pool.submit(flood, len(floods) + number) for number in range(20)]
-        time.sleep(0.1)
+        eventually(have_all_arrived)
     neighbor = pool.submit(server.post, "b", "a")
-    wait_as_told(refusal)
+    wait_for_retry_after(refusal)
     time.sleep(0.3)  # a fifth of the queue, for a busy machine
     assert "is full" not in flood(-1).text
     assert neighbor.result().status_code == 200
@@ -216,8 +216,12 @@ def last_error(stream):
 
 
 def test_a_timeout_ends_a_stream_and_frees_its_blocks(server):
-    with streaming(server, "a", **{"x-headway-tier": "brief"}) as stream:
-        assert last_error(stream) == "timeout"
+    def error_of_a_started_stream():
+        with streaming(server, "a", **{"x-headway-tier": "brief"}) as stream:
+            # On a busy machine the time-out may come before the first token.
+            return stream.status_code != 504 and last_error(stream)
+
+    assert eventually(error_of_a_started_stream) == "timeout"
     eventually(lambda: server.metric("headway_kv_cache_use") == 0)
 
 

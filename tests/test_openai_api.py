@@ -51,6 +51,7 @@ default_prompt = "query: "
 
 [tiers.gathering]
 window_ms = 400
+max_queue_ms = 200000
 """
 
 

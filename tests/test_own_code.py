@@ -1,4 +1,4 @@
-"""Code that is not ours: the operator's runners, and what comes with a checkpoint."""
+"""Custom runners, and remote code that comes with a checkpoint."""
 
 import json
 import resource
@@ -19,9 +19,8 @@ CONFIG = """
 models.lengths = {{ runner = "tests.own_runners:Lengths", default = true }}
 models.overlap = {{ runner = "tests.own_runners:Overlap", max_batch_size = 2 }}
 models.witness = {{ runner = "tests.own_runners:Witness", source = "{folder}" }}
-workers.main.lanes = 2
-tiers.gathering.window_ms = 300
-tiers.interactive.max_queue_ms = 200000
+workers.main = {{ lanes = 2, hang_timeout_s = 600 }}
+tiers.gathering = {{ window_ms = 300, max_queue_ms = 200000 }}
 """
 REMOTE_CODE = """
 import pathlib
@@ -97,10 +96,8 @@ def test_a_thousand_abandoned_requests_never_reach_the_model(server, folder):
     def seen():
         return (folder / "seen").read_text().splitlines()
 
-    def settle():
-        """Returns once the server has read, and passed on, what was sent to it before."""
-        for _ in range(3):
-            httpx.get(f"{server.url}/health")
+    def wait_until_the_worker_has(waiting):
+        eventually(lambda: f"\nte_queue_size {waiting}.0\n" in server.http.get("/metrics").text)
 
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 8192), most))
@@ -115,10 +112,10 @@ def test_a_thousand_abandoned_requests_never_reach_the_model(server, folder):
         connections = [socket.create_connection(address) for _ in range(1001)]
         for connection in connections:
             connection.sendall(request)
-        settle()
+        wait_until_the_worker_has(waiting=1001)
         for connection in connections[1:]:
             connection.close()
-        settle()
+        wait_until_the_worker_has(waiting=1)
         (folder / "go").touch()
         assert [future.result().status_code for future in held] == [200, 200]
     with connections[0] as patient:

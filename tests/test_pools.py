@@ -12,7 +12,7 @@ from tests import pooling
 from tests.checkpoints import save_decoder
 from tests.fronting import fronting, rows, tenants
 from tests.pooling import complete, computed, prompt, settled, story
-from tests.serving import MINILM, SMOL, eventually
+from tests.serving import MINILM, SMOL, count_queued, eventually, frozen
 
 TENANTS = tenants(a="", b="", live='tier = "interactive"', capped="requests_per_minute = 3")
 
@@ -36,7 +36,6 @@ class TestSplit:
             models.private = {{ source = "{llm}", prefix_cache = "off" }}
             models.whole.source = "{llm}"
             models.smol = {{ source = "{SMOL}", kv_cache_tokens = 4096 }}
-            tiers.standard.max_queue_ms = 200000
             [workers]
             p = {{ role = "prefill", models = ["llm", "private", "smol"], min_prompt_tokens = 64 }}
             d.role = "decode"
@@ -53,14 +52,14 @@ class TestSplit:
     def test_the_text_is_the_same(self, server, model):
         pooling.assert_split_is_unsplit(server, story(prompt(700, model), model=model, logprobs=0))
 
-    def test_a_real_model_reads_what_was_moved(self, server):
+    def test_a_real_model_decodes_from_transferred_blocks(self, server):
         text = "The password is marmalade. " + "Nothing else happened that day. " * 15
         body = story(f"{text}Remember the password? The password is", 5, "smol")
         answer, tokens = computed(server, lambda: complete(server, body))
         assert "marmalade" in answer["choices"][0]["text"]
         assert tokens["p"] > 4 * tokens["d"]
 
-    def test_what_is_short_or_already_there_is_not_moved(self, server):
+    def test_a_short_or_cached_prompt_skips_the_prefill_worker(self, server):
         long = story(prompt(700, 1), n=2)
         complete(server, long)
         for body, cached in [(story(prompt(40)), 0), (long, 688)]:
@@ -72,7 +71,7 @@ class TestSplit:
         assert computed(server, lambda: complete(server, long, "b"))[1]["p"] == 688
 
     @pytest.mark.parametrize("victim", ["p", "d", "the client"])
-    def test_either_may_die_midway(self, server, named, pool, victim):
+    def test_a_worker_or_the_client_may_go_during_prefill(self, server, named, pool, victim):
         body = story(prompt(20_000, victim), 5)
         before = pooling.workers(server)["p"]["computed_tokens"]
         answer = pool.submit(server.post, "a", body, "/v1/completions", x_request_id="long")
@@ -95,7 +94,6 @@ class TestReplicas:
         config = f"""
             models.llm.source = "{llm}"
             models.embed.source = "{tiny}"
-            tiers.standard.max_queue_ms = 200000
             workers.deep = {{ replicas = 2, tiers = ["standard", "bulk"], max_batch_tokens = 256 }}
             workers.shallow = {{ models = "embed", tiers = "interactive", max_batch_size = 1 }}
         """
@@ -112,27 +110,27 @@ class TestReplicas:
         assert [name for name, count in tokens.items() if count] == ["deep.0", "deep.1"]
         assert deep == pytest.approx(live, abs=1e-4)
 
-    def test_a_prefix_draws_its_requests(self, server):
+    def test_requests_go_to_the_worker_that_has_their_prefix(self, server):
         for turn in range(4):
             for seed in (1, 2, 3):
                 usage = complete(server, story(prompt(1000, seed) + prompt(20, turn), 2))["usage"]
                 assert usage["prompt_tokens_details"]["cached_tokens"] == (992 if turn else 0)
 
-    def test_a_rate_limit_is_over_all_of_them(self, server):
+    def test_a_rate_limit_covers_all_replicas(self, server):
         assert [server.post("capped", "text").status_code for _ in range(4)] == [200, 200, 200, 429]
 
-    def test_what_waits_at_a_silent_worker_goes_to_another(self, server, pool):
-        silent = processes(server)[1]
-        silent.suspend()
-        try:
-            replies = list(pool.map(lambda n: server.post("a", f"text {n}"), range(8)))
+    def test_requests_queued_at_an_unresponsive_worker_go_to_another(self, server, pool):
+        other, silent, _ = processes(server)
+        with frozen(silent):
+            with frozen(other):  # or it might answer each request before the next one is placed
+                sent = [pool.submit(server.post, "a", f"text {n}") for n in range(8)]
+                eventually(lambda: count_queued(server) == len(sent))
+            replies = [each.result() for each in sent]
             assert pooling.workers(server)["deep.1"]["state"] == "doubtful"
-        finally:
-            silent.resume()
         assert [reply.status_code for reply in replies] == [200] * 8
         settled(server)
 
-    def test_losing_one_under_load(self, server, pool):
+    def test_losing_a_replica_under_load(self, server, pool):
         ends = pooling.lose_under_load(server, pool, processes(server)[0].kill)
         assert ends == {"model_unavailable", "going"}
         settled(server)

@@ -1,4 +1,4 @@
-"""Real voices behind a real server, heard by whisper-tiny."""
+"""Real voices behind a real server, transcribed by whisper-tiny."""
 
 import base64
 import io
@@ -14,9 +14,10 @@ from tests.serving import serving
 from tests.voices import JOHN, LJSPEECH, STORY, decoded, save_voice, transcript, word_error, words
 
 # With no noise, a text always gives the same audio, and so the same transcript.
+# With a distant target, no sentence is divided, however slow the machine.
 CONFIG = f"""
-tiers.interactive.first_output_ms = 5000
-tiers.hasty.first_output_ms = 1
+tiers.interactive.first_output_ms = 100000
+tiers.hasty = {{ first_output_ms = 1, max_queue_ms = 200000 }}
 
 [models.lj]
 source = "{LJSPEECH}"
@@ -55,12 +56,12 @@ def post(server, **body):
     return server.http.post("/v1/audio/speech", json={"input": "Hello there."} | body)
 
 
-def test_whisper_understands_it(server):
+def test_whisper_understands_the_speech(server):
     texts = [" ".join(STORY[at : at + 2]) for at in range(0, len(STORY), 2)]
     assert word_error(texts, [transcript(speak(server, text), "pcm") for text in texts]) < 0.05
 
 
-def test_it_is_understood_with_noise_and_with_sentences_divided(server):
+def test_speech_is_understood_with_noise_and_with_sentences_divided(server):
     """The noise cannot be seeded, so the bound is loose."""
     texts, hasty = [" ".join(STORY[:4]), " ".join(STORY[4:])], {"x-headway-tier": "hasty"}
     heard = [transcript(speak(server, t, model="john", extra_headers=hasty), "pcm") for t in texts]
@@ -104,7 +105,7 @@ def test_events(server):
 
 
 @pytest.mark.parametrize("text", ["Yes.", "Thanks for calling.", STORY[0]])
-def test_speed_is_true(server, text):
+def test_speed_scales_the_duration(server, text):
     usual = len(speak(server, text))
     for speed in (0.25, 0.4, 0.9, 1.3, 2, 3, 4):
         assert usual / len(speak(server, text, speed=speed)) == pytest.approx(speed, rel=0.05)
@@ -115,7 +116,7 @@ def test_a_sound_shorter_than_a_codec_s_frame(server, kind):
     assert 0.02 < len(decoded(speak(server, "A", kind, speed=4), kind)) / RATE < 0.4
 
 
-def test_it_is_understood_faster_and_slower(server):
+def test_speech_is_understood_faster_and_slower(server):
     heard = [transcript(speak(server, TWO, speed=speed), "pcm") for speed in (0.7, 1.4)]
     assert word_error([TWO, TWO], heard) < 0.1
 
@@ -142,7 +143,7 @@ def test_loudness_is_steady_across_voices_and_never_clips(server):
         ("We need:\n- apples\n- water\n- coffee", "we need apples water coffee"),
     ],
 )
-def test_it_is_heard_as_a_person_would_read_it(server, text, said):
+def test_numbers_and_markup_are_read_as_a_person_would(server, text, said):
     assert words(transcript(speak(server, text), "pcm")) == words(said)
 
 

@@ -4,19 +4,20 @@ import asyncio
 import random
 import socket
 import time
+from contextlib import ExitStack
 
 import httpx
 import psutil
 import pytest
 
 from headway.tasks.speak.synthesis import MAX_OPEN_FOR_TENANT
-from tests.serving import command, eventually, serving
+from tests.serving import TIMEOUT_S, command, count_queued, eventually, frozen, serving
 from tests.voices import STORY, save_voice
 
 CONFIG = """
 models.quick = { source = "quick.onnx", noise_w = 0 }
-tiers.interactive.max_queue_ms = 200000
-tiers.bulk.max_queue_ms = 200000
+server.send_timeout_s = 300
+workers.main.hang_timeout_s = 600
 """
 PATH = "/v1/audio/speech"
 BOOK = " ".join(STORY) + "\n\n"
@@ -53,7 +54,9 @@ def is_idle(server):
 def run(server, scenario):
     async def main():
         limits = httpx.Limits(max_connections=None)
-        async with httpx.AsyncClient(base_url=server.url, timeout=300, limits=limits) as client:
+        async with httpx.AsyncClient(
+            base_url=server.url, timeout=TIMEOUT_S, limits=limits
+        ) as client:
             return await scenario(client)
 
     return asyncio.run(main())
@@ -95,12 +98,12 @@ def test_hang_ups_under_load(server):
     whole = len(server.http.post(PATH, json={"input": BOOK, "response_format": "pcm"}).content)
     for _ in range(4):
         run(server, scenario)
-        eventually(lambda: is_idle(server))
+        eventually(lambda: not server.queue() and is_idle(server))
         sizes_mb.append(memory_mb(server))
     assert sizes_mb[-1] < sizes_mb[1] + 40
 
 
-def test_a_prompt_passes_the_sentences_of_many_audiobooks(server):
+def test_a_prompt_overtakes_the_sentences_of_many_audiobooks(server):
     async def scenario(client):
         async def read():
             async with client.stream("POST", PATH, json=body) as reply:
@@ -132,29 +135,24 @@ def test_nothing_is_made_for_a_listener_that_has_stopped_reading(server):
         assert len(next(reply.iter_bytes(30_000_000))) == 30_000_000
 
 
-def test_a_tenant_may_open_only_so_many(server):
+def test_a_tenant_s_open_speech_requests_are_limited(server):
     def ask(tenant):
         return server.http.post(PATH, json={"input": "Hi."}, headers={"x-headway-tenant": tenant})
 
     content = b'{"input": "Hi.", "service_tier": "flex"}'
     head = b"POST /v1/audio/speech HTTP/1.1\r\nhost: x\r\nx-headway-tenant: a\r\n"
     request = head + b"content-length: %d\r\n\r\n%b" % (len(content), content)
-    worker, connections = server.worker, []
-    worker.suspend()
-    try:
+    address = ("127.0.0.1", server.http.base_url.port)
+    eventually(lambda: not server.queue())
+    with frozen(server.worker), ExitStack() as connections:
         for _ in range(MAX_OPEN_FOR_TENANT):
-            connections.append(socket.create_connection(("127.0.0.1", server.http.base_url.port)))
-            connections[-1].sendall(request)
-        eventually(lambda: is_idle(server))
+            connections.enter_context(socket.create_connection(address)).sendall(request)
+        eventually(lambda: count_queued(server) == MAX_OPEN_FOR_TENANT)
         assert "Too many speech requests" in ask("a").json()["error"]["message"]
-    finally:
-        for connection in connections:
-            connection.close()
-        worker.resume()
     eventually(lambda: ask("a").status_code == 200)
 
 
-def test_a_stream_that_fails_midway_does_not_look_whole(tmp_path):
+def test_a_stream_that_fails_midway_does_not_look_complete(tmp_path):
     save_voice(tmp_path / "v.onnx")
     with serving(tmp_path, tmp_path / "v.onnx") as server:
         body = {"input": ENDLESS, "response_format": "pcm"}

@@ -1,5 +1,7 @@
 """TEI's, Cohere's and Jina's routes with real models and clients, against reference libraries."""
 
+import time
+
 import cohere
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 CONFIG = f"""
 server.cors_origins = ["https://app.example"]
+tiers.gathering = {{{{ window_ms = 300, max_queue_ms = 200000 }}}}
 models.embed = {{{{ source = "{MINILM}", aliases = ["org/embed"], default = true }}}}
 models.rerank.source = "{RERANKER}"
 models.sentiment.source = "{CLASSIFIER}"
@@ -187,15 +190,33 @@ def test_headers(server):
     body, origin = {"inputs": ["hello", "hi there"]}, {"origin": "https://app.example"}
     headers = server.http.post("/embed", json=body, headers=origin).headers
     assert (headers["x-compute-characters"], headers["x-compute-tokens"]) == ("13", "7")
-    for name in ("compute", "total", "tokenization", "queue", "inference"):
-        assert int(headers[f"x-{name}-time"]) >= 0
     assert headers["access-control-allow-origin"] == "https://app.example"
     assert headers["x-headway-padding-tokens"] == "0"
     padded = server.http.post("/models/generic/embed", json=body).headers
     assert (padded["x-headway-model"], padded["x-headway-padding-tokens"]) == ("generic", "1")
 
 
-def test_every_route_stands_under_a_models_name(server, post):
+def test_timing_headers(server):
+    def timings(inputs, tier):
+        began = time.monotonic()
+        reply = server.http.post(
+            "/embed", json={"inputs": inputs}, headers={"x-headway-tier": tier}
+        )
+        elapsed_ms = 1000 * (time.monotonic() - began)
+        names = ("tokenization", "queue", "inference", "compute", "total")
+        *parts, compute, total = (int(reply.headers[f"x-{name}-time"]) for name in names)
+        assert sum(parts) - 2 <= total == compute <= elapsed_ms + 1  # each is rounded
+        assert 0 < float(reply.headers["x-headway-device-time"]) <= total + 1
+        return parts
+
+    tokenization_ms, _, inference_ms = timings([PASSAGES[3]] * 16, "interactive")
+    assert tokenization_ms >= 1
+    assert inference_ms >= 1
+    _, queue_ms, _ = timings("hello", "gathering")  # a lone input waits out the tier's window
+    assert queue_ms >= 299
+
+
+def test_every_route_is_also_served_under_a_models_name(server, post):
     assert post("/models/org/embed/embed", inputs="a", model="strict") == post("/embed", inputs="a")
     assert post("/models/strict/v1/embeddings", input="a", model="anything")["model"] == "strict"
     assert post("/models/strict/", inputs="a") == post("/embed", inputs="a", model="strict")
@@ -326,7 +347,7 @@ def test_errors_in_coheres_shape(server, path, body):
     assert reply.json()["message"]
 
 
-def test_standing_in_for_tei_with_one_model(tmp_path):
+def test_replacing_tei_with_one_model(tmp_path):
     head = transformers.AutoModelForSequenceClassification
     kind = {"num_labels": 3, "problem_type": "multi_label_classification"}
     model = save_transformer(tmp_path / "model", head=head, **kind)

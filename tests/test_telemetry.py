@@ -1,9 +1,11 @@
 """Metrics, traces, logs and usage, read by their own tools."""
 
+import asyncio
 import json
 import re
 import sqlite3
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -12,10 +14,12 @@ import httpx
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from headway.telemetry.telemetry import MAX_LABELLED
+from headway.config import build_config
+from headway.telemetry.record import RequestRecord
+from headway.telemetry.telemetry import MAX_LABELLED, Telemetry
 from tests.checkpoints import save_decoder
 from tests.operating import key_of, operating
-from tests.serving import command, eventually, serving
+from tests.serving import TIMEOUT_S, command, count_queued, eventually, frozen, serving
 from tests.voices import STORY, save_voice
 
 CONFIG = """
@@ -26,8 +30,9 @@ workers.main.lanes = 1
 models.llm.source = "llm"
 models.voice.source = "voice.onnx"
 tiers.standard = { first_output_ms = 100000, gap_ms = 100000, max_queue_ms = 100000 }
-tiers.instant = { weight = 1, first_output_ms = 0.001 }
-tiers.single = { weight = 1, max_batch_size = 1 }
+tiers.instant = { weight = 1, first_output_ms = 0.001, max_queue_ms = 100000 }
+tiers.single = { weight = 1, max_batch_size = 1, max_queue_ms = 100000 }
+tiers.delayed = { weight = 1, window_ms = 300, max_queue_ms = 100000 }
 tiers.hasty = { weight = 1, max_queue_ms = 1500 }
 tenants.a.keys = ["${A_KEY}"]
 tenants.b.keys = ["b-secret"]
@@ -74,22 +79,33 @@ def usage(*arguments):
     return json.loads(done.stdout)["tenants"]
 
 
-def test_queueing_is_told_from_model_time_for_each_tenant(server):
+def ms_since(moment):
+    return 1000 * (time.monotonic() - moment)
+
+
+def test_queue_time_and_model_time_are_separate_for_each_tenant(server):
+    """A short phase is bounded by what the client saw of it, where the machine is slow."""
     with ThreadPoolExecutor() as pool:
         with server.holding():
+            sent = time.monotonic()
             running = pool.submit(server.post, "a", "hold", x_request_id="running")
             eventually(lambda: ["hold"] in server.batches())
+            before_hold_ms = ms_since(sent)
             waiting = pool.submit(server.post, "b", ["x", "y"], x_request_id="waiting")
             eventually(lambda: server.metric("te_queue_size") == 2)
             assert server.metric("headway_waiting_jobs", tenant="b") == 2
-            eventually(lambda: server.queue()[1]["age_ms"] > 2000)
+            eventually(lambda: server.queue()[1]["age_ms"] > 2000 + before_hold_ms)
+            released = time.monotonic()
         tokens = waiting.result().json()["usage"]["prompt_tokens"]
         assert running.result().status_code == 200
+    eventually(lambda: not server.queue())
+    after_hold_ms = ms_since(released)
     a, b = server.record("running"), server.record("waiting")
-    assert a["queue_ms"] < 1000 < min(a["model_ms"], a["device_ms"])
-    assert max(b["model_ms"], b["device_ms"]) < 1000 < b["queue_ms"]
+    assert a["queue_ms"] < max(1000, before_hold_ms) < min(a["model_ms"], a["device_ms"])
+    assert max(b["model_ms"], b["device_ms"]) < max(1000, after_hold_ms)
+    assert b["queue_ms"] > 1000
     parts = sum(b[f"{part}_ms"] for part in ("receive", "tokenize", "queue", "model"))
-    assert parts <= b["total_ms"] < parts + 500
+    assert parts <= b["total_ms"] < parts + max(500, after_hold_ms)
     assert server.metric("headway_queue_seconds_sum", tenant="b") == b["queue_ms"] / 1000
     assert server.metric("headway_model_seconds_bucket", tenant="a", le="1.0") == 0
     assert server.metric("headway_device_seconds_total", tenant="a") == pytest.approx(
@@ -105,13 +121,15 @@ def test_queueing_is_told_from_model_time_for_each_tenant(server):
     assert usage("--state-dir", server.folder / "state", "--until", "2h") == {}
 
 
-def test_a_wait_between_its_batches_is_queueing_and_so_is_one_that_times_out(server):
+def test_queue_time_includes_waits_between_batches_and_waits_that_time_out(server):
     with ThreadPoolExecutor() as pool:
         with server.holding():
-            long = pool.submit(server.post, "b", ["slow"] * 50, x_headway_tier="single")
-            eventually(lambda: ["slow"] in server.batches())
-            held = pool.submit(server.post, "a", "hold")
-            eventually(lambda: server.batches()[-1] == ["hold"])
+            # The worker gets both at once, so `held` starts 300 ms into `long`, which takes 1 s.
+            with frozen(server.worker):
+                long = pool.submit(server.post, "b", ["slow"] * 50, x_headway_tier="single")
+                held = pool.submit(server.post, "a", "hold", x_headway_tier="delayed")
+                eventually(lambda: count_queued(server) == 2)
+            eventually(lambda: server.batches()[-2:] == [["slow"], ["hold"]])
             assert server.post("b", "a", x_headway_tier="hasty").status_code == 429
         assert held.result().status_code == 200
     record = server.record(long.result().headers["x-request-id"])
@@ -120,7 +138,7 @@ def test_a_wait_between_its_batches_is_queueing_and_so_is_one_that_times_out(ser
     assert server.metric("headway_queue_seconds_sum", tier="hasty") > 1.4
 
 
-def test_tei_s_names(server):
+def test_tei_s_metrics(server):
     names = ("te_request_success", "te_embed_count", "te_embed_inference_duration_count")
     names += ("te_request_duration_count", "te_batch_next_size_sum", "te_request_failure")
     before = [server.metric(name) for name in names]
@@ -159,10 +177,14 @@ def test_generation(server):
 
 def test_speech_and_an_underrun(server):
     body = {"input": " ".join(STORY * 3), "response_format": "pcm", "speed": 4}
-    seconds = len(server.post("a", body, "/v1/audio/speech").content) / 48_000
+    seconds = len(server.post("a", body, "/v1/audio/speech", x_request_id="s").content) / 48_000
     eventually(lambda: server.metric("headway_real_time_factor_count") == 1)
     assert server.metric("headway_audio_seconds_total") == pytest.approx(seconds, rel=0.01)
-    assert 0 < server.metric("headway_real_time_factor_sum") < 1
+    device_s = server.record("s")["device_ms"] / 1000
+    assert device_s > 0
+    assert server.metric("headway_real_time_factor_sum") == pytest.approx(
+        device_s / seconds, rel=0.01
+    )
     body["input"] = " ".join(STORY * 50)
     with (
         ThreadPoolExecutor() as pool,
@@ -199,7 +221,7 @@ def test_each_refusal_has_its_cause(server):
     assert "made up" not in server.admin("/metrics").text
 
 
-def test_a_trace_goes_on_from_its_parent(server, collector):
+def test_a_trace_continues_from_its_traceparent(server, collector):
     parent = f"00-{TRACE}-{PARENT}-01"
     reply = server.post("a", "a", traceparent=parent, x_request_id="traced")
     assert reply.headers["traceparent"] == server.record("traced")["traceparent"] == parent
@@ -229,7 +251,29 @@ def test_a_request_with_no_parent_is_one_span(server, collector):
     assert span["headway.model_ms"].double_value == server.record("alone")["model_ms"]
 
 
-def test_names_from_a_header_are_bounded_and_stay_text(server):
+@pytest.mark.parametrize(("cause", "status"), [("no_route", 404), ("wrong_method", 405)])
+def test_an_unrouted_request_names_no_span_and_is_not_in_tei_s_metrics(collector, cause, status):
+    endpoint = f"http://127.0.0.1:{collector.server_port}"
+    telemetry = Telemetry(build_config({"server": {"otlp_endpoint": endpoint}}))
+    record = RequestRecord(time=time.time(), id=cause, route="/made/up", status=status, cause=cause)
+    telemetry.add_request(record)
+    asyncio.run(telemetry.close())
+    counted = {s.name for family in telemetry.collect() for s in family.samples if s.value}
+    assert "headway_refusals_total" in counted
+    assert not [name for name in counted if name.startswith("te_")]
+
+    def own():
+        return [
+            s for s in collector.spans[:] if cause in [a.value.string_value for a in s.attributes]
+        ]
+
+    [span] = eventually(own)
+    assert span.name == "POST"
+    assert "http.route" not in [attribute.key for attribute in span.attributes]
+    assert "/made/up" not in str(span)
+
+
+def test_tenant_names_from_a_header_are_bounded_and_escaped(server):
     odd = 'a"\\}[bold]\tb'
     for name in [odd, *map(str, range(MAX_LABELLED + 50))]:
         server.post("gateway", "a", x_headway_tenant=name)
@@ -243,8 +287,9 @@ def test_names_from_a_header_are_bounded_and_stay_text(server):
 
 def test_the_metrics_port_needs_no_key_and_serves_nothing_else(server):
     url = f"http://127.0.0.1:{re.search(r'metrics are on port ([0-9]+)', server.output)[1]}"
-    assert "headway_worker_up 1.0" in httpx.get(f"{url}/metrics").text
-    assert httpx.get(f"{url}/admin/queue", headers=key_of("admin")).status_code == 404
+    assert "headway_worker_up 1.0" in httpx.get(f"{url}/metrics", timeout=TIMEOUT_S).text
+    other = httpx.get(f"{url}/admin/queue", headers=key_of("admin"), timeout=TIMEOUT_S)
+    assert other.status_code == 404
 
 
 def test_every_line_of_the_log_is_json(server):
@@ -273,10 +318,10 @@ def test_the_log_rotates_and_usage_outlasts_a_restart_and_a_bad_file(tmp_path, t
         for header in ({"x-forwarded-for": "192.0.2.1"}, {"origin": "http://other.invalid"}):
             assert server.http.post("/admin/tenants/x/pause", headers=header).status_code == 403
 
-    run(10)
+    run(3)  # six files are kept, and on a slow machine each record may fill one
     set_version(2)
-    run(10, while_newer)
-    assert usage("--state-dir", tmp_path / "state")["default"]["requests"] == 20
+    run(3, while_newer)
+    assert usage("--state-dir", tmp_path / "state")["default"]["requests"] == 6
     logs = list((tmp_path / "logs").iterdir())
     assert len(logs) >= 2
-    assert sum(len(log.read_text().splitlines()) for log in logs) == 20
+    assert sum(len(log.read_text().splitlines()) for log in logs) == 6

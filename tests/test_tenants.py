@@ -2,6 +2,7 @@
 
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import openai
 import pytest
@@ -12,10 +13,18 @@ HASHED = f"sha256:{hashlib.sha256(b'ingest-key').hexdigest()}"
 CONFIG = f"""
 [models.embed]
 source = "{MINILM}"
+default = true
+
+[models.steady]
+runner = "tests.own_runners:Steady"
+source = "${{FOLDER}}"
+
+[workers.main]
+lanes = 1
 
 [tiers.strict]
 weight = 2
-max_queue_ms = 300
+max_queue_ms = 3000
 
 [tenants.search]
 keys = ["${{SEARCH_KEY}}"]
@@ -25,13 +34,14 @@ allowed_tiers = ["interactive", "strict"]
 [tenants.ingest]
 keys = ["{HASHED}"]
 """
-LONG = "word " * 250
+TEN_SECONDS = ["word " * 80] * 500  # on the model `steady`, whatever the machine
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
-    with serving(folder, config=CONFIG, env={"SEARCH_KEY": "search-key"}) as server:
+    env = {"SEARCH_KEY": "search-key", "FOLDER": str(folder)}
+    with serving(folder, config=CONFIG, env=env, cwd=Path(__file__).parent.parent) as server:
         yield server
 
 
@@ -74,16 +84,16 @@ def test_tiers(server, key, asked, given):
     assert post(server, key, **asked).headers["x-headway-tier"] == given
 
 
-def test_a_full_queue_refuses_its_owner_alone_and_queries_pass_it(server):
+def test_a_full_queue_refuses_only_its_tenant_and_small_requests_overtake_it(server):
     def refusal():
-        reply = post(server, "ingest-key", [LONG] * 120, "strict")
+        reply = post(server, "ingest-key", TEN_SECONDS, "strict", model="steady")
         return reply if reply.status_code == 429 else None
 
     with ThreadPoolExecutor(2) as pool:
         both = [pool.submit(refusal) for _ in range(2)]
         refused = eventually(lambda: next((f.result() for f in both if f.done()), None))
-        assert post(server, "search-key").status_code == 200
-        assert post(server, "ingest-key").status_code == 200
+        assert post(server, "search-key", model="steady").status_code == 200
+        assert post(server, "ingest-key", model="steady").status_code == 200
         assert sum(future.done() for future in both) == 1
     assert refused.json()["error"]["type"] == "rate_limit_error"
     assert int(refused.headers["retry-after"]) >= 1

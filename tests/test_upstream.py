@@ -1,4 +1,4 @@
-"""Headway in front of a mock that stalls, drops streams, refuses, fails and talks nonsense."""
+"""Headway in front of a mock that stalls, drops streams, refuses, fails and answers wrongly."""
 
 import json
 import time
@@ -11,7 +11,8 @@ import pytest
 from headway.backends.upstream.errors import ErrorKind, of_event, of_reply
 from headway.errors import Cause
 from tests.fronting import CHAT, SPEECH, asking, events, fronting, rows, streaming, tenants
-from tests.serving import eventually
+from tests.operating import head
+from tests.serving import count_queued, eventually
 from tests.upstream_mock import MALFORMED, Mock, vector
 
 
@@ -35,13 +36,14 @@ def front(tmp_path_factory, mocks):
     one, two = (each.url for each in mocks)
     config = f"""
         tiers.hasty = {{ weight = 1, max_queue_ms = 500 }}
+        tiers.unset = {{ weight = 1 }}  # with the default queue limit
         [models]
         embed = {{ upstream = "{one}", task = "embed", max_in_flight = 1, max_batch_size = 8 }}
         chat = {{ upstream = "{one}", upstream_key = "their-key", max_in_flight = 4 }}
         raw = {{ upstream = "{one}", normalize = false }}
         rank = {{ upstream = "{one}", task = "rerank", max_batch_size = 2 }}
         voice = {{ upstream = "{one}", upstream_model = "kokoro", voices.alloy = "af_heart" }}
-        hasty = {{ upstream = "{one}", upstream_timeout_s = 1 }}
+        hasty = {{ upstream = "{one}", upstream_timeout_s = 3 }}
         resting = {{ upstream = "{one}" }}
         failing = {{ upstream = "{one}" }}
         single = {{ upstream = "{one}", max_in_flight = 1 }}
@@ -66,11 +68,11 @@ def embed(front, tenant, texts, **more):
 
 
 def queued(front, count):
-    eventually(lambda: sum(each["state"] == "queued" for each in front.queue()) == count, 30)
+    eventually(lambda: count_queued(front) == count)
 
 
 def behind_a_call(front, mock, pool, calls):
-    """Lets them all queue behind a call that is held."""
+    """Queues the calls behind a held one, so that they can be merged. Returns their replies."""
     with mock.holding():
         held = pool.submit(embed, front, "a", "hold")
         eventually(lambda: mock.open)
@@ -119,20 +121,20 @@ def test_a_stream_passes_through(front, mock, with_usage):
     assert front.record(stream.response.headers["x-request-id"])["output_tokens"] == 7
 
 
-def test_tokens_are_passed_on_as_they_come_and_a_hang_up_goes_back(front, mock):
+def test_tokens_are_forwarded_as_they_come_and_a_disconnect_cancels_the_call(front, mock):
     with mock.holding():
         with streaming(front, "a", asking("linger", stream=True)) as reply:
             assert any("One" in line for line in reply.iter_lines())
-        eventually(lambda: mock.seen[0].was_cut, 30)
+        eventually(lambda: mock.seen[0].was_cut, 120)  # well before upstream_timeout_s
 
 
 def test_a_hang_up_before_any_answer(front, mock):
     with mock.holding():
-        with pytest.raises(httpx.ReadTimeout):
-            front.http.post(
-                CHAT, json=asking("hold"), headers={"authorization": "Bearer a-secret"}, timeout=1
-            )
-        eventually(lambda: mock.seen and mock.seen[0].was_cut, 30)
+        body = json.dumps(asking("hold")).encode()
+        with front.connect() as connection:
+            connection.sendall(head("a", len(body), CHAT) + body)
+            eventually(lambda: mock.open)
+        eventually(lambda: mock.seen[0].was_cut, 120)  # well before upstream_timeout_s
 
 
 @pytest.mark.parametrize("ending", ["drop", "quit", "complain"])
@@ -154,8 +156,8 @@ def test_a_stall(front, mock):
     with mock.holding():
         assert front.post("a", asking("hold", "hasty"), CHAT).status_code == 504
         last = events(front.post("a", asking("linger", "hasty", stream=True), CHAT).text)[-1]
-        assert "sent nothing for 1 s" in last["error"]["message"]
-        eventually(lambda: not mock.open, 30)
+        assert "sent nothing for 3 s" in last["error"]["message"]
+        eventually(lambda: not mock.open)
 
 
 @pytest.mark.parametrize("kind", MALFORMED)
@@ -181,7 +183,7 @@ def test_speech(front, mock):
             cut.read()
 
 
-def test_small_calls_are_merged_in_bands_and_within_limits(front, mock, pool):
+def test_small_calls_are_merged_by_length_and_within_limits(front, mock, pool):
     texts = [f"{n:02} " + "x" * size for n in range(10) for size in (20, 900)]
     replies = behind_a_call(front, mock, pool, [("ab"[n % 2], t, {}) for n, t in enumerate(texts)])
     np.testing.assert_array_equal([rows(each)[0] for each in replies], list(map(vector, texts)))
@@ -192,7 +194,7 @@ def test_small_calls_are_merged_in_bands_and_within_limits(front, mock, pool):
     assert mock.peak == 1
 
 
-def test_only_like_calls_are_merged(front, mock, pool):
+def test_only_calls_with_the_same_options_are_merged(front, mock, pool):
     calls = [("a", "a1", {"task": "query"}), ("b", "b1", {"task": "query", "user": "u"})]
     calls += [("a", "a2", {}), ("apart", "c1", {}), ("apart", "c2", {})]
     assert all(each.is_success for each in behind_a_call(front, mock, pool, calls))
@@ -201,7 +203,7 @@ def test_only_like_calls_are_merged(front, mock, pool):
 
 
 @pytest.mark.parametrize(("bad", "status"), [("poison", 400), ("crash!", 502)])
-def test_a_bad_input_fails_alone_and_learns_nothing(front, mock, pool, bad, status):
+def test_a_bad_input_fails_alone_and_its_error_leaks_nothing(front, mock, pool, bad, status):
     calls = [("a", "hidden", {}), ("b", bad, {}), ("a", "veiled", {})]
     first, failed, last = behind_a_call(front, mock, pool, calls)
     assert len(mock.seen[1].body["input"]) == 3
@@ -250,7 +252,7 @@ def test_reranking_in_several_calls(front, mock):
     assert [each["score"] for each in ranks] == [5, 4, 3, 2, 1]
 
 
-def test_room_is_kept_for_interactive_work(front, mock, pool):
+def test_capacity_is_reserved_for_interactive_work(front, mock, pool):
     with mock.holding():
         flood = [pool.submit(front.post, "bulk", asking("hold"), CHAT) for _ in range(10)]
         queued(front, 7)
@@ -262,7 +264,7 @@ def test_room_is_kept_for_interactive_work(front, mock, pool):
     assert mock.peak == 4
 
 
-def test_a_newcomer_passes_a_flood(front, mock, pool):
+def test_another_tenant_overtakes_a_flood(front, mock, pool):
     with mock.holding():
         flood = [pool.submit(front.post, "a", asking("hold", "single"), CHAT) for _ in range(12)]
         queued(front, 11)
@@ -286,21 +288,21 @@ def test_a_429_is_waited_out_or_passed_on(front, mock):
     assert time.monotonic() - began >= 1.25
     mock.refusals = [(429, {}, {"retry-after": "50"})]
     for _ in range(2):
-        reply = front.post("a", {"model": "resting", "input": "Hi"})
+        reply = front.post("a", {"model": "resting", "input": "Hi"}, x_headway_tier="unset")
         assert reply.status_code == 429
         assert 20 < int(reply.headers["retry-after"]) <= 50
     assert len(mock.seen) == 4
 
 
-def test_a_kept_connection_that_is_closed_as_it_is_used_is_no_failure(front, mock, pool):
+def test_a_call_on_a_stale_keep_alive_connection_is_retried(front, mock, pool):
     with mock.holding():
         kept = [pool.submit(front.post, "a", asking("hold"), CHAT) for _ in range(3)]
-        eventually(lambda: len(mock.open) == 3, 30)
+        eventually(lambda: len(mock.open) == 3)
     assert all(each.result().is_success for each in kept)
     assert front.post("a", asking("stale"), CHAT).is_success
 
 
-def test_failures_rest_a_server_unless_they_are_one_tenants(front, mock):
+def test_failures_open_the_circuit_breaker_unless_all_are_one_tenants(front, mock):
     def ask(tenant, text):
         return front.post(tenant, asking(text, "failing"), CHAT, x_headway_tier="hasty").status_code
 
@@ -316,7 +318,7 @@ def test_several_servers_and_outages(front, mock, mocks, pool):
 
     with mocks[0].holding(), mocks[1].holding():
         both = [pool.submit(ask, "hold") for _ in range(2)]
-        eventually(lambda: mocks[0].open and mocks[1].open, 30)
+        eventually(lambda: mocks[0].open and mocks[1].open)
         mocks[1].stop()
     try:
         assert all(each.is_success for each in (*(f.result() for f in both), ask(), ask()))
@@ -329,7 +331,7 @@ def test_several_servers_and_outages(front, mock, mocks, pool):
         for each in mocks:
             each.stop()
             each.start()
-    eventually(lambda: "down" not in front.http.get("/health").text, 30)
+    eventually(lambda: "down" not in front.http.get("/health").text)
     assert ask().is_success
 
 

@@ -34,6 +34,9 @@ def front(tmp_path_factory, back):
     there = f'upstream = "{back.url}/v1", upstream_key = "back-key"'
     semantic = 'embed_with = "near", threshold = 0.9'
     config = f"""
+        # A request that has a fallback waits in the queue no longer than this target.
+        tiers.interactive.first_output_ms = 100000
+        tiers.standard.first_output_ms = 100000
         [models]
         embed = {{ {there}, vector_space = "minilm" }}
         rank = {{ {there} }}
@@ -56,7 +59,7 @@ def front(tmp_path_factory, back):
         yield server
 
 
-def test_the_answers_are_those_of_the_server_behind(front, back):
+def test_the_answers_are_those_of_the_upstream(front, back):
     def both(path, body):
         return front.post("a", body, path), back.http.post(path, json=body)
 
@@ -86,7 +89,7 @@ def test_speech(front):
     assert (refused.status_code, "nothing to speak" in refused.text) == (400, True)
 
 
-def test_a_model_here_falls_back_to_one_there(front):
+def test_a_local_model_falls_back_to_an_upstream(front):
     def who(body, path=CHAT):
         return front.post("b", body, path).raise_for_status().headers["x-headway-model"]
 
@@ -136,7 +139,7 @@ def test_similar_questions(front, stream):
     assert ask(FRANCE, headers={"cache_control": "no-cache"})[0] == "bypass"
 
 
-def test_a_server_that_speaks_as_tei_does(tmp_path, tiny):
+def test_an_upstream_with_tei_s_api(tmp_path, tiny):
     with serving(tmp_path / "back", tiny, "--max-inputs", 4) as back:
         with fronting(tmp_path / "front", f'models.tei.upstream = "{back.url}"') as front:
             body = {"inputs": TEXTS[::-3], "normalize": False, "truncation_direction": "left"}

@@ -1,4 +1,4 @@
-"""A server to put behind Headway. It does what the words of a request tell it to."""
+"""A mock upstream server. Keywords in a request make it stall, fail or answer wrongly."""
 
 import asyncio
 import json
@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from aiohttp import web
 
-from tests.serving import eventually
+from tests.serving import TIMEOUT_S, eventually
 
 WORDS = ["One", " two", " three"]
 MALFORMED = {
@@ -32,7 +32,7 @@ def vector(text):
 
 
 @dataclass
-class Seen:
+class ReceivedCall:
     path: str
     headers: dict
     body: dict
@@ -45,9 +45,9 @@ class Seen:
 class Mock:
     seen: list = field(default_factory=list)
     refusals: list = field(default_factory=list)  # (status, body, headers), for the next calls
-    is_holding: bool = False  # calls that say "hold"
+    is_holding: bool = False  # while set, calls that say "hold" or "linger" wait
     most_inputs: int = 1000
-    used: set = field(default_factory=set)  # connections, on which "stale" is not answered
+    used: set = field(default_factory=set)  # connections; "stale" aborts one that is reused
     peak: int = 0
     port: int = 0
 
@@ -61,7 +61,7 @@ class Mock:
 
     def reset(self):
         self.is_holding = False
-        eventually(lambda: not self.open, 30)
+        eventually(lambda: not self.open)
         self.seen, self.refusals, self.peak, self.most_inputs = [], [], 0, 1000
 
     @contextmanager
@@ -89,7 +89,7 @@ class Mock:
         started, self._stopping = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=lambda: asyncio.run(serve()))
         self._thread.start()
-        assert started.wait(30)
+        assert started.wait(TIMEOUT_S)
         return self
 
     def stop(self):
@@ -102,7 +102,7 @@ class Mock:
     async def _post(self, request):
         body = await request.json()
         headers = {name.lower(): value for name, value in request.headers.items()}
-        call = Seen(request.match_info["path"], headers, body, json.dumps(body))
+        call = ReceivedCall(request.match_info["path"], headers, body, json.dumps(body))
         self.seen.append(call)
         self.peak = max(self.peak, len(self.open))
         try:
@@ -175,7 +175,7 @@ class Mock:
         )
 
     async def _stream(self, request, call, media_type, parts):
-        """It may linger, drop the connection or simply end, after the second part."""
+        """After the second part, "linger" waits, "drop" aborts and "quit" ends the stream early."""
         response = web.StreamResponse(headers={"content-type": media_type})
         await response.prepare(request)
         for at, part in enumerate(parts):
