@@ -13,7 +13,7 @@ import openai
 import psutil
 import pytest
 
-from headway.batches.journal import Journal, LineResponse, LineResult, Reason
+from headway.batches.journal import Journal, LineError, LineResponse, LineResult
 from headway.errors import SetupError
 from headway.store.batches import BatchStore
 from tests.batches import OVER, results, submit, until, upload
@@ -84,7 +84,7 @@ def test_a_journal_cut_at_any_byte_is_resumed_exactly(tmp_path):
     answers = [
         LineResult("r", "é\n", n, LineResponse(200, "q", msgspec.Raw(b"{}"))) for n in range(3)
     ]
-    answers.append(LineResult("r", "x", 3, error=Reason("code", "message")))
+    answers.append(LineResult("r", "x", 3, error=LineError("code", "message")))
     Journal(*paths).append(answers)
     whole = [path.read_bytes() for path in paths]
     for cut in range(len(whole[0])):
@@ -95,7 +95,7 @@ def test_a_journal_cut_at_any_byte_is_resumed_exactly(tmp_path):
             assert len(journal.done) == 1 + whole[0][:cut].count(b"\n")
             journal.append(answers)
             assert [path.read_bytes() for path in paths] == whole
-            assert (journal.tally.completed, journal.tally.failed) == (3, 1)
+            assert (journal.counts.completed, journal.counts.failed) == (3, 1)
 
 
 def test_a_full_disk_a_second_server_and_a_missing_model(tmp_path):
@@ -136,8 +136,8 @@ def test_a_full_disk_a_second_server_and_a_missing_model(tmp_path):
 
 def test_results_leave_room_on_the_disk_for_ending_a_batch(tmp_path):
     journal, results = Journal(tmp_path / "output", tmp_path / "errors"), [LineResult("r", "x", 1)]
-    with pytest.raises(OSError, match="no room"):
-        journal.append(results, leave_bytes=shutil.disk_usage(tmp_path).total)
+    with pytest.raises(OSError, match="not enough free space"):
+        journal.append(results, reserve_bytes=shutil.disk_usage(tmp_path).total)
     assert (journal.done, [*tmp_path.iterdir()]) == (set(), [])
 
 

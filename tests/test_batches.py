@@ -12,7 +12,7 @@ from openai.types import Batch, CreateEmbeddingResponse, FileObject
 from openai.types.chat import ChatCompletion
 from sentence_transformers import SentenceTransformer
 
-from headway.batches.feeder import FIRST_WIDTH
+from headway.batches.feeder import INITIAL_IN_FLIGHT
 from tests.batches import jsonl, request, results, submit, until, upload
 from tests.checkpoints import save_decoder
 from tests.operating import head, key_of, operating
@@ -34,7 +34,7 @@ max_concurrent_requests = 1
 """
 MIB = 2**20
 # The short lines run first and finish. The long ones wait while the server is holding.
-PARTLY_HELD = ["a"] * FIRST_WIDTH + ["hold on"] * (400 - FIRST_WIDTH)
+PARTLY_HELD = ["a"] * INITIAL_IN_FLIGHT + ["hold on"] * (400 - INITIAL_IN_FLIGHT)
 
 
 @pytest.fixture(scope="module")
@@ -163,7 +163,7 @@ def test_cancelling_keeps_what_is_finished(server, client):
         assert client.batches.cancel(batch.id).status == "cancelling"
         batch = until(client, batch)
     output, errors = results(client, batch)
-    assert (batch.status, max(output) < FIRST_WIDTH) == ("cancelled", True)
+    assert (batch.status, max(output) < INITIAL_IN_FLIGHT) == ("cancelled", True)
     assert {row["error"]["code"] for row in errors.values()} == {"batch_cancelled"}
     assert client.batches.cancel(batch.id).cancelled_at == batch.cancelled_at
     with pytest.raises(openai.ConflictError, match="completed"):
@@ -177,7 +177,7 @@ def test_a_batch_expires_with_what_is_finished(server, client):
         if batch.request_counts.completed:
             break
     output, errors = results(client, batch)
-    assert (batch.status, max(output) < FIRST_WIDTH) == ("expired", True)
+    assert (batch.status, max(output) < INITIAL_IN_FLIGHT) == ("expired", True)
     assert {row["error"]["code"] for row in errors.values()} == {"batch_expired"}
 
 

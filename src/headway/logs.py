@@ -1,4 +1,4 @@
-"""The server's own log, on standard error. It never holds a key or a request's text."""
+"""The server's own log, on standard error. The log never holds a key or a request's text."""
 
 import json
 import logging
@@ -19,7 +19,7 @@ class JsonFormatter(logging.Formatter):
 
 
 def log_as(style: str = "text") -> None:
-    """Ours from INFO up, and other libraries' from WARNING."""
+    """Configures logging: Headway's messages from INFO up, and other libraries' from WARNING."""
     handler = logging.StreamHandler()
     plain = logging.Formatter("headway: %(message)s")
     handler.setFormatter(JsonFormatter() if style == "json" else plain)

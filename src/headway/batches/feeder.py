@@ -1,4 +1,4 @@
-"""Keeping just enough of a batch's lines under way to fill the device."""
+"""Keeps just enough of a batch's lines in flight to fill the device."""
 
 import asyncio
 from collections import deque
@@ -6,66 +6,67 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import NamedTuple
 
 from headway.batches.journal import LineResult
-from headway.batches.lines import Place, RequestLine
+from headway.batches.lines import LineSpan, RequestLine
 from headway.errors import RequestError
 
-FIRST_WIDTH, MAX_WIDTH = 8, 1024  # lines under way
-MAX_BYTES = 16 * 2**20  # of their text
+INITIAL_IN_FLIGHT, MAX_IN_FLIGHT = 8, 1024  # lines
+MAX_BYTES = 16 * 2**20  # of the lines in flight
 
 
 class LineOutcome(NamedTuple):
     result: LineResult
-    width: int | None  # how many lines like it would fill the device, if it reached that
+    concurrency: int | None  # lines of this size that would fill the device; None if not known
 
 
-Read = Callable[[list[Place]], Awaitable[list[RequestLine]]]
-# It raises where the line is not to blame, and may yet be answered.
-Answer = Callable[[RequestLine], Awaitable[LineOutcome]]
+ReadLines = Callable[[list[LineSpan]], Awaitable[list[RequestLine]]]
+# Raises RequestError for a temporary failure, after which the line can be retried.
+RunLine = Callable[[RequestLine], Awaitable[LineOutcome]]
 
 
-class Feeder:
-    """Lines come sorted by length, so each answer tells what the next ones will cost."""
+class LineFeeder:
+    """Lines are sorted by length, so each result predicts the cost of the next lines."""
 
-    def __init__(self, places: Iterable[Place], read: Read, answer: Answer) -> None:
-        self.obstacle: RequestError | None = None  # after which it starts no more
-        self._waiting, self._read, self._answer = deque(places), read, answer
-        self._underway: dict[asyncio.Future[LineOutcome], Place] = {}
+    def __init__(self, spans: Iterable[LineSpan], read: ReadLines, answer: RunLine) -> None:
+        self.blocked_by: RequestError | None = None  # once set, no more lines are started
+        self._waiting, self._read, self._answer = deque(spans), read, answer
+        self._in_flight: dict[asyncio.Future[LineOutcome], LineSpan] = {}
         self._ended: asyncio.Queue[asyncio.Future[LineOutcome]] = asyncio.Queue()
-        self._width, self._bytes = FIRST_WIDTH, 0
+        self._concurrency, self._bytes = INITIAL_IN_FLIGHT, 0
 
     def __bool__(self) -> bool:
-        return bool(self._waiting or self._underway)
+        return bool(self._waiting or self._in_flight)
 
-    async def next(self) -> list[LineResult]:
-        """Those that have come since it was last asked, which may be none."""
+    async def next_results(self) -> list[LineResult]:
+        """Waits for a line to end, and returns the new results, of which there may be none."""
         await self._fill()
         ended = [await self._ended.get()]
         ended += [self._ended.get_nowait() for _ in range(self._ended.qsize())]
         return list(filter(None, map(self._take, ended)))
 
     def close(self) -> None:
-        for task in self._underway:
+        for task in self._in_flight:
             task.cancel()
-            task.add_done_callback(lambda done: done.cancelled() or done.exception())  # unwanted
+            # Retrieving the exception keeps asyncio from logging it.
+            task.add_done_callback(lambda done: done.cancelled() or done.exception())
 
     async def _fill(self) -> None:
-        taken: list[Place] = []
-        room = self._width - len(self._underway)
-        while self._waiting and len(taken) < room and self._bytes < MAX_BYTES:
+        taken: list[LineSpan] = []
+        slots = self._concurrency - len(self._in_flight)
+        while self._waiting and len(taken) < slots and self._bytes < MAX_BYTES:
             taken.append(self._waiting.popleft())
             self._bytes += taken[-1].size
-        for place, line in zip(taken, await self._read(taken) if taken else (), strict=True):
+        for span, line in zip(taken, await self._read(taken) if taken else (), strict=True):
             task = asyncio.ensure_future(self._answer(line))
             task.add_done_callback(self._ended.put_nowait)
-            self._underway[task] = place
+            self._in_flight[task] = span
 
     def _take(self, task: asyncio.Future[LineOutcome]) -> LineResult | None:
-        self._bytes -= self._underway.pop(task).size
+        self._bytes -= self._in_flight.pop(task).size
         try:
-            result, width = task.result()
-        except RequestError as obstacle:
-            self.obstacle = obstacle
+            result, concurrency = task.result()
+        except RequestError as error:
+            self.blocked_by = error
             self._waiting.clear()
             return None
-        self._width = min(width or self._width, MAX_WIDTH)
+        self._concurrency = min(concurrency or self._concurrency, MAX_IN_FLIGHT)
         return result

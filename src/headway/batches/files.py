@@ -1,40 +1,40 @@
-"""Tenants' files: taking them in, finding them and deleting them."""
+"""OpenAI's Files API: uploading, listing and deleting a tenant's files."""
 
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 from io import FileIO
 
-from headway.batches.disk import UPLOADS_LEAVE, Disk, check_free, fault
+from headway.batches.disk import UPLOAD_RESERVE, DiskManager, check_free, fault
 from headway.errors import Cause, RequestError, quoted
 from headway.store.batches import BatchStore, sync
-from headway.store.records import FileRecord, new_id, now
+from headway.store.records import FileRecord, new_id
 
 MAX_FILE_BYTES = 200 * 2**20
 MAX_FILES = 100_000  # of one tenant
 
 
 class Files:
-    def __init__(self, store: BatchStore, disk: Disk) -> None:
+    def __init__(self, store: BatchStore, disk: DiskManager) -> None:
         self._store, self._disk = store, disk
 
     async def find(self, tenant: str, id_: str) -> FileRecord:
-        if file := await self._disk(self._store.file, tenant, id_):
+        if file := await self._disk.run(self._store.file, tenant, id_):
             return file
         raise RequestError(Cause.NOT_FOUND, f"There is no file {quoted(id_)}.")
 
     async def page(
         self, tenant: str, purpose: str | None, after: str | None, count: int, *, rising: bool
     ) -> list[FileRecord]:
-        return await self._disk(self._store.files, tenant, purpose, after, count, rising)
+        return await self._disk.run(self._store.files, tenant, purpose, after, count, rising)
 
     async def open(self, file: FileRecord) -> FileIO:
         if not (path := self._store.blobs / file.blob).exists():  # a delete that failed halfway
             raise RequestError(Cause.NOT_FOUND, f"The content of {file.id} is gone.")
-        return await self._disk(FileIO, path)
+        return await self._disk.run(FileIO, path)
 
     async def delete(self, file: FileRecord) -> None:
-        self._disk.note_removed(await self._disk(self._store.delete, file))
+        self._disk.note_removed(await self._disk.run(self._store.delete, file))
 
     @contextmanager
     def upload(self, tenant: str) -> Iterator["Upload"]:
@@ -48,41 +48,38 @@ class Files:
 
 
 class Upload:
-    """It counts against the quota as it arrives, and leaves nothing behind unless it is kept."""
+    """A file that is arriving. Its bytes count against the quota, and only `keep` saves it."""
 
-    def __init__(self, tenant: str, store: BatchStore, disk: Disk) -> None:
+    def __init__(self, tenant: str, store: BatchStore, disk: DiskManager) -> None:
         self._tenant, self._store, self._disk = tenant, store, disk
         self._path, self._size, self._is_kept = store.blobs / new_id("upload_"), 0, False
 
     def check_room(self, more_bytes: int) -> None:
         if self._size + more_bytes > MAX_FILE_BYTES:
-            raise RequestError(Cause.TOO_LARGE, f"A file may have {MAX_FILE_BYTES:,} bytes.")
+            raise RequestError(Cause.TOO_LARGE, f"The file is over {MAX_FILE_BYTES:,} bytes.")
         self._disk.check_quota(self._tenant, more_bytes)
-        check_free(self._store.blobs, more_bytes + UPLOADS_LEAVE)
+        check_free(self._store.blobs, more_bytes + UPLOAD_RESERVE)
 
     async def write(self, data: bytes) -> None:
         self.check_room(len(data))
         self._size += len(data)
         self._disk.used[self._tenant] += len(data)
-        await self._disk(self._append, data)
+        await self._disk.run(self._append, data)
 
     async def keep(self, filename: str, kept_s: int) -> FileRecord:
         if not self._size:
             raise RequestError(Cause.EMPTY, "The file is empty.", param="file")
-        if await self._disk(self._store.count_files, self._tenant) >= MAX_FILES:
-            message = f"A tenant may have {MAX_FILES:,} files. Delete some."
+        if await self._disk.run(self._store.count_files, self._tenant) >= MAX_FILES:
+            message = f"A tenant may have at most {MAX_FILES:,} files. Delete some files."
             raise RequestError(Cause.QUOTA, message)
         await asyncio.to_thread(sync, self._path)
-        times = (now(), now() + kept_s)
-        file = FileRecord(
-            new_id("file-"), self._tenant, "batch", filename, self._size, *times, self._path.name
-        )
-        await self._disk(self._save, file)
+        file = FileRecord.new(self._tenant, "batch", filename, self._size, kept_s, self._path.name)
+        await self._disk.run(self._save, file)
         return file
 
     def close(self) -> None:
-        """It waits its turn behind a write or a save that a hang-up has left running."""
-        self._disk.later(self._discard_unless_kept, self._tenant)
+        """The cleanup queues behind any write or save that a disconnect has left running."""
+        self._disk.free_later(self._discard_unless_kept, self._tenant)
 
     def _append(self, data: bytes) -> None:
         with self._path.open("ab") as file:

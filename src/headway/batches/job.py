@@ -1,4 +1,4 @@
-"""One batch, from its survey to its result files."""
+"""Runs one batch, from the validation of its input to its result files."""
 
 import asyncio
 import logging
@@ -11,36 +11,39 @@ from typing import Any, Protocol
 from msgspec import structs
 
 from headway.batches import lines
-from headway.batches.disk import ENDINGS_LEAVE, RESULTS_LEAVE, Disk
-from headway.batches.feeder import MAX_BYTES, MAX_WIDTH, Feeder, LineOutcome
-from headway.batches.journal import Journal, LineResult, Reason
-from headway.batches.lines import Place, RequestLine
+from headway.batches.disk import ENDING_RESERVE, RESULT_RESERVE, DiskManager
+from headway.batches.feeder import MAX_BYTES, MAX_IN_FLIGHT, LineFeeder, LineOutcome
+from headway.batches.journal import Journal, LineError, LineResult
+from headway.batches.lines import LineSpan, RequestLine
 from headway.errors import RequestError
 from headway.store.batches import BatchStore
-from headway.store.records import BatchRecord, FileRecord, Problem, Status, Tally, new_id, now
+from headway.store.records import BatchCounts, BatchError, BatchRecord, FileRecord, Status, now
 
 log = logging.getLogger(__name__)
 
 RETRY_S = 1
-RETRY_SCANS = 20  # a batch that is held up reads its input again, but not for most of the time
-ERROR_BYTES = 250  # of a line that was given up, beside its custom_id
-CANCELLED = Problem("batch_cancelled", "The batch was cancelled before every request was answered.")
-EXPIRED = Problem("batch_expired", "The batch expired before every request was answered.")
-BUG = Problem("server_error", "The server failed. Its log has the details, under the batch's id.")
-PAST_QUOTA = "storage_quota_exceeded"
-FOLLOWING: dict[Status, tuple[Status, ...]] = {
+RETRY_SCANS = 20  # a retry scans the input again, so it waits this many times as long as a scan
+ERROR_BYTES = 250  # of the error row for a line that never ran, without its custom_id
+CANCELLED = BatchError(
+    "batch_cancelled", "The batch was cancelled before every request was answered."
+)
+EXPIRED = BatchError("batch_expired", "The batch expired before every request was answered.")
+SERVER_ERROR = BatchError(
+    "server_error", "The server failed. Its log has the details, under the batch's id."
+)
+QUOTA_EXCEEDED = "storage_quota_exceeded"
+NEXT_STATUSES: dict[Status, tuple[Status, ...]] = {
     "validating": ("in_progress", "cancelling", "finalizing", "failed"),
     "in_progress": ("cancelling", "finalizing"),
     "cancelling": ("cancelled", "failed"),
     "finalizing": ("completed", "expired", "failed"),
 }
 
-
-Turn = Callable[[], AbstractAsyncContextManager[object]]
+Slot = Callable[[], AbstractAsyncContextManager[object]]
 
 
 class LineExecutor(Protocol):
-    """What a job needs of the server that it runs in."""
+    """What a job needs from the server: resolving model names and running lines."""
 
     most_bytes: int  # of one request
 
@@ -49,178 +52,171 @@ class LineExecutor(Protocol):
 
 
 class BatchJob:
-    def __init__(self, batch: BatchRecord, store: BatchStore, disk: Disk) -> None:
+    def __init__(self, batch: BatchRecord, store: BatchStore, disk: DiskManager) -> None:
         self._batch, self._store, self._disk = batch, store, disk
         self._input = store.blobs / batch.input_blob
         self.journal = Journal(*(store.blobs / blob for blob in batch.result_blobs))
-        self._fault: RequestError | None = None  # of the disk, while it lasts
-        self._obstacle: RequestError | None = None  # to its lines
+        self._disk_error: RequestError | None = None  # cleared by the next successful write
+        self._blocked_by: RequestError | None = None  # why its lines cannot run for now
         self._deadline: asyncio.Timeout | None = None
-        self._charged, self._reserved_bytes = 0, batch.reserved_bytes
-        self._changing = asyncio.Lock()
+        self._charged_bytes, self._reserved_bytes = 0, batch.reserved_bytes
+        self._transition_lock = asyncio.Lock()
 
     @property
     def batch(self) -> BatchRecord:
-        """As it stands, with whatever holds it up."""
-        batch, obstacle = self._batch, self._fault or self._obstacle
-        tally = structs.replace(self.journal.tally, total=batch.tally.total)
-        waits = [Problem("waiting", f"{obstacle.message} The batch waits.")] if obstacle else []
+        """The current record, with live counts and the reason why the batch waits, if it does."""
+        batch, error = self._batch, self._disk_error or self._blocked_by
+        tally = structs.replace(self.journal.counts, total=batch.tally.total)
+        waits = [BatchError("waiting", f"{error.message} The batch waits.")] if error else []
         return structs.replace(batch, tally=tally, problems=batch.problems + waits)
 
     async def cancel(self) -> None:
-        await self._become("cancelling")
+        await self._transition("cancelling")
         if self._deadline and not self._deadline.expired():
             self._deadline.reschedule(0)
 
-    async def run(self, server: LineExecutor, turn: Turn) -> None:
-        """Returns once it is over. If it is cancelled, the next server carries on."""
+    async def run(self, server: LineExecutor, slot: Slot) -> None:
+        """Returns when the batch has ended. If this task is cancelled, a restart resumes it."""
         try:
             if not self._batch.tally.total:
-                await self._survey(server)
+                await self._validate(server)
             if self._batch.status == "in_progress":
-                await self._compute_in_time(server, turn)
-            if not self._batch.is_over:
-                await self._give_up_the_rest()
+                await self._run_until_deadline(server, slot)
+            if not self._batch.has_ended:
+                await self._fail_remaining_lines()
         except Exception:
             log.exception("%s hit a bug, or cannot read its input", self._batch.id)
-            await self._finalize(BUG)
-        if not self._batch.is_over:
+            await self._finalize(SERVER_ERROR)
+        if not self._batch.has_ended:
             await self._finish()
-        self.charge()
+        self.charge_quota()
 
-    def charge(self) -> None:
-        size = self.journal.size + (0 if self._batch.is_over else self._reserved_bytes)
-        self._disk.used[self._batch.tenant] += size - self._charged
-        self._charged = size
+    def charge_quota(self) -> None:
+        size = self.journal.size + (0 if self._batch.has_ended else self._reserved_bytes)
+        self._disk.used[self._batch.tenant] += size - self._charged_bytes
+        self._charged_bytes = size
 
-    async def _survey(self, server: LineExecutor) -> None:
+    async def _validate(self, server: LineExecutor) -> None:
         batch = self._batch
-        asked = (batch.endpoint, server.most_bytes, partial(server.resolve, batch.tenant))
-        found = await self._disk.scan(batch.tenant, lines.survey, self._input, *asked)
-        reserved_bytes = found.id_bytes + found.total * ERROR_BYTES
+        arguments = (batch.endpoint, server.most_bytes, partial(server.resolve, batch.tenant))
+        report = await self._disk.scan(batch.tenant, lines.validate, self._input, *arguments)
+        reserved_bytes = report.id_bytes + report.total * ERROR_BYTES
         try:
             self._disk.check_quota(batch.tenant, reserved_bytes)
         except RequestError as error:
-            found.problems.append(Problem(PAST_QUOTA, error.message))
-        if found.problems:
-            await self._persist(partial(self._become, "failed", problems=found.problems))
+            report.problems.append(BatchError(QUOTA_EXCEEDED, error.message))
+        if report.problems:
+            await self._retry(partial(self._transition, "failed", problems=report.problems))
             return
         self._reserved_bytes = reserved_bytes
-        self.charge()
-        known: dict[str, Any] = {"tally": Tally(found.total), "reserved_bytes": reserved_bytes}
-        known["model"] = found.models.pop() if len(found.models) == 1 else None
-        await self._persist(partial(self._become, "in_progress", **known))
+        self.charge_quota()
+        model = report.models.pop() if len(report.models) == 1 else None
+        start = partial(self._transition, "in_progress", model=model, reserved_bytes=reserved_bytes)
+        await self._retry(partial(start, tally=BatchCounts(report.total)))
 
-    async def _compute_in_time(self, server: LineExecutor, turn: Turn) -> None:
+    async def _run_until_deadline(self, server: LineExecutor, slot: Slot) -> None:
         problem = None
         try:
             async with asyncio.timeout(self._batch.expires_at - time.time()) as deadline:
                 self._deadline = deadline
-                while wait_s := await self._take_turn(server, turn):
+                while wait_s := await self._run_lines(server, slot):
                     await asyncio.sleep(wait_s)
         except TimeoutError:
             problem = EXPIRED
         except RequestError as error:
-            problem = Problem(PAST_QUOTA, error.message)
+            problem = BatchError(QUOTA_EXCEEDED, error.message)
         finally:
-            self._deadline = self._obstacle = None
+            self._deadline = self._blocked_by = None
         await self._finalize(problem if len(self.journal.done) < self._batch.tally.total else None)
 
-    async def _take_turn(self, server: LineExecutor, turn: Turn) -> float:
-        """If it is held up it gives way to other batches, and says when to try again."""
-        async with turn():
-            began, places = time.monotonic(), await self._left()
+    async def _run_lines(self, server: LineExecutor, slot: Slot) -> float:
+        """Runs the remaining lines. If they are blocked, returns the seconds until a retry."""
+        async with slot():
+            began, spans = time.monotonic(), await self._remaining()
             wait_s = max(RETRY_SCANS * (time.monotonic() - began), RETRY_S)
-            feeder = Feeder(places, self._read, partial(server.answer, self._batch))
+            feeder = LineFeeder(spans, self._read, partial(server.answer, self._batch))
             with closing(feeder):
                 while feeder:
                     self._disk.check_quota(self._batch.tenant)
-                    results, self._obstacle = await feeder.next(), feeder.obstacle
-                    await self._append(results, RESULTS_LEAVE)
-        return wait_s if self._obstacle else 0
+                    results, self._blocked_by = await feeder.next_results(), feeder.blocked_by
+                    await self._append(results, RESULT_RESERVE)
+        return wait_s if self._blocked_by else 0
 
-    async def _finalize(self, problem: Problem | None) -> None:
-        """Why it stops is stored first, so that a restart ends it the same way."""
-        problems = [problem] if problem and not _is_cancelling(self._batch) else []
-        await self._persist(partial(self._become, "finalizing", problems=problems))
+    async def _finalize(self, problem: BatchError | None) -> None:
+        """Stores the reason for stopping first, so that a restart ends the batch the same way."""
+        problems = [problem] if problem and self._batch.status != "cancelling" else []
+        await self._retry(partial(self._transition, "finalizing", problems=problems))
 
-    async def _give_up_the_rest(self) -> None:
+    async def _fail_remaining_lines(self) -> None:
         if len(self.journal.done) == self._batch.tally.total:
             return
         problem = next(iter(self._batch.problems), CANCELLED)
-        reason = Reason(problem.code, problem.message)
-        for part in _parts(await self._left()):
-            results = [LineResult.of(line, error=reason) for line in await self._read(part)]
-            await self._append(results, ENDINGS_LEAVE)
+        reason = LineError(problem.code, problem.message)
+        for chunk in _chunks(await self._remaining()):
+            results = [LineResult.of(line, error=reason) for line in await self._read(chunk)]
+            await self._append(results, ENDING_RESERVE)
 
     async def _finish(self) -> None:
-        await self._persist(partial(self._disk, self.journal.seal))
-        batch, made = self._batch, now()
-        kept = (made, made + batch.output_kept_s)
+        await self._retry(partial(self._disk.run, self.journal.seal))
+        tenant, kept_s = self._batch.tenant, self._batch.output_kept_s
         files = [
-            FileRecord(
-                new_id("file-"), batch.tenant, "batch_output", path.name, size, *kept, path.name
-            )
+            FileRecord.new(tenant, "batch_output", path.name, size, kept_s, path.name)
             for path, size in self.journal.sizes.items()
         ]
         output, errors = (file.id if file.bytes else None for file in files)
         changes: dict[str, Any] = {"output_file_id": output, "error_file_id": errors}
         changes |= {"tally": self.batch.tally, "files": [file for file in files if file.bytes]}
-        await self._persist(partial(self._become, _ending(batch), **changes))
+        await self._retry(partial(self._transition, _final_status(self._batch), **changes))
 
-    async def _left(self) -> list[Place]:
-        places = await self._disk.scan(self._batch.tenant, lines.places, self._input)
-        return [place for place in places if place.number not in self.journal.done]
+    async def _remaining(self) -> list[LineSpan]:
+        spans = await self._disk.scan(self._batch.tenant, lines.index, self._input)
+        return [span for span in spans if span.number not in self.journal.done]
 
-    async def _read(self, places: list[Place]) -> list[RequestLine]:
-        return await asyncio.to_thread(lines.read, self._input, places)
+    async def _read(self, spans: list[LineSpan]) -> list[RequestLine]:
+        return await asyncio.to_thread(lines.read, self._input, spans)
 
-    async def _append(self, results: list[LineResult], leave_bytes: int) -> None:
-        await self._persist(partial(self._disk, self.journal.append, results, leave_bytes))
-        self.charge()
+    async def _append(self, results: list[LineResult], reserve_bytes: int) -> None:
+        await self._retry(partial(self._disk.run, self.journal.append, results, reserve_bytes))
+        self.charge_quota()
 
-    async def _become(
+    async def _transition(
         self, status: Status, files: Sequence[FileRecord] = (), **changes: Any
     ) -> None:
-        """Stored before anyone is told. If the status cannot follow, only the changes are made."""
-        async with self._changing:
+        """Saves first, so clients see only what is stored. An illegal new status is ignored."""
+        async with self._transition_lock:
             batch = self._batch
-            if status in FOLLOWING.get(batch.status, ()):
+            if status in NEXT_STATUSES.get(batch.status, ()):
                 changes |= {"status": status, "reached": batch.reached | {status: now()}}
             if changes:
                 batch = structs.replace(batch, **changes)
-                await self._disk(self._store.save, files, batch)
+                await self._disk.run(self._store.save, files, batch)
                 self._batch = batch
 
-    async def _persist(self, work: Callable[[], Awaitable[None]]) -> None:
-        """Waits out a disk that is full or failing."""
+    async def _retry(self, write: Callable[[], Awaitable[None]]) -> None:
+        """Retries a write for as long as the disk is full or failing."""
         while True:
             try:
-                await work()
-            except RequestError as fault:
-                if not self._fault:
-                    log.error("%s waits: %s", self._batch.id, fault.message)
-                self._fault = fault
+                await write()
+            except RequestError as error:
+                if not self._disk_error:
+                    log.error("%s waits: %s", self._batch.id, error.message)
+                self._disk_error = error
                 await asyncio.sleep(RETRY_S)
             else:
-                self._fault = None
+                self._disk_error = None
                 return
 
 
-def _is_cancelling(batch: BatchRecord) -> bool:
-    return batch.status == "cancelling"
-
-
-def _ending(batch: BatchRecord) -> Status:
-    if _is_cancelling(batch):
+def _final_status(batch: BatchRecord) -> Status:
+    if batch.status == "cancelling":
         return "cancelled"
     return "expired" if batch.problems == [EXPIRED] else "failed" if batch.problems else "completed"
 
 
-def _parts(places: list[Place]) -> Iterator[list[Place]]:
+def _chunks(spans: list[LineSpan]) -> Iterator[list[LineSpan]]:
     start = size = 0
-    for end, place in enumerate(places, 1):
-        size += place.size
-        if size >= MAX_BYTES or end - start == MAX_WIDTH or end == len(places):
-            yield places[start:end]
+    for end, span in enumerate(spans, 1):
+        size += span.size
+        if size >= MAX_BYTES or end - start == MAX_IN_FLIGHT or end == len(spans):
+            yield spans[start:end]
             start, size = end, 0

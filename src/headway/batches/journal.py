@@ -1,6 +1,6 @@
-"""A batch's output and error files, which are also the record of what is finished.
+"""A batch's output and error files, which are also the journal of its finished lines.
 
-There is no second record to fall out of step with, so a crash can neither lose nor repeat a line.
+No other record of progress is kept, so a crash can neither lose nor repeat a line.
 """
 
 import os
@@ -15,8 +15,7 @@ from msgspec import Raw, Struct
 from headway.batches.disk import check_free
 from headway.batches.lines import RequestLine
 from headway.store.batches import sync
-from headway.store.records import Tally, new_id
-from headway.tasks.generate.upstream import Counts
+from headway.store.records import BatchCounts, new_id
 
 
 class LineResponse(Struct):
@@ -25,7 +24,7 @@ class LineResponse(Struct):
     body: Raw
 
 
-class Reason(Struct):
+class LineError(Struct):
     """Why a request was not run."""
 
     code: str
@@ -37,11 +36,11 @@ class LineResult(Struct):
     custom_id: str
     line: int
     response: LineResponse | None = None
-    error: Reason | None = None
+    error: LineError | None = None
 
     @classmethod
     def of(
-        cls, line: RequestLine, response: LineResponse | None = None, error: Reason | None = None
+        cls, line: RequestLine, response: LineResponse | None = None, error: LineError | None = None
     ) -> Self:
         return cls(new_id("batch_req_"), line.custom_id, line.number, response, error)
 
@@ -50,8 +49,18 @@ class LineResult(Struct):
         return self.response is None or self.response.status_code != 200
 
 
-class _Answer(Struct):
-    usage: Counts | None = None
+class _LineTokenDetails(Struct):
+    cached_tokens: int | None = None
+
+
+class _LineUsage(Struct):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    prompt_tokens_details: _LineTokenDetails | None = None
+
+
+class _LineBody(Struct):
+    usage: _LineUsage | None = None
 
 
 class Journal:
@@ -60,14 +69,14 @@ class Journal:
     def __init__(self, output: Path, errors: Path) -> None:
         self.sizes = {output: 0, errors: 0}
         self.done: set[int] = set()  # line numbers
-        self.tally = Tally()
+        self.counts = BatchCounts()
 
     @property
     def size(self) -> int:
         return sum(self.sizes.values())
 
     def recover(self) -> None:
-        """Takes in each file up to its first line that is not whole."""
+        """Reads each file back, up to its first incomplete line."""
         for path in filter(Path.exists, self.sizes):
             with path.open("rb") as file, suppress(ValueError):
                 for text in file:
@@ -76,12 +85,12 @@ class Journal:
                     self._count(msgspec.json.decode(text, type=LineResult))
                     self.sizes[path] += len(text)
 
-    def append(self, results: Sequence[LineResult], leave_bytes: int = 0) -> None:
-        """After a failure it can be called again with the same results."""
+    def append(self, results: Sequence[LineResult], reserve_bytes: int = 0) -> None:
+        """Skips lines that are already written, so a failed call can be repeated."""
         for path, has_failed in zip(self.sizes, (False, True), strict=True):
             new = [r for r in results if r.has_failed == has_failed and r.line not in self.done]
             if new:
-                self._write(path, new, leave_bytes)
+                self._write(path, new, reserve_bytes)
 
     def seal(self) -> None:
         for path, size in self.sizes.items():
@@ -91,24 +100,25 @@ class Journal:
             else:
                 path.unlink(missing_ok=True)
 
-    def _write(self, path: Path, results: Sequence[LineResult], leave_bytes: int) -> None:
+    def _write(self, path: Path, results: Sequence[LineResult], reserve_bytes: int) -> None:
         data = msgspec.json.Encoder().encode_lines(results)
-        check_free(path.parent, len(data) + leave_bytes)
+        check_free(path.parent, len(data) + reserve_bytes)
         with path.open("ab") as file:
-            file.truncate(self.sizes[path])  # what a crash or a full disk left unfinished
+            file.truncate(self.sizes[path])  # drops a partial line from a crash or a full disk
             file.write(data)
         self.sizes[path] += len(data)
         for result in results:
             self._count(result)
 
     def _count(self, result: LineResult) -> None:
-        tally = self.tally
+        counts = self.counts
         if result.response is None or result.has_failed:
-            tally.failed += 1
+            counts.failed += 1
         else:
-            usage = msgspec.json.decode(result.response.body, type=_Answer).usage or Counts()
-            tally.completed += 1
-            tally.input_tokens += usage.prompt_tokens or 0
-            tally.output_tokens += usage.completion_tokens or 0
-            tally.cached_tokens += usage.cached_tokens
+            usage = msgspec.json.decode(result.response.body, type=_LineBody).usage or _LineUsage()
+            details = usage.prompt_tokens_details or _LineTokenDetails()
+            counts.completed += 1
+            counts.input_tokens += usage.prompt_tokens or 0
+            counts.output_tokens += usage.completion_tokens or 0
+            counts.cached_tokens += details.cached_tokens or 0
         self.done.add(result.line)

@@ -1,4 +1,4 @@
-"""Owning a folder of batch jobs, and taking them in turns."""
+"""Opens the folder of batch jobs, and runs a limited number of them at once."""
 
 import asyncio
 import logging
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 from weakref import WeakValueDictionary
 
-from headway.batches.disk import Disk
+from headway.batches.disk import DiskManager
 from headway.batches.files import Files
 from headway.batches.job import BatchJob, LineExecutor
 from headway.errors import Cause, RequestError, SetupError, overloaded, quoted
@@ -21,22 +21,22 @@ log = logging.getLogger(__name__)
 
 MAX_UNFINISHED, MAX_RUNNING = 1000, 4  # batches of one tenant
 MAX_ALL_UNFINISHED, MAX_ALL_RUNNING = 20_000, 64
-LOOK_S, SWEEP_S = 1, 2
+OPEN_RETRY_S, SWEEP_S = 1, 2
 
 
 class BatchJobs:
-    """Those of a folder that this server owns."""
+    """The jobs in a folder whose lock this server holds."""
 
-    def __init__(self, store: BatchStore, disk: Disk, unfinished: list[BatchJob]) -> None:
+    def __init__(self, store: BatchStore, disk: DiskManager, unfinished: list[BatchJob]) -> None:
         self.files = Files(store, disk)
         self._store, self._disk = store, disk
         self._unfinished = {job.batch.id: job for job in unfinished}
         self._counts = Counter(job.batch.tenant for job in unfinished)
         self._unstarted: asyncio.Queue[BatchJob] = asyncio.Queue()
-        self._turns: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
-        self._all_turns = asyncio.Semaphore(MAX_ALL_RUNNING)
+        self._slots: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+        self._all_slots = asyncio.Semaphore(MAX_ALL_RUNNING)
         for job in unfinished:
-            job.charge()
+            job.charge_quota()
             self._unstarted.put_nowait(job)
 
     async def create(self, batch: BatchRecord) -> None:
@@ -45,15 +45,15 @@ class BatchJobs:
             limits = f"{MAX_UNFINISHED:,} for a tenant, {MAX_ALL_UNFINISHED:,} in all"
             raise overloaded(f"Too many batches are unfinished ({limits}).", 60_000)
         self._disk.check_quota(tenant, 1)
-        await asyncio.shield(self._create(batch))  # or a hang-up would leave it stored, but idle
+        await asyncio.shield(self._create(batch))  # or a disconnect could store it unstarted
 
     async def find(self, tenant: str, id_: str) -> BatchRecord:
-        if batch := await self._disk(self._store.batch, tenant, id_):
+        if batch := await self._disk.run(self._store.batch, tenant, id_):
             return await self._current(batch)
         raise RequestError(Cause.NOT_FOUND, f"There is no batch {quoted(id_)}.")
 
     async def page(self, tenant: str, after: str | None, count: int) -> list[BatchRecord]:
-        stored = await self._disk(self._store.batches, tenant, after, count)
+        stored = await self._disk.run(self._store.batches, tenant, after, count)
         return [await self._current(batch) for batch in stored]
 
     async def cancel(self, tenant: str, id_: str) -> BatchRecord:
@@ -75,7 +75,7 @@ class BatchJobs:
     async def _create(self, batch: BatchRecord) -> None:
         self._counts[batch.tenant] += 1
         try:
-            await self._disk(self._store.add, batch)
+            await self._disk.run(self._store.add, batch)
         except RequestError:
             self._counts -= Counter([batch.tenant])
             raise
@@ -85,39 +85,39 @@ class BatchJobs:
     async def _current(self, stored: BatchRecord) -> BatchRecord:
         if job := self._unfinished.get(stored.id):
             return job.batch
-        if stored.is_over:
+        if stored.has_ended:
             return stored
-        # It has ended since it was read.
-        return await self._disk(self._store.batch, stored.tenant, stored.id) or stored
+        # The batch has ended since `stored` was read.
+        return await self._disk.run(self._store.batch, stored.tenant, stored.id) or stored
 
     async def _run(self, job: BatchJob, server: LineExecutor) -> None:
         batch = job.batch
-        await job.run(server, partial(self._turn, batch.tenant))
+        await job.run(server, partial(self._slot, batch.tenant))
         del self._unfinished[batch.id]
         self._counts -= Counter([batch.tenant])
 
     @asynccontextmanager
-    async def _turn(self, tenant: str) -> AsyncIterator[None]:
-        own = self._turns.setdefault(tenant, asyncio.Semaphore(MAX_RUNNING))
-        async with own, self._all_turns:
+    async def _slot(self, tenant: str) -> AsyncIterator[None]:
+        own = self._slots.setdefault(tenant, asyncio.Semaphore(MAX_RUNNING))
+        async with own, self._all_slots:
             yield
 
     async def _sweep(self) -> NoReturn:
         while True:
-            with suppress(RequestError):  # whoever next uses the disk is told
-                self._disk.note_removed(await self._disk(self._store.sweep))
+            with suppress(RequestError):  # the next request that uses the disk reports it
+                self._disk.note_removed(await self._disk.run(self._store.sweep))
             await asyncio.sleep(SWEEP_S)
 
 
 class BatchService:
-    """The folder is made at its first use. While it cannot be had, the rest of the server runs."""
+    """Creates the folder at first use. If the folder is unusable, only batch requests fail."""
 
     def __init__(self, folder: Path, quota_of: Callable[[str], int]) -> None:
-        self._folder, self._disk = folder, Disk(quota_of)
+        self._folder, self._disk = folder, DiskManager(quota_of)
         self._jobs: BatchJobs | None = None
         self._opening: asyncio.Task[BatchJobs] | None = None
         self._opened = asyncio.Event()
-        self._problem: str | None = None
+        self._last_error: str | None = None
 
     async def jobs(self) -> BatchJobs:
         if self._jobs is not None:
@@ -127,27 +127,27 @@ class BatchService:
         return await asyncio.shield(self._opening)
 
     async def run(self, server: LineExecutor) -> None:
-        """It takes over as soon as the folder's last owner has gone."""
+        """Runs the folder's jobs, as soon as no other server holds its lock."""
         while self._jobs is None:
             with suppress(RequestError, OSError):
                 if self._folder.exists():
                     await self.jobs()
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._opened.wait(), LOOK_S)
+                await asyncio.wait_for(self._opened.wait(), OPEN_RETRY_S)
         await self._jobs.run(server)
 
     async def _open(self) -> BatchJobs:
         try:
-            store, unfinished, self._disk.used = await self._disk(self._recover)
+            store, unfinished, self._disk.used = await self._disk.run(self._recover)
         except (SetupError, RequestError, ValueError) as error:
             problem = str(error).removesuffix(".")
-            if problem != self._problem:
+            if problem != self._last_error:
                 log.error("no batch jobs can run from %s: %s", self._folder, problem)
-            self._problem = problem
+            self._last_error = problem
             message = f"This server cannot use its state folder for batches: {problem}."
             raise RequestError(Cause.UNAVAILABLE, message) from None
-        if unfinished or self._problem:
-            log.info("taking up %d unfinished batches in %s", len(unfinished), self._folder)
+        if unfinished or self._last_error:
+            log.info("resuming %d unfinished batches in %s", len(unfinished), self._folder)
         self._jobs = BatchJobs(store, self._disk, unfinished)
         self._opened.set()
         return self._jobs

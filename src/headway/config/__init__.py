@@ -1,4 +1,4 @@
-"""The configuration: what it may say, and reading it from a file."""
+"""The configuration: its schema, its validation, and the TOML reader."""
 
 from headway.config.checking import build_config
 from headway.config.reading import read_config, read_state_dir

@@ -1,7 +1,7 @@
-"""From tables to a checked configuration, with errors that name the key and the mend."""
+"""Validates a configuration. Each error reports the invalid key, and how to fix it."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from difflib import get_close_matches
 from typing import Any, get_args
 
@@ -16,7 +16,7 @@ Table = dict[str, Any]
 
 
 def build_config(table: Table, *, all_models: bool = True) -> Config:
-    """Raises with one line for each problem. Without `all_models`, flags may yet add some."""
+    """Raises with a line for each problem. Unset `all_models` if flags may still add models."""
     try:
         config = Config.model_validate(table)
     except ValidationError as error:
@@ -24,7 +24,7 @@ def build_config(table: Table, *, all_models: bool = True) -> Config:
     problems = [*_model_problems(config), *_tenant_problems(config, all_models)]
     problems += [*_key_problems(config), *_other_problems(config), *_route_problems(config)]
     problems += _worker_problems(config)
-    problems += [*_reference_problems(config), *_unplaced(config)] if all_models else ()
+    problems += [*_reference_problems(config), *_placement_problems(config)] if all_models else ()
     if problems:
         raise SetupError("\n".join(problems))
     return config
@@ -40,13 +40,13 @@ def dotted(where: Iterable[str | int]) -> str:
 
 
 def _explain(error: ErrorDetails) -> str:
-    """Never repeats the value, which may be a key."""
+    """The message never includes the value, which may be an API key."""
     where = error["loc"]
     if where[-1:] == ("key",) and len(where) == 5 and error["type"] != "missing":
-        where = where[:-1]  # as most are written: a string in the list
+        where = where[:-1]  # most API keys are written as plain strings, not as tables
     match error["type"]:
         case "extra_forbidden":
-            problem = f"unknown key; {_suggest(str(where[-1]), _keys_beside(where))}"
+            problem = f"unknown key; {_suggest(str(where[-1]), _valid_keys_at(where))}"
         case "model_type" | "dict_type":
             shape = "" if error["type"] == "model_type" else ".NAME"
             problem = f"must be a table, like [{dotted(where)}{shape}]"
@@ -63,7 +63,7 @@ def _explain(error: ErrorDetails) -> str:
     return f"{dotted(where)}: {problem}"
 
 
-def _keys_beside(where: tuple[str | int, ...]) -> list[str]:
+def _valid_keys_at(where: tuple[str | int, ...]) -> list[str]:
     if len(where) == 1:
         return list(Config.model_fields)
     if len(where) == 5:
@@ -81,101 +81,94 @@ def _suggest(wrong: str, known: Iterable[str]) -> str:
     return f"did you mean {close[0]}?" if close else f"use one of {', '.join(choices)}"
 
 
+def _unknown(where: str, kind: str, names: Iterable[str], known: Collection[str]) -> Iterator[str]:
+    for name in dict.fromkeys(names):
+        if name not in known:
+            yield f"{where}: no {kind} is named {name!r}; {_suggest(name, known)}"
+
+
 def _model_problems(config: Config) -> Iterator[str]:
     owners = {name: name for name in config.models}
     for name, model in config.models.items():
         for alias in model.aliases:
             if owners.setdefault(alias, name) != name:
                 where = dotted(("models", name, "aliases"))
-                yield f"{where}: {alias!r} already names the model {owners[alias]!r}; drop one"
+                yield f"{where}: {alias!r} already names the model {owners[alias]!r}; remove it"
 
 
-def _served(config: Config) -> list[str]:
+def _model_names(config: Config) -> list[str]:
     return [alias for name, model in config.models.items() for alias in (name, *model.aliases)]
 
 
 def _reference_problems(config: Config) -> Iterator[str]:
-    served = _served(config)
-    named: list[tuple[tuple[str | int, ...], str]] = [
-        (("routes", name, at, "model"), rule.model)
-        for name, rules in config.routes.items()
-        for at, rule in enumerate(rules)
-    ]
+    known = _model_names(config)
+    for name, rules in config.routes.items():
+        for at, rule in enumerate(rules):
+            yield from _unknown(dotted(("routes", name, at, "model")), "model", [rule.model], known)
     for name, model in config.models.items():
-        named += [(("models", name, "fallback"), other) for other in model.fallback]
-        if model.cache and model.cache.embed_with:
-            named.append((("models", name, "cache", "embed_with"), model.cache.embed_with))
+        where = dotted(("models", name))
+        yield from _unknown(f"{where}.fallback", "model", model.fallback, known)
+        if model.cache and (embedder := model.cache.embed_with):
+            yield from _unknown(f"{where}.cache.embed_with", "model", [embedder], known)
         if {name, *model.aliases} & set(model.fallback):
-            yield f"{dotted(('models', name, 'fallback'))}: a model cannot be its own fallback"
+            yield f"{where}.fallback: a model cannot be its own fallback"
     for name, worker in config.workers.items():
-        named += [(("workers", name, "models"), other) for other in worker.models or ()]
-    for where, other in named:
-        if other not in served:
-            yield f"{dotted(where)}: no model is named {other!r}; {_suggest(other, served)}"
+        where = dotted(("workers", name, "models"))
+        yield from _unknown(where, "model", worker.models or (), known)
 
 
 def _route_problems(config: Config) -> Iterator[str]:
-    tiers, is_closed = config.all_tiers, config.tenants and not config.server.gateway_keys
     for name, rules in config.routes.items():
-        if name in _served(config):
-            yield f"{dotted(('routes', name))}: a model has this name; give the route its own"
+        if name in _model_names(config):
+            yield f"{dotted(('routes', name))}: a model has this name; rename the route"
         for at, rule in enumerate(rules):
             where = dotted(("routes", name, at))
-            for tier in sorted({*(rule.tiers or ())} - tiers.keys()):
-                yield f"{where}.tiers: no tier is named {tier!r}; {_suggest(tier, tiers)}"
-            for who in sorted({*(rule.tenants or ())} - config.tenants.keys()) if is_closed else ():
-                mend = _suggest(who, config.tenants)
-                yield f"{where}.tenants: no tenant is named {who!r}; {mend}"
+            yield from _unknown(f"{where}.tiers", "tier", rule.tiers or (), config.all_tiers)
+            if rule.tenants and config.tenants and not config.server.gateway_keys:
+                yield from _unknown(f"{where}.tenants", "tenant", rule.tenants, config.tenants)
 
 
 def _worker_problems(config: Config) -> Iterator[str]:
-    tiers = config.all_tiers
     for name, worker in config.workers.items():
         where = dotted(("workers", name))
-        for tier in sorted({*(worker.tiers or ())} - tiers.keys()):
-            yield f"{where}.tiers: no tier is named {tier!r}; {_suggest(tier, tiers)}"
+        yield from _unknown(f"{where}.tiers", "tier", worker.tiers or (), config.all_tiers)
         if (worker.max_replicas or 0) > worker.replicas and not config.cluster:
-            yield f"{where}.max_replicas: only a cluster adds replicas; add [cluster], or drop it"
+            yield f"{where}.max_replicas: autoscaling needs Ray; add [cluster], or remove this key"
 
 
-def _unplaced(config: Config) -> Iterator[str]:
+def _placement_problems(config: Config) -> Iterator[str]:
     roles: dict[str, set[str]] = {n: set() for n, m in config.models.items() if not m.upstream}
     for name, worker in config.all_workers.items():
-        if (
-            not config.models_of(worker)
-            and worker.models
-            and {*worker.models} <= {*_served(config)}
-        ):
-            yield f"{dotted(('workers', name, 'models'))}: an upstream needs no worker"
-        for model in config.models_of(worker):
+        local = config.models_of(worker)
+        if worker.models and not local and {*worker.models} <= {*_model_names(config)}:
+            yield f"{dotted(('workers', name, 'models'))}: upstream models need no worker"
+        for model in local:
             roles[model].add(worker.role)
     for model, own in roles.items():
+        where = dotted(("models", model))
         if not own:
-            yield f"{dotted(('models', model))}: no worker has it; add it to one's models"
+            yield f"{where}: no worker has it; add the model to a worker's models"
         elif "prefill" in own and "decode" not in own:
-            yield f'{dotted(("models", model))}: with a prefill worker, it needs a "decode" one'
+            yield f'{where}: a model with a "prefill" worker also needs a "decode" one'
 
 
 def _tenant_problems(config: Config, all_models: bool) -> Iterator[str]:
-    tiers, served = config.all_tiers, _served(config)
+    tiers, served = config.all_tiers, _model_names(config)
     for name, tenant in config.tenants.items():
         where = dotted(("tenants", name))
         defaults = [("tier", tenant.tier)]
-        defaults += [
-            (f"keys[{at}].tier", key.tier) for at, key in enumerate(tenant.keys) if key.tier
-        ]
-        for key, tier in [*defaults, *(("allowed_tiers", t) for t in tenant.allowed_tiers or ())]:
-            if tier not in tiers:
-                yield f"{where}.{key}: no tier is named {tier!r}; {_suggest(tier, tiers)}"
-        for key, tier in defaults if tenant.allowed_tiers is not None else ():
-            if tier not in (tenant.allowed_tiers or ()):
+        defaults += [(f"keys[{n}].tier", key.tier) for n, key in enumerate(tenant.keys) if key.tier]
+        yield from _unknown(f"{where}.allowed_tiers", "tier", tenant.allowed_tiers or (), tiers)
+        for key, tier in defaults:
+            yield from _unknown(f"{where}.{key}", "tier", [tier], tiers)
+            if tenant.allowed_tiers is not None and tier not in tenant.allowed_tiers:
                 whose = "its default tier" if key == "tier" else key
                 yield f"{where}.allowed_tiers: must include {whose}, {tier!r}"
         for model in (tenant.models or ()) if served and all_models else ():
             if model in config.routes:
-                yield f"{where}.models: {model!r} is a route; list the models that it may lead to"
-            elif model not in served:
-                yield f"{where}.models: no model is named {model!r}; {_suggest(model, served)}"
+                yield f"{where}.models: {model!r} is a route; list the route's models instead"
+            else:
+                yield from _unknown(f"{where}.models", "model", [model], served)
 
 
 def _key_problems(config: Config) -> Iterator[str]:
@@ -191,7 +184,7 @@ def _key_problems(config: Config) -> Iterator[str]:
         for index, key in enumerate(keys):
             owner = owners.setdefault(key_digest(key.key), (name, key.tier))
             if owner != (name, key.tier):
-                problem = f"is also a key of {owner[0]}; give each its own"
+                problem = f"is also a key of {owner[0]}; use a different key here"
                 yield f"{dotted((*where, index))}: {problem}"
 
 
@@ -201,6 +194,6 @@ def _other_problems(config: Config) -> Iterator[str]:
     for name, tier in config.all_tiers.items():
         where = dotted(("tiers", name))
         if not re.fullmatch(r"[A-Za-z0-9_.-]+", name):
-            yield f"{where}: a tier's name goes in headers, so use only letters, digits and _ . -"
+            yield f"{where}: tier names go in HTTP headers; use only letters, digits and _ . -"
         if tier.window_ms >= (MIN_WAIT_MS if tier.max_queue_ms is None else tier.max_queue_ms):
-            yield f"{where}.max_queue_ms: set it above window_ms, or a lone request would time out"
+            yield f"{where}.max_queue_ms: set it above window_ms, or a single request times out"

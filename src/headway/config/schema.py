@@ -42,28 +42,19 @@ def check_key(key: str) -> str:
     return key
 
 
-def _check_device(device: str) -> str:
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
-        raise ValueError('must be "auto", "cpu", "cuda" or like "cuda:0"')
-    return device
+def _matching(pattern: str, expected: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"must be {expected}")
+        return text
 
-
-def _check_runner(runner: str) -> str:
-    if not re.fullmatch(r"transformers|[\w.]+:[\w.]+", runner):
-        raise ValueError('must be "transformers", or like "package.module:Class"')
-    return runner
-
-
-def _check_url(url: str) -> str:
-    if not re.fullmatch(r"https?://\S+", url):
-        raise ValueError('must be like "http://localhost:4318"')
-    return url
+    return AfterValidator(check)
 
 
 def _check_upstream(url: str) -> str:
     if not re.fullmatch(r"https?://[^\s@?#]+", url) or not (parts := urlsplit(url)).hostname:
         raise ValueError('must be like "http://127.0.0.1:8001/v1"; a key goes in upstream_key')
-    if parts.port == 0:  # reading it also refuses one that is no number
+    if parts.port == 0:  # `port` raises ValueError if it is not a number
         raise ValueError("must not have port 0")
     return url.rstrip("/")
 
@@ -80,6 +71,9 @@ def _refuse_boolean(value: object) -> object:
 
 # Numbers may come as strings, since that is how `${NAME}` delivers them.
 _Number = BeforeValidator(_refuse_boolean)
+_Device = _matching(r"auto|cpu|cuda(:\d+)?", '"auto", "cpu", "cuda", or a device like "cuda:0"')
+_Runner = _matching(r"transformers|[\w.]+:[\w.]+", '"transformers", or like "package.module:Class"')
+_Url = _matching(r"https?://\S+", 'a URL like "http://localhost:4318"')
 Weight = Annotated[float, Field(ge=0.001, le=1_000_000), _Number]
 Duration = Annotated[float, Field(ge=0, le=86_400_000), _Number]
 Target = Annotated[float, Field(gt=0, le=86_400_000), _Number]
@@ -94,18 +88,18 @@ Name = Annotated[str, Field(min_length=1, max_length=1024)]
 Key = Annotated[str, AfterValidator(check_key)]
 
 
-class Section(BaseModel):
+class ConfigSection(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
-class ServerConfig(Section):
+class ServerConfig(ConfigSection):
     host: Name = "127.0.0.1"
     port: Port = 8000
     state_dir: Path = Field(default_factory=lambda: user_data_path("headway"))
-    api_keys: list[Key] = []  # guard a server that has no tenants
+    api_keys: list[Key] = []  # for a server that has no tenants
     admin_keys: list[Key] = []
-    gateway_keys: list[Key] = []  # their holders may name any tenant
-    allow_anonymous: bool = False  # beyond loopback, with no keys
+    gateway_keys: list[Key] = []  # a request with one of these may name any tenant
+    allow_anonymous: bool = False  # allows listening beyond loopback with no keys
     cors_origins: list[Name] = []
     drain_timeout_s: Annotated[int, Field(ge=0, le=86_400), _Number] = 30
     drain_delay_s: Annotated[int, Field(ge=0, le=86_400), _Number] = 3
@@ -118,26 +112,26 @@ class ServerConfig(Section):
     request_log: Path | None = None
     request_log_bytes: Rate = 100_000_000
     log_format: Literal["text", "json"] = "text"
-    otlp_endpoint: Annotated[str, AfterValidator(_check_url)] | None = None
+    otlp_endpoint: Annotated[str, _Url] | None = None
     otlp_service_name: Name | None = None
 
 
-class CacheConfig(Section):
+class CacheConfig(ConfigSection):
     max_bytes: Annotated[int, Field(ge=1, le=10**13), _Number] = 256 * 2**20
     max_age_s: Annotated[int, Field(ge=1, le=366 * 86_400), _Number] = 3600
     embed_with: Name | None = None  # for chat: the model that compares questions
-    threshold: Annotated[float, Field(gt=0, le=1), _Number] | None = None  # of their cosine
+    threshold: Annotated[float, Field(gt=0, le=1), _Number] | None = None  # least cosine similarity
 
     @model_validator(mode="after")
-    def _is_whole(self) -> Self:
+    def _check_consistency(self) -> Self:
         if (self.embed_with is None) != (self.threshold is None):
             raise ValueError("a cache for chat needs both embed_with and threshold")
         return self
 
 
-class ModelConfig(Section):
-    source: Name | None = None  # only an upstream, or a runner of one's own, can do without
-    runner: Annotated[str, AfterValidator(_check_runner)] | None = None
+class ModelConfig(ConfigSection):
+    source: Name | None = None  # required, except with an upstream or a custom runner
+    runner: Annotated[str, _Runner] | None = None
     trust_remote_code: bool = False
     aliases: list[Name] = []
     default: bool = False
@@ -158,7 +152,7 @@ class ModelConfig(Section):
     kv_cache_tokens: Count | None = None  # None: from the free memory
     prefix_cache: Literal["tenant", "shared", "off"] = "tenant"
     chat_template: str | None = None
-    voices: dict[Name, Name] = {}  # a request's name for a voice, to a speaker or another model
+    voices: dict[Name, Name] = {}  # maps a requested voice to a speaker or to another model
     noise_scale: Noise | None = None  # None: as the voice says
     noise_w: Noise | None = None
     upstream: Annotated[
@@ -168,13 +162,13 @@ class ModelConfig(Section):
     ] = []
     upstream_key: Annotated[str, Field(pattern="^[!-~]+$")] | None = None
     upstream_model: Name | None = None  # None: this model's name, or the only one listed there
-    upstream_timeout_s: Seconds = 300  # of silence
+    upstream_timeout_s: Seconds = 300  # with no bytes from the upstream
     task: Literal["embed", "rerank", "generate", "speak"] | None = None  # of an upstream
-    max_in_flight: Annotated[int, Field(ge=1, le=4096), _Number] = 8  # at each of its servers
+    max_in_flight: Annotated[int, Field(ge=1, le=4096), _Number] = 8  # for each upstream URL
     reserved_in_flight: Annotated[int, Field(ge=0), _Number] | None = None  # None: a quarter
     fallback: Annotated[list[Name], Field(max_length=16), BeforeValidator(_as_list)] = []
-    fallback_after_ms: Target | None = None  # with no output yet
-    vector_space: Name | None = None  # models that name the same one may stand in for each other
+    fallback_after_ms: Target | None = None  # applies only before the first output
+    vector_space: Name | None = None  # models with the same value give compatible vectors
     cache: CacheConfig | None = None
 
     @model_validator(mode="before")
@@ -188,9 +182,9 @@ class ModelConfig(Section):
         return self.runner not in (None, "transformers")
 
     @model_validator(mode="after")
-    def _is_whole(self) -> Self:
+    def _check_consistency(self) -> Self:
         if self.upstream and self.source:
-            raise ValueError("set source or upstream, not both; one may be the other's fallback")
+            raise ValueError("set source or upstream, not both; a fallback is a separate model")
         if self.source is None and not self.has_own_runner and not self.upstream:
             raise ValueError('source is missing; add one, like source = "org/model"')
         if not self.upstream and (stray := sorted(UPSTREAM_KEYS & self.model_fields_set)):
@@ -202,8 +196,8 @@ class ModelConfig(Section):
         return self
 
 
-class RuleConfig(Section):
-    """One of a route's. It holds if each condition that it has does."""
+class RuleConfig(ConfigSection):
+    """One rule of a route. The rule matches if all of its conditions do."""
 
     model: Name
     tiers: Annotated[list[Name], BeforeValidator(_as_list)] | None = None
@@ -211,8 +205,8 @@ class RuleConfig(Section):
     max_input_tokens: Count | None = None
 
 
-class TierConfig(Section):
-    """What is left out stays as in the built-in tier of that name, or as in `standard`."""
+class TierConfig(ConfigSection):
+    """An unset key takes its value from the built-in tier of this name, or from `standard`."""
 
     weight: Weight | None = None
     window_ms: Duration | None = None
@@ -223,21 +217,21 @@ class TierConfig(Section):
     max_batch_size: Count | None = None
 
 
-class KeyConfig(Section):
+class KeyConfig(ConfigSection):
     key: Key
-    tier: Name | None = None  # its default, and the highest that it may ask for
+    tier: Name | None = None  # the key's default tier, and the highest that it may ask for
 
 
 def _as_table(key: object) -> object:
     return key if isinstance(key, dict | KeyConfig) else {"key": key}
 
 
-class TenantConfig(Section):
+class TenantConfig(ConfigSection):
     keys: list[Annotated[KeyConfig, BeforeValidator(_as_table)]] = []
     keys_file: Path | None = None  # read into `keys` with the configuration
     weight: Weight = 1
     tier: Name = "standard"
-    allowed_tiers: list[Name] | None = None  # None: its tier and those of less weight
+    allowed_tiers: list[Name] | None = None  # None: `tier`, and the tiers of lower weight
     models: list[Name] | None = None
     requests_per_minute: Rate | None = None
     tokens_per_minute: Rate | None = None
@@ -246,22 +240,22 @@ class TenantConfig(Section):
     isolation: Isolation = "shared"
 
 
-class WorkerConfig(Section):
-    device: Annotated[str, AfterValidator(_check_device)] = "auto"
+class WorkerConfig(ConfigSection):
+    device: Annotated[str, _Device] = "auto"
     threads: Cores | None = None  # in all; None: the cores that the process may use
     lanes: Cores | None = None  # batches that run at once
     hang_timeout_s: Seconds = 60
     models: Annotated[list[Name] | None, Field(min_length=1), BeforeValidator(_as_list)] = None
     tiers: Annotated[list[Name] | None, Field(min_length=1), BeforeValidator(_as_list)] = None
     role: Role = "both"
-    min_prompt_tokens: Count | None = None  # for a prefill worker; None: by the cost
+    min_prompt_tokens: Count | None = None  # for a prefill worker; None: from the cost model
     replicas: Cores = 1
     max_replicas: Cores | None = None
     max_batch_size: Count | None = None
     max_batch_tokens: Count | None = None
 
     @model_validator(mode="after")
-    def _is_whole(self) -> Self:
+    def _check_consistency(self) -> Self:
         if (self.max_replicas or self.replicas) < self.replicas:
             raise ValueError("max_replicas must be at least replicas")
         if self.min_prompt_tokens and self.role != "prefill":
@@ -269,13 +263,13 @@ class WorkerConfig(Section):
         return self
 
 
-class ClusterConfig(Section):
+class ClusterConfig(ConfigSection):
     ray: Name  # "auto", or an address
     scale_up_wait_ms: Target = 1000
     scale_down_after_s: Seconds = 120
 
 
-class Config(Section):
+class Config(ConfigSection):
     server: ServerConfig = ServerConfig()
     models: dict[Name, ModelConfig] = {}
     routes: dict[Name, Annotated[list[RuleConfig], Field(min_length=1, max_length=256)]] = {}

@@ -17,7 +17,7 @@ from headway.errors import Cause, RequestError, SetupError
 from headway.store.records import KEPT_S, BatchRecord, FileRecord, now
 
 VERSION = b"1"
-MAX_KEPT_BATCHES = 10_000  # of one tenant, that are over
+MAX_KEPT_BATCHES = 10_000  # ended batches of one tenant
 SCHEMA = """
     CREATE TABLE IF NOT EXISTS files (
         id TEXT PRIMARY KEY, tenant TEXT NOT NULL, purpose TEXT NOT NULL, filename TEXT NOT NULL,
@@ -44,7 +44,7 @@ class BatchStore:
         with ExitStack() as opened:
             lock = os.open(folder / "format", os.O_RDWR | os.O_CREAT, 0o600)
             opened.callback(os.close, lock)
-            _claim(lock)
+            _lock_folder(lock)
             self.blobs.mkdir(exist_ok=True)
             if any(self.blobs.iterdir()) and not (index.exists() and index.stat().st_size):
                 raise SetupError(f"its {index.name} is missing or empty")
@@ -59,11 +59,11 @@ class BatchStore:
         return next(iter(found), None)
 
     def files(
-        self, tenant: str, purpose: str | None, after: str | None, count: int, rising: bool
+        self, tenant: str, purpose: str | None, after: str | None, count: int, ascending: bool
     ) -> list[FileRecord]:
-        onward = "id > ? ORDER BY id" if rising else "id < ? ORDER BY id DESC"
-        where = f"tenant = ? AND expires_at > ? AND purpose = coalesce(?, purpose) AND {onward}"
-        start = after or ("" if rising else LAST_ID)
+        order = "id > ? ORDER BY id" if ascending else "id < ? ORDER BY id DESC"
+        where = f"tenant = ? AND expires_at > ? AND purpose = coalesce(?, purpose) AND {order}"
+        start = after or ("" if ascending else LAST_ID)
         return self._files(f"{where} LIMIT ?", tenant, now(), purpose, start, count)
 
     def count_files(self, tenant: str) -> int:
@@ -85,19 +85,19 @@ class BatchStore:
         return self._batches("ended_at IS NULL ORDER BY id")
 
     def add(self, batch: BatchRecord) -> None:
-        """Its input may have been deleted since it was asked for."""
+        """Checks the input file again, since a client may have deleted it meanwhile."""
         if not self._files("id = ?", batch.input_file_id):
             raise RequestError(Cause.NOT_FOUND, f"There is no file {batch.input_file_id}.")
         self.save([], batch)
 
     def save(self, files: Iterable[FileRecord], batch: BatchRecord | None = None) -> None:
-        """All or nothing. The files' contents must be on disk already."""
+        """One transaction. The files' contents must be on disk already."""
         sync(self.blobs)
         with self._database as database:
             rows = map(structs.astuple, files)
             database.executemany("INSERT INTO files VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
             if batch:
-                ended_at = batch.reached[batch.status] if batch.is_over else None
+                ended_at = batch.reached[batch.status] if batch.has_ended else None
                 row = (batch.id, batch.tenant, batch.input_file_id, ended_at, json.encode(batch))
                 database.execute("REPLACE INTO batches VALUES (?, ?, ?, ?, ?)", row)
                 database.execute(
@@ -107,7 +107,7 @@ class BatchStore:
                 )
 
     def delete(self, file: FileRecord) -> list[FileRecord]:
-        """Returns what left the disk. A file that a batch still reads is only hidden until then."""
+        """Returns the removed files. A running batch's input is only hidden, until that ends."""
         if removed := self._remove(f"id = ? AND {UNUSED}", file.id):
             return removed
         with self._database as database:
@@ -121,14 +121,14 @@ class BatchStore:
 
     def _remove(self, where: str, *values: object) -> list[FileRecord]:
         files = self._files(where, *values)
-        for file in files:  # first, since on a full disk SQLite needs the room
+        for file in files:  # before the rows, since on a full disk SQLite needs the space
             (self.blobs / file.blob).unlink(missing_ok=True)
         with self._database as database:
             database.executemany("DELETE FROM files WHERE id = ?", [(f.id,) for f in files])
         return files
 
     def _remove_orphans(self) -> None:
-        """Uploads that a crash cut short."""
+        """Deletes the partial uploads that a crash left behind."""
         known = {blob for (blob,) in self._database.execute("SELECT blob FROM files")}
         known.update(blob for batch in self.unfinished() for blob in batch.result_blobs)
         for path in self.blobs.iterdir():
@@ -152,8 +152,8 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _claim(descriptor: int) -> None:
-    """The lock ends with the process, however that ends."""
+def _lock_folder(descriptor: int) -> None:
+    """Locks the folder and checks its format. The lock is released when the process ends."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -1,12 +1,12 @@
-"""What is stored of a file and of a batch. Names are OpenAI's, and times are seconds since 1970."""
+"""The stored records of files and batches. Names are OpenAI's, and times are Unix seconds."""
 
 import secrets
 import time
-from typing import Literal
+from typing import Literal, Self
 
 from msgspec import Struct, field
 
-KEPT_S = 30 * 86_400  # files by default and at most, and batches once they are over
+KEPT_S = 30 * 86_400  # the default and longest retention of a file, and that of an ended batch
 
 Status = Literal[
     "validating",
@@ -21,7 +21,7 @@ Status = Literal[
 
 
 def new_id(prefix: str) -> str:
-    """Ids sort by age, so a listing can go on after one that has been deleted."""
+    """Ids sort by age, so pagination can continue after an id that has been deleted."""
     return f"{prefix}{time.time_ns():016x}{secrets.token_hex(8)}"
 
 
@@ -39,15 +39,19 @@ class FileRecord(Struct, frozen=True):
     expires_at: int
     blob: str  # its name on disk
 
+    @classmethod
+    def new(cls, tenant: str, purpose: str, name: str, size: int, kept_s: int, blob: str) -> Self:
+        return cls(new_id("file-"), tenant, purpose, name, size, at := now(), at + kept_s, blob)
 
-class Problem(Struct, frozen=True):
+
+class BatchError(Struct, frozen=True):
     code: str
     message: str
     param: str | None = None
     line: int | None = None
 
 
-class Tally(Struct):
+class BatchCounts(Struct):
     total: int = 0
     completed: int = 0
     failed: int = 0
@@ -68,16 +72,16 @@ class BatchRecord(Struct, frozen=True, kw_only=True):
     created_at: int
     expires_at: int
     status: Status = "validating"
-    reached: dict[str, int] = {}  # when it took each status
+    reached: dict[str, int] = {}  # the time at which the batch entered each status
     model: str | None = None
-    reserved_bytes: int = 0  # of its tenant's quota, for an error file of all its lines
-    problems: list[Problem] = []
-    tally: Tally = field(default_factory=Tally)  # until it is over, its journal knows better
+    reserved_bytes: int = 0  # of the tenant's quota, for an error file that lists every line
+    problems: list[BatchError] = []
+    tally: BatchCounts = field(default_factory=BatchCounts)  # live counts are in the journal
     output_file_id: str | None = None
     error_file_id: str | None = None
 
     @property
-    def is_over(self) -> bool:
+    def has_ended(self) -> bool:
         return self.status in ("completed", "failed", "expired", "cancelled")
 
     @property

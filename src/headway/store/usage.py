@@ -1,4 +1,4 @@
-"""What each tenant has used, by the hour, in SQLite."""
+"""Each tenant's hourly usage, in SQLite."""
 
 import sqlite3
 from collections.abc import Mapping
@@ -11,43 +11,43 @@ from headway.errors import SetupError
 FILE, VERSION = "usage.sqlite3", 1
 HOUR_S = 3600
 COUNTS = ("requests", "refused", "failed", "queued", "started")
-COUNTS_OF_TOKENS = ("input_tokens", "output_tokens", "cached_tokens")
+TOKENS = ("input_tokens", "output_tokens", "cached_tokens")
 SECONDS = ("audio_seconds", "device_seconds", "queue_seconds", "model_seconds")
-FIGURES = (*COUNTS, *COUNTS_OF_TOKENS, *SECONDS)
+COLUMNS = (*COUNTS, *TOKENS, *SECONDS)
 
 SCHEMA = f"""
     CREATE TABLE IF NOT EXISTS usage (
         hour INTEGER NOT NULL, tenant TEXT NOT NULL, model TEXT NOT NULL, tier TEXT NOT NULL,
-        {", ".join(f"{name} {'REAL' if name in SECONDS else 'INTEGER'}" for name in FIGURES)},
+        {", ".join(f"{name} {'REAL' if name in SECONDS else 'INTEGER'}" for name in COLUMNS)},
         PRIMARY KEY (hour, tenant, model, tier)
     ) WITHOUT ROWID;
     PRAGMA user_version = {VERSION};
 """
-ADD = f"""
-    INSERT INTO usage VALUES (?, ?, ?, ?{", ?" * len(FIGURES)})
-    ON CONFLICT DO UPDATE SET {", ".join(f"{name} = {name} + excluded.{name}" for name in FIGURES)}
+UPSERT = f"""
+    INSERT INTO usage VALUES (?, ?, ?, ?{", ?" * len(COLUMNS)})
+    ON CONFLICT DO UPDATE SET {", ".join(f"{name} = {name} + excluded.{name}" for name in COLUMNS)}
 """
 TOTALS = f"""
-    SELECT tenant, {", ".join(f"sum({name}) AS {name}" for name in FIGURES)} FROM usage
+    SELECT tenant, {", ".join(f"sum({name}) AS {name}" for name in COLUMNS)} FROM usage
     WHERE hour > ? AND hour < ? GROUP BY tenant ORDER BY sum(device_seconds) DESC, tenant
 """
 
-Key = tuple[int, str, str, str]  # the hour's first second, tenant, model, tier
+UsageKey = tuple[int, str, str, str]  # the hour's first second, tenant, model, tier
 
 
-def add_usage(state_dir: Path, rows: Mapping[Key, Mapping[str, float]]) -> None:
-    """All of the rows or none. Several servers may share the file."""
+def add_usage(state_dir: Path, rows: Mapping[UsageKey, Mapping[str, float]]) -> None:
+    """Adds the rows in one transaction. Several servers may share the file."""
     state_dir.mkdir(parents=True, exist_ok=True)
     with closing(sqlite3.connect(state_dir / FILE)) as database:
         if not _version(database):
             database.executescript(SCHEMA)
         with database:
-            values = [(*key, *(row.get(name, 0) for name in FIGURES)) for key, row in rows.items()]
-            database.executemany(ADD, values)
+            values = [(*key, *(row.get(name, 0) for name in COLUMNS)) for key, row in rows.items()]
+            database.executemany(UPSERT, values)
 
 
 def read_usage(state_dir: Path, since: float, until: float) -> list[dict[str, Any]]:
-    """Each tenant's totals, over every hour that the span touches."""
+    """Each tenant's totals, over every hour that overlaps the time range."""
     file = (state_dir / FILE).absolute()
     if not file.exists():
         return []

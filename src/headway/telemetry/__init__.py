@@ -1,1 +1,1 @@
-"""Seeing where the time goes: metrics, traces, the request log, usage and the dashboard."""
+"""Metrics, traces, the request log, usage, and the dashboard's figures."""

@@ -1,21 +1,21 @@
-"""Headway's own metrics."""
+"""The `headway_*` metrics for Prometheus."""
 
 from headway.protocol.messages import BatchStats
 from headway.telemetry.record import RequestRecord
-from headway.telemetry.series import Histogram, Labels, Numbers
+from headway.telemetry.series import Histogram, Labels, Scalar
 
 MODEL, FLOW, SERVER = ("model",), ("model", "tier", "tenant"), ("model", "server")
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
-DOUBLINGS = tuple(2**power for power in range(15))
+POWERS_OF_2 = tuple(2**power for power in range(15))
 FRACTIONS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 1)
 
 
-def _counter(name: str, help: str, labels: Labels = FLOW) -> Numbers:
-    return Numbers(f"headway_{name}_total", help, labels)
+def _counter(name: str, help: str, labels: Labels = FLOW) -> Scalar:
+    return Scalar(f"headway_{name}_total", help, labels)
 
 
-def _gauge(name: str, help: str, labels: Labels = ()) -> Numbers:
-    return Numbers(f"headway_{name}", help, labels, "gauge")
+def _gauge(name: str, help: str, labels: Labels = ()) -> Scalar:
+    return Scalar(f"headway_{name}", help, labels, "gauge")
 
 
 def _seconds(name: str, help: str) -> Histogram:
@@ -29,19 +29,19 @@ def _fraction(name: str, help: str) -> Histogram:
 class RequestMetrics:
     def __init__(self) -> None:
         self.requests = _counter("requests", "Requests that have ended.", (*FLOW, "outcome"))
-        self.refusals = _counter("refusals", "Requests turned away.", (*FLOW, "cause"))
-        self.failures = _counter("failures", "Requests that began and failed.", (*FLOW, "cause"))
-        self.fallbacks = _counter("fallbacks", "Requests passed on by a model.", (*FLOW, "cause"))
-        self.cache = _counter("cache_requests", "To a model with a cache.", (*FLOW, "result"))
-        self.tokenize = _seconds("tokenize", "From the end of the body to the queue.")
-        self.queue = _seconds("queue", "Waiting for a batch, the first or a later one.")
-        self.model = _seconds("model", "In a batch that is running.")
-        self.first_output = _seconds("first_output", "To the answer, first token or first audio.")
-        self.gap = _seconds("gap", "Between an answer's tokens.")
+        self.refusals = _counter("refusals", "Requests that were refused.", (*FLOW, "cause"))
+        self.failures = _counter("failures", "Requests that started and failed.", (*FLOW, "cause"))
+        self.fallbacks = _counter("fallbacks", "Fallbacks from this model.", (*FLOW, "cause"))
+        self.cache = _counter("cache_requests", "Cache lookups.", (*FLOW, "result"))
+        self.tokenize = _seconds("tokenize", "Time from reading the body to entering the queue.")
+        self.queue = _seconds("queue", "Time waiting for a batch, the first or a later one.")
+        self.model = _seconds("model", "Time in running batches.")
+        self.first_output = _seconds("first_output", "Time to the answer, or to its first part.")
+        self.gap = _seconds("gap", "Time between output tokens.")
         self.targets = _counter("targets", "Outputs with a target.", (*FLOW, "target", "met"))
         self.tokens = _counter("tokens", "Input, output and cached tokens.", (*FLOW, "kind"))
-        self.audio = _counter("audio_seconds", "Speech made.")
-        self.underruns = _counter("underruns", "Times that a listener had nothing to play.")
+        self.audio = _counter("audio_seconds", "Seconds of audio synthesized.")
+        self.underruns = _counter("underruns", "Times that audio came too late to play.")
         self.real_time = _fraction("real_time_factor", "Device time over the length of the audio.")
 
     def add(self, record: RequestRecord, tenant: str) -> None:
@@ -81,20 +81,20 @@ class RequestMetrics:
 
 class DeviceMetrics:
     def __init__(self) -> None:
-        self.device = _counter("device_seconds", "Time on the whole device.")
-        self.computed = _counter("computed_tokens", "Tokens in batches, padding aside.")
-        self.size = Histogram("headway_batch_size", "Inputs in a batch.", MODEL, DOUBLINGS[:10])
-        self.occupancy = _fraction("batch_occupancy", "The part of its budget that a batch fills.")
-        self.padding = _fraction("batch_padding_fraction", "The part of a batch that is padding.")
-        self.cost_error = _fraction("cost_model_error", "Relative, of a batch's predicted time.")
-        self.busy = _gauge("device_busy_share", "Of the last half minute.")
-        self.rate = _gauge("tokens_per_second", "Computed, over the last half minute.", MODEL)
-        self.kv_use = _gauge("kv_cache_use", "The part of the KV cache that jobs hold.", MODEL)
-        self.waiting = _gauge("waiting_jobs", "Inputs that are in no batch.", ("tenant",))
+        self.device = _counter("device_seconds", "Device time used.")
+        self.computed = _counter("computed_tokens", "Tokens in batches, without padding.")
+        self.size = Histogram("headway_batch_size", "Inputs in a batch.", MODEL, POWERS_OF_2[:10])
+        self.occupancy = _fraction("batch_occupancy", "Share of a batch's token budget in use.")
+        self.padding = _fraction("batch_padding_fraction", "Share of a batch that is padding.")
+        self.cost_error = _fraction("cost_model_error", "Relative error in predicted batch time.")
+        self.busy = _gauge("device_busy_share", "Share of the last 30 s that the device was busy.")
+        self.rate = _gauge("tokens_per_second", "Tokens computed, over the last 30 s.", MODEL)
+        self.kv_use = _gauge("kv_cache_use", "Share of the KV cache that jobs hold.", MODEL)
+        self.waiting = _gauge("waiting_jobs", "Inputs that wait for a batch.", ("tenant",))
         self.open = _gauge("open_requests", "Requests that have not ended.")
-        self.up = _gauge("worker_up", "Workers that are ready and answer.")
-        self.upstream_up = _gauge("upstream_up", "Whether it can be reached.", SERVER)
-        self.in_flight = _gauge("upstream_in_flight", "Calls that it is working on.", SERVER)
+        self.up = _gauge("worker_up", "Workers that are ready and responsive.")
+        self.upstream_up = _gauge("upstream_up", "Whether the upstream is reachable.", SERVER)
+        self.in_flight = _gauge("upstream_in_flight", "Calls in flight to the upstream.", SERVER)
         self.upstream_calls = _counter("upstream_calls", "Calls that ended.", (*SERVER, "outcome"))
         self.restarts = _counter("worker_restarts", "Workers that died or hung.", ())
 

@@ -1,4 +1,4 @@
-"""What goes to disk: the request log and usage. It is gathered, and written on a thread."""
+"""Buffers the request log and usage, and writes them to disk on a thread."""
 
 import asyncio
 import logging
@@ -20,18 +20,18 @@ from headway.telemetry.record import RequestRecord
 log = logging.getLogger(__name__)
 
 OLD_LOGS = 5
-MAX_UNWRITTEN = 200_000  # records, should the disk stall; the oldest go
+MAX_UNWRITTEN = 200_000  # records; if the disk stalls, the oldest are dropped
 
-Row = defaultdict[str, float]
+UsageRow = defaultdict[str, float]
 
 
 class RequestLog(RotatingFileHandler):
     terminator = ""
 
-    def __init__(self, path: Path, most_bytes: int) -> None:
+    def __init__(self, path: Path, max_bytes: int) -> None:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            super().__init__(path, maxBytes=most_bytes, backupCount=OLD_LOGS, encoding="utf-8")
+            super().__init__(path, maxBytes=max_bytes, backupCount=OLD_LOGS, encoding="utf-8")
         except OSError as error:
             raise SetupError(f"cannot write the request log {path}: {error.strerror}") from None
 
@@ -39,20 +39,20 @@ class RequestLog(RotatingFileHandler):
         try:
             self.emit(logging.makeLogRecord({"msg": json.Encoder().encode_lines(records).decode()}))
         finally:
-            self.close()  # so that a file which someone has moved is begun again
+            self.close()  # so that the file is created again if someone has moved it
 
     def handleError(self, record: logging.LogRecord) -> None:
         raise
 
 
-class Keeper:
-    """A disk that fails is reported once, and fails no request. Usage waits for it."""
+class DiskWriter:
+    """A write error is logged once, and fails no request. Unwritten usage is retried."""
 
     def __init__(self, server: ServerConfig) -> None:
         self._state_dir = server.state_dir
         self._log = server.request_log and RequestLog(server.request_log, server.request_log_bytes)
         self._records: deque[RequestRecord] = deque(maxlen=MAX_UNWRITTEN if self._log else 0)
-        self._usage: defaultdict[usage.Key, Row] = defaultdict(_new_row)
+        self._usage = _empty_usage()
         self._failing: set[str] = set()
         self._writing = asyncio.Lock()
 
@@ -74,22 +74,22 @@ class Keeper:
             row["audio_seconds"] += record.audio_ms / 1000
             row["model_seconds"] += record.model_ms / 1000
 
-    def add_share(self, model: str, share: FlowStats, tenant: str) -> None:
-        """From batches and not from requests, so that hanging up is not free."""
+    def add_device_time(self, model: str, share: FlowStats, tenant: str) -> None:
+        """Device time is charged from batches, so a client that disconnects still pays."""
         self._row(tenant, model, share.tier)["device_seconds"] += share.ms / 1000
 
     async def write(self) -> None:
         async with self._writing:
-            records, rows, self._usage = [*self._records], self._usage, defaultdict(_new_row)
+            records, rows, self._usage = [*self._records], self._usage, _empty_usage()
             self._records.clear()
             if records and self._log:
-                await self._try("the request log", self._log.write, records)
-            if rows and not await self._try("usage", usage.add_usage, self._state_dir, rows):
+                await self._try_write("the request log", self._log.write, records)
+            if rows and not await self._try_write("usage", usage.add_usage, self._state_dir, rows):
                 for key, row in rows.items():
                     for name, amount in row.items():
                         self._usage[key][name] += amount
 
-    async def _try(self, what: str, write: Callable[..., None], *arguments: object) -> bool:
+    async def _try_write(self, what: str, write: Callable[..., None], *arguments: object) -> bool:
         try:
             await asyncio.to_thread(write, *arguments)
         except (OSError, sqlite3.Error) as error:
@@ -100,9 +100,9 @@ class Keeper:
             self._failing.discard(what)
         return what not in self._failing
 
-    def _row(self, tenant: str, model: str, tier: str) -> Row:
+    def _row(self, tenant: str, model: str, tier: str) -> UsageRow:
         return self._usage[int(time.time()) // usage.HOUR_S * usage.HOUR_S, tenant, model, tier]
 
 
-def _new_row() -> Row:
-    return defaultdict(int)
+def _empty_usage() -> defaultdict[usage.UsageKey, UsageRow]:
+    return defaultdict(lambda: defaultdict(int))

@@ -1,4 +1,4 @@
-"""Fitting a cost profile to the batches and requests that a server has seen."""
+"""Fits a cost profile to the batches and requests that a server has seen."""
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
@@ -16,16 +16,14 @@ from headway.scheduling.plan import MAX_BUDGET
 from headway.telemetry.profile import ModelProfile, Timing
 from headway.telemetry.record import RequestRecord
 
-KEPT_OF_A_KIND, KEPT_REQUESTS = 500, 2000
-TURNAROUND_MS, ROW_TURNAROUND_MS = (
-    1,
-    0.03,
-)  # a shorter rest between batches is the worker's own work
-PRIOR_WEIGHT = 0.2  # of a shape as it was measured at start-up, against a real batch
-BEND_DOUBT = 3  # batches that would have to agree for half of a bend to be believed
-OUTLIER = 3  # times its prediction: the machine was doing something else
-MAX_HANDOVER_MS = 1
-ENOUGH_SIZES = 4  # doublings, for batches alone to tell a fixed cost from a token's
+KEPT_PER_BUCKET, KEPT_REQUESTS = 500, 2000
+# A shorter gap between two batches is the worker's own overhead, and counts as batch time.
+TURNAROUND_MS, ROW_TURNAROUND_MS = 1, 0.03
+PRIOR_WEIGHT = 0.2  # of a shape from start-up calibration, relative to a real batch
+PSEUDOCOUNT = 3  # shrinks a size bucket's correction toward 1; at this many batches, by half
+OUTLIER = 3  # a batch this many times slower than predicted is left out of the fit
+MAX_IPC_MS = 1
+ENOUGH_SIZES = 4  # power-of-two buckets, to separate the fixed cost from the cost per token
 
 Array = NDArray[np.float64]
 
@@ -39,37 +37,37 @@ class Sample(NamedTuple):
 
 
 class Profiler:
-    """It keeps the latest batches of each size, so that a rare size is not crowded out."""
+    """Keeps the latest batches of each size, so that a rare size is not crowded out."""
 
     def __init__(self) -> None:
         self._batches: defaultdict[tuple[str, int, bool], deque[Sample]]
-        self._batches = defaultdict(lambda: deque(maxlen=KEPT_OF_A_KIND))
+        self._batches = defaultdict(lambda: deque(maxlen=KEPT_PER_BUCKET))
         self._requests: defaultdict[str, deque[tuple[int, float, float, float]]]
         self._requests = defaultdict(lambda: deque(maxlen=KEPT_REQUESTS))
         self._ended_ms: dict[int, float] = {}  # by lane
 
     def add_batch(self, batch: BatchStats) -> None:
-        rows, rest_ms = len(batch.jobs), batch.started_ms - self._ended_ms.get(batch.lane, 0)
+        rows, gap_ms = len(batch.jobs), batch.started_ms - self._ended_ms.get(batch.lane, 0)
         self._ended_ms[batch.lane] = batch.ended_ms
-        ms = batch.ran_ms + rest_ms * (0 < rest_ms < TURNAROUND_MS + ROW_TURNAROUND_MS * rows)
+        ms = batch.ran_ms + gap_ms * (0 < gap_ms < TURNAROUND_MS + ROW_TURNAROUND_MS * rows)
         kind = (batch.model, batch.tokens.bit_length(), rows == batch.tokens)
         self._batches[kind].append(Sample(batch.tokens, batch.attention, rows, batch.context, ms))
 
     def add_request(self, record: RequestRecord) -> None:
         if record.cause is None and record.lengths:
-            rest_ms = record.total_ms - record.tokenize_ms - record.queue_ms - record.model_ms
-            times = (record.tokenize_ms, record.queue_ms, max(rest_ms, 0))
+            other_ms = record.total_ms - record.tokenize_ms - record.queue_ms - record.model_ms
+            times = (record.tokenize_ms, record.queue_ms, max(other_ms, 0))
             self._requests[record.model].append((sum(record.lengths), *times))
 
     def profile(self, name: str, source: str, loaded: Loaded, max_length: int) -> ModelProfile:
         plan = loaded.plan
         kinds = [kept for kind, kept in self._batches.copy().items() if kind[0] == name]
         samples = [sample for kept in kinds for sample in kept.copy()]
-        # A running estimate leans to the last few batches; a fit weighs every size.
+        # The scheduler's running estimate favors recent batches. A fit weighs every size.
         if len({each.tokens.bit_length() for each in samples}) >= ENOUGH_SIZES:
             learned = CostModel.fit([(each.tokens, each.attention, each.ms) for each in samples])
             plan = replace(plan, cost=learned)
-        front_ms, front_token_ms = _front(self._requests.get(name, deque()).copy())
+        front_ms, front_token_ms = _fit_front(self._requests.get(name, deque()).copy())
         return ModelProfile(
             source=source,
             task=loaded.spec.task,
@@ -89,29 +87,29 @@ class Profiler:
 
 
 def fit(samples: Sequence[Sample], prior: Sequence[Sample]) -> Timing:
-    """The prior holds the fit steady where no real batch has been."""
+    """Fits batch time by least squares. The prior covers the shapes that have no samples."""
     table = np.array([*samples, *prior], float)
     terms, ms = np.column_stack([np.ones(len(table)), table[:, :4]]), table[:, 4]
     weights = np.array([1] * len(samples) + [PRIOR_WEIGHT] * len(prior))
-    predicted, is_usual = ms, np.ones(len(table), bool)
-    for _ in range(3):  # errors count relative to the prediction, or quick runs would weigh more
-        scale = (weights / np.maximum(predicted, 1e-6))[is_usual]
-        found = _least_squares(terms[is_usual] * scale[:, None], ms[is_usual] * scale)
+    predicted, is_inlier = ms, np.ones(len(table), bool)
+    for _ in range(3):  # errors are relative to the prediction, or lucky fast runs weigh more
+        scale = (weights / np.maximum(predicted, 1e-6))[is_inlier]
+        found = _least_squares(terms[is_inlier] * scale[:, None], ms[is_inlier] * scale)
         predicted = terms @ found
-        is_usual = ms < OUTLIER * predicted
+        is_inlier = ms < OUTLIER * predicted
     fixed_ms, token_ms, pair_ms, row_ms, context_ms = found.tolist()
     timing = Timing(max(fixed_ms, 1e-3), token_ms, pair_ms, row_ms, context_ms)
-    real = is_usual[: len(samples)].nonzero()[0]
-    bands, ratios = np.log2(table[real, 0]).astype(int), ms[real] / predicted[real]
+    real = is_inlier[: len(samples)].nonzero()[0]
+    buckets, ratios = np.log2(table[real, 0]).astype(int), ms[real] / predicted[real]
     if not len(real):
         return timing
-    bends = (np.bincount(bands, ratios) + BEND_DOUBT) / (np.bincount(bands) + BEND_DOUBT)
-    noise = min(float(np.log(ratios / bends[bands]).std()), 1)
-    return structs.replace(timing, bends=bends.clip(0.1, 10).round(4).tolist(), noise=noise)
+    factors = (np.bincount(buckets, ratios) + PSEUDOCOUNT) / (np.bincount(buckets) + PSEUDOCOUNT)
+    noise = min(float(np.log(ratios / factors[buckets]).std()), 1)
+    return structs.replace(timing, bends=factors.clip(0.1, 10).round(4).tolist(), noise=noise)
 
 
 def _least_squares(terms: Array, targets: Array) -> Array:
-    """With no term below zero. There are few enough to try every choice of them."""
+    """Non-negative least squares. There are few enough terms to try every subset."""
     size, best = terms.shape[1], np.zeros(terms.shape[1])
     norms = np.linalg.norm(terms, axis=0)
     for chosen in (list(c) for n in range(size) for c in combinations(range(size), n + 1)):
@@ -132,11 +130,11 @@ def _prior(plan: ModelPlan, max_length: int) -> list[Sample]:
     ]
 
 
-def _front(requests: Sequence[tuple[int, float, float, float]]) -> tuple[float, float]:
-    """The shortest waits in the queue are no more than the handover to the worker."""
+def _fit_front(requests: Sequence[tuple[int, float, float, float]]) -> tuple[float, float]:
+    """The front's fixed and per-token ms. The shortest queue times measure IPC latency."""
     if not requests:
         return 0, 0
-    tokens, tokenize_ms, queue_ms, rest_ms = np.array(requests).T
+    tokens, tokenize_ms, queue_ms, other_ms = np.array(requests).T
     fixed_ms, token_ms = _least_squares(np.column_stack([tokens**0, tokens]), tokenize_ms)
-    handover_ms = min(np.percentile(queue_ms, 10), MAX_HANDOVER_MS)
-    return float(fixed_ms + np.median(rest_ms) + 2 * handover_ms), float(token_ms)
+    ipc_ms = min(np.percentile(queue_ms, 10), MAX_IPC_MS)
+    return float(fixed_ms + np.median(other_ms) + 2 * ipc_ms), float(token_ms)

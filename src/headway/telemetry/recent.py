@@ -1,4 +1,4 @@
-"""The last half minute, for the dashboard."""
+"""The last 30 seconds of batches and requests, summarized for the dashboard."""
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Mapping
@@ -17,7 +17,7 @@ MAX_ROWS = 24
 Json = dict[str, Any]
 
 
-class Recent:
+class RecentActivity:
     def __init__(self) -> None:
         self._began_ms = _now_ms()
         self._batches: deque[BatchStats] = deque(maxlen=MAX_KEPT)
@@ -28,7 +28,7 @@ class Recent:
         while self._batches[0].ended_ms < batch.ended_ms - WINDOW_MS:
             self._batches.popleft()
 
-    def add(self, record: RequestRecord) -> None:
+    def add_request(self, record: RequestRecord) -> None:
         self._requests.append((now := _now_ms(), record))
         while self._requests[0][0] < now - WINDOW_MS:
             self._requests.popleft()
@@ -36,8 +36,8 @@ class Recent:
     def device(self, workers: int) -> Json:
         now = _now_ms()
         batches = [batch for batch in self._batches.copy() if batch.ended_ms > now - WINDOW_MS]
-        is_cut = len(batches) == MAX_KEPT
-        span_ms = min(now - (batches[0].started_ms if is_cut else self._began_ms), WINDOW_MS)
+        is_full = len(batches) == MAX_KEPT
+        span_ms = min(now - (batches[0].started_ms if is_full else self._began_ms), WINDOW_MS)
         busy_ms = sum(share.ms for batch in batches for share in batch.shares)
         by_model = defaultdict(list)
         for batch in batches:
@@ -51,7 +51,7 @@ class Recent:
         }
 
     def flows(self, tiers: Mapping[str, Tier]) -> list[Json]:
-        """The busiest, by tier."""
+        """A row for each of the busiest (tier, tenant) pairs, highest tier first."""
         since, by_flow = _now_ms() - WINDOW_MS, defaultdict(list)
         for ended_ms, record in self._requests.copy():
             if ended_ms > since and record.tenant and record.tier in tiers:
@@ -66,13 +66,13 @@ def _now_ms() -> float:
 
 
 def _bar(batch: BatchStats, now: float) -> Json:
-    parts = [(share.tenant, share.ms) for share in batch.shares]
-    times = {"from": round(batch.started_ms - now, 1), "to": round(batch.ended_ms - now, 1)}
-    return times | {
+    return {
+        "from": round(batch.started_ms - now, 1),
+        "to": round(batch.ended_ms - now, 1),
         "lane": batch.lane,
         "model": batch.model,
         "rows": len(batch.jobs),
-        "parts": parts,
+        "parts": [(share.tenant, share.ms) for share in batch.shares],
     }
 
 
@@ -88,7 +88,7 @@ def _model(name: str, batches: list[BatchStats], span_ms: float) -> Json:
 
 
 def _shares(batches: Iterable[BatchStats]) -> list[Json]:
-    """A tenant's weight is that of its highest tier, among the tenants that ran at all."""
+    """Each active tenant's share of device time, and of weight, by its highest tier."""
     used: defaultdict[str, float] = defaultdict(float)
     weights: dict[str, float] = {}
     for share in (share for batch in batches for share in batch.shares):
@@ -112,12 +112,12 @@ def _flow(records: list[RequestRecord]) -> Json:
         "requests": len(records),
         "refused": sum(record.outcome == "refused" for record in records),
         "met": met[True] / (met[True] + met[False]) if met[True] or met[False] else None,
-        "p50": _split(answered[len(answered) // 2]) if answered else None,
-        "p95": _split(answered[int(0.95 * len(answered))]) if answered else None,
+        "p50": _phases(answered[len(answered) // 2]) if answered else None,
+        "p95": _phases(answered[int(0.95 * len(answered))]) if answered else None,
     }
 
 
-def _split(record: RequestRecord) -> Json:
-    """The time to one request's first output, so that the parts add up."""
+def _phases(record: RequestRecord) -> Json:
+    """The phases of one request's time to first output. Separate percentiles would not add up."""
     parts = {"tokenize": record.tokenize_ms, "queue": record.first_queue_ms}
     return parts | {"model": max((record.first_output_ms or 0) - sum(parts.values()), 0)}

@@ -1,4 +1,4 @@
-"""What is kept of a request: sizes and times, and never its text."""
+"""The record of a request: its sizes and times, and never its text."""
 
 from msgspec import Struct
 
@@ -6,7 +6,7 @@ LOG_VERSION = 1
 
 
 class RequestRecord(Struct, kw_only=True, gc=False):
-    """Also a line of the request log."""
+    """Encoded as JSON, this is one line of the request log."""
 
     version: int = LOG_VERSION
     time: float  # of its arrival, in seconds since 1970
@@ -17,12 +17,12 @@ class RequestRecord(Struct, kw_only=True, gc=False):
     tier: str = ""
     model: str = ""
     task: str = ""
-    stream: bool = False  # whether it asked for its answer as it is made
+    stream: bool = False  # whether the client asked for a stream
     status: int = 0
     cause: str | None = None  # of its refusal or failure, which may come after a status of 200
     retries: int = 0
-    passed_over: dict[str, str] = {}  # models that it fell back from, each with the cause
-    cache: str | None = None  # as in the header
+    passed_over: dict[str, str] = {}  # each model that the request fell back from, with the cause
+    cache: str | None = None  # as in the x-headway-cache header
     lengths: list[int] = []  # of its inputs, in tokens
     output_tokens: int = 0
     cached_tokens: int = 0
@@ -32,12 +32,17 @@ class RequestRecord(Struct, kw_only=True, gc=False):
     tokenize_ms: float = 0
     queue_ms: float = 0
     model_ms: float = 0
-    first_output_ms: float | None = None  # from the end of its body, as its target is
-    first_queue_ms: float = 0  # the part of that which was queueing
+    first_output_ms: float | None = None  # measured from the end of the body, like target_ms
+    first_queue_ms: float = 0  # the part of first_output_ms that was spent in the queue
     target_ms: float | None = None
     device_ms: float = 0
     total_ms: float = 0
     started: bool = False  # whether it reached a model
+
+    @property
+    def is_routed(self) -> bool:
+        """If not, `route` is whatever path the client sent, and must not name anything."""
+        return self.cause not in ("no_route", "wrong_method")
 
     @property
     def input_tokens(self) -> int:

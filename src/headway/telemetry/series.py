@@ -1,4 +1,4 @@
-"""Series for Prometheus. Unlike its client's own, these take weights, any name, and no locks."""
+"""Metric types. Unlike prometheus_client's, they take weights and any name, and use no locks."""
 
 from bisect import bisect_left
 from collections import defaultdict
@@ -10,8 +10,8 @@ from prometheus_client import Metric
 Labels = tuple[str, ...]
 
 
-class Numbers:
-    """A counter, or a gauge."""
+class Scalar:
+    """A counter or a gauge, with one value for each set of labels."""
 
     def __init__(self, name: str, help: str, labels: Labels = (), kind: str = "counter") -> None:
         self._name, self._help, self._labels, self._kind = name, help, labels, kind
@@ -22,7 +22,7 @@ class Numbers:
 
     def family(self) -> Metric:
         family = Metric(self._name.removesuffix("_total"), self._help, self._kind)
-        for labels, value in self.values.copy().items():  # it is read on another thread
+        for labels, value in self.values.copy().items():  # a copy, since this runs on a thread
             family.add_sample(self._name, dict(zip(self._labels, labels, strict=True)), value)
         return family
 
@@ -30,7 +30,7 @@ class Numbers:
 class Histogram:
     def __init__(self, name: str, help: str, labels: Labels, bounds: Sequence[float]) -> None:
         self._name, self._help, self._labels, self._bounds = name, help, labels, bounds
-        # For each series: a count for each bound, one for the rest, and the sum.
+        # For each series: a count for each bound, one for +Inf, and the sum.
         self._rows: defaultdict[Labels, list[float]] = defaultdict(lambda: [0] * (len(bounds) + 2))
 
     def add(self, labels: Labels, value: float, weight: float = 1) -> None:
@@ -51,6 +51,6 @@ class Histogram:
 
 
 def families(*owners: object) -> list[Metric]:
-    """Of every series that they have as an attribute."""
+    """Collects every metric that is an attribute of one of the owners."""
     attributes = [each for owner in owners for each in vars(owner).values()]
-    return [each.family() for each in attributes if isinstance(each, Numbers | Histogram)]
+    return [each.family() for each in attributes if isinstance(each, Scalar | Histogram)]

@@ -1,28 +1,29 @@
-"""TEI's metrics, for the dashboards that were made for it."""
+"""The `te_*` metrics, for dashboards that were made for Text Embeddings Inference (TEI)."""
 
 from collections import Counter
 
 from headway.protocol.messages import BatchStats
-from headway.telemetry.metrics import DOUBLINGS
+from headway.telemetry.metrics import POWERS_OF_2
 from headway.telemetry.record import RequestRecord
-from headway.telemetry.series import Histogram, Labels, Numbers
+from headway.telemetry.series import Histogram, Labels, Scalar
 
 SECONDS = tuple(0.00001 * 1.5**power for power in range(1, 36))
 GROUPS = {"embed": "embed", "sparse": "embed", "rerank": "predict", "classify": "predict"}
 ERRORS = {"wrong_model": "model_type", "model_failed": "inference", "hung_up": "dropped"}
+# A request that is refused before its model is chosen has no task, so its route decides.
 OTHER_ROUTES = ("/completions", "/speech", "/files", "/batches", "/cancel")
 
 
-class Group:
-    """Of requests, or of the inputs of one kind of route."""
+class TeiGroup:
+    """Counts and durations: of requests, or of the inputs to embed or to predict."""
 
     def __init__(self, name: str, labels: Labels = ()) -> None:
         def duration(part: str) -> Histogram:
             return Histogram(f"te_{name}_{part}duration", "Seconds.", (), SECONDS)
 
-        # Typed as counters, they would be renamed to end in _total.
-        self.count = Numbers(f"te_{name}_count", "Received.", labels, "unknown")
-        self.success = Numbers(f"te_{name}_success", "Answered.", labels, "unknown")
+        # The type is "unknown" because a counter's name would get the suffix _total.
+        self.count = Scalar(f"te_{name}_count", "Received.", labels, "unknown")
+        self.success = Scalar(f"te_{name}_success", "Answered.", labels, "unknown")
         self.total, self.tokenization = duration(""), duration("tokenization_")
         self.queue, self.inference = duration("queue_"), duration("inference_")
 
@@ -38,16 +39,17 @@ class Group:
 
 class TeiMetrics:
     def __init__(self) -> None:
-        self.groups = {name: Group(name) for name in ("embed", "predict")}
-        self.groups["request"] = Group("request", ("method",))
-        self.failures = Numbers("te_request_failure", "Not answered.", ("err",), "unknown")
-        self.lengths = Histogram("te_request_input_length", "Tokens in an input.", (), DOUBLINGS)
-        self.queue_size = Numbers("te_queue_size", "Inputs that wait.", (), "gauge")
-        self.batch_size = Histogram("te_batch_next_size", "Inputs in a batch.", (), DOUBLINGS)
-        self.batch_tokens = Histogram("te_batch_next_tokens", "Tokens in a batch.", (), DOUBLINGS)
+        self.groups = {name: TeiGroup(name) for name in GROUPS.values()}
+        self.groups["request"] = TeiGroup("request", ("method",))
+        self.failures = Scalar("te_request_failure", "Not answered.", ("err",), "unknown")
+        self.lengths = Histogram("te_request_input_length", "Tokens in an input.", (), POWERS_OF_2)
+        self.queue_size = Scalar("te_queue_size", "Inputs that wait.", (), "gauge")
+        self.batch_size = Histogram("te_batch_next_size", "Inputs in a batch.", (), POWERS_OF_2)
+        self.batch_tokens = Histogram("te_batch_next_tokens", "Tokens in a batch.", (), POWERS_OF_2)
 
     def add(self, record: RequestRecord) -> None:
-        if record.route.endswith(OTHER_ROUTES) or record.task in ("generate", "speak"):
+        is_other_task = record.task and record.task not in GROUPS
+        if is_other_task or record.route.endswith(OTHER_ROUTES) or not record.is_routed:
             return
         if record.cause:
             other = "overloaded" if record.status in (429, 503, 504) else "validation"

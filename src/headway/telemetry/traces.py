@@ -18,7 +18,7 @@ NS_PER_MS = 1_000_000
 EXPORT_TIMEOUT_S = 3  # a collector that is down delays the exit by this much
 
 
-class Traces:
+class RequestTracer:
     def __init__(self, server: ServerConfig) -> None:
         name = server.otlp_service_name or os.environ.get("OTEL_SERVICE_NAME") or "headway"
         resource = Resource.create({"service.name": name, "service.version": __version__})
@@ -33,7 +33,6 @@ class Traces:
         began = int(record.time * 1e9)
         parent = TraceContextTextMapPropagator().extract({"traceparent": record.traceparent or ""})
         attributes: dict[str, str | int | float] = {
-            "http.route": record.route,
             "http.response.status_code": record.status,
             "gen_ai.request.model": record.model,
             "gen_ai.usage.input_tokens": record.input_tokens,
@@ -48,11 +47,13 @@ class Traces:
         }
         if record.cause:
             attributes["error.type"] = record.cause
-        name, kind = f"POST {record.route}", trace.SpanKind.SERVER
+        name, kind = "POST", trace.SpanKind.SERVER
+        if record.is_routed:
+            name, attributes["http.route"] = f"POST {record.route}", record.route
         span = self._tracer.start_span(name, parent, kind, attributes, start_time=began)
         if record.outcome == "failed":
             span.set_status(trace.StatusCode.ERROR)
-        # Spans are most of what telemetry costs, so only a request that is followed has more.
+        # Spans are most of telemetry's cost, so only a request with a traceparent gets phases.
         if record.traceparent and span.is_recording():
             self._add_phases(span, record, began + int(record.receive_ms * NS_PER_MS))
         span.end(began + int(record.total_ms * NS_PER_MS))
@@ -61,13 +62,9 @@ class Traces:
         self._provider.shutdown()
 
     def _add_phases(self, span: trace.Span, record: RequestRecord, at: int) -> None:
-        within = trace.set_span_in_context(span)
-        phases = {
-            "tokenize": record.tokenize_ms,
-            "queue": record.queue_ms,
-            "model": record.model_ms,
-        }
-        for name, ms in phases.items():
+        parent = trace.set_span_in_context(span)
+        phases_ms = (record.tokenize_ms, record.queue_ms, record.model_ms)
+        for name, ms in zip(("tokenize", "queue", "model"), phases_ms, strict=True):
             if ms:
                 start, at = at, at + int(ms * NS_PER_MS)
-                self._tracer.start_span(name, within, start_time=start).end(at)
+                self._tracer.start_span(name, parent, start_time=start).end(at)
