@@ -1,6 +1,5 @@
 """Reading a configuration file, and the files of keys that it names."""
 
-import codecs
 import os
 import re
 import tomllib
@@ -11,6 +10,7 @@ from typing import Any
 from headway.config.checking import Table, dotted
 from headway.config.schema import ServerConfig, check_key
 from headway.errors import SetupError
+from headway.text import read_text
 
 MAX_FILE_BYTES = 8 * 1024 * 1024
 
@@ -42,7 +42,7 @@ def read_state_dir(path: Path) -> Path:
 
 def read_table(path: Path, only: tuple[str, str] | None = None) -> Table:
     try:
-        table = tomllib.loads(_read_text(path))
+        table = tomllib.loads(read_text(path, MAX_FILE_BYTES))
         if only:
             section, key = table.get(only[0]), only[1]
             table = {only[0]: {key: section.get(key)}} if isinstance(section, dict) else {}
@@ -60,7 +60,7 @@ def _tables(table: Table, section: str) -> list[Table]:
 
 
 def _read_keys(path: Path) -> Iterator[str]:
-    for number, line in enumerate(_read_text(path).splitlines(), 1):
+    for number, line in enumerate(read_text(path, MAX_FILE_BYTES).splitlines(), 1):
         if key := re.sub(r"(^|\s)#.*", "", line).strip():
             try:
                 yield check_key(key)
@@ -70,25 +70,6 @@ def _read_keys(path: Path) -> Iterator[str]:
 
 def _is_beside(path: Path, source: str) -> bool:
     return source.endswith(".onnx") or os.path.isdir(_beside(path, source))  # noqa: PTH112
-
-
-def _read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise SetupError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) > MAX_FILE_BYTES:
-        raise SetupError(f"{path} is larger than {MAX_FILE_BYTES:,} bytes")
-    # Windows editors and shells write byte order marks, and UTF-16.
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise SetupError(
-            f"{path}, line {line}: this is not UTF-8; save the file as UTF-8"
-        ) from None
 
 
 def _beside(config_path: Path, path: str) -> str:

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from headway.errors import SetupError
+from headway.text import read_text
 
 VERSION = 1
 MAX_FILE_BYTES = 2**20
@@ -66,26 +67,17 @@ class Profile(Struct, frozen=True, kw_only=True):
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
 
 
-class _Versioned(Struct):
+class _ProfileVersion(Struct):
     version: int
 
 
 def read_profile(path: Path) -> Profile:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise SetupError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) > MAX_FILE_BYTES:
-        raise SetupError(f"{path} is not a cost profile: it has over {MAX_FILE_BYTES:,} bytes")
-    return decode_profile(data, str(path))
+    return decode_profile(read_text(path, MAX_FILE_BYTES), str(path))
 
 
-def decode_profile(data: bytes, name: str) -> Profile:
+def decode_profile(text: str | bytes, name: str) -> Profile:
     try:
-        # PowerShell's redirection writes UTF-16.
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        if (version := msgspec.json.decode(text, type=_Versioned).version) > VERSION:
+        if (version := msgspec.json.decode(text, type=_ProfileVersion).version) > VERSION:
             raise SetupError(f"{name} has format {version}, from a newer Headway")
         return msgspec.json.decode(text, type=Profile)
     except (ValueError, RecursionError) as error:

@@ -19,7 +19,7 @@ from itertools import cycle, takewhile
 from pathlib import Path
 from typing import Any
 
-import httpx
+import aiohttp
 import tomli_w
 import uvloop
 from msgspec import structs
@@ -47,7 +47,7 @@ def example_profile() -> Profile:
 def measure(config: Config, environment: Mapping[str, str], trace: Trace) -> Profile:
     key = secrets.token_hex(16)
     with _server(config, key, environment) as url:
-        for name, model in _export(url, key).models.items():
+        for name, model in uvloop.run(_export(url, key)).models.items():
             log.info("measuring %s", name)
             task = "generate" if model.generates else "embed"
             try:
@@ -56,7 +56,7 @@ def measure(config: Config, environment: Mapping[str, str], trace: Trace) -> Pro
                 )
             except SetupError:  # a reranker, or a decoder with no chat template
                 log.info("%s is costed from its start-up measurements alone", name)
-        return _export(url, key)
+        return uvloop.run(_export(url, key))
 
 
 def _like(trace: Trace, task: str, model: ModelProfile) -> list[Request]:
@@ -99,12 +99,14 @@ async def _exercise(server: Server, model: ModelProfile, usual: list[Request]) -
             await driver.on_schedule(takewhile(lambda r: r.at_ms < 1000 * BUSY_S, arrivals))
 
 
-def _export(url: str, key: str) -> Profile:
-    headers = {"authorization": f"Bearer {key}"}
-    reply = httpx.get(f"{url}/admin/profile", headers=headers, timeout=60, trust_env=False)
-    if not reply.is_success:
-        raise SetupError("only encoders and text generators can be simulated")
-    return decode_profile(reply.content, "the measured profile")
+async def _export(url: str, key: str) -> Profile:
+    headers, timeout = {"authorization": f"Bearer {key}"}, aiohttp.ClientTimeout(60)
+    async with aiohttp.request(
+        "GET", f"{url}/admin/profile", headers=headers, timeout=timeout
+    ) as reply:
+        if not reply.ok:
+            raise SetupError("only encoders and text generators can be simulated")
+        return decode_profile(await reply.read(), "the measured profile")
 
 
 @contextmanager

@@ -13,6 +13,7 @@ import orjson
 from msgspec import Struct
 
 from headway.errors import SetupError
+from headway.sse import read_events
 from headway.tools.bench.prompts import Prompts
 from headway.tools.outcomes import OK, REFUSED, TIMED_OUT, Outcome
 from headway.tools.traces.requests import Request
@@ -119,7 +120,7 @@ class Endpoint:
 
     async def _read(self, reply: aiohttp.ClientResponse, outcome: Outcome, due_ms: float) -> None:
         if self.task == "generate":
-            await _read_events(reply, outcome, due_ms)
+            await _read_chat_stream(reply, outcome, due_ms)
         elif self.task == "embed":
             answer = _decode(await reply.read())
             _note_usage(outcome, answer.usage)
@@ -132,13 +133,11 @@ class Endpoint:
             outcome.status = OK if outcome.first_ms < inf else UNREADABLE
 
 
-async def _read_events(reply: aiohttp.ClientResponse, outcome: Outcome, due_ms: float) -> None:
+async def _read_chat_stream(reply: aiohttp.ClientResponse, outcome: Outcome, due_ms: float) -> None:
     """A role alone is not output. Without usage, each chunk counts as a token."""
     outcome.status, usage = CUT_SHORT, None
-    async for line in reply.content:
-        if not line.startswith(b"data:"):
-            continue
-        if (data := line[5:].strip()) == b"[DONE]":
+    async for data in read_events(reply):
+        if data == b"[DONE]":
             outcome.status = OK
             continue
         chunk = _decode(data)

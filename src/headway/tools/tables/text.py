@@ -8,25 +8,23 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import dropwhile, islice
 from pathlib import Path
 from typing import BinaryIO, cast
 
 from headway.errors import SetupError
+from headway.text import detect_encoding
 
 log = logging.getLogger(__name__)
 
 MAX_LINE_CHARS = 16 * 2**20
-CHUNK_BYTES = 2**20
-MARKS = {  # UTF-32's first, since it begins as UTF-16's does
-    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
-    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
-    (codecs.BOM_UTF8,): "utf-8",
-}
+CHUNK_BYTES, SAMPLE_CHUNKS = 2**16, 4
 NOT_TEXT = {
     (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "a spreadsheet or an archive; save it as CSV",
     (b"%PDF-",): "a PDF; extract its text first",
     (b"PAR1\x15",): "Parquet; pass --format parquet",
 }
+SWAPPED_NEWLINE = "\u0a00"  # an unassigned character: "\n" of UTF-16 in the wrong byte order
 # A decoder reads ahead, so raising would blame the wrong line. No text decodes to a surrogate.
 UNREADABLE = "\udcff"
 codecs.register_error("headway.mark", lambda error: (UNREADABLE, getattr(error, "end", 0)))
@@ -35,7 +33,7 @@ codecs.register_error("headway.mark", lambda error: (UNREADABLE, getattr(error, 
 class TextFile:
     def __init__(self, path: Path, encoding: str | None) -> None:
         self.path = path
-        self._encoding = encoding or self._find_encoding()
+        self._encoding = encoding or self._detect_encoding()
 
     def lines(self) -> Iterator[str]:
         """With their line breaks as they are."""
@@ -55,35 +53,37 @@ class TextFile:
     def _check(self, line: str, number: int) -> None:
         if len(line) > MAX_LINE_CHARS:
             raise self.problem(number, f"a line may have {MAX_LINE_CHARS:,} characters")
-        if "\0" in line or UNREADABLE in line:
-            mend = "mend the line, or pass the file's --encoding"
-            raise self.problem(number, f"this is not text in {self._encoding}; {mend}")
+        is_swapped = SWAPPED_NEWLINE in line and self._encoding.startswith("utf-16")
+        if "\0" in line or UNREADABLE in line or is_swapped:
+            fix = "fix the line, or pass the file's --encoding"
+            raise self.problem(number, f"this is not text in {self._encoding}; {fix}")
 
-    def _find_encoding(self) -> str:
-        with self._open() as file:
-            head = file.read(4096)
-        for marks, what in NOT_TEXT.items():
-            if head.startswith(marks):
+    def _detect_encoding(self) -> str:
+        head = next(self._chunks(), b"")
+        for signatures, what in NOT_TEXT.items():
+            if head.startswith(signatures):
                 raise SetupError(f"{self.path} is {what}")
-        if marked := [name for marks, name in MARKS.items() if head.startswith(marks)]:
-            return marked[0]
-        even, odd = head[::2].count(0), head[1::2].count(0)
-        if abs(even - odd) > len(head) // 20:
-            return "utf-16-be" if even > odd else "utf-16-le"
-        if self._has_only_stray_bytes():
-            log.warning("%s is not UTF-8: reading it as Windows-1252 (see --encoding)", self.path)
-            return "cp1252"
-        return "utf-8"
+        # ASCII says nothing about the encoding, so the sample starts where the ASCII ends.
+        rest = dropwhile(lambda chunk: chunk.isascii() and b"\0" not in chunk, self._chunks())
+        encoding = detect_encoding(b"".join(islice(rest, SAMPLE_CHUNKS)), "cp1252")
+        if encoding != "cp1252":
+            return encoding.removesuffix("-sig")  # `lines` removes byte order marks
+        if self._is_mostly_utf8():
+            return "utf-8"
+        log.warning("%s is not UTF-8: reading it as Windows-1252 (see --encoding)", self.path)
+        return encoding
 
-    def _has_only_stray_bytes(self) -> bool:
-        """A file that is mostly UTF-8 is a damaged one, which another encoding would garble."""
-        decoder, whole, stray = codecs.getincrementaldecoder("utf-8")("headway.mark"), 0, 0
+    def _is_mostly_utf8(self) -> bool:
+        """Windows-1252 would garble such a file. Read as UTF-8, it is refused at its bad line."""
+        non_ascii = invalid = 0
+        for text in codecs.iterdecode(self._chunks(), "utf-8", "headway.mark"):
+            non_ascii += len(text) - len(text.encode("ascii", "ignore"))
+            invalid += text.count(UNREADABLE)
+        return 10 * (non_ascii - invalid) >= invalid
+
+    def _chunks(self) -> Iterator[bytes]:
         with self._open() as file:
-            for chunk in _chunks(file):
-                text = decoder.decode(chunk, final=not chunk)
-                stray += (bad := text.count(UNREADABLE))
-                whole += len(text) - len(text.encode("ascii", "ignore")) - bad
-        return stray > 10 * whole
+            yield from iter(partial(file.read, CHUNK_BYTES), b"")
 
     @contextmanager
     def _open(self) -> Iterator[BinaryIO]:
@@ -97,8 +97,3 @@ class TextFile:
 
 def is_gzip(path: Path) -> bool:
     return path.suffix.lower() == ".gz"
-
-
-def _chunks(file: BinaryIO) -> Iterator[bytes]:
-    yield from iter(partial(file.read, CHUNK_BYTES), b"")
-    yield b""
