@@ -16,17 +16,17 @@ from sentence_transformers import SentenceTransformer
 from benchmarks import servers, workload
 from benchmarks.load import compare, drive, spread
 
-ROUNDS, SIZES = 5, (600, 3000)  # the mixed workload; and more, of which encode pads less
+ROUNDS, SIZES = 5, (600, 3000)  # `encode` pads less with more texts
 QUERY_ROUNDS, QUERIES, RATE = 3, 150, 10
-FEW_ROWS, BALLAST_CHARS = 5000, 3500  # ten times as many make a file near the limit of 200 MB
+FEW_ROWS, FILLER_CHARS = 5000, 3500  # ten times as many make a file near the limit of 200 MB
 
 
-def embed_file(texts, ballast=""):
+def embed_file(texts, filler=""):
     """Seconds from when the model is ready until the command ends, and its peak memory in MB."""
     with tempfile.TemporaryDirectory() as folder:
         with Path(folder, "in.jsonl").open("w") as file:
             for n, text in enumerate(texts):
-                print(json.dumps({"id": n, "text": text.text, "more": ballast}), file=file)
+                print(json.dumps({"id": n, "text": text.text, "more": filler}), file=file)
         command = [sys.executable, "-m", "headway", "embed", "in.jsonl", "-o", "out.parquet"]
         process = subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True)
         next(line for line in process.stderr if line.startswith("headway: embedding"))
@@ -39,8 +39,8 @@ def embed_file(texts, ballast=""):
         return time.perf_counter() - began, peak
 
 
-def start_job(client, texts, ballast=""):
-    bodies = ({"model": workload.MODEL, "input": t.text, "user": ballast} for t in texts)
+def start_job(client, texts, filler=""):
+    bodies = ({"model": workload.MODEL, "input": t.text, "user": filler} for t in texts)
     lines = (
         json.dumps({"custom_id": str(n), "method": "POST", "url": "/v1/embeddings", "body": body})
         for n, body in enumerate(bodies)
@@ -51,10 +51,10 @@ def start_job(client, texts, ballast=""):
     )
 
 
-def run_job(url, texts, ballast=""):
+def run_job(url, texts, filler=""):
     """Seconds from the upload's start to the download's end."""
     client, began = client_of(url), time.perf_counter()
-    batch = start_job(client, texts, ballast)
+    batch = start_job(client, texts, filler)
     while (batch := client.batches.retrieve(batch.id)).status != "completed":
         assert not batch.errors, batch.errors
         time.sleep(0.05)
@@ -120,11 +120,11 @@ def peak_mb(process):
 def memory():
     print("\nPeak memory, MB")
     for rows in (FEW_ROWS, 10 * FEW_ROWS):
-        texts, ballast = workload.between(workload.SHORT, rows), "x" * BALLAST_CHARS
+        texts, filler = workload.between(workload.SHORT, rows), "x" * FILLER_CHARS
         with servers.headway() as server, server.awake() as url:
-            run_job(url, texts, ballast)
+            run_job(url, texts, filler)
             front, *rest = map(peak_mb, server.processes)
-        command = embed_file(texts, ballast)[1]
+        command = embed_file(texts, filler)[1]
         job = f"{front + sum(rest):,.0f}, of which the front {front:,.0f}"
         print(f"  {rows:,} rows: headway embed {command:,.0f}; a batch job {job}", flush=True)
 

@@ -1,7 +1,7 @@
 """How long planning takes, and whether `headway bench` agrees with aiperf.
 
 python -m benchmarks.planning [TRACE], where TRACE is like AzureLLMInferenceTrace_conv.csv. With
-none, it makes one up of the same size.
+no TRACE, a synthetic trace of the same size is used.
 """
 
 import json
@@ -15,12 +15,12 @@ from pathlib import Path
 from benchmarks import servers
 from benchmarks.load import spread
 from benchmarks.simulator import CHAT, headway
-from headway.tools.traces.reading import read_trace
+from headway.tools.traces.reader import read_trace
 from headway.tools.traces.times import Clock
 
 AIPERF = ["aiperf==0.13.0"]
 ROUNDS, CLIENTS, REQUESTS, TOKENS_IN, TOKENS_OUT = 3, 4, 40, 128, 32
-# Made up, to time the simulator: fixed ms and ms a token. The second is only just enough.
+# Synthetic devices, as (fixed ms, ms per token). The second barely keeps up with the trace.
 DEVICES = {"a roomy device": (6, 0.028), "a saturated one": (15, 0.09)}
 
 

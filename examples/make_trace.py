@@ -1,4 +1,4 @@
-"""Writes trace.csv: a made-up quarter of an hour at a company with five workloads."""
+"""Writes trace.csv: 15 minutes of synthetic traffic with five workloads."""
 
 import csv
 import random
@@ -13,32 +13,32 @@ def poisson(per_second, start=0, end=SECONDS):
         yield start
 
 
-def sized(median, spread, most):
-    return min(max(round(rng.lognormvariate(0, spread) * median), 3), most)
+def length(median, spread, maximum):
+    return min(max(round(rng.lognormvariate(0, spread) * median), 3), maximum)
 
 
 def rows():
     """Time, workload, tenant, tokens in and out, whether it streams, and its budget."""
     for at in poisson(1.5):
-        yield at, "search", "storefront", sized(12, 0.4, 40), 0, False, 300
+        yield at, "search", "storefront", length(12, 0.4, 40), 0, False, 300
     for at in poisson(0.12):
-        yield at, "assistant", "support", sized(90, 0.4, 250), sized(50, 0.5, 150), True, 2000
+        yield at, "assistant", "support", length(90, 0.4, 250), length(50, 0.5, 150), True, 2000
     for start in range(20, SECONDS, 110):
         for at in poisson(30, start, start + 5):
-            yield at, "catalog-ingest", "catalog", sized(170, 0.15, 256), 0, False, 60_000
+            yield at, "catalog-ingest", "catalog", length(170, 0.15, 256), 0, False, 60_000
     for start in range(60, SECONDS, 150):
         for at in poisson(6, start, start + 4):
             yield (
                 at,
                 "review-summaries",
                 "insights",
-                sized(140, 0.2, 300),
-                sized(30, 0.2, 60),
+                length(140, 0.2, 300),
+                length(30, 0.2, 60),
                 False,
                 120_000,
             )
     for at in poisson(0.5):
-        yield at, "ticket-triage", "support", sized(40, 0.9, 256), 0, False, None
+        yield at, "ticket-triage", "support", length(40, 0.9, 256), 0, False, None
 
 
 with Path(__file__).with_name("trace.csv").open("w", newline="") as file:

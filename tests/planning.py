@@ -1,4 +1,4 @@
-"""Made-up devices and traces."""
+"""Synthetic cost profiles and traces."""
 
 import random
 

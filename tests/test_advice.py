@@ -1,4 +1,4 @@
-"""Each verdict from a trace built to deserve it, and the search for a setting."""
+"""A trace for each verdict of `headway advise`, and the search for a setting."""
 
 import json
 import tomllib
@@ -9,7 +9,7 @@ import pytest
 
 from headway.config import build_config
 from headway.tools.advise.advise import advise
-from headway.tools.advise.facts import Given
+from headway.tools.advise.facts import GivenFacts
 from headway.tools.advise.targets import attainment
 from headway.tools.outcomes import summarize
 from headway.tools.reports.advise import data
@@ -21,12 +21,12 @@ from tests.planning import merged, profile, traffic
 from tests.serving import command
 
 SAMPLE = Path(__file__).parent.parent / "examples/trace.csv"
-PATIENT = {"budget_ms": 60_000}
+LONG_BUDGET = {"budget_ms": 60_000}
 READY, LATER, NEVER = "batch-ready", "batch-later", "do-not-batch-by-default"
 
 
-def told(requests, **given):
-    advice = advise(Trace("trace", requests), {"*": Given(**given)}, profile(), None)
+def run_advise(requests, **given):
+    advice = advise(Trace("trace", requests), {"*": GivenFacts(**given)}, profile(), None)
     return advice, json.loads(msgspec.json.encode(data(advice, 2)))
 
 
@@ -41,41 +41,41 @@ def mostly(short, long, share):
 @pytest.mark.parametrize(
     ("requests", "given", "verdict", "why"),
     [
-        (steady(**PATIENT), {}, READY, "can wait"),
-        (steady(), PATIENT, READY, "budget is 60 s"),
-        (steady(output=(2, 4)), PATIENT, READY, "volume"),
+        (steady(**LONG_BUDGET), {}, READY, "can wait"),
+        (steady(), LONG_BUDGET, READY, "budget is 60 s"),
+        (steady(output=(2, 4)), LONG_BUDGET, READY, "volume"),
         (steady(), {}, LATER, ["a budget"]),
-        (steady(mostly(20, 250, 0.1)), PATIENT, LATER, ["splitting by length"]),
+        (steady(mostly(20, 250, 0.1)), LONG_BUDGET, LATER, ["splitting by length"]),
         (
             merged(steady(budget_ms=9e4), traffic(2, 70, (90, 110), budget_ms=800)),
             {},
             LATER,
             ["priorities"],
         ),
-        (traffic(20, 3, (90, 110)), PATIENT, LATER, ["more data"]),
-        (traffic(0.3, 1000, (90, 110)), PATIENT, LATER, ["more volume"]),
+        (traffic(20, 3, (90, 110)), LONG_BUDGET, LATER, ["more data"]),
+        (traffic(0.3, 1000, (90, 110)), LONG_BUDGET, LATER, ["more volume"]),
         (steady(budget_ms=200), {}, NEVER, "200 ms leaves no time"),
-        (steady(output=(2, 4), streams=True), PATIENT, NEVER, "streams"),
-        (steady(), PATIENT | {"urgent": True}, NEVER, "urgent"),
-        (steady(mostly(10, 3000, 0.03)), PATIENT, NEVER, "too far apart"),
-        (steady(), PATIENT | {"isolated": True}, NEVER, "kept apart"),
+        (steady(output=(2, 4), streams=True), LONG_BUDGET, NEVER, "streams"),
+        (steady(), LONG_BUDGET | {"urgent": True}, NEVER, "urgent"),
+        (steady(mostly(10, 3000, 0.03)), LONG_BUDGET, NEVER, "too far apart"),
+        (steady(), LONG_BUDGET | {"isolated": True}, NEVER, "kept apart"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_verdicts(requests, given, verdict, why):
-    _, found = told(requests, **given)
+    _, found = run_advise(requests, **given)
     workload, tier = found["workloads"]["all"], found["setting"]["config"]["tiers"]["all"]
     assert workload["verdict"] == verdict
     if verdict == LATER:
-        assert [need for need in workload["needs"] if need != "more volume" or [need] == why] == why
+        assert workload["needs"] == why
     else:
         assert why in " ".join(workload["reasons"])
     assert verdict == READY or tier["window_ms"] == 0
     assert (tier.get("max_batch_size") == 1) == ("isolated" in given)
 
 
-def test_what_is_assumed_is_said():
-    workload = told(traffic(1, 70, (50, 50), (2, 4)))[1]["workloads"]["all"]
+def test_assumptions_are_reported():
+    workload = run_advise(traffic(1, 70, (50, 50), (2, 4)))[1]["workloads"]["all"]
     assert (workload["verdict"], workload["target_ms"]) == (NEVER, 500)
     assert ["streamed" in workload["assumptions"][0], "budget" in workload["assumptions"][1]] == [
         True
@@ -89,7 +89,9 @@ def test_measures_of_a_trace_that_can_be_worked_out_by_hand():
         )
         for n in range(320)
     ]
-    found = told(requests, **PATIENT | {"budget_ms": 5000})[1]["workloads"]["all"]["measures"]
+    found = run_advise(requests, **LONG_BUDGET | {"budget_ms": 5000})[1]["workloads"]["all"][
+        "measures"
+    ]
     assert (found["batch_fill"], found["padding"], found["padding_with_buckets"]) == (4, 0.25, 0)
     assert found["prefix_reuse"] == pytest.approx(319 * 512 / (320 * 768))
     assert found["burstiness"] == pytest.approx(3**0.5, rel=0.02)
@@ -97,37 +99,39 @@ def test_measures_of_a_trace_that_can_be_worked_out_by_hand():
 
 def test_the_advised_setting_meets_its_targets_and_one_worker_fewer_does_not():
     chats = traffic(9, 60, (100, 700), (20, 120), workload="chat", streams=True, budget_ms=600)
-    ingest = traffic(25, 60, (200, 300), seed=1, workload="in gest/é", **PATIENT)
-    advice, found = told(requests := merged(chats, ingest))
+    ingest = traffic(25, 60, (200, 300), seed=1, workload="in gest/é", **LONG_BUDGET)
+    advice, found = run_advise(requests := merged(chats, ingest))
     workers, config = found["setting"]["workers"], build_config(tomllib.loads(advice.plan.toml()))
-    targets = {name: aim.target for name, aim in advice.plan.aims.items()}
+    targets = {name: goal.target for name, goal in advice.plan.goals.items()}
     for count, meets in ((workers - 1, False), (workers, True)):
         outcomes = simulate(Setting(profile(), config, count), requests).outcomes
         assert (min(attainment(outcomes, targets).values()) >= 0.95) == meets
-    ours, theirs = found["setting"]["cost"], found["setting"]["cost_without_batching"]
+    advised, unbatched = found["setting"]["cost"], found["setting"]["cost_without_batching"]
     tokens = sum(each.tokens + each.output for each in requests)
     paid = workers * 2 * summarize(outcomes).seconds / 3600
-    assert ours["per_million_tokens"] == pytest.approx(paid / tokens * 1e6, rel=0.02)
-    assert (theirs["workers"] > 2 * workers, found["setting"]["batching_helps"]) == (True, True)
+    assert advised["per_million_tokens"] == pytest.approx(paid / tokens * 1e6, rel=0.02)
+    assert (unbatched["workers"] > 2 * workers, found["setting"]["batching_helps"]) == (True, True)
 
 
 def test_it_says_when_batching_would_not_help_or_no_worker_is_quick_enough():
-    _, idle = told(traffic(0.5, 300, (90, 110)), **PATIENT)
+    _, idle = run_advise(traffic(0.5, 300, (90, 110)), **LONG_BUDGET)
     assert (idle["setting"]["batching_helps"], "would not lower" in idle["findings"][-1]) == (
         False,
         True,
     )
-    _, slow = told(traffic(0.5, 100, (3000, 3000)), budget_ms=100)
+    _, slow = run_advise(traffic(0.5, 100, (3000, 3000)), budget_ms=100)
     assert (slow["setting"]["meets_targets"], "too slow" in slow["findings"][1]) == (False, True)
 
 
-def test_what_is_left_out_or_is_more_urgent_is_not_hidden():
-    _, some = told(traffic(1, 100, mostly(50, 9000, 0.4), (2, 4)), **PATIENT)
+def test_dropped_requests_and_tighter_budgets_are_reported():
+    _, some = run_advise(traffic(1, 100, mostly(50, 9000, 0.4), (2, 4)), **LONG_BUDGET)
     assert (some["setting"]["meets_targets"], "too long" in some["findings"][1]) == (False, True)
-    assert told(traffic(1, 100, (9000, 9000), (2, 4)))[1]["setting"] is None
-    _, mixed = told(merged(steady(**PATIENT), traffic(0.6, 70, (90, 110), budget_ms=300)))
+    assert run_advise(traffic(1, 100, (9000, 9000), (2, 4)))[1]["setting"] is None
+    _, mixed = run_advise(merged(steady(**LONG_BUDGET), traffic(0.6, 70, (90, 110), budget_ms=300)))
     assert mixed["workloads"]["all"]["target_ms"] == 300
-    _, alike = told(merged(*(steady(workload=name, **PATIENT) for name in ("a b", "a-b", "a/b"))))
+    _, alike = run_advise(
+        merged(*(steady(workload=name, **LONG_BUDGET) for name in ("a b", "a-b", "a/b")))
+    )
     assert len(alike["setting"]["config"]["tiers"]) == 3
 
 
@@ -145,7 +149,7 @@ def test_the_readmes_example_with_facts_from_a_file_and_flags(tmp_path):
 
 
 @needs_browser
-def test_reports_need_nothing_else_and_keep_names_as_text(tmp_path):
+def test_reports_are_self_contained_and_escape_names(tmp_path):
     names = ["<img src=x onerror=alert(1)>", "[red]$x^$ 東京"]
     rows = (f"{n / 3},{10 + n % 50},{n % 2 * 5},{names[n % 2]}" for n in range(200))
     (tmp_path / "trace.csv").write_text("\n".join(["time,tokens,output_tokens,workload", *rows]))

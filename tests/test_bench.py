@@ -11,10 +11,10 @@ import pytest
 from aiohttp import web
 
 from headway.errors import SetupError
-from headway.tools.bench import calling, driving
-from headway.tools.bench.bench import Plan, bench
-from headway.tools.bench.driving import Server
-from headway.tools.bench.traffic import Shapes
+from headway.tools.bench import client, load_generator
+from headway.tools.bench.bench import BenchPlan, bench
+from headway.tools.bench.load_generator import BenchServer
+from headway.tools.bench.traffic import RequestShapes
 from headway.tools.outcomes import summarize
 from headway.tools.reports.bench import data, report
 from headway.tools.traces.requests import Request, Trace
@@ -24,10 +24,10 @@ from tests.serving import command, eventually
 from tests.voices import save_voice
 
 FIRST_S, GAP_S, TEMPLATE_TOKENS = 0.2, 0.03, 11
-PLAN = Plan(Shapes((40, 40), (6, 6)), seconds=10)
+PLAN = BenchPlan(RequestShapes((40, 40), (6, 6)), seconds=10)
 
 
-class Skipping(selectors.DefaultSelector):
+class VirtualClockSelector(selectors.DefaultSelector):
     """Real sockets, but when they are quiet the clock jumps to the next timer."""
 
     now = 0
@@ -40,7 +40,7 @@ class Skipping(selectors.DefaultSelector):
 
 
 class Mock:
-    """It serves `slots` requests at a time, with known delays."""
+    """A server that handles `slots` requests at a time, with known delays."""
 
     def __init__(self, slots=10_000, fails=lambda number: None):
         self.seen, self._slots, self._fails = [], asyncio.Semaphore(slots), fails
@@ -72,7 +72,9 @@ class Mock:
         for index in range(body["max_tokens"]):
             await asyncio.sleep(GAP_S if index else FIRST_S)
             await event(choices=[{"delta": {"content": "a"}}])
-        if failure != "cut":
+        if failure == "error line":  # as older llama.cpp reports a failure
+            await response.write(b'error: {"message": "no memory"}\n\ndata: [DONE]\n\n')
+        elif failure != "cut":
             tokens = TEMPLATE_TOKENS + len(body["messages"][0]["content"].split())
             await event(choices=[{"finish_reason": "length"}], usage={"prompt_tokens": tokens})
         return None
@@ -88,7 +90,8 @@ def run(monkeypatch):
             await web.TCPSite(runner, "127.0.0.1", 0).start()
             try:
                 return await bench(
-                    Server(f"http://127.0.0.1:{runner.addresses[0][1]}", models, **server), plan
+                    BenchServer(f"http://127.0.0.1:{runner.addresses[0][1]}", models, **server),
+                    plan,
                 )
             finally:
                 await runner.cleanup()
@@ -96,9 +99,9 @@ def run(monkeypatch):
         with asyncio.Runner(loop_factory=lambda: loop) as runner:
             return runner.run(scenario())
 
-    loop = asyncio.SelectorEventLoop(clock := Skipping())
+    loop = asyncio.SelectorEventLoop(clock := VirtualClockSelector())
     loop.time = lambda: clock.now
-    for module in (calling, driving):
+    for module in (client, load_generator):
         monkeypatch.setattr(module, "now_ms", lambda: 1000 * clock.now)
     return run
 
@@ -133,8 +136,8 @@ def test_latency_counts_from_the_planned_time_if_the_sender_is_late(run, monkeyp
         asyncio.get_running_loop()._selector.now += 0.5
         return body(self, request)
 
-    body = calling.Endpoint.body
-    monkeypatch.setattr(calling.Endpoint, "body", slowly)
+    body = client.ModelClient.body
+    monkeypatch.setattr(client.ModelClient, "body", slowly)
     result = run(replace(PLAN, trace=Trace("t", [Request(0, (40,), 6, "generate")])))
     assert (result.outcomes[0].first_ms, "late" in result.notes[0]) == (pytest.approx(700), True)
 
@@ -161,8 +164,13 @@ def test_a_sweep_finds_the_knee(run):
 
 def test_failures_are_counted_by_kind(run):
     mock = Mock(fails=lambda number: {3: 429, 4: 500, 5: "cut"}.get(number))
-    summary = summarize(run(replace(PLAN, most=5), mock).outcomes)
+    summary = summarize(run(replace(PLAN, max_requests=5), mock).outcomes)
     assert (summary.answered, summary.errors) == (2, {"refused": 1, "HTTP 500": 1, "cut short": 1})
+
+
+def test_an_error_line_in_a_stream_is_a_failure(run):
+    mock = Mock(fails=lambda number: "error line" if number == 3 else None)
+    assert summarize(run(replace(PLAN, max_requests=2), mock).outcomes).errors == {"cut short": 1}
 
 
 def test_a_server_that_does_not_answer_says_why(run):
@@ -170,8 +178,8 @@ def test_a_server_that_does_not_answer_says_why(run):
         run(PLAN, Mock(fails=lambda _: 401))
 
 
-def test_a_real_servers_log_and_profile_go_round_the_three_commands(tmp_path, tiny):
-    def told(*arguments):
+def test_a_real_servers_log_and_profile_work_with_bench_simulate_and_advise(tmp_path, tiny):
+    def run_json(*arguments):
         done = command(*arguments, "--json")
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout)
@@ -187,7 +195,7 @@ def test_a_real_servers_log_and_profile_go_round_the_three_commands(tmp_path, ti
     with operating(tmp_path, config) as server:
         load = ["--model", "llm", "--model", "tiny", "--model", "voice", "--tenant", "a"]
         load += ["--requests", 20, "--input-tokens", 50, "--output-tokens", 5]
-        assert told("bench", "--url", server.url, *load)["answered"] == 20
+        assert run_json("bench", "--url", server.url, *load)["answered"] == 20
         costs.write_bytes(server.admin("/admin/profile").content)
         eventually(lambda: log.read_text().count('"status":200') == 26)
     records = [json.loads(line) for line in log.read_text().splitlines()[-20:]]
@@ -196,9 +204,9 @@ def test_a_real_servers_log_and_profile_go_round_the_three_commands(tmp_path, ti
     }
     assert sizes == {("llm", 50, 5), ("tiny", 50, 0)}
     assert json.loads(costs.read_text())["models"]["llm"]["batches"] >= 5
-    simulated = told("simulate", log, "--profile", costs)["policies"]["Headway"]
+    simulated = run_json("simulate", log, "--profile", costs)["policies"]["Headway"]
     assert simulated["answered"] == sum(r["task"] != "speak" for r in records) + 4
-    advised = told("advise", log, "--profile", costs)["workloads"]
+    advised = run_json("advise", log, "--profile", costs)["workloads"]
     streams = [advised[f"a/{kind}"]["streaming"] for kind in ("generation", "encoding", "speech")]
     assert streams == [True, False, True]
 

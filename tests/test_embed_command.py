@@ -82,16 +82,42 @@ def test_through_headway_it_waits_out_rate_limits_in_the_bulk_tier(tmp_path, sou
 
 
 @pytest.mark.parametrize(
-    "told", [lambda: "2", lambda: formatdate(time.time() + 3, usegmt=True)], ids=["seconds", "date"]
+    "retry_after",
+    [lambda: "2", lambda: formatdate(time.time() + 3, usegmt=True)],
+    ids=["seconds", "date"],
 )
-def test_retry_after_is_respected(tmp_path, source, told):
-    with mock(lambda n, _: n == 2 and (429, {"Retry-After": told()})) as (url, seen):
+def test_retry_after_is_respected(tmp_path, source, retry_after):
+    with mock(lambda n, _: n == 2 and (429, {"Retry-After": retry_after()})) as (url, seen):
         done = command(
             "embed", source, "-o", tmp_path / "out.npy", "--url", url, "--concurrency", 1
         )
     assert done.returncode == 0, done.stderr
     assert (seen[2][0] - seen[1][0] >= 1.9, seen[2][1]) == (True, seen[1][1])
     assert np.load(tmp_path / "out.npy")[:, 0].tolist() == [*range(1, 101)]
+
+
+@pytest.mark.parametrize("variable", ["HTTP_PROXY", "ALL_PROXY", "NO_PROXY"])
+def test_proxy_variables_are_used_and_netrc_is_not(tmp_path, source, variable):
+    (tmp_path / "netrc").write_text("default login name password secret\n")
+    with mock(lambda *_: None) as (url, direct), mock(lambda *_: None) as (proxy, proxied):
+        names = ("HTTP_PROXY", "ALL_PROXY", "NO_PROXY")
+        env = dict.fromkeys(names, "") | {"NETRC": str(tmp_path / "netrc")}
+        bypass = {"HTTP_PROXY": proxy, "NO_PROXY": "127.0.0.1"}
+        env |= bypass if variable == "NO_PROXY" else {variable: proxy}
+        env |= {name.lower(): env[name] for name in names}
+        options = ("-o", tmp_path / "out.npy", "--url", url, "--api-key", "key")
+        done = command("embed", source, *options, env=env)
+    assert done.returncode == 0, done.stderr
+    assert (len(direct), len(proxied)) == ((5, 0) if variable == "NO_PROXY" else (0, 5))
+
+
+def test_an_outage_is_retried_but_a_redirect_is_not_followed(tmp_path, source):
+    with mock(lambda n, _: {2: (503, {}), 7: (307, {"Location": "/"})}.get(n)) as (url, seen):
+        arguments = ("embed", source, "-o", tmp_path / "out.npy", "--url", f"{url}?key=secret")
+        retried, redirected = command(*arguments), command(*arguments)
+    assert (retried.returncode, "answered 503" in retried.stderr) == (0, True)
+    assert (redirected.returncode, "answered 307" in redirected.stderr, len(seen)) == (1, True, 7)
+    assert "secret" not in retried.stderr + redirected.stderr
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
@@ -102,19 +128,19 @@ def test_an_interrupted_run_resumes_and_shows_its_progress(tmp_path, source, how
         return screen.decode(errors="ignore")
 
     out, go, screen = tmp_path / "out.npy", threading.Event(), bytearray()
-    terminal, its_end = pty.openpty()
+    terminal, child_end = pty.openpty()
     os.set_blocking(terminal, False)
-    with mock(lambda n, _: n == 4 and go.wait(100) and None) as (url, seen):
+    with mock(lambda n, _: n == 4 and go.wait(400) and None) as (url, seen):
         arguments = ["embed", str(source), "-o", str(out), "--url", url, "--concurrency", "1"]
         first = subprocess.Popen(
-            [HEADWAY, *arguments], stderr=its_end, env=os.environ | {"TERM": "xterm"}
+            [HEADWAY, *arguments], stderr=child_end, env=os.environ | {"TERM": "xterm"}
         )
         try:
-            eventually(lambda: len(seen) == 4 and "64 of 100 rows" in shown(), 60)
+            eventually(lambda: len(seen) == 4 and "64 of 100 rows" in shown())
             assert "left" in shown()
             assert "another headway embed" in command(*arguments).stderr
             first.send_signal(how)
-            assert (first.wait(30), out.exists()) == (130 if how == signal.SIGINT else -9, False)
+            assert (first.wait(120), out.exists()) == (130 if how == signal.SIGINT else -9, False)
         finally:
             first.kill()
             go.set()

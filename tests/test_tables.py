@@ -15,10 +15,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from headway.errors import SetupError
-from headway.tools.embed.computing import Embedder, TextRefused
+from headway.tools.embed.embedder import Embedder, TextRefused
 from headway.tools.embed.run import embed_table
 from headway.tools.tables import rows as row_tables
-from headway.tools.tables.reading import open_table
+from headway.tools.tables.formats import open_table
 
 ROWS = [
     ["007", "Café, “fresh”; €5"],
@@ -51,7 +51,7 @@ def run(source, out, embed=measure, size=3):
     embed_table(table, out, "embedding", lambda: Embedder(embed, size, 1))
 
 
-SPELLINGS = {
+VARIANTS = {
     "plain": saved(),
     "semicolons": saved(delimiter=";"),
     "tabs": saved(delimiter="\t"),
@@ -68,14 +68,14 @@ SPELLINGS = {
     "padded title": saved(delimiter=";", above="Tickets;\n;\n"),
     "blank rows": saved(rows=[ROWS[0], [], ["", ""], *ROWS[1:], [], []]),
     "trailing separators": saved(("id", "text", ""), [[*row, ""] for row in ROWS]),
-    "mark": codecs.BOM_UTF8 + saved().encode(),
+    "byte order mark": codecs.BOM_UTF8 + saved().encode(),
     **{name: saved().encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be", "cp1252")},
 }
 
 
-@pytest.mark.parametrize("spelling", SPELLINGS)
-def test_every_spelling_gives_the_same_rows(tmp_path, spelling):
-    assert read(tmp_path, SPELLINGS[spelling]) == ([t for _, t in ROWS], RECORDS)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_every_variant_gives_the_same_rows(tmp_path, variant):
+    assert read(tmp_path, VARIANTS[variant]) == ([t for _, t in ROWS], RECORDS)
 
 
 @pytest.mark.parametrize(
@@ -194,30 +194,30 @@ def test_json_columns_get_one_type_over_the_whole_file(tmp_path, monkeypatch):
     }
 
 
-def test_a_run_resumes_past_a_mended_row_and_a_torn_write(tmp_path, caplog):
+def test_a_run_resumes_past_a_fixed_row_and_a_torn_write(tmp_path, caplog):
     def embed(texts):
         if "bad" in texts:
             raise TextRefused("it will not do")
-        asked.extend(texts)
+        requested.extend(texts)
         return measure(texts)
 
     caplog.set_level(logging.INFO, "headway")
-    texts, asked = ["longest of all", "bad", "middling", "short"], []
+    texts, requested = ["longest of all", "bad", "middling", "short"], []
     source, out, kept = tmp_path / "in.txt", tmp_path / "out.npy", tmp_path / "out.npy.partial"
     source.write_text("\n".join(texts))
     with pytest.raises(SetupError, match="row 2, 'bad': it will not do"):
         run(source, out, embed, size=4)
-    assert (asked[1:], out.exists()) == (["longest of all", "middling", "short"], False)
+    assert (requested[1:], out.exists()) == (["longest of all", "middling", "short"], False)
     kept.write_bytes(before := kept.read_bytes()[:-1])
     with pytest.raises(SetupError, match="another model"):
         run(source, out, lambda texts: np.ones((len(texts), 384), np.float32))
     with pytest.raises(SetupError, match="another model"):
         run(source, out, lambda texts: 1.1 * measure(texts))
     assert kept.read_bytes() == before
-    texts[1], asked = "good", []
+    texts[1], requested = "good", []
     source.write_text("\n".join(texts))
     run(source, out, embed)
-    assert (asked[1:], kept.exists()) == (["short", "good"], False)
+    assert (requested[1:], kept.exists()) == (["short", "good"], False)
     np.testing.assert_equal(np.load(out), measure(texts))
     assert "2 are done already" in caplog.text
 

@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta, timezone
 import pytest
 
 from headway.errors import SetupError
-from headway.tools.traces.reading import read_trace
+from headway.tools.traces.reader import read_trace
 from headway.tools.traces.times import Clock
 
 START = datetime(2026, 3, 13, 23, 59, 58, tzinfo=UTC)
@@ -28,7 +28,7 @@ def dated(layout):
     return table(lambda moment: moment.strftime(layout), row='"{}",{}')
 
 
-SPELLINGS = {
+VARIANTS = {
     "ISO": table(),
     "zones": table(lambda m: m.astimezone(timezone(timedelta(hours=m.second % 5))).isoformat()),
     "epoch s": table(datetime.timestamp),
@@ -55,9 +55,9 @@ SPELLINGS = {
 }
 
 
-@pytest.mark.parametrize("spelling", SPELLINGS)
-def test_every_spelling_gives_the_same_trace(tmp_path, spelling):
-    trace = read(tmp_path, SPELLINGS[spelling])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_every_variant_gives_the_same_trace(tmp_path, variant):
+    trace = read(tmp_path, VARIANTS[variant])
     assert [round(request.at_ms) for request in trace.requests] == [0, 1000, 5000]
     assert [request.lengths for request in trace.requests] == [(size,) for size in SIZES]
     assert not [note for note in trace.notes if "skipped" in note]
@@ -108,10 +108,10 @@ def test_generation_is_not_taken_for_embeddings(tmp_path):
     rows[-1]["completion_tokens"] = 9
     trace = read(tmp_path, "\n".join(map(json.dumps, rows)))
     assert ({r.task for r in trace.requests}, trace.requests[-1].output) == ({"generate"}, 9)
-    assert "1,199 requests to generate show no output" in trace.notes[-1]
+    assert "1,199 generation requests have no output length" in trace.notes[-1]
 
 
-def test_skipped_rows_are_counted_aloud(tmp_path):
+def test_skipped_rows_are_counted_and_reported(tmp_path):
     trace = read(tmp_path, "time,tokens\n1,5\n2,many\n3,-4\n4,\nsoon,5\n6,5\n")
     assert len(trace.requests) == 2
     assert trace.notes[:3] == [
@@ -131,7 +131,7 @@ def test_skipped_rows_are_counted_aloud(tmp_path):
         ("time,tokens\n01/02/2026 10:00,5\n02/02/2026 10:00,5\n", "--day-first"),
         ("time,tokens\n46094.5,5\n46094.6,5\n", "--time-unit days"),
         ('time,tokens\n"1,500",5\n"2,500",5\n', "comma may be decimal"),
-        ("time,tokens\n0,5\n1770000000,5\n1770000001,5\n", "mend its times"),
+        ("time,tokens\n0,5\n1770000000,5\n1770000001,5\n", "fix its times"),
         ('[{"time": 1, "tokens": 5}]', "JSON array"),
         ('{"version": 2, "time": 1, "route": "", "lengths": [5]}', "newer Headway"),
     ],

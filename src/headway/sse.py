@@ -1,4 +1,4 @@
-"""Reading server-sent events from an HTTP response."""
+"""A parser of server-sent events. Libraries drop `error:` lines and do not bound an event."""
 
 from collections.abc import AsyncGenerator
 

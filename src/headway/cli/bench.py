@@ -1,32 +1,26 @@
 """`headway bench`."""
 
 import re
-from enum import StrEnum
 from math import inf
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Option
 
-from headway.cli import planning as shared
-from headway.cli.planning import number
+from headway.cli import shared
+from headway.cli.shared import number
 
 Text = str | None
 Amount = float | None
+BenchTask = Literal["chat", "embeddings", "speech"]
 
 TASKS = {"chat": "generate", "embeddings": "embed", "speech": "speak"}
 DEFAULT_SECONDS, DEFAULT_LEVEL_SECONDS = 30, 10
 MAX_TOKENS, MAX_REQUEST_TOKENS = 1_000_000, 2_000_000
 
 
-class Task(StrEnum):
-    CHAT = "chat"
-    EMBEDDINGS = "embeddings"
-    SPEECH = "speech"
-
-
-def _span(text: str) -> tuple[int, int]:
+def _token_range(text: str) -> tuple[int, int]:
     given = re.fullmatch(r"([0-9]{1,7})(?:-([0-9]{1,7}))?", text)
     if not given or not 0 < int(given[1]) <= int(given[2] or given[1]) <= MAX_TOKENS:
         raise typer.BadParameter(f"give tokens like 128 or 16-256, up to {MAX_TOKENS:,}")
@@ -34,7 +28,7 @@ def _span(text: str) -> tuple[int, int]:
 
 
 def _tenants(given: list[str]) -> tuple[dict[str, float], dict[str, str]]:
-    """Each one's part of the traffic, and the keys of those that have one."""
+    """Returns each tenant's traffic weight, and the API keys that were given."""
     parts, keys = dict[str, float](), dict[str, str]()
     for each in given:
         found = re.fullmatch(r"([^=:]+)(?::([1-9][0-9]{0,5}))?(?:=(.+))?", each)
@@ -45,39 +39,39 @@ def _tenants(given: list[str]) -> tuple[dict[str, float], dict[str, str]]:
     return parts, keys
 
 
-def _count(help: str, most: int) -> Any:
-    return Option(min=1, max=most, help=help)
+def _count(help: str, maximum: int) -> Any:
+    return Option(min=1, max=maximum, help=help)
 
 
 def bench(
-    url: Annotated[str, Option(help="Of an OpenAI-compatible server.")],
-    model: Annotated[list[str], Option(metavar="NAME", help="It may be repeated.")],
-    task: Annotated[Task | None, Option(help="Default: what the model answers to.")] = None,
+    url: Annotated[str, Option(help="The address of an OpenAI-compatible server.")],
+    model: Annotated[list[str], Option(metavar="NAME", help="A served model. Repeatable.")],
+    task: Annotated[BenchTask | None, Option(help="Default: found by probing the model.")] = None,
     trace: Annotated[
-        Path | None, Option(help="Replay it; or with another load, its sizes.")
+        Path | None, Option(help="A trace to replay. With another load option, only its sizes.")
     ] = None,
     speed: shared.Speed = 1,
-    rate: Annotated[Amount, number("Requests a second, at random.", most=10**6)] = None,
-    burst: Annotated[int, _count("With --rate: so many at a time.", 10_000)] = 1,
-    concurrency: Annotated[
-        int | None, _count("Keep so many under way. Default: 1.", 10_000)
+    rate: Annotated[
+        Amount, number("Requests a second, as Poisson arrivals.", maximum=10**6)
     ] = None,
-    sweep: Annotated[bool, Option("--sweep", help="Find the knee, from 1 to 64 at once.")] = False,
-    target_ms: Annotated[float, number("With --sweep: for p95 first output.")] = 500,
+    burst: Annotated[int, _count("With --rate: requests in each burst.", 10_000)] = 1,
+    concurrency: Annotated[int | None, _count("Requests in flight. Default: 1.", 10_000)] = None,
+    sweep: Annotated[bool, Option("--sweep", help="Sweep concurrency from 1 to 64.")] = False,
+    target_ms: Annotated[float, number("With --sweep: the p95 first-output target.")] = 500,
     duration: Annotated[Amount, number("Seconds. Default: 30, or 10 a level of a sweep.")] = None,
-    requests: Annotated[int | None, _count("Stop after so many.", 10_000_000)] = None,
-    input_tokens: Annotated[str, Option(metavar="N[-M]", help="Of each input.")] = "64",
-    output_tokens: Annotated[str, Option(metavar="N[-M]", help="Of each answer.")] = "64",
+    requests: Annotated[int | None, _count("Stop after this many requests.", 10_000_000)] = None,
+    input_tokens: Annotated[str, Option(metavar="N[-M]", help="Tokens in each input.")] = "64",
+    output_tokens: Annotated[str, Option(metavar="N[-M]", help="Tokens in each answer.")] = "64",
     inputs: Annotated[int, _count("Texts in a request for embeddings.", 2048)] = 1,
     tenant: Annotated[
-        list[str] | None, Option(metavar="NAME[:PART][=KEY]", help="It may be repeated.")
+        list[str] | None, Option(metavar="NAME[:PART][=KEY]", help="A tenant. Repeatable.")
     ] = None,
-    api_key: Annotated[Text, Option(envvar="HEADWAY_API_KEY", help="For the others.")] = None,
-    tier: Annotated[Text, Option(help="For x-headway-tier. Default: the trace's.")] = None,
-    config: Annotated[Path | None, Option(help="From advise: use each workload's tier.")] = None,
-    voice: Annotated[str, Option(help="For speech.")] = "alloy",
-    timeout: Annotated[float, number("Seconds, for one request.")] = 600,
-    seed: Annotated[int, Option(help="Of sizes and arrivals.")] = 0,
+    api_key: Annotated[Text, Option(envvar="HEADWAY_API_KEY", help="The default API key.")] = None,
+    tier: Annotated[Text, Option(help="The x-headway-tier header. Default: the trace's.")] = None,
+    config: Annotated[Path | None, Option(help="From advise, for its workloads' tiers.")] = None,
+    voice: Annotated[str, Option(help="The voice for speech.")] = "alloy",
+    timeout: Annotated[float, number("The time limit of one request, in seconds.")] = 600,
+    seed: Annotated[int, Option(help="The random seed for sizes and arrivals.")] = 0,
     mapping: shared.Mapping = None,
     time_unit: shared.TimeUnit = None,
     day_first: shared.DayFirst = None,
@@ -92,25 +86,25 @@ def bench(
         raise typer.BadParameter("a sweep's levels last for --duration, not for --requests")
     if burst > 1 and not rate:
         raise typer.BadParameter("--burst needs --rate")
-    if inputs * _span(input_tokens)[1] > MAX_REQUEST_TOKENS:
+    if inputs * _token_range(input_tokens)[1] > MAX_REQUEST_TOKENS:
         raise typer.BadParameter(f"a request may have {MAX_REQUEST_TOKENS:,} tokens")
     shared.check_outputs([page], [trace, config])
 
     import uvloop
 
-    from headway.tools.bench import bench as benching
-    from headway.tools.bench.driving import MAX_REQUESTS, Server
-    from headway.tools.bench.traffic import Shapes
+    from headway.tools.bench import bench as benchmark
+    from headway.tools.bench.load_generator import MAX_REQUESTS, BenchServer
+    from headway.tools.bench.traffic import RequestShapes
     from headway.tools.outcomes import OK
     from headway.tools.reports.bench import data, report
 
     parts, keys = _tenants(tenant or [])
-    ends_itself = requests or (trace and not (rate or concurrency or sweep))
-    usual_s = DEFAULT_LEVEL_SECONDS if sweep else inf if ends_itself else DEFAULT_SECONDS
-    plan = benching.Plan(
-        Shapes(_span(input_tokens), _span(output_tokens), inputs, parts),
-        seconds=duration or usual_s,
-        most=requests or MAX_REQUESTS,
+    is_finite = requests or (trace and not (rate or concurrency or sweep))
+    default_s = DEFAULT_LEVEL_SECONDS if sweep else inf if is_finite else DEFAULT_SECONDS
+    plan = benchmark.BenchPlan(
+        RequestShapes(_token_range(input_tokens), _token_range(output_tokens), inputs, parts),
+        seconds=duration or default_s,
+        max_requests=requests or MAX_REQUESTS,
         trace=shared.load_trace(trace, mapping, time_unit, day_first, no_spread) if trace else None,
         speed=speed,
         rate=rate,
@@ -120,8 +114,8 @@ def bench(
         seed=seed,
     )
     tiers, kind = shared.load_config(config).tiers, TASKS[task] if task else None
-    server = Server(url, model, kind, api_key, keys, tier, tiers, voice, timeout)
-    result = uvloop.run(benching.bench(server, plan))
-    shared.tell(report(result), lambda: data(result), as_json, page)
+    server = BenchServer(url, model, kind, api_key, keys, tier, tiers, voice, timeout)
+    result = uvloop.run(benchmark.bench(server, plan))
+    shared.emit(report(result), lambda: data(result), as_json, page)
     if not any(outcome.status == OK for outcome in result.outcomes):
         raise typer.Exit(1)

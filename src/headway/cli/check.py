@@ -22,4 +22,4 @@ def check(file: Annotated[Path, typer.Argument(help="A TOML configuration.")]) -
     print(f"tenants: {', '.join(config.tenants) or 'named by the x-headway-tenant header'}")
     for name, tenant in config.tenants.items():
         if not tenant.keys and not config.server.gateway_keys:
-            print(f"note: tenants.{name} has no keys, so nothing can call as it")
+            print(f"note: tenants.{name} has no keys, so no request can use this tenant")

@@ -6,9 +6,8 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 from typer import Option
@@ -16,21 +15,14 @@ from typer import Option
 from headway.errors import SetupError
 
 if TYPE_CHECKING:
-    from headway.tools.embed.computing import Embedder
+    from headway.tools.embed.embedder import Embedder
 
 log = logging.getLogger(__name__)
 Text = str | None
+InputFormat = Literal["text", "jsonl", "csv", "tsv", "parquet"]
 
 SUFFIXES = (".parquet", ".npy", ".jsonl")
 LOCAL_REQUEST_SIZE, LOCAL_CONCURRENCY = 512, 3
-
-
-class Format(StrEnum):
-    TEXT = "text"
-    JSONL = "jsonl"
-    CSV = "csv"
-    TSV = "tsv"
-    PARQUET = "parquet"
 
 
 def _encoding(name: str) -> str:
@@ -47,22 +39,22 @@ def embed(
     model: Annotated[
         Text, Option(help="A SOURCE, or with --url a served name. Default: all-MiniLM-L6-v2.")
     ] = None,
-    column: Annotated[Text, Option(help="Holds the text. Default: text, content, ...")] = None,
-    output_column: Annotated[str, Option(help="Takes the vectors.")] = "embedding",
-    kind: Annotated[Format | None, Option("--format", help="Default: by FILE's name.")] = None,
+    column: Annotated[Text, Option(help="The text column. Default: text, content, ...")] = None,
+    output_column: Annotated[str, Option(help="The column for the vectors.")] = "embedding",
+    kind: Annotated[InputFormat | None, Option("--format", help="Default: by FILE's name.")] = None,
     encoding: Annotated[
         Text, Option(parser=_encoding, metavar="NAME", help="Default: by FILE's content.")
     ] = None,
     prefix: Annotated[str, Option(help="Put before each text, like 'passage: '.")] = "",
-    dimensions: Annotated[int | None, Option(min=1, help="Cut each vector to so many.")] = None,
+    dimensions: Annotated[int | None, Option(min=1, help="Truncate vectors to this size.")] = None,
     device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
     trust_remote_code: Annotated[
         bool, Option("--trust-remote-code", help="Run the code that comes with a checkpoint.")
     ] = False,
     url: Annotated[Text, Option(help="Use this OpenAI-compatible server.")] = None,
-    api_key: Annotated[Text, Option(envvar="HEADWAY_API_KEY", help="For --url.")] = None,
-    request_size: Annotated[int, Option(min=1, max=2048, help="Texts, for --url.")] = 32,
-    concurrency: Annotated[int, Option(min=1, max=64, help="Requests, for --url.")] = 4,
+    api_key: Annotated[Text, Option(envvar="HEADWAY_API_KEY", help="The key for --url.")] = None,
+    request_size: Annotated[int, Option(min=1, max=2048, help="Texts in a --url request.")] = 32,
+    concurrency: Annotated[int, Option(min=1, max=64, help="--url requests in flight.")] = 4,
 ) -> None:
     """Embed a file, in this process or through a server. Run it again to resume."""
     if out.suffix.lower() not in SUFFIXES or out.is_dir():
@@ -70,20 +62,20 @@ def embed(
     if os.path.realpath(out) == os.path.realpath(file):
         raise typer.BadParameter("it would replace the input", param_hint="-o")
 
-    from headway.tools.embed.computing import Embedder
-    from headway.tools.embed.remote import Remote
+    from headway.tools.embed.embedder import Embedder
+    from headway.tools.embed.remote import RemoteEmbedder
     from headway.tools.embed.run import checkpoint_path, embed_table
-    from headway.tools.tables.reading import open_table
+    from headway.tools.tables.formats import open_table
 
     def start() -> Embedder:
         if url is None:
             return _in_process(model, device, trust_remote_code, prefix, dimensions)
-        remote = Remote(url, api_key, {"model": model, "dimensions": dimensions})
+        remote = RemoteEmbedder(url, api_key, {"model": model, "dimensions": dimensions})
         return Embedder(
             lambda texts: remote([prefix + t for t in texts]), request_size, concurrency
         )
 
-    with _ending_at_once(checkpoint_path(out)):
+    with _exit_immediately(checkpoint_path(out)):
         embed_table(open_table(file, kind, column, encoding), out, output_column, start)
 
 
@@ -94,17 +86,17 @@ def _in_process(
     from headway.interpreter import SWITCH_INTERVAL_S
     from headway.library import Engine, Error
     from headway.protocol.inputs import Floats
-    from headway.tools.embed.computing import Embedder, TextRefused
+    from headway.tools.embed.embedder import Embedder, TextRefused
 
     def embed(texts: list[str]) -> Floats:
         try:
             return engine.embed([prefix + t for t in texts], dimensions=dimensions, tier="bulk")
         except Error as error:
-            is_of_text = error.code in ("model_failed", "empty", "invalid")
-            raise (TextRefused if is_of_text else SetupError)(str(error)) from None
+            is_input_error = error.code in ("model_failed", "empty", "invalid")
+            raise (TextRefused if is_input_error else SetupError)(str(error)) from None
 
     sys.setswitchinterval(SWITCH_INTERVAL_S)
-    logging.getLogger("headway.service").setLevel(logging.ERROR)  # of latency, which is no matter
+    logging.getLogger("headway.service").setLevel(logging.ERROR)  # hides latency warnings
     source = source or DEFAULT_MODEL
     log.info("loading %s", source)
     models = {source: {"source": source, "trust_remote_code": trust}}
@@ -116,8 +108,8 @@ def _in_process(
 
 
 @contextmanager
-def _ending_at_once(checkpoint: Path) -> Iterator[None]:
-    """An ordinary exit would wait for every download and request that is under way."""
+def _exit_immediately(checkpoint: Path) -> Iterator[None]:
+    """An ordinary exit would wait for every download and request in flight."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     status = 0
     try:
@@ -128,6 +120,6 @@ def _ending_at_once(checkpoint: Path) -> Iterator[None]:
     except KeyboardInterrupt:
         status = 130
     if status and os.path.exists(checkpoint):  # noqa: PTH110  (it never raises)
-        log.info("what is done is kept in %s; run this again to go on", checkpoint)
+        log.info("finished rows are saved in %s; run the same command to resume", checkpoint)
     sys.stdout.flush()
     os._exit(status)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 Table = dict[str, Any]
 
-# Flags that are named as the key that they set, by the section that it is in.
+# Flags that have the same name as the configuration key that they set, by section.
 SERVER_KEYS = {
     *("host", "port", "allow_anonymous", "cors_origins", "state_dir", "max_body_bytes"),
     *("max_inputs", "metrics_port", "request_log", "otlp_endpoint", "otlp_service_name"),
@@ -55,8 +55,8 @@ def flag(*names: str, help: str, **more: Any) -> Any:
     return typer.Option(*names, envvar=variables, show_envvar=False, help=help, **more)
 
 
-def in_our_terms(arguments: list[str]) -> list[str]:
-    """Lets a command line that was written for TEI through as it is."""
+def translate_tei_arguments(arguments: list[str]) -> list[str]:
+    """Rewrites TEI's and Infinity's arguments, so that their command lines work unchanged."""
     kept, rest = [], arguments[::-1]
     while rest:
         argument = rest.pop()
@@ -77,7 +77,7 @@ def in_our_terms(arguments: list[str]) -> list[str]:
 def configure(context: typer.Context) -> "Config":
     from headway.config import build_config, read_config
 
-    # The file is checked alone first, so that what is wrong after that is the flags' fault.
+    # The file is validated alone first, so that any later error comes from the flags.
     path = context.params["config"]
     file = build_config(read_config(Path(path)) if path else {}, all_models=False)
     table = file.model_dump(exclude_unset=True)

@@ -24,7 +24,7 @@ Switch = bool | None
 
 class ServeCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        return super().parse_args(ctx, flags.in_our_terms(args))
+        return super().parse_args(ctx, flags.translate_tei_arguments(args))
 
 
 def serve(
@@ -34,31 +34,31 @@ def serve(
         typer.Argument(metavar="[SOURCE]...", help="A Hugging Face id, id@revision, or a folder."),
     ] = None,
     config: Annotated[Path | None, flag("--config", help="A TOML configuration.")] = None,
-    tei: Annotated[Switch, flag("--tei", help="Take TEI's defaults where ours differ.")] = None,
+    tei: Annotated[Switch, flag("--tei", help="Use TEI's defaults where they differ.")] = None,
     host: Annotated[Text, flag("--host", "--hostname", help="Default: 127.0.0.1.")] = None,
     port: Annotated[Text, flag("--port", "-p", metavar="<int>", help="Default: 8000.")] = None,
-    api_key: Annotated[Text, flag("--api-key", help="Ask every request for this key.")] = None,
+    api_key: Annotated[Text, flag("--api-key", help="Require this key on every request.")] = None,
     admin_key: Annotated[
-        Text, flag("--admin-key", help="For /admin, /metrics and /dashboard.")
+        Text, flag("--admin-key", help="The key for /admin, /metrics and /dashboard.")
     ] = None,
     allow_anonymous: Annotated[
         Switch, flag("--allow-anonymous", help="Listen beyond loopback with no keys.")
     ] = None,
     cors_origins: Annotated[
-        list[str] | None, flag("--cors-allow-origin", help="Let pages of this origin call.")
+        list[str] | None, flag("--cors-allow-origin", help="Allow CORS requests from this origin.")
     ] = None,
-    state_dir: Annotated[Path | None, flag("--state-dir", help="For batches and usage.")] = None,
+    state_dir: Annotated[Path | None, flag("--state-dir", help="Stores batches and usage.")] = None,
     metrics_port: Annotated[
         Text,
-        flag("--metrics-port", "--prometheus-port", metavar="<int>", help="/metrics, for anyone."),
+        flag("--metrics-port", "--prometheus-port", metavar="<int>", help="Open /metrics, no key."),
     ] = None,
     request_log: Annotated[
-        Path | None, flag("--request-log", help="A file for sizes and timings.")
+        Path | None, flag("--request-log", help="A file for each request's sizes and timings.")
     ] = None,
     log_format: Annotated[Text, flag("--log-format", help="text (the default) or json.")] = None,
     json_output: Annotated[Switch, flag("--json-output", help="As --log-format json.")] = None,
     otlp_endpoint: Annotated[
-        Text, flag("--otlp-endpoint", help="Send traces there, over HTTP.")
+        Text, flag("--otlp-endpoint", help="Send traces to this OTLP/HTTP endpoint.")
     ] = None,
     otlp_service_name: Annotated[
         Text, flag("--otlp-service-name", help="Default: headway.")
@@ -67,12 +67,12 @@ def serve(
         Number, flag("--max-body-bytes", "--payload-limit", help="Default: 16 MiB.")
     ] = None,
     max_inputs: Annotated[
-        Number, flag("--max-inputs", "--max-client-batch-size", help="A request's. Default: 2048.")
+        Number, flag("--max-inputs", "--max-client-batch-size", help="Per request. Default: 2048.")
     ] = None,
     model_id: Annotated[Text, flag("--model-id", "--model", help="A SOURCE.")] = None,
-    revision: Annotated[Text, flag("--revision", help="Of the one SOURCE.")] = None,
+    revision: Annotated[Text, flag("--revision", help="The revision of a single SOURCE.")] = None,
     served_model_name: Annotated[
-        Text, flag("--served-model-name", help="Another name for the one SOURCE.")
+        Text, flag("--served-model-name", help="The name under which to serve a single SOURCE.")
     ] = None,
     max_batch_tokens: Annotated[
         Number,
@@ -109,7 +109,7 @@ def serve(
     ] = None,
     default_prompt: Annotated[Text, flag("--default-prompt", help="Put before each text.")] = None,
     default_prompt_name: Annotated[
-        Text, flag("--default-prompt-name", help="The same, from the checkpoint's prompts.")
+        Text, flag("--default-prompt-name", help="Use this prompt of the checkpoint by default.")
     ] = None,
     runner: Annotated[Text, flag("--runner", help="transformers, or package.module:Class.")] = None,
     trust_remote_code: Annotated[
@@ -123,8 +123,8 @@ def serve(
 ) -> None:
     """Serve models. With no SOURCE and no configuration: all-MiniLM-L6-v2.
 
-    Each flag can also be given as HEADWAY_<FLAG>, and TEI's under TEI's variables. A flag beats
-    the environment, which beats the file. A flag for models applies to every model.
+    Each flag can also be given as HEADWAY_<FLAG>, and TEI's under TEI's variables. Flags override
+    the environment, which overrides the file. A model flag applies to every model.
     """
     # huggingface_hub reads these as it is imported, here and in the worker.
     for variable, value in {"HF_TOKEN": hf_token, "HF_HUB_CACHE": hub_cache}.items():

@@ -5,23 +5,23 @@ from typing import Annotated
 
 from typer import Option
 
-from headway.cli import planning as shared
+from headway.cli import shared
 
 
 def simulate(
     trace: shared.TraceFile,
-    config: Annotated[Path | None, Option(help="Its tiers, tenants and models apply.")] = None,
+    config: Annotated[Path | None, Option(help="A TOML configuration to simulate.")] = None,
     model: shared.Models = None,
     profile: shared.ProfileFile = None,
     save_profile: shared.SavedProfile = None,
     workers: Annotated[
-        int | None, Option(min=1, max=4096, help="So many alike, instead of the configured pools.")
+        int | None, Option(min=1, max=4096, help="Identical workers, in place of the pools.")
     ] = None,
-    link_gbps: Annotated[float, shared.number("Between prefill and decode.", least=0.001)] = 10,
+    link_gbps: Annotated[float, shared.number("Bandwidth from prefill to decode workers.")] = 10,
     speed: shared.Speed = 1,
     sweep: Annotated[bool, Option("--sweep", help="Also try batch caps from 1 to 256.")] = False,
-    batch_size: Annotated[int, Option(min=1, max=65_536, help="Of the plain policies.")] = 32,
-    window_ms: Annotated[float, shared.number("Of the FIFO policy.", least=0)] = 10,
+    batch_size: Annotated[int, Option(min=1, max=65_536, help="The baselines' batch size.")] = 32,
+    window_ms: Annotated[float, shared.number("The FIFO baseline's window.", minimum=0)] = 10,
     mapping: shared.Mapping = None,
     time_unit: shared.TimeUnit = None,
     day_first: shared.DayFirst = None,
@@ -45,4 +45,4 @@ def simulate(
     setting = Setting(costs, settings, workers, pools=pools, link_gbps=link_gbps)
     plain = Policy(batch_size, window_ms)
     found = compare(read, setting, plain, speed, sweeps=sweep)
-    shared.tell(report(found), lambda: data(found), as_json, page)
+    shared.emit(report(found), lambda: data(found), as_json, page)

@@ -25,7 +25,7 @@ COLUMNS = {
 }
 
 
-def _moment(text: str) -> float:
+def _parse_time(text: str) -> float:
     if ago := re.fullmatch(r"(\d{1,6})([hd])", text):
         return time.time() - int(ago[1]) * UNITS_S[ago[2]]
     try:
@@ -37,14 +37,14 @@ def _moment(text: str) -> float:
 
 
 def _time_option(help: str) -> Any:
-    return typer.Option(parser=_moment, metavar="TIME", help=help)
+    return typer.Option(parser=_parse_time, metavar="TIME", help=help)
 
 
 def usage(
     config: Annotated[Path | None, flag("--config", help="The server's configuration.")] = None,
-    state_dir: Annotated[Path | None, flag("--state-dir", help="Or its state folder.")] = None,
+    state_dir: Annotated[Path | None, flag("--state-dir", help="The state folder.")] = None,
     since: Annotated[float | None, _time_option("Like 12h, 7d or 2026-03-01T18:00.")] = None,
-    until: Annotated[float | None, _time_option("The same. Usage is kept by the hour.")] = None,
+    until: Annotated[float | None, _time_option("Like --since. Usage is hourly.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Requests, tokens, device seconds, and queue and model time, by tenant."""
@@ -76,4 +76,4 @@ def _print_table(rows: list[dict[str, Any]]) -> None:
     for row in rows:
         name = row["tenant"] if row["tenant"].isprintable() else ascii(row["tenant"])
         table.add_row(Text(name), *(cell.format_map(row) for cell in COLUMNS.values()))
-    Console(width=2000).print(table)  # so that no figure is ever cut short
+    Console(width=2000).print(table)  # wide, so that no number is cut

@@ -16,28 +16,28 @@ MAX_FILE_BYTES = 8 * 1024 * 1024
 
 
 def read_config(path: Path) -> Table:
-    """The file's tables, with the environment put in and paths taken from the file's folder."""
+    """Expands environment variables, and resolves relative paths against the file's folder."""
     table = read_table(path)
     server = table.get("server")
     for key in ("state_dir", "request_log"):
         if isinstance(server, dict) and isinstance(server.get(key), str):
-            server[key] = _beside(path, server[key])
+            server[key] = _resolve(path, server[key])
     for model in _tables(table, "models"):
         source = model.get("source")
-        if source and isinstance(source, str) and _is_beside(path, source):
-            model["source"] = _beside(path, source)
+        if source and isinstance(source, str) and _is_local(path, source):
+            model["source"] = _resolve(path, source)
     for tenant in _tables(table, "tenants"):
         if isinstance(tenant.get("keys_file"), str):
-            tenant["keys_file"] = _beside(path, tenant["keys_file"])
+            tenant["keys_file"] = _resolve(path, tenant["keys_file"])
             if isinstance(tenant.setdefault("keys", []), list):
                 tenant["keys"] += _read_keys(Path(tenant["keys_file"]))
     return table
 
 
 def read_state_dir(path: Path) -> Path:
-    """That key alone, so that whoever reads the state needs none of the secrets."""
+    """Reads only `server.state_dir`, so that variables that hold secrets need not be set."""
     folder = read_table(path, only=("server", "state_dir")).get("server", {}).get("state_dir")
-    return Path(_beside(path, str(folder))) if folder else ServerConfig().state_dir
+    return Path(_resolve(path, str(folder))) if folder else ServerConfig().state_dir
 
 
 def read_table(path: Path, only: tuple[str, str] | None = None) -> Table:
@@ -68,11 +68,11 @@ def _read_keys(path: Path) -> Iterator[str]:
                 raise SetupError(f"{path}, line {number}: {error}") from None
 
 
-def _is_beside(path: Path, source: str) -> bool:
-    return source.endswith(".onnx") or os.path.isdir(_beside(path, source))  # noqa: PTH112
+def _is_local(path: Path, source: str) -> bool:
+    return source.endswith(".onnx") or os.path.isdir(_resolve(path, source))  # noqa: PTH112
 
 
-def _beside(config_path: Path, path: str) -> str:
+def _resolve(config_path: Path, path: str) -> str:
     return str(config_path.absolute().parent / os.path.expanduser(path))  # noqa: PTH111
 
 

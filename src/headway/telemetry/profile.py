@@ -1,4 +1,4 @@
-"""What batches cost on a device, in a file that lets another machine plan for it."""
+"""Cost profiles: how long batches take on a device, for `simulate` and `advise`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -18,16 +18,16 @@ Count = Annotated[int, Meta(ge=1, le=2**31)]
 
 
 class Timing(Struct, frozen=True):
-    """A batch's time on one lane. It has more terms than a scheduler's quick estimate."""
+    """Predicts a batch's time on one lane, with more terms than the scheduler's cost model."""
 
     fixed_ms: PositiveMs
     token_ms: Ms
-    pair_ms: Ms  # for each token and one that it attends to
+    pair_ms: Ms  # for each query-key pair in attention
     row_ms: Ms = 0
-    context_ms: Ms = 0  # for each token that a row reads, its own among them
+    context_ms: Ms = 0  # for each token of a row's context, new tokens included
     # Factors for batches of 1 token, 2 to 3, 4 to 7 and so on, since no device is quite linear.
     bends: Annotated[list[Annotated[float, Meta(ge=0.1, le=10)]], Meta(max_length=32)] = []
-    noise: Annotated[float, Meta(ge=0, le=1)] = 0  # the deviation of its logarithm
+    noise: Annotated[float, Meta(ge=0, le=1)] = 0  # the standard deviation of log(time)
 
     def ms(self, tokens: int, attention: int, rows: int, context: int) -> float:
         ms = self.fixed_ms + self.token_ms * tokens + self.pair_ms * attention
@@ -45,11 +45,11 @@ class ModelProfile(Struct, frozen=True, kw_only=True):
     max_batch_size: Count
     padded: bool
     kv_blocks: Annotated[int, Meta(ge=0, le=2**31)]
-    estimate: tuple[PositiveMs, PositiveMs, PositiveMs]  # the scheduler's, as it starts
+    estimate: tuple[PositiveMs, PositiveMs, PositiveMs]  # the scheduler's initial cost model
     timing: Timing
-    front_ms: Ms  # what a request takes outside the worker
+    front_ms: Ms  # a request's time outside the worker
     front_token_ms: Ms
-    batches: int  # that the timing was fitted to
+    batches: int  # how many batches `timing` was fitted to
     kv_token_bytes: Annotated[int, Meta(ge=0, le=2**31)] = 0
 
     @property

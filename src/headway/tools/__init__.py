@@ -1,1 +1,1 @@
-"""Telling an operator what to batch and how: `bench`, `simulate` and `advise`."""
+"""The command-line tools: `embed`, `bench`, `simulate` and `advise`."""

@@ -1,13 +1,13 @@
-"""What became of each request, on a real server or a simulated one, and the sum of that."""
+"""The outcome of each request on a real or simulated server, and summary statistics."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from math import inf
 
 import numpy as np
 from msgspec import Struct
 
-from headway.tools.traces.requests import Request
+from headway.tools.traces.requests import Request, group_by
 
 OK, REFUSED, TIMED_OUT, TOO_LONG = "ok", "refused", "timed out", "too long for the model"
 
@@ -17,7 +17,7 @@ class Outcome(Struct, gc=False):
 
     request: Request
     status: str = OK
-    first_ms: float = inf  # the response, or its first token or audio
+    first_ms: float = inf  # until the response, or its first token or audio
     total_ms: float = 0
     tokens: int = 0  # of its input
     output: int = 0
@@ -25,7 +25,7 @@ class Outcome(Struct, gc=False):
 
     @property
     def gap_ms(self) -> float | None:
-        """The mean, between its tokens."""
+        """The mean inter-token latency."""
         gaps = self.output / len(self.request.lengths) - 1
         return (self.total_ms - self.first_ms) / gaps if gaps >= 1 else None
 
@@ -60,7 +60,7 @@ class Summary(Struct, kw_only=True):
 
 
 def summarize(outcomes: Sequence[Outcome], seconds: float | None = None) -> Summary:
-    """A part of a run takes the whole run's `seconds`, so that rates add up."""
+    """For a subset of a run, pass the whole run's `seconds`, so that rates add up."""
     served = [each for each in outcomes if each.status == OK]
     seconds = seconds or span_s(outcomes)
     tokens, output = sum([e.tokens for e in served]), sum([e.output for e in served])
@@ -86,11 +86,7 @@ def span_s(outcomes: Sequence[Outcome]) -> float:
 
 
 def grouped(outcomes: Iterable[Outcome], key: Callable[[Request], str]) -> dict[str, list[Outcome]]:
-    """The largest group first."""
-    groups = defaultdict(list)
-    for outcome in outcomes:
-        groups[key(outcome.request)].append(outcome)
-    return dict(sorted(groups.items(), key=lambda group: -len(group[1])))
+    return group_by(outcomes, lambda outcome: key(outcome.request))
 
 
 def by_workload(outcomes: Sequence[Outcome]) -> dict[str, Summary]:

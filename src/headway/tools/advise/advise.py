@@ -1,9 +1,9 @@
 """A run of `headway advise`."""
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import tomli_w
@@ -11,52 +11,52 @@ from msgspec import structs
 
 from headway.scheduling.blocks import BLOCK
 from headway.telemetry.profile import Profile
-from headway.tools.advise import levers
-from headway.tools.advise.choices import Aim, Choice, configuration, pools, setting_of
-from headway.tools.advise.facts import Facts, Given, facts_of
-from headway.tools.advise.measures import Measures, measure
-from headway.tools.advise.search import Search, Trial
+from headway.tools.advise import suggestions
+from headway.tools.advise.candidates import Candidate, Goal, configuration, pools, setting_of
+from headway.tools.advise.facts import FactsByWorkload, WorkloadFacts, facts_of
+from headway.tools.advise.search import ConfigSearch, Trial
+from headway.tools.advise.stats import WorkloadStats, measure
 from headway.tools.advise.targets import target_of
 from headway.tools.advise.verdicts import Verdict, judge, window_for
 from headway.tools.simulate.plain import NO_BATCHING
 from headway.tools.simulate.setting import Setting, placed
-from headway.tools.traces.requests import Request, Trace
+from headway.tools.traces.requests import Request, Trace, group_by
 
 
 @dataclass(frozen=True)
 class Workload:
     name: str
-    facts: Facts
-    measures: Measures
+    facts: WorkloadFacts
+    measures: WorkloadStats
     verdict: Verdict
 
 
 @dataclass(frozen=True)
-class Plan:
-    aims: dict[str, Aim]
+class CapacityPlan:
+    goals: dict[str, Goal]
     best: Trial
-    unbatched: Trial  # with as many workers as that needs
-    unbatched_alike: Trial  # with as many as the best has
+    unbatched: Trial  # with as many workers as it needs to meet the targets
+    unbatched_same_size: Trial  # with as many workers as `best`
     trials: list[Trial]
     config: dict[str, Any]
-    levers: list[str]
-    growth: Callable[[], dict[float, Trial]]  # it is simulated only if asked for
+    suggestions: list[str]
+    growth: Callable[[], dict[float, Trial]]  # lazy, since only the HTML report needs it
     profile: Profile
 
     def toml(self) -> str:
         lines = [
             "Each workload has a tier, which its requests name in the x-headway-tier header.",
-            "A tenant that you add must list those that it uses in allowed_tiers.",
-            f"It was simulated on {self.profile.device!r}, with:",
+            "A tenant that you add must list the tiers that it uses in allowed_tiers.",
+            f"This configuration was simulated on {self.profile.device!r}, with:",
         ]
         for name, model in self.profile.models.items():
             cache = f", a KV cache of {model.kv_blocks * BLOCK:,}" if model.generates else ""
             lines.append(f"  {name!r} in {model.dtype!r}: up to {model.max_length:,} tokens{cache}")
         text = f"{_comment(lines)}\n{tomli_w.dumps(self.config)}"
-        if (workers := self.best.choice.workers) == 1:
+        if (workers := self.best.candidate.workers) == 1:
             return text
-        tables = {"cluster": {"ray": "auto"}, "workers": pools(self.best.choice, self.profile)}
-        head = f"That is one worker. For all {workers}, put these in place of [workers.main]:"
+        tables = {"cluster": {"ray": "auto"}, "workers": pools(self.best.candidate, self.profile)}
+        head = f"This file starts one worker. For all {workers}, replace [workers.main] with:"
         return f"{text}\n{_comment([head, *tomli_w.dumps(tables).splitlines()])}"
 
 
@@ -65,74 +65,65 @@ class Advice:
     trace: Trace
     workloads: list[Workload]
     notes: list[str] = field(default_factory=list)
-    plan: Plan | None = None  # if any of it can be simulated
+    plan: CapacityPlan | None = None  # None if no request can be simulated
     too_long: int = 0  # requests
-    unplaced: int = 0  # that the profile has no model for
+    without_model: int = 0  # requests for which the profile has no model
 
 
 def advise(
-    trace: Trace, given: Mapping[str, Given], profile: Profile, window_ms: float | None
+    trace: Trace, given: FactsByWorkload, profile: Profile, window_ms: float | None
 ) -> Advice:
-    groups, span_ms = _by_workload(trace.requests), 1000 * trace.span_s
+    groups, span_ms = group_by(trace.requests, attrgetter("workload")), 1000 * trace.span_s
     advice = Advice(trace, [], list(trace.notes))
     for name, requests in groups.items():
         facts = facts_of(name, requests, given)
         measures = measure(requests, span_ms, window_for(facts) if window_ms is None else window_ms)
         advice.workloads.append(Workload(name, facts, measures, judge(facts, measures, span_ms)))
-    bare = setting_of(Choice(1), {}, profile)
-    requests = placed(trace.requests, bare, advice.notes)
-    servable = [request for request in requests if bare.lengths(request)]
-    advice.unplaced = len(trace.requests) - len(requests)
+    baseline = setting_of(Candidate(1), {}, profile)
+    requests = placed(trace.requests, baseline, advice.notes)
+    servable = [request for request in requests if baseline.lengths(request)]
+    advice.without_model = len(trace.requests) - len(requests)
     advice.too_long = len(requests) - len(servable)
-    advice.plan = _plan(servable, advice.workloads, bare) if servable else None
+    advice.plan = _plan(servable, advice.workloads, baseline) if servable else None
     return advice
 
 
-def _plan(requests: list[Request], workloads: list[Workload], bare: Setting) -> Plan:
-    groups, profile = _by_workload(requests), bare.profile
+def _plan(requests: list[Request], workloads: list[Workload], baseline: Setting) -> CapacityPlan:
+    groups, profile = group_by(requests, attrgetter("workload")), baseline.profile
     used = {request.model for request in requests}
-    profile = structs.replace(
-        profile, models={n: m for n, m in profile.models.items() if n in used}
-    )
-    aims = {
-        each.name: Aim(
+    models = {name: model for name, model in profile.models.items() if name in used}
+    profile = structs.replace(profile, models=models)
+    goals = {
+        each.name: Goal(
             each.facts,
-            target_of(each.facts, groups[each.name], bare),
+            target_of(each.facts, groups[each.name], baseline),
             may_wait=each.verdict.name == "batch-ready",
         )
         for each in workloads
         if each.name in groups
     }
-    search = Search(requests, aims, profile)
+    search = ConfigSearch(requests, goals, profile)
     best = search.best()
     prompts = [each.measures for each in workloads if each.measures.task == "generate"]
     reused = sum((each.prefix_reuse or 0) * each.input_tokens for each in prompts)
     reuse = reused / sum(each.input_tokens for each in prompts) if reused else None
-    return Plan(
-        aims,
+    return CapacityPlan(
+        goals,
         best,
-        search.unbatched(best.choice),
-        search.check(best.choice, NO_BATCHING),
+        search.unbatched(best.candidate),
+        search.check(best.candidate, NO_BATCHING),
         search.trials,
-        configuration(best.choice, aims, profile),
+        configuration(best.candidate, goals, profile),
         [
-            *levers.caching(reuse, best),
-            *levers.routing(bare, requests),
-            *levers.quantization(bare, requests, best),
-            *levers.fallback(best, search.trials),
+            *suggestions.caching(reuse, best),
+            *suggestions.routing(baseline, requests),
+            *suggestions.quantization(baseline, requests, best),
+            *suggestions.fallback(best, search.trials),
         ],
-        partial(search.growth, best.choice),
+        partial(search.growth, best.candidate),
         profile,
     )
 
 
 def _comment(lines: list[str]) -> str:
     return "".join(f"# {line}".rstrip() + "\n" for line in lines)
-
-
-def _by_workload(requests: list[Request]) -> dict[str, list[Request]]:
-    """The largest first."""
-    groups = defaultdict(list)
-    for request in requests:
-        groups[request.workload].append(request)
-    return dict(sorted(groups.items(), key=lambda group: -len(group[1])))

@@ -1,1 +1,1 @@
-"""Loading a real server."""
+"""A load generator for OpenAI-compatible servers."""

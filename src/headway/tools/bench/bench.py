@@ -12,21 +12,21 @@ from msgspec import structs
 
 from headway.errors import SetupError, quoted
 from headway.tools.bench import traffic
-from headway.tools.bench.driving import MAX_REQUESTS, Driver, Server, connected
+from headway.tools.bench.load_generator import MAX_REQUESTS, BenchServer, LoadGenerator, connect
 from headway.tools.bench.sweep import Sweep, sweep
 from headway.tools.outcomes import Outcome
-from headway.tools.traces.naming import TASK_WORDS
 from headway.tools.traces.requests import Request, Trace
+from headway.tools.traces.workloads import TASK_WORDS
 
 LATE_MS = 20
 MAX_SENT_TOKENS = 2_000_000  # of one request
 
 
 @dataclass(frozen=True)
-class Plan:
-    shapes: traffic.Shapes
+class BenchPlan:
+    shapes: traffic.RequestShapes
     seconds: float
-    most: int = MAX_REQUESTS
+    max_requests: int = MAX_REQUESTS
     trace: Trace | None = None
     speed: float = 1
     rate: float | None = None
@@ -49,67 +49,65 @@ class Plan:
 
 @dataclass
 class Benchmark:
-    plan: Plan
-    models: dict[str, str]  # with their tasks
-    outcomes: list[Outcome] = field(default_factory=list)  # of a sweep, those at its knee
+    plan: BenchPlan
+    models: dict[str, str]  # model name to task
+    outcomes: list[Outcome] = field(default_factory=list)  # for a sweep, those at the knee
     sweep: Sweep | None = None
     notes: list[str] = field(default_factory=list)
 
 
-async def bench(server: Server, plan: Plan) -> Benchmark:
-    async with connected(server) as driver:
-        result = Benchmark(plan, {name: each.task for name, each in driver.endpoints.items()})
+async def bench(server: BenchServer, plan: BenchPlan) -> Benchmark:
+    async with connect(server) as generator:
+        result = Benchmark(plan, {name: each.task for name, each in generator.clients.items()})
         try:
-            await _drive(driver, plan, result)
+            await _run_plan(generator, plan, result)
         except asyncio.CancelledError:
-            if not driver.outcomes:
+            if not generator.outcomes:
                 raise
-            result.outcomes = driver.outcomes
-            result.notes.append("It was interrupted; requests that were under way are left out.")
-        result.notes += _notes(driver)
+            result.outcomes = generator.outcomes
+            result.notes.append("The run was interrupted; requests in flight are left out.")
+        result.notes += _notes(generator)
         return result
 
 
-async def _drive(driver: Driver, plan: Plan, result: Benchmark) -> None:
-    def supply() -> Iterator[Request]:
-        made = map(structs.replace, cycle(recorded)) if recorded else None
-        return islice(made or traffic.requests(plan.shapes, result.models, plan.seed), plan.most)
+async def _run_plan(generator: LoadGenerator, plan: BenchPlan, result: Benchmark) -> None:
+    def source() -> Iterator[Request]:
+        copies = map(structs.replace, cycle(recorded))
+        synthetic = traffic.requests(plan.shapes, result.models, plan.seed)
+        return islice(copies if recorded else synthetic, plan.max_requests)
 
-    def in_time(requests: Iterable[Request]) -> Iterator[Request]:
+    def within_duration(requests: Iterable[Request]) -> Iterator[Request]:
         return takewhile(lambda request: request.at_ms < 1000 * plan.seconds, requests)
 
     async def level(clients: int) -> list[Outcome]:
-        runs[clients] = await driver.at_once(supply(), clients, plan.seconds, least=3)
+        runs[clients] = await generator.closed_loop(source(), clients, plan.seconds, min_requests=3)
         return runs[clients]
 
-    recorded = _addressed(plan, result) if plan.trace else []
+    recorded = _assign_models(plan, result) if plan.trace else []
     runs: dict[int, list[Outcome]] = {}
     if plan.sweep_target_ms:
         result.sweep = found = await sweep(level, plan.sweep_target_ms)
         result.outcomes = runs[found.knee.concurrency if found.knee else 1]
-        result.notes += [] if found.is_whole else ["It was interrupted before its last levels."]
+        result.notes += [] if found.is_whole else ["The sweep was interrupted before its end."]
     elif plan.rate:
-        arrivals = traffic.poisson(supply(), plan.rate, plan.burst, plan.seed)
-        result.outcomes = await driver.on_schedule(in_time(arrivals))
+        arrivals = traffic.poisson(source(), plan.rate, plan.burst, plan.seed)
+        result.outcomes = await generator.open_loop(within_duration(arrivals))
     elif recorded and not plan.concurrency:
-        result.outcomes = await driver.on_schedule(in_time(recorded[: plan.most]))
+        result.outcomes = await generator.open_loop(within_duration(recorded[: plan.max_requests]))
     else:
-        result.outcomes = await driver.at_once(supply(), plan.concurrency or 1, plan.seconds)
+        result.outcomes = await generator.closed_loop(source(), plan.concurrency or 1, plan.seconds)
 
 
-def _addressed(plan: Plan, result: Benchmark) -> list[Request]:
-    """Each goes to the model that it names, or else to the first that does its task."""
+def _assign_models(plan: BenchPlan, result: Benchmark) -> list[Request]:
+    """Gives each request the model that it names, or else the first model for its task."""
     assert plan.trace
     models, skipped, requests = result.models, Counter[str](), []
     by_task = {task: model for model, task in reversed(models.items())}
     for request in plan.trace.requests:
-        model = (
-            request.model
-            if models.get(request.model) == request.task
-            else by_task.get(request.task)
-        )
+        is_served = models.get(request.model) == request.task
+        model = request.model if is_served else by_task.get(request.task)
         if model is None:
-            skipped[f"no --model here does {TASK_WORDS[request.task]}"] += 1
+            skipped[f"no --model supports {TASK_WORDS[request.task]}"] += 1
         elif request.tokens > MAX_SENT_TOKENS:
             skipped[f"they have over {MAX_SENT_TOKENS:,} tokens"] += 1
         else:
@@ -128,18 +126,18 @@ def _addressed(plan: Plan, result: Benchmark) -> list[Request]:
     return requests
 
 
-def _notes(driver: Driver) -> list[str]:
+def _notes(generator: LoadGenerator) -> list[str]:
     notes = [
-        f"The first {quoted(kind)} said: {quoted(said)}"
-        for kind, said in driver.errors.items()
-        if said
+        f"The first {quoted(kind)} said: {quoted(message)}"
+        for kind, message in generator.errors.items()
+        if message
     ]
-    if driver.late_ms and (late_ms := np.percentile(driver.late_ms, 99)) > LATE_MS:
+    if generator.late_ms and (late_ms := np.percentile(generator.late_ms, 99)) > LATE_MS:
         notes.append(
-            f"This machine sent 1% of the requests over {late_ms:,.0f} ms late, and that is "
-            "counted in their latency."
+            f"The load generator sent 1% of the requests over {late_ms:,.0f} ms late. "
+            "Their latency includes that delay."
         )
-    for name, endpoint in driver.endpoints.items():
-        if not endpoint.forces_length:
-            notes.append(f"{name} does not take ignore_eos, so its answers may end early.")
+    for name, client in generator.clients.items():
+        if not client.supports_ignore_eos:
+            notes.append(f"{name} does not accept ignore_eos, so its answers may end early.")
     return notes

@@ -1,4 +1,4 @@
-"""Texts of a given number of tokens, for a tokenizer that we cannot see."""
+"""Texts of a given number of tokens, without access to the server's tokenizer."""
 
 import random
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from headway.tools.traces.requests import PREFIX_BLOCK, Request
 
-OPENING = "the"  # one token even with no space before it
+FIRST_WORD = "the"  # one token even with no space before it
 # After a space, each is one token in the common vocabularies.
 WORDS = """
     the of and to in is was for on that with as by at from it his an were are which this be or has
@@ -19,20 +19,20 @@ WORDS = """
 
 
 @dataclass(frozen=True)
-class Prompts:
+class PromptGenerator:
     """A server adds `overhead` tokens of its own: a chat template, or special tokens."""
 
     overhead: float = 0
     tokens_per_word: float = 1
 
     def texts(self, request: Request) -> list[str]:
-        """No two begin alike, so that no cache is hit, unless the trace says that they did."""
+        """Random words, which miss the prefix cache unless the trace records shared prefixes."""
         shared = self._shared(request)
         texts = []
         for length in request.lengths:
             count = max(round((length - self.overhead) / self.tokens_per_word) - 1, 0)
             words = [*shared[:count], *random.choices(WORDS, k=count - len(shared))]
-            texts.append(" ".join([OPENING, *words]))
+            texts.append(" ".join([FIRST_WORD, *words]))
         return texts
 
     def _shared(self, request: Request) -> Sequence[str]:

@@ -1,10 +1,11 @@
-"""Finding how many requests at once a server can take within a target."""
+"""A concurrency sweep: finds the highest concurrency that meets a latency target."""
 
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from math import inf
+from statistics import fmean
 
 from msgspec import Struct, structs
 
@@ -14,11 +15,11 @@ log = logging.getLogger(__name__)
 
 LEVELS = (1, 4, 8, 16, 32, 64)
 PRECISION = 0.06  # of the knee
-WITHIN = 0.95
+ATTAINMENT = 0.95
 LATENCIES = ("first_output_ms", "gap_ms", "total_ms")
 
 
-class Level(Struct):
+class SweepLevel(Struct):
     concurrency: int
     meets_target: bool  # at p95, where a request that failed counts as late
     goodput: float  # requests a second that were answered within the target
@@ -27,28 +28,26 @@ class Level(Struct):
 
 class Sweep(Struct):
     target_ms: float
-    levels: list[Level]
-    knee: Level | None  # the highest that meets the target, below the first that does not
-    is_bounded: bool  # whether any broke it
+    levels: list[SweepLevel]
+    knee: SweepLevel | None  # the highest that meets the target, below the first that does not
+    is_bounded: bool  # whether any level missed the target
     is_whole: bool
 
 
 async def sweep(run: Callable[[int], Awaitable[list[Outcome]]], target_ms: float) -> Sweep:
-    async def measure(concurrency: int) -> Level:
-        log.info("sending %d at once", concurrency)
+    async def measure(concurrency: int) -> SweepLevel:
+        log.info("measuring concurrency %d", concurrency)
         outcomes = sorted(await run(concurrency), key=lambda outcome: outcome.request.at_ms)
-        # The first of every client all collide, so they count for the rates but not for latency.
+        # The clients' first requests all arrive together, so they count for rates, not latency.
         steady = outcomes[concurrency:] or outcomes
         rates, times = summarize(outcomes), summarize(steady)
         summary = structs.replace(rates, **{name: getattr(times, name) for name in LATENCIES})
-        good = sum(each.status == OK and each.first_ms <= target_ms for each in steady) / len(
-            steady
-        )
+        good = fmean(each.status == OK and each.first_ms <= target_ms for each in steady)
         goodput = good * rates.requests / rates.seconds
-        levels[concurrency] = level = Level(concurrency, good >= WITHIN, goodput, summary)
+        levels[concurrency] = level = SweepLevel(concurrency, good >= ATTAINMENT, goodput, summary)
         return level
 
-    levels: dict[int, Level] = {}
+    levels: dict[int, SweepLevel] = {}
     is_whole = False
     with suppress(asyncio.CancelledError):  # after Ctrl-C, the levels that are done still count
         for concurrency in LEVELS:
@@ -59,11 +58,10 @@ async def sweep(run: Callable[[int], Awaitable[list[Outcome]]], target_ms: float
     if not levels:
         raise asyncio.CancelledError
     low, high = _bracket(levels)
-    return Sweep(
-        target_ms, [levels[n] for n in sorted(levels)], levels.get(low), high < inf, is_whole
-    )
+    ordered = [levels[n] for n in sorted(levels)]
+    return Sweep(target_ms, ordered, levels.get(low), high < inf, is_whole)
 
 
-def _bracket(levels: dict[int, Level]) -> tuple[int, float]:
+def _bracket(levels: dict[int, SweepLevel]) -> tuple[int, float]:
     high = min((n for n, level in levels.items() if not level.meets_target), default=inf)
     return max((n for n in levels if n < high), default=0), high

@@ -1,4 +1,4 @@
-"""Made-up traffic."""
+"""Synthetic traffic."""
 
 import random
 from collections.abc import Iterator, Mapping
@@ -6,19 +6,19 @@ from dataclasses import dataclass, field
 
 from headway.tools.traces.requests import Request
 
-Span = tuple[int, int]
+TokenRange = tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Shapes:
-    tokens: Span
-    output: Span
+class RequestShapes:
+    tokens: TokenRange
+    output: TokenRange
     inputs: int = 1
-    tenants: Mapping[str, float] = field(default_factory=dict)  # with their parts of the traffic
+    tenants: Mapping[str, float] = field(default_factory=dict)  # tenant to traffic weight
 
 
-def requests(shapes: Shapes, models: Mapping[str, str], seed: int) -> Iterator[Request]:
-    """Endless, all at time zero. `models` gives each one's task."""
+def requests(shapes: RequestShapes, models: Mapping[str, str], seed: int) -> Iterator[Request]:
+    """Yields requests forever, all at time zero. `models` maps model names to tasks."""
     rng, tenants = random.Random(seed), shapes.tenants or {"": 1}
     while True:
         model, task = rng.choice(list(models.items()))
@@ -36,11 +36,11 @@ def requests(shapes: Shapes, models: Mapping[str, str], seed: int) -> Iterator[R
 
 
 def poisson(
-    supply: Iterator[Request], per_second: float, burst: int, seed: int
+    source: Iterator[Request], per_second: float, burst: int, seed: int
 ) -> Iterator[Request]:
     """Bursts arrive at random, each of `burst` requests at once."""
     rng, at_ms = random.Random(seed), 0.0
-    for index, request in enumerate(supply):
+    for index, request in enumerate(source):
         if index and not index % burst:
             at_ms += rng.expovariate(per_second / burst / 1000)
         request.at_ms = at_ms

@@ -1,7 +1,7 @@
 """The vectors computed so far, in a file beside the result.
 
-Each row has a place of its own, which holds its vector and a digest of that with its text. So no
-order of writing matters, a torn write is seen, and a row that was edited is computed again.
+Each row has a fixed slot, with its vector and a digest of the vector and the text. So rows can be
+written in any order, a torn write is detected, and an edited row is computed again.
 """
 
 import fcntl
@@ -19,9 +19,9 @@ from headway.protocol.inputs import Floats
 MAGIC, VERSION = b"headway embed\n", 1
 HEAD = struct.Struct(f"<{len(MAGIC)}sHI")  # then the probe's vector, then the rows
 DIGEST_BYTES = 8
-# A model is known by what it makes of this, since a name can come to mean another.
+# The vector of this text identifies a model, since a name can later point to other weights.
 PROBE = "On the 14th of March, a quick brown fox was asked: who embeds the embedders?"
-SAME_MODEL = 0.01  # of the probe's length; half precision moves it by less
+MAX_PROBE_DISTANCE = 0.01  # relative to the vector's norm; half precision changes less
 
 
 class Checkpoint:
@@ -37,7 +37,7 @@ class Checkpoint:
     def begin(self, probe: Floats) -> None:
         head = os.pread(self._file, HEAD.size + probe.nbytes, 0)
         if not MAGIC.startswith(head[: len(MAGIC)]):
-            raise SetupError(f"{self.path} is in the way; move it")
+            raise SetupError(f"{self.path} exists and is not a checkpoint; move it")
         _, version, dimensions = HEAD.unpack_from(head.ljust(HEAD.size, b"\0"))
         if version > VERSION:
             raise SetupError(f"{self.path} has format {version}, from a newer Headway")
@@ -45,8 +45,8 @@ class Checkpoint:
             os.ftruncate(self._file, 0)
             self._put(HEAD.pack(MAGIC, VERSION, len(probe)) + _packed(probe), 0)
         elif dimensions != len(probe) or not _is_near(head[HEAD.size :], probe):
-            mend = "use the same model and options, or delete it to start over"
-            raise SetupError(f"{self.path} holds another model's vectors; {mend}")
+            fix = "use the same model and options, or delete it to start over"
+            raise SetupError(f"{self.path} holds another model's vectors; {fix}")
         self.dimensions, self._size = len(probe), probe.nbytes + DIGEST_BYTES
         self._start = HEAD.size + probe.nbytes
 
@@ -55,12 +55,12 @@ class Checkpoint:
             self._put(vector + _digest(text, vector), self._start + row * self._size)
 
     def read(self, first_row: int, texts: Sequence[str]) -> tuple[Floats, list[int]]:
-        """Vectors, which are NaN for empty texts, and which of them are yet to be computed."""
+        """Returns the vectors (NaN for empty texts) and the indices of the missing ones."""
         size = len(texts) * self._size
         data = os.pread(self._file, size, self._start + first_row * self._size).ljust(size, b"\0")
-        places = np.frombuffer(data, np.uint8).reshape(len(texts), -1)
-        vectors, missing = places[:, :-DIGEST_BYTES].copy().view("<f4"), []
-        for index, (text, place) in enumerate(zip(texts, places, strict=True)):
+        slots = np.frombuffer(data, np.uint8).reshape(len(texts), -1)
+        vectors, missing = slots[:, :-DIGEST_BYTES].copy().view("<f4"), []
+        for index, (text, place) in enumerate(zip(texts, slots, strict=True)):
             if is_empty(text):
                 vectors[index] = np.nan
             elif _digest(text, vectors[index].tobytes()) != place[-DIGEST_BYTES:].tobytes():
@@ -68,7 +68,7 @@ class Checkpoint:
         return vectors, missing
 
     def release(self) -> None:
-        """One with no row is removed. It stays open, for requests that are still under way."""
+        """Unlocks the file, and deletes it if it has no rows. Requests in flight keep it open."""
         status = os.fstat(self._file)
         if status.st_size <= self._start and status.st_nlink:
             self.path.unlink()
@@ -94,4 +94,4 @@ def _digest(text: str, vector: bytes) -> bytes:
 
 def _is_near(stored: bytes, probe: Floats) -> bool:
     distance = np.linalg.norm(np.frombuffer(stored, "<f4") - probe)
-    return bool(distance <= SAME_MODEL * np.linalg.norm(probe))
+    return bool(distance <= MAX_PROBE_DISTANCE * np.linalg.norm(probe))

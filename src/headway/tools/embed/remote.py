@@ -1,4 +1,4 @@
-"""Embedding through a server that speaks OpenAI's API."""
+"""An embedder that calls an OpenAI-compatible server, with retries."""
 
 import asyncio
 import logging
@@ -18,7 +18,7 @@ from yarl import URL
 from headway.backends.upstream.errors import retry_after_s
 from headway.errors import SetupError, one_line
 from headway.protocol.inputs import Floats
-from headway.tools.embed.computing import TextRefused
+from headway.tools.embed.embedder import TextRefused
 
 log = logging.getLogger(__name__)
 
@@ -28,16 +28,16 @@ FIRST_BACKOFF_S, MAX_BACKOFF_S = 0.5, 30
 OUTAGE_STATUSES, INPUT_STATUSES = (408, 502, 503, 504), (400, 413, 422, 424, 500)
 
 
-class _Item(Struct):
+class _EmbeddingItem(Struct):
     embedding: str | list[float]
     index: int = 0
 
 
-class _Reply(Struct):
-    data: list[_Item]
+class _EmbeddingsResponse(Struct):
+    data: list[_EmbeddingItem]
 
 
-class Remote:
+class RemoteEmbedder:
     """Thread-safe. When the server tells one request to wait, all requests wait."""
 
     def __init__(self, url: str, key: str | None, fields: dict[str, object]) -> None:
@@ -60,9 +60,8 @@ class Remote:
     @cached_property
     def _session(self) -> aiohttp.ClientSession:
         timeout = aiohttp.ClientTimeout(TIMEOUT_S, connect=CONNECT_TIMEOUT_S)
-        return aiohttp.ClientSession(
-            headers=self._headers, timeout=timeout, proxy=_proxy(self._url)
-        )
+        proxy = _proxy(self._url)
+        return aiohttp.ClientSession(headers=self._headers, timeout=timeout, proxy=proxy)
 
     async def _embed(self, texts: list[str]) -> Floats:
         began, backoff_s, body = time.monotonic(), FIRST_BACKOFF_S, self._fields | {"input": texts}
@@ -100,7 +99,9 @@ class Remote:
 
     def _vectors(self, content: bytes, count: int) -> Floats:
         with suppress(ValueError, RecursionError):
-            items = sorted(msgspec.json.decode(content, type=_Reply).data, key=lambda i: i.index)
+            items = sorted(
+                msgspec.json.decode(content, type=_EmbeddingsResponse).data, key=lambda i: i.index
+            )
             rows = [item.embedding for item in items]
             vectors = np.array(
                 [np.frombuffer(b64decode(r), "<f4") if isinstance(r, str) else r for r in rows],

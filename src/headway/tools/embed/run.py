@@ -12,14 +12,14 @@ from rich.console import Console
 from headway.errors import SetupError
 from headway.protocol.inputs import Floats
 from headway.tools.embed.checkpoint import PROBE, Checkpoint, is_empty
-from headway.tools.embed.computing import Embedder, compute, requests
-from headway.tools.embed.writing import Writer, writer_for
-from headway.tools.tables.rows import WINDOW_ROWS, Table, Window
+from headway.tools.embed.embedder import Embedder, compute, missing_chunks
+from headway.tools.embed.writers import VectorWriter, writer_for
+from headway.tools.tables.rows import WINDOW_ROWS, RowWindow, Table
 
 log = logging.getLogger(__name__)
 
 LOG_EVERY_S = 30  # where there is no terminal for a bar
-ROW_CHARS, READ_CHARS = 16, 2000  # what a row costs beyond its text, and about where texts are cut
+ROW_CHARS, READ_CHARS = 16, 2000  # for progress: a row's overhead, and the usual truncation
 
 
 def checkpoint_path(out: Path) -> Path:
@@ -27,7 +27,7 @@ def checkpoint_path(out: Path) -> Path:
 
 
 def embed_table(table: Table, out: Path, name: str, start: Callable[[], Embedder]) -> None:
-    """The whole file is read first, so that a fault in it is found before the model is loaded."""
+    """Reads the whole file first, so that input errors are found before the model loads."""
     log.info("reading texts from %s", table.source)
     rows, empty = _count(table)
     writer = writer_for(out.suffix.lower(), table, name)
@@ -63,7 +63,7 @@ def _count(table: Table) -> tuple[int, int]:
 
 def _compute(table: Table, checkpoint: Checkpoint, embedder: Embedder, rows: int) -> None:
     left = work = 0
-    for _, texts in requests(table, checkpoint, WINDOW_ROWS):
+    for _, texts in missing_chunks(table, checkpoint, WINDOW_ROWS):
         left, work = left + len(texts), work + _work(texts)
     resumed = f"; {rows - left:,} are done already" if left < rows else ""
     log.info("embedding %s rows%s", f"{left:,}", resumed)
@@ -87,16 +87,18 @@ def _compute(table: Table, checkpoint: Checkpoint, embedder: Embedder, rows: int
             bar.update(task, advance=_work(texts), done=rows - left)
             if bar.disable and time.monotonic() > logged_at + LOG_EVERY_S:
                 logged_at, left_s = time.monotonic(), bar.tasks[0].time_remaining
-                outlook = "" if left_s is None else f", about {left_s:,.0f} s left"
-                log.info("%s of %s rows%s", f"{rows - left:,}", f"{rows:,}", outlook)
+                estimate = "" if left_s is None else f", about {left_s:,.0f} s left"
+                log.info("%s of %s rows%s", f"{rows - left:,}", f"{rows:,}", estimate)
 
 
 def _work(texts: Sequence[str]) -> int:
     return sum([ROW_CHARS + min(len(text), READ_CHARS) for text in texts])
 
 
-def _write(table: Table, checkpoint: Checkpoint, writer: Writer, out: Path, rows: int) -> None:
-    def parts() -> Iterator[tuple[Window, Floats]]:
+def _write(
+    table: Table, checkpoint: Checkpoint, writer: VectorWriter, out: Path, rows: int
+) -> None:
+    def parts() -> Iterator[tuple[RowWindow, Floats]]:
         done = 0
         for window in table.windows():
             vectors, missing = checkpoint.read(done, window.texts)
@@ -108,12 +110,12 @@ def _write(table: Table, checkpoint: Checkpoint, writer: Writer, out: Path, rows
             raise changed
 
     changed = SetupError("the input changed while it was read")
-    draft = out.with_name(f".{out.name}.draft")  # the checkpoint's lock covers it too
+    temporary = out.with_name(f".{out.name}.draft")  # the checkpoint's lock covers it too
     try:
-        with draft.open("wb") as file:
+        with temporary.open("wb") as file:
             writer.write(file, parts(), (rows, checkpoint.dimensions))
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(out)
+        temporary.replace(out)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

@@ -1,1 +1,1 @@
-"""What each command tells, in a terminal and as a page."""
+"""Each command's report, for a terminal, as JSON and as HTML."""

@@ -1,6 +1,4 @@
-"""What `headway bench` tells."""
-
-from collections import defaultdict
+"""The report of `headway bench`."""
 
 import numpy as np
 from msgspec import structs
@@ -11,6 +9,7 @@ from headway.tools.outcomes import OK, Outcome, by_workload, grouped, summarize
 from headway.tools.reports import charts, summaries
 from headway.tools.reports.charts import Point
 from headway.tools.reports.document import Report, Section, at
+from headway.tools.traces.requests import group_by
 from headway.tools.words import counted, duration, figure
 
 SLICES = 20
@@ -38,7 +37,7 @@ def report(result: Benchmark) -> Report:
         findings, section = [_knee(result.sweep)], _sweep(result.sweep)
     else:
         findings = [
-            f"It answered {summary.answered:,} of {counted(summary.requests, 'request')}, at "
+            f"Answered {summary.answered:,} of {counted(summary.requests, 'request')}, at "
             f"{figure(summary.requests_per_second)} a second. Half had their first output within "
             f"{at(summary.first_output_ms, 'p50')}, and 95% within "
             f"{at(summary.first_output_ms, 'p95')}."
@@ -56,13 +55,11 @@ def report(result: Benchmark) -> Report:
 def _knee(sweep: Sweep) -> str:
     target, knee = f"p95 first output within {duration(sweep.target_ms)}", sweep.knee
     if knee is None:
-        return f"Even one request at a time does not keep {target}."
+        return f"Even one request at a time misses the target of {target}."
     goodput = f"a goodput of {figure(knee.goodput)} requests a second"
     if not sweep.is_bounded:
-        return (
-            f"There is no knee up to {knee.concurrency} at once, which keep {target}, at {goodput}."
-        )
-    return f"The knee is at {knee.concurrency} at once: the most that keep {target}, at {goodput}."
+        return f"No knee: concurrency {knee.concurrency} still keeps {target}, at {goodput}."
+    return f"The knee is at concurrency {knee.concurrency}, the most with {target}, at {goodput}."
 
 
 def _sweep(sweep: Sweep) -> Section:
@@ -77,18 +74,16 @@ def _sweep(sweep: Sweep) -> Section:
     mark = next(
         (point._replace(label=f"Knee: {knee}") for point in points if point.x == knee), None
     )
-    climb = {name: run for name, run in runs.items() if int(name) in (*LEVELS, knee)}
+    main_levels = {name: run for name, run in runs.items() if int(name) in (*LEVELS, knee)}
     return Section(
         "Results",
-        summaries.table("At once", runs, Goodput=goodput, Target=meets),
+        summaries.table("Concurrency", runs, Goodput=goodput, Target=meets),
         charts=[
-            charts.latency(
-                "The knee", "Requests at once", {"Measured": points}, sweep.target_ms, mark
-            ),
+            charts.latency("The knee", "Concurrency", {"Measured": points}, sweep.target_ms, mark),
             charts.latency(
                 "Throughput against latency",
                 "Tokens a second",
-                {"Labelled by requests at once": summaries.by_throughput(climb)},
+                {"Labelled by concurrency": summaries.by_throughput(main_levels)},
                 sweep.target_ms,
             ),
         ],
@@ -99,11 +94,8 @@ def _over_time(outcomes: list[Outcome]) -> dict[str, list[Point]]:
     slice_ms = max(max(each.request.at_ms for each in outcomes), 1) / SLICES
     lines = {}
     for name, own in grouped(outcomes, lambda request: request.workload).items():
-        slices = defaultdict(list)
-        for each in (each for each in own if each.status == OK):
-            slices[min(each.request.at_ms // slice_ms, SLICES - 1)].append(each.first_ms)
-        lines[name] = [
-            Point((index + 0.5) * slice_ms / 1000, float(np.percentile(slices[index], 95)))
-            for index in sorted(slices)
-        ]
+        served = (each for each in own if each.status == OK)
+        slices = group_by(served, lambda each: min(each.request.at_ms // slice_ms, SLICES - 1))
+        p95s = {n: np.percentile([each.first_ms for each in slices[n]], 95) for n in sorted(slices)}
+        lines[name] = [Point((n + 0.5) * slice_ms / 1000, float(ms)) for n, ms in p95s.items()]
     return lines

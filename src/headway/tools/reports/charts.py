@@ -1,15 +1,14 @@
-"""Plots, as SVG. Matplotlib takes a second to import, so only a page does."""
+"""Plots, as SVG. Matplotlib takes a second to import, so only HTML reports import it."""
 
 import io
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from headway.tools.reports.document import Chart
-from headway.tools.traces.requests import Request
+from headway.tools.traces.requests import Request, group_by
 from headway.tools.words import duration, figure
 
 if TYPE_CHECKING:
@@ -20,7 +19,7 @@ MAX_LABEL_CHARS, BINS = 30, 60
 UNITS = [(3600, "Hours"), (60, "Minutes"), (1, "Seconds")]
 STYLE: Any = {
     "svg.fonttype": "none",
-    "text.parse_math": False,  # a dollar sign in a name is only that
+    "text.parse_math": False,  # a dollar sign in a name is literal
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.grid": True,
@@ -74,13 +73,13 @@ def latency(
 
 
 def bars(
-    title: str, x_name: str, values: Mapping[str, float], spell: Callable[[float], str]
+    title: str, x_name: str, values: Mapping[str, float], format_value: Callable[[float], str]
 ) -> Chart:
     def draw(axes: "Axes") -> None:
         colors = [COLORS[0], *[COLORS[-1]] * (len(values) - 1)]
         drawn = axes.barh(range(len(values)), list(values.values()), 0.6, color=colors)
         axes.set_yticks(range(len(values)), list(map(_short, values)))
-        axes.bar_label(drawn, list(map(spell, values.values())), padding=4)
+        axes.bar_label(drawn, list(map(format_value, values.values())), padding=4)
         axes.set(xticks=[], xlim=(0, 1.25 * max(values.values()) or 1))
         axes.invert_yaxis()
         axes.grid(False)
@@ -121,11 +120,8 @@ def lengths(requests: Sequence[Request]) -> Chart:
 
 
 def _groups(requests: Iterable[Request]) -> dict[str, list[Request]]:
-    """As many workloads as there are colors, the last of which takes the rest."""
-    found = defaultdict(list)
-    for request in requests:
-        found[request.workload].append(request)
-    groups = sorted(found.items(), key=lambda group: -len(group[1]))
+    """One group for each color. The last group merges the smallest workloads."""
+    groups = list(group_by(requests, lambda request: request.workload).items())
     if len(groups) > len(COLORS):
         rest = [request for _, own in groups[len(COLORS) - 1 :] for request in own]
         groups[len(COLORS) - 1 :] = [("all others", rest)]
@@ -140,7 +136,7 @@ def _svg(title: str, x_name: str, y_name: str, draw: Callable[["Axes"], None]) -
     import matplotlib
     from matplotlib.figure import Figure
 
-    # The browser draws the text, so a glyph that Matplotlib's font lacks is no matter.
+    # The browser draws the text, so a glyph that Matplotlib's font lacks does no harm.
     with matplotlib.rc_context(STYLE), warnings.catch_warnings(action="ignore"):
         plot = Figure((5.6, 3.5), layout="constrained")
         axes = plot.subplots()

@@ -1,4 +1,4 @@
-"""A report, and showing it in a terminal or as one page that needs nothing else."""
+"""A report, shown in a terminal or written as a self-contained HTML page."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -17,17 +17,17 @@ from headway.tools.words import duration
 
 PROSE_WIDTH = 100
 
-Chart = Callable[[], str]  # gives SVG; it is drawn only for a page
+Chart = Callable[[], str]  # returns SVG; called only for the HTML page
 
 
 @dataclass
 class Section:
     title: str
-    table: Sequence[Sequence[str]] = ()  # with its head; the first column holds names
+    table: Sequence[Sequence[str]] = ()  # a header row first; the first column holds names
     points: Sequence[str] = ()
     charts: Sequence[Chart] = ()
     badge: str = ""
-    code: str = ""  # only on a page
+    code: str = ""  # shown only in HTML
 
 
 @dataclass
@@ -43,7 +43,7 @@ class Report:
             badge = f": {section.badge}" if section.badge else ""
             prose.print(Text(f"\n{section.title}{badge}", "bold"))
             if section.table:
-                Console(width=2000).print(_table(section.table))  # no figure is ever cut short
+                Console(width=2000).print(_table(section.table))  # wide, so no number is cut
             for point in section.points:
                 prose.print(Padding(Text(point), (0, 0, 0, 2), expand=False))
 

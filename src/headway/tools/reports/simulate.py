@@ -1,4 +1,4 @@
-"""What `headway simulate` tells."""
+"""The report of `headway simulate`."""
 
 from collections.abc import Mapping
 
@@ -27,10 +27,8 @@ def report(found: Comparison) -> Report:
     )
     p95s = {name: r.first_output_ms.p95 for name, r in policies.items() if r.first_output_ms}
     points = {name: summaries.by_throughput({"": result}) for name, result in policies.items()}
-    compared = Section("Against the plain policies", _table("Policy", policies))
-    compared.points = [
-        "The plain policies refuse nothing, so under overload they only fall behind."
-    ]
+    compared = Section("Against the baseline policies", _table("Policy", policies))
+    compared.points = ["The baselines refuse no request, so under overload their queues grow."]
     if p95s:
         compared.charts = [
             charts.bars("First output, p95", "Shorter is better", p95s, duration),

@@ -11,7 +11,7 @@ from headway.tools.words import figure, percent
 def table(
     title: str, summaries: Mapping[str, Summary], **more: Mapping[str, str]
 ) -> list[list[str]]:
-    """Each of `more` is another column. Gaps and whole answers show only for streams."""
+    """`more` adds columns. Inter-token and total latency are shown only for streams."""
     streams = any(summary.gap_ms for summary in summaries.values())
     head = [title, "Requests", "Answered", "Requests/s", "Tokens/s", "First p50", "First p95"]
     rows = [[*head, *(["Gap p95", "Whole p95"] * streams), *more]]

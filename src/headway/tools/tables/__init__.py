@@ -1,1 +1,1 @@
-"""Reading tables as people save them."""
+"""Readers for text, CSV, JSON Lines and Parquet files."""

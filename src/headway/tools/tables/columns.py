@@ -12,27 +12,27 @@ MAX_COLUMNS, MAX_SHOWN = 4096, 20
 
 
 @dataclass(frozen=True)
-class Wanted:
-    """The column that was asked for, or else the first of its usual names."""
+class ColumnSelector:
+    """Selects the requested column, or else the first default name that the table has."""
 
-    asked: str | None
-    usual: Sequence[str] = TEXT_NAMES
-    mend: str = "with --column"
+    requested: str | None
+    defaults: Sequence[str] = TEXT_NAMES
+    fix: str = "with --column"
 
     def find(self, names: Sequence[str]) -> int | None:
-        """As it is written if that is there, and else in any case and punctuation."""
-        plain = list(map(folded, names))
-        for name in self.usual if self.asked is None else [self.asked]:
-            for spellings, spelling in ((names, name), (plain, folded(name))):
-                if spelling in spellings:
-                    return spellings.index(spelling)
+        """Prefers an exact match, then one that ignores case and punctuation."""
+        plain = list(map(normalize_name, names))
+        for name in self.defaults if self.requested is None else [self.requested]:
+            for variants, variant in ((names, name), (plain, normalize_name(name))):
+                if variant in variants:
+                    return variants.index(variant)
         return None
 
     def missing(self, path: Path, names: Sequence[str]) -> SetupError:
         shown = ", ".join(map(quoted, names[:MAX_SHOWN])) + ", …" * (len(names) > MAX_SHOWN)
-        name = quoted(self.usual[0] if self.asked is None else self.asked)
-        return SetupError(f"{path} has no column {name}; choose one of {shown} {self.mend}")
+        name = quoted(self.defaults[0] if self.requested is None else self.requested)
+        return SetupError(f"{path} has no column {name}; choose one of {shown} {self.fix}")
 
 
-def folded(name: str) -> str:
+def normalize_name(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold()) or name

@@ -7,16 +7,16 @@ from dataclasses import replace
 from itertools import count, islice
 
 from headway.errors import SetupError, quoted
-from headway.tools.tables.columns import Wanted
-from headway.tools.tables.headers import NO_DELIMITER, Layout, find_header
-from headway.tools.tables.rows import Record, Row, without_trailing_blanks
+from headway.tools.tables.columns import ColumnSelector
+from headway.tools.tables.headers import NO_DELIMITER, CsvLayout, find_header
+from headway.tools.tables.rows import Record, RowTable, TableRow, without_trailing_blanks
 from headway.tools.tables.text import MAX_LINE_CHARS, TextFile
 
 
-class Delimited:
-    def __init__(self, file: TextFile, column: Wanted, *, has_tabs: bool) -> None:
+class CsvReader(RowTable):
+    def __init__(self, file: TextFile, column: ColumnSelector, *, has_tabs: bool) -> None:
         csv.field_size_limit(MAX_LINE_CHARS)
-        self.notes: Counter[str] = Counter()
+        self.notes = Counter()
         self._file = file
         self._layout = layout = find_header(file, column)
         self._at = at = column.find(layout.names) or 0
@@ -29,29 +29,29 @@ class Delimited:
             self._layout = replace(layout, is_quoted=False)
             self.source += "; its quotes are taken as text"
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[TableRow]:
         self.notes = Counter({"lines above the header skipped": self._layout.above})
         return without_trailing_blanks(self._rows())
 
-    def _rows(self) -> Iterator[Row | None]:
-        """With one column, a blank line is how a spreadsheet saves an empty cell."""
+    def _rows(self) -> Iterator[TableRow | None]:
+        """In a table of one column, a spreadsheet saves an empty cell as a blank line."""
         names = self._names
         for number, cells in self._cells(self._layout):
             if any(cell.strip() for cell in cells[len(names) :]):
                 problem = f"{len(cells)} cells under a header of {len(names)}"
                 raise self._file.problem(
-                    number, f"{problem}; put quotes around text that holds one of its separators"
+                    number, f"{problem}; put quotes around text that contains the separator"
                 )
             if len(names) == 1:
-                yield Row(cells[0], {names[0]: cells[0]}, number) if cells else None
+                yield TableRow(cells[0], {names[0]: cells[0]}, number) if cells else None
             elif any(cell.strip() for cell in cells):
                 self.notes["short rows padded"] += len(cells) < len(names)
                 record: Record = dict.fromkeys(names) | dict(zip(names, cells, strict=False))
-                yield Row(record[names[self._at]] or "", record, number)
+                yield TableRow(record[names[self._at]] or "", record, number)
             else:
                 self.notes["blank rows skipped"] += 1
 
-    def _cells(self, layout: Layout) -> Iterator[tuple[int, list[str]]]:
+    def _cells(self, layout: CsvLayout) -> Iterator[tuple[int, list[str]]]:
         above, number = layout.above, layout.above + 1
         reader = layout.reader(islice(self._file.lines(), above, None))
         try:
@@ -65,9 +65,9 @@ class Delimited:
             raise self._file.problem(number, f"{problem} ({reason})") from None
 
     def _quotes_are_text(self) -> bool:
-        """TSV by its definition has no quoting, but spreadsheets write it with.
+        """Standard TSV has no quoting, but spreadsheets quote their cells.
 
-        If every line is a whole row, then a quote that joins two of them is only text.
+        If every line is a complete row, a quote that would join two lines is literal text.
         """
         lines = self._cells(replace(self._layout, is_quoted=False))
         if any(0 < len(cells) < len(self._names) for _, cells in lines):
@@ -83,6 +83,6 @@ def _distinct(names: list[str]) -> list[str]:
     given: dict[str, None] = {}
     for place, name in enumerate(names, 1):
         name = name.strip() or f"column_{place}"
-        spellings = (f"{name}_{n}" if n > 1 else name for n in count(1))
-        given[next(each for each in spellings if each not in given)] = None
+        variants = (f"{name}_{n}" if n > 1 else name for n in count(1))
+        given[next(each for each in variants if each not in given)] = None
     return list(given)

@@ -1,4 +1,4 @@
-"""Finding a table's header and its separator, below whatever titles it has."""
+"""Finding a table's header and its separator, below any title rows."""
 
 import csv
 import re
@@ -9,20 +9,20 @@ from itertools import islice
 from typing import Any
 
 from headway.errors import SetupError
-from headway.tools.tables.columns import MAX_COLUMNS, Wanted
+from headway.tools.tables.columns import MAX_COLUMNS, ColumnSelector
 from headway.tools.tables.text import TextFile
 
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\x1f"  # for a file of one column, where a comma is not always quoted
-HEADER_WITHIN = 50  # lines
+HEADER_SEARCH_LINES = 50  # lines
 
 
 @dataclass(frozen=True)
-class Layout:
-    above: int  # lines
+class CsvLayout:
+    above: int  # how many lines are above the header
     names: list[str]
     delimiter: str
-    is_spaced: bool = False  # after each delimiter
+    is_spaced: bool = False  # a space follows each delimiter
     is_quoted: bool = True
 
     def reader(self, lines: Iterable[str], *, strict: bool = True) -> Any:
@@ -35,10 +35,10 @@ class Layout:
         )
 
 
-def find_header(file: TextFile, column: Wanted) -> Layout:
-    """A row that names the column. But a title may name it too, and so may someone's data."""
-    lines = list(islice(file.lines(), HEADER_WITHIN))
-    rows = [_best_reading(lines, above, column) for above in range(len(lines))]
+def find_header(file: TextFile, column: ColumnSelector) -> CsvLayout:
+    """The header names the column. A title or a data row may contain the same name."""
+    lines = list(islice(file.lines(), HEADER_SEARCH_LINES))
+    rows = [_best_layout(lines, above, column) for above in range(len(lines))]
     filled = [row for row in rows if row.names and not re.match('"?sep=', lines[row.above])]
     if not filled:
         raise SetupError(f"{file.path} is empty")
@@ -49,13 +49,13 @@ def find_header(file: TextFile, column: Wanted) -> Layout:
         widest = max([len(other.names) for other in filled[:index]], default=0)
         below = _below(lines, row)
         is_wider = len(row.names) > widest and all(len(cells) >= len(row.names) for cells in below)
-        is_set_off = index > 0 and not rows[row.above - 1].names
+        follows_blank_line = index > 0 and not rows[row.above - 1].names
         if header is None:
-            is_data = _may_be_data(row, at, below) or (index > 1 and not is_set_off)
-            header = row if column.asked or len(row.names) > widest or not is_data else None
+            is_data = _may_be_data(row, at, below) or (index > 1 and not follows_blank_line)
+            header = row if column.requested or len(row.names) > widest or not is_data else None
         elif is_wider and below:
             header = row
-        elif is_set_off and not _may_be_data(row, at, below) and len(row.names) > 1:
+        elif follows_blank_line and not _may_be_data(row, at, below) and len(row.names) > 1:
             both = [header.names[column.find(header.names) or 0], row.names[at]]
             header = row if column.find(both) else header
     if header is None:
@@ -65,30 +65,30 @@ def find_header(file: TextFile, column: Wanted) -> Layout:
     return header
 
 
-def _may_be_data(row: Layout, at: int, below: list[list[str]]) -> bool:
-    """It holds a number, or the rows below it hold its name again."""
+def _may_be_data(row: CsvLayout, at: int, below: list[list[str]]) -> bool:
+    """A row may be data if it has a number, or if a later row repeats the column's name."""
     has_number = any(re.fullmatch(r"[\d\W]+", name) for name in row.names)
     return has_number or any(cells[at : at + 1] == [row.names[at]] for cells in below)
 
 
-def _below(lines: list[str], row: Layout) -> list[list[str]]:
+def _below(lines: list[str], row: CsvLayout) -> list[list[str]]:
     with suppress(csv.Error):
         return [cells for cells in row.reader(lines[row.above :], strict=False) if cells][1:6]
     return []
 
 
-def _best_reading(lines: list[str], above: int, column: Wanted) -> Layout:
-    readings = [_reading(lines, above, each) for each in DELIMITERS if each in lines[above]]
-    readings.append(_reading(lines, above, NO_DELIMITER))
-    named = [each for each in readings if column.find(each.names) is not None]
-    best = max(named or readings, key=lambda each: len(each.names))
+def _best_layout(lines: list[str], above: int, column: ColumnSelector) -> CsvLayout:
+    layouts = [_layout(lines, above, each) for each in DELIMITERS if each in lines[above]]
+    layouts.append(_layout(lines, above, NO_DELIMITER))
+    named = [each for each in layouts if column.find(each.names) is not None]
+    best = max(named or layouts, key=lambda each: len(each.names))
     return best if lines[above].strip(f'{DELIMITERS}" \r\n') else replace(best, names=[])
 
 
-def _reading(lines: list[str], above: int, delimiter: str) -> Layout:
+def _layout(lines: list[str], above: int, delimiter: str) -> CsvLayout:
     line = lines[above]
     is_spaced = 0 < line.count(delimiter) == line.count(f"{delimiter} ")
-    layout = Layout(above, [], delimiter, is_spaced)
+    layout = CsvLayout(above, [], delimiter, is_spaced)
     try:
         names = next(layout.reader(lines[above:], strict=False))
     except csv.Error:

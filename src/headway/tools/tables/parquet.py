@@ -1,4 +1,4 @@
-"""Reading Parquet, and giving other files' rows Arrow's types."""
+"""The Parquet reader, and Arrow schemas for rows from other formats."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -11,22 +11,22 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from headway.errors import SetupError, quoted
-from headway.tools.tables.columns import MAX_COLUMNS, Wanted
-from headway.tools.tables.rows import WINDOW_ROWS, Record, Table, Window
+from headway.tools.tables.columns import MAX_COLUMNS, ColumnSelector
+from headway.tools.tables.rows import WINDOW_ROWS, Record, RowWindow, Table
 
 BUFFER_BYTES = 2**20  # without it, a whole row group is read at once
-MAX_TYPE_CHARS = 4000  # a type that takes longer to write out is of objects keyed by data
-MISFITS = (pa.ArrowException, ValueError, TypeError, OverflowError)
+MAX_TYPE_CHARS = 4000  # a longer type comes from objects whose keys are data
+CONVERSION_ERRORS = (pa.ArrowException, ValueError, TypeError, OverflowError)
 
 
 class ParquetTable:
-    def __init__(self, path: Path, column: Wanted) -> None:
+    def __init__(self, path: Path, column: ColumnSelector) -> None:
         self._path, self.notes = path, Counter[str]()
         with self._open() as file:
             self.schema = schema = file.schema_arrow
-        texts = [field.name for field in schema if _holds_text(field.type)]
+        texts = [field.name for field in schema if _is_text_type(field.type)]
         at = column.find(schema.names)
-        if at is None and (column.asked or len(texts) != 1):
+        if at is None and (column.requested or len(texts) != 1):
             raise column.missing(path, texts or schema.names)
         self._at = schema.names.index(texts[0]) if at is None else at
         field = schema.field(self._at)
@@ -34,11 +34,11 @@ class ParquetTable:
         if field.name not in texts:
             raise SetupError(f"{path}: {quoted(field.name)} holds {field.type}, not text")
 
-    def windows(self) -> Iterator[Window]:
+    def windows(self) -> Iterator[RowWindow]:
         with self._open() as file:
             for batch in file.iter_batches(WINDOW_ROWS, use_threads=False):
                 texts = batch.column(self._at).cast(pa.large_string()).to_pylist()
-                yield Window([text or "" for text in texts], batch)
+                yield RowWindow([text or "" for text in texts], batch)
 
     @contextmanager
     def _open(self) -> Iterator[Any]:
@@ -49,8 +49,8 @@ class ParquetTable:
             raise SetupError(f"cannot read {self._path} as Parquet: {error}") from None
 
 
-class Typing:
-    """One type for each column. Where its values have none in common, it is JSON text."""
+class ArrowSchema:
+    """Infers a type for each column. A column with no common type becomes JSON text."""
 
     def __init__(self, table: Table) -> None:
         self.as_json: set[str] = set()
@@ -66,7 +66,7 @@ class Typing:
                 types.setdefault(name, pa.null())
             if len(types) > MAX_COLUMNS:
                 raise SetupError(f"a Parquet result may have {MAX_COLUMNS:,} columns")
-        # A wider type may not hold all that a narrower did: not every integer is a float.
+        # Promotion can lose values, since not every integer fits a float, so check again.
         for window in table.windows() if set(types.values()) != {pa.string()} else ():
             for name, type_ in types.items():
                 with self._or_json(name):
@@ -88,7 +88,7 @@ class Typing:
     def _or_json(self, name: str) -> Iterator[None]:
         try:
             yield
-        except MISFITS:
+        except CONVERSION_ERRORS:
             self.as_json.add(name)
 
 
@@ -108,12 +108,12 @@ def _values(column: Any) -> list[Any]:
 def _common(old: Any, new: Any) -> Any:
     schemas = [pa.schema({"": old}), pa.schema({"": new})]
     common = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
-    if "struct<>" in (spelled := str(common)) or len(spelled) > MAX_TYPE_CHARS:
+    if "struct<>" in (type_name := str(common)) or len(type_name) > MAX_TYPE_CHARS:
         raise TypeError("Parquet cannot hold it")
     return common
 
 
-def _holds_text(type_: Any) -> bool:
+def _is_text_type(type_: Any) -> bool:
     inner = type_.value_type if pa.types.is_dictionary(type_) else type_
     return str(inner).removeprefix("large_").removesuffix("_view") in ("string", "binary", "null")
 

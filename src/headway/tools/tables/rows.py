@@ -1,5 +1,6 @@
 """A file's rows, a window at a time, so that memory does not grow with the file."""
 
+from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import repeat
@@ -10,64 +11,52 @@ WINDOW_ROWS, WINDOW_CHARS = 2048, 8 * 2**20
 Record = dict[str, Any]
 
 
-class Row(NamedTuple):
+class TableRow(NamedTuple):
     text: str
-    record: Record  # every column, the text's too
+    record: Record  # every column, including the text
     line: int = 0
 
 
-class Window(NamedTuple):
+class RowWindow(NamedTuple):
     texts: list[str]
     rows: Any  # a list of records, or from Parquet an Arrow batch
 
 
 class Table(Protocol):
-    """It can be read again and again."""
+    """A table that can be read more than once."""
 
-    source: str  # where its texts are, in words
+    source: str  # describes where the texts are, for the log
+    notes: Counter[str]  # counts of the rows and lines that the last pass skipped or padded
 
-    @property
-    def notes(self) -> Counter[str]:
-        """What the last reading made of the file's faults, and how often."""
-
-    def windows(self) -> Iterator[Window]: ...
+    def windows(self) -> Iterator[RowWindow]: ...
 
 
-class Reader(Protocol):
-    notes: Counter[str]
-    source: str
+class RowTable(Table):
+    """The base of the readers that parse one row at a time."""
 
-    def rows(self) -> Iterator[Row]: ...
+    @abstractmethod
+    def rows(self) -> Iterator[TableRow]: ...
 
-
-class RowTable:
-    def __init__(self, reader: Reader) -> None:
-        self._reader, self.source = reader, reader.source
-
-    @property
-    def notes(self) -> Counter[str]:
-        return self._reader.notes
-
-    def windows(self) -> Iterator[Window]:
-        window, chars = Window([], []), 0
-        for text, record, _ in self._reader.rows():
+    def windows(self) -> Iterator[RowWindow]:
+        window, chars = RowWindow([], []), 0
+        for text, record, _ in self.rows():
             window.texts.append(text)
             window.rows.append(record)
             chars += sum([len(v if isinstance(v, str) else str(v)) for v in record.values()])
             if len(window.texts) == WINDOW_ROWS or chars >= WINDOW_CHARS:
                 yield window
-                window, chars = Window([], []), 0
+                window, chars = RowWindow([], []), 0
         if window.texts:
             yield window
 
 
-def without_trailing_blanks(rows: Iterable[Row | None]) -> Iterator[Row]:
-    """None is a blank line. Before another row it is an empty one, or it would shift the rest."""
+def without_trailing_blanks(rows: Iterable[TableRow | None]) -> Iterator[TableRow]:
+    """None is a blank line. Before the last row it becomes an empty row, to keep positions."""
     blanks = 0
     for row in rows:
         if row is None:
             blanks += 1
         else:
-            yield from repeat(Row("", dict.fromkeys(row.record, "")), blanks)
+            yield from repeat(TableRow("", dict.fromkeys(row.record, "")), blanks)
             yield row
             blanks = 0

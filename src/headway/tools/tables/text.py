@@ -1,4 +1,4 @@
-"""A text file's lines, however it was saved."""
+"""Reads the lines of a text file of any size, in any supported encoding, gzipped or not."""
 
 import codecs
 import gzip
@@ -36,14 +36,14 @@ class TextFile:
         self._encoding = encoding or self._detect_encoding()
 
     def lines(self) -> Iterator[str]:
-        """With their line breaks as they are."""
+        """Yields lines with their line breaks, and without byte order marks."""
         with self._open() as binary:
             file = io.TextIOWrapper(binary, self._encoding, "headway.mark", newline="")
             last, number = "", 0
             for line in iter(partial(file.readline, MAX_LINE_CHARS + 1), ""):
-                is_stray = line == "\r\n" and last.endswith("\r")  # Python's csv does so on Windows
-                last, number = line, number + (not is_stray)
-                if not is_stray:
+                is_doubled_break = line == "\r\n" and last.endswith("\r")  # csv on Windows
+                last, number = line, number + (not is_doubled_break)
+                if not is_doubled_break:
                     self._check(line, number)
                     yield line.removeprefix("\ufeff")
 

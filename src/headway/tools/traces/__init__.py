@@ -1,1 +1,1 @@
-"""Request logs, ours and others'."""
+"""Readers for traces: request logs from Headway and from other systems."""

@@ -1,13 +1,13 @@
-"""What a trace's columns may be called, and how their cells are spelled."""
+"""The known names of a trace's columns, and parsers for their cells."""
 
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from headway.errors import SetupError, quoted
-from headway.tools.tables.columns import Wanted
+from headway.tools.tables.columns import ColumnSelector
 
-NAMES = {  # case and punctuation aside
+NAMES = {  # matched without case or punctuation
     "time": (
         *("time", "timestamp", "ts", "arrival", "arrival_time", "arrived_at", "start_time"),
         *("created_at", "created", "datetime", "date_time", "started_at"),
@@ -32,14 +32,8 @@ NAMES = {  # case and punctuation aside
     "inputs": ("inputs", "num_inputs", "input_count", "batch_size"),
     "date": ("date", "day"),
     "tenant": (
-        "tenant",
-        "tenant_id",
-        "team",
-        "team_id",
-        "customer",
-        "customer_id",
-        "org",
-        "client",
+        *("tenant", "tenant_id", "team", "team_id", "customer", "customer_id"),
+        *("org", "client"),
     ),
     "workload": ("workload", "use_case", "app", "application", "feature", "log_type"),
     "model": ("model", "model_name", "model_id"),
@@ -52,21 +46,21 @@ NAMES = {  # case and punctuation aside
     "cached": ("cached_tokens", "prefix_tokens", "cache_read_input_tokens"),
 }
 BLANKS = {"", "null", "none", "nan", "n/a", "na", "-", "#n/a"}
-TRUTHS = dict.fromkeys(("true", "1", "1.0", "yes", "y", "t", "wahr", "vrai"), True)
-TRUTHS |= dict.fromkeys(("false", "0", "0.0", "no", "n", "f", "falsch", "faux"), False)
+BOOLEANS = dict.fromkeys(("true", "1", "1.0", "yes", "y", "t", "wahr", "vrai"), True)
+BOOLEANS |= dict.fromkeys(("false", "0", "0.0", "no", "n", "f", "falsch", "faux"), False)
 GROUPED = re.compile(r"[1-9]\d{0,2}([,.'’ \xa0\u202f_])\d{3}(\1\d{3})*")  # noqa: RUF001
 MAX_COUNT, MAX_NAME_CHARS = 10**8, 200
 
 
-def wanted(field: str, mapped: Mapping[str, str]) -> Wanted:
-    return Wanted(mapped.get(field), NAMES[field], f"with --map {field}=COLUMN")
+def selector(field: str, mapped: Mapping[str, str]) -> ColumnSelector:
+    return ColumnSelector(mapped.get(field), NAMES[field], f"with --map {field}=COLUMN")
 
 
 def match(path: Path, names: Sequence[str], mapped: Mapping[str, str]) -> dict[str, str]:
-    """Each field's column. A nested key is known by its last part too."""
+    """Maps each field to a column. A nested key also matches by its last part."""
     found: dict[str, str] = {}
     for field in sorted(NAMES, key=lambda field: field not in mapped):
-        column = wanted(field, mapped)
+        column = selector(field, mapped)
         free = [name for name in names if field in mapped or name not in found.values()]
         at = column.find(free)
         at = column.find([name.rpartition(".")[2] for name in free]) if at is None else at
@@ -77,7 +71,7 @@ def match(path: Path, names: Sequence[str], mapped: Mapping[str, str]) -> dict[s
     if "chars" in mapped:
         found.pop("input", None)
     if not found.keys() & {"input", "chars"}:
-        raise wanted("input", mapped).missing(path, names)
+        raise selector("input", mapped).missing(path, names)
     return found
 
 
@@ -95,7 +89,7 @@ def is_blank(cell: object) -> bool:
 
 
 def count(cell: object) -> int:
-    """Raises ValueError, as do the others."""
+    """Like the other cell parsers, raises ValueError for a cell that it cannot read."""
     if isinstance(cell, str):
         text = cell.strip().lstrip("'")
         cell = float(re.sub(r"\D", "", text) if GROUPED.fullmatch(text) else text.replace(",", "."))
@@ -105,7 +99,7 @@ def count(cell: object) -> int:
 
 
 def amount(cell: object) -> float:
-    """A dot is a decimal point here."""
+    """A positive number. Unlike in `count`, a dot is always a decimal point."""
     if isinstance(cell, str):
         is_grouped = GROUPED.fullmatch(text := cell.strip()) and "." not in text
         cell = count(text) if is_grouped else float(text.replace(",", "."))
@@ -114,17 +108,17 @@ def amount(cell: object) -> float:
     return float(cell)
 
 
-def several(cell: object) -> Sequence[object] | None:
-    """A list, or one that a table holds as text."""
+def as_list(cell: object) -> Sequence[object] | None:
+    """Accepts a JSON list, or a list written as text in a CSV cell."""
     if isinstance(cell, str) and cell.lstrip().startswith("["):
         return re.findall(r"[^\s,;\[\]]+", cell)
     return cell if isinstance(cell, list) else None
 
 
-def truth(cell: object) -> bool:
-    if (text := str(cell).strip().lower()) not in TRUTHS:
+def boolean(cell: object) -> bool:
+    if (text := str(cell).strip().lower()) not in BOOLEANS:
         raise ValueError
-    return TRUTHS[text]
+    return BOOLEANS[text]
 
 
 def label(cell: object) -> str:
@@ -133,7 +127,7 @@ def label(cell: object) -> str:
 
 
 def task(cell: object) -> str:
-    """Empty if it is none that we know."""
+    """The task that a route or task name stands for, or "" if it is unknown."""
     words = {"speak": "speak|speech|tts", "embed": "embed|rank|classif|sparse|predict"}
     words["generate"] = "generat|chat|complet|response|message"
     return next((name for name, word in words.items() if re.search(word, str(cell).lower())), "")

@@ -1,4 +1,4 @@
-"""From a column of times, however they are spelled, to milliseconds."""
+"""Parses a column of times, in any common format, into milliseconds."""
 
 import re
 import warnings
@@ -15,13 +15,13 @@ from numpy.typing import NDArray
 from headway.errors import SetupError, quoted
 
 UNITS_MS = {"days": 86_400_000, "s": 1000, "ms": 1, "us": 1e-3, "ns": 1e-6}
-EPOCHS = ((1e17, "ns"), (1e14, "us"), (1e11, "ms"), (1e8, "s"))  # the least of each since 1973
+EPOCHS = ((1e17, "ns"), (1e14, "us"), (1e11, "ms"), (1e8, "s"))  # Unix time in 1973
 SPREADSHEET_DAYS = (40_000, 60_000)  # from 2009 to 2064
 NUMBER = re.compile(r"[+-]?[\d.,' \xa0\u202f]*\d[\d.,]*([eE][+-]?\d+)?")
 DAY_AND_MONTH = re.compile(r"(?<![\d:.\-/])(\d\d?)[./-](\d\d?)[./-](\d{4}|\d\d)(?!\d)")
 TIME_OF_DAY = re.compile(r"\d\d?:[\d:.,]+ ?([AaPp][Mm])?")
-COARSE_MS = (10, 60_000)  # steps of a clock that can hide a burst's true shape
-TIED = 0.3  # of the rows: so many share a time only if the clock is coarse
+COARSE_MS = (10, 60_000)  # timestamp resolutions that would create false bursts
+MIN_TIED_SHARE = 0.3  # this share of rows has equal times only if timestamps are coarse
 MAX_CHARS = 100
 
 Times = NDArray[np.float64]
@@ -29,7 +29,7 @@ Times = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Clock:
-    """What only the user can say."""
+    """The user's options for reading ambiguous times."""
 
     unit: str | None = None
     day_first: bool | None = None
@@ -51,7 +51,7 @@ def read_times(cells: Sequence[object], column: str, clock: Clock, notes: list[s
 def spread(times: Times, notes: list[str]) -> Times:
     """Rows that share a coarse time did not arrive together, so they are spread over its step."""
     distinct = np.unique(times)
-    if len(distinct) < 10 or len(distinct) > (1 - TIED) * len(times):
+    if len(distinct) < 10 or len(distinct) > (1 - MIN_TIED_SHARE) * len(times):
         return times
     step_ms = float(np.percentile(np.diff(distinct), 25))
     if not 0.99 * COARSE_MS[0] <= step_ms <= 1.01 * COARSE_MS[1]:
@@ -64,7 +64,7 @@ def spread(times: Times, notes: list[str]) -> Times:
 
 
 def _past_midnight(times: Times) -> Times:
-    """With no dates, a silence of over half a day is more likely the day before the start."""
+    """With no dates, a gap of over 12 hours probably means that the trace passes midnight."""
     known = np.unique(times[np.isfinite(times)])
     if len(known) < 2 or np.diff(known).max() <= UNITS_MS["days"] / 2:
         return times
@@ -76,7 +76,7 @@ def _is_number(text: str) -> bool:
 
 
 def _number_reader(texts: Sequence[str], column: str) -> Callable[[str], float]:
-    """A column's commas are all of one kind."""
+    """Within one column, commas are either all decimal marks or all thousands separators."""
 
     def read(text: str) -> float:
         with suppress(ValueError):
@@ -128,14 +128,14 @@ def _is_day_first(texts: Sequence[str]) -> bool:
 def _date_ms(text: str, day_first: bool) -> float:
     """A time with no zone is taken as UTC."""
     try:
-        moment = datetime.fromisoformat(text)
+        parsed = datetime.fromisoformat(text)
     except ValueError:
         text = re.sub(r"(?<=/\d{4}):", " ", text.strip("[]"))  # as web servers write it
         day_first = day_first and bool(DAY_AND_MONTH.search(text))
         try:
-            with warnings.catch_warnings(action="ignore"):  # of a zone's name
-                moment = parser.parse("" if _is_number(text) else text, dayfirst=day_first)
-            moment.utcoffset()
+            with warnings.catch_warnings(action="ignore"):  # about unknown time zone names
+                parsed = parser.parse("" if _is_number(text) else text, dayfirst=day_first)
+            parsed.utcoffset()
         except (ValueError, ArithmeticError):
             return nan
-    return 1000 * (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+    return 1000 * (parsed if parsed.tzinfo else parsed.replace(tzinfo=UTC)).timestamp()

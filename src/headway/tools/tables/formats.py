@@ -3,14 +3,14 @@
 from pathlib import Path
 
 from headway.errors import SetupError
-from headway.tools.tables.columns import Wanted
-from headway.tools.tables.delimited import Delimited
-from headway.tools.tables.lined import JsonLines, Plain
+from headway.tools.tables.columns import ColumnSelector
+from headway.tools.tables.delimited import CsvReader
+from headway.tools.tables.lines import JsonLinesReader, PlainTextReader
 from headway.tools.tables.parquet import ParquetTable
-from headway.tools.tables.rows import RowTable, Table
+from headway.tools.tables.rows import Table
 from headway.tools.tables.text import TextFile, is_gzip
 
-HEADERLESS = "with --column, or pass --format text if it has no header"
+HEADERLESS_HINT = "with --column, or pass --format text if it has no header"
 FORMATS = {
     ".csv": "csv",
     **dict.fromkeys((".tsv", ".tab"), "tsv"),
@@ -27,8 +27,10 @@ def open_table(path: Path, kind: str | None, column: str | None, encoding: str |
     # Spreadsheets save tab-separated text as .txt.
     kind = kind or FORMATS.get(suffix, "text" if column is None else "tsv")
     if kind == "parquet":
-        return ParquetTable(path, Wanted(column))
+        return ParquetTable(path, ColumnSelector(column))
     file = TextFile(path, encoding)
     if kind in ("csv", "tsv"):
-        return RowTable(Delimited(file, Wanted(column, mend=HEADERLESS), has_tabs=kind == "tsv"))
-    return RowTable(JsonLines(file, Wanted(column)) if kind == "jsonl" else Plain(file))
+        return CsvReader(file, ColumnSelector(column, fix=HEADERLESS_HINT), has_tabs=kind == "tsv")
+    if kind == "jsonl":
+        return JsonLinesReader(file, ColumnSelector(column))
+    return PlainTextReader(file)

@@ -1,4 +1,4 @@
-"""Writing a table with its vectors."""
+"""Writers of a table with its vectors: NumPy, JSON Lines and Parquet."""
 
 import logging
 from collections.abc import Iterable
@@ -12,33 +12,33 @@ import pyarrow.parquet as pq
 
 from headway.errors import SetupError, quoted
 from headway.protocol.inputs import Floats
-from headway.tools.tables.parquet import MISFITS, Typing, records_of
-from headway.tools.tables.rows import Table, Window
+from headway.tools.tables.parquet import CONVERSION_ERRORS, ArrowSchema, records_of
+from headway.tools.tables.rows import RowWindow, Table
 
 log = logging.getLogger(__name__)
 
-Parts = Iterable[tuple[Window, Floats]]  # a row with no text has a vector of NaN
+VectorWindows = Iterable[tuple[RowWindow, Floats]]  # a row with no text has a vector of NaN
 
 
-class Writer(Protocol):
-    """It is made before any embedding, so that what it cannot write is known early."""
+class VectorWriter(Protocol):
+    """Created before any embedding, so that columns that cannot be written fail early."""
 
-    empty: str  # what it writes for a row with no text
+    empty: str  # the value written for a row with no text
 
-    def write(self, file: BinaryIO, parts: Parts, shape: tuple[int, int]) -> None: ...
+    def write(self, file: BinaryIO, parts: VectorWindows, shape: tuple[int, int]) -> None: ...
 
 
-class Npy:
+class NpyWriter:
     empty = "NaN"
 
-    def write(self, file: BinaryIO, parts: Parts, shape: tuple[int, int]) -> None:
+    def write(self, file: BinaryIO, parts: VectorWindows, shape: tuple[int, int]) -> None:
         header = {"descr": "<f4", "fortran_order": False, "shape": shape}
         np.lib.format.write_array_header_1_0(file, header)
         for _, vectors in parts:
             file.write(vectors.tobytes())
 
 
-class JsonLines:
+class JsonLinesWriter:
     empty = "null"
 
     def __init__(self, table: Table, name: str) -> None:
@@ -46,7 +46,7 @@ class JsonLines:
         for window in table.windows():
             _check_name(name, (key for record in _records(window) for key in record))
 
-    def write(self, file: BinaryIO, parts: Parts, shape: tuple[int, int]) -> None:
+    def write(self, file: BinaryIO, parts: VectorWindows, shape: tuple[int, int]) -> None:
         for window, vectors in parts:
             for record, vector in zip(_records(window), vectors, strict=True):
                 # orjson writes a float32 in its fewest digits, and msgspec any integer.
@@ -55,38 +55,38 @@ class JsonLines:
                 file.write(self._encode(record) + b"\n")
 
 
-class Parquet:
+class ParquetWriter:
     empty = "null"
 
     def __init__(self, table: Table, name: str) -> None:
-        self._typing = typing = Typing(table)
+        self._arrow = typing = ArrowSchema(table)
         _check_name(name, typing.schema.names)
         # Not a list of fixed size, whose nulls many readers of Parquet fail on.
         self._field = pa.field(name, pa.list_(pa.float32()))
         for each in sorted(typing.as_json):
-            log.warning("%s has no one type, so it is kept as JSON text", quoted(each))
+            log.warning("%s has mixed types, so it is kept as JSON text", quoted(each))
 
-    def write(self, file: BinaryIO, parts: Parts, shape: tuple[int, int]) -> None:
-        schema = self._typing.schema.append(self._field)
-        with pq.ParquetWriter(file, schema, use_dictionary=self._typing.schema.names) as writer:
+    def write(self, file: BinaryIO, parts: VectorWindows, shape: tuple[int, int]) -> None:
+        schema = self._arrow.schema.append(self._field)
+        with pq.ParquetWriter(file, schema, use_dictionary=self._arrow.schema.names) as writer:
             for window, vectors in parts:
                 is_empty = np.isnan(vectors[:, 0])
                 ends = pa.array(np.cumsum([0, *~is_empty]) * shape[1], pa.int32())
                 values = pa.array(vectors[~is_empty].ravel())
                 lists = pa.ListArray.from_arrays(ends, values, mask=pa.array(is_empty))
-                writer.write(self._typing.batch(window.rows).append_column(self._field, lists))
+                writer.write(self._arrow.batch(window.rows).append_column(self._field, lists))
 
 
-def writer_for(suffix: str, table: Table, name: str) -> Writer:
-    return (
-        Npy() if suffix == ".npy" else (Parquet if suffix == ".parquet" else JsonLines)(table, name)
-    )
+def writer_for(suffix: str, table: Table, name: str) -> VectorWriter:
+    if suffix == ".npy":
+        return NpyWriter()
+    return ParquetWriter(table, name) if suffix == ".parquet" else JsonLinesWriter(table, name)
 
 
-def _records(window: Window) -> list[dict[str, object]]:
+def _records(window: RowWindow) -> list[dict[str, object]]:
     try:
         return window.rows if isinstance(window.rows, list) else records_of(window.rows)
-    except MISFITS as error:
+    except CONVERSION_ERRORS as error:
         raise SetupError(f"a column cannot be written as JSON; write Parquet ({error})") from None
 
 

@@ -1,47 +1,47 @@
-"""What a workload's own requests say about batching it."""
+"""Statistics of a workload that decide whether batching suits it."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from msgspec import Struct
 
 from headway.scheduling import CostModel, ModelPlan
 from headway.tools.simulate.plain import USUAL_SIZE
-from headway.tools.traces.requests import PREFIX_BLOCK, Request
+from headway.tools.traces.requests import PREFIX_BLOCK, Request, group_by
 
-SLICES = 60  # of the trace, for its peak and for how often a workload is there
+SLICES = 60  # the trace is cut into equal time slices, to find peaks and idle periods
 MAX_FILL = 256
 PADDING = ModelPlan("any", CostModel(1, 1, 1), 1, padded=True)
 
 
-class Measures(Struct, kw_only=True):
+class WorkloadStats(Struct, kw_only=True):
     task: str
     requests: int
     inputs: int
     input_tokens: int
     output_tokens: int
     requests_per_second: float
-    peak_to_mean: float  # of its rate, over the slices
-    burstiness: float  # the deviation of its gaps over their mean: 1 is random, and more is bursts
+    peak_to_mean: float  # the busiest slice's request rate over the mean rate
+    burstiness: float  # coefficient of variation of inter-arrival times; 1 for Poisson
     active_slices: int
     window_ms: float
-    batch_fill: float  # the inputs in the batch of a typical input, with that window
+    batch_fill: float  # the mean batch size that an input would see with that window
     length_p50: float
     length_p95: float
     length_p99: float
-    padding: float  # the part of the work wasted in batches of the usual size, in order of arrival
+    padding: float  # the share of work wasted in FIFO batches of the usual size
     padding_with_buckets: float
-    prefix_reuse: float | None  # the part of its input tokens; None if the trace does not say
-    urgency_mix: float  # the part of its requests whose tier, budget or streaming is not the usual
+    prefix_reuse: float | None  # a share of input tokens; None if the trace does not say
+    urgency_mix: float  # the share of requests with an unusual tier, budget or streaming
 
 
-def measure(requests: Sequence[Request], span_ms: float, window_ms: float) -> Measures:
+def measure(requests: Sequence[Request], span_ms: float, window_ms: float) -> WorkloadStats:
     times = np.array([request.at_ms for request in requests])
     lengths = np.array([length for request in requests for length in request.lengths])
     counts = np.histogram(times, SLICES, (0, max(span_ms, 1)))[0]
     gaps, (p50, p95, p99) = np.diff(times), np.percentile(lengths, [50, 95, 99]).tolist()
-    return Measures(
+    return WorkloadStats(
         task=requests[0].task,
         requests=len(requests),
         inputs=len(lengths),
@@ -57,7 +57,7 @@ def measure(requests: Sequence[Request], span_ms: float, window_ms: float) -> Me
         length_p95=p95,
         length_p99=p99,
         padding=_padding([lengths.tolist()]),
-        padding_with_buckets=_padding(_bucketed(lengths.tolist())),
+        padding_with_buckets=_padding(group_by(lengths.tolist(), PADDING.bucket).values()),
         prefix_reuse=_prefix_reuse(requests),
         urgency_mix=_urgency_mix(requests),
     )
@@ -74,20 +74,13 @@ def batch_fill(requests: Sequence[Request], window_ms: float) -> float:
     return sum([size * min(size, MAX_FILL) for size in sizes]) / sum(sizes)
 
 
-def _bucketed(lengths: list[int]) -> list[list[int]]:
-    buckets: dict[int, list[int]] = {}
-    for length in lengths:
-        buckets.setdefault(PADDING.bucket(length), []).append(length)
-    return list(buckets.values())
-
-
-def _padding(queues: list[list[int]]) -> float:
+def _padding(queues: Iterable[list[int]]) -> float:
     batches = [own[at : at + USUAL_SIZE] for own in queues for at in range(0, len(own), USUAL_SIZE)]
     return 1 - sum(map(sum, batches)) / sum([len(batch) * max(batch) for batch in batches])
 
 
 def _prefix_reuse(requests: Sequence[Request]) -> float | None:
-    """With a cache that forgets nothing, kept for each tenant."""
+    """Assumes an unbounded prefix cache for each tenant."""
     if not any(request.prefix or request.cached for request in requests):
         return None
     seen, reused = set[tuple[str, int]](), 0
@@ -99,7 +92,7 @@ def _prefix_reuse(requests: Sequence[Request]) -> float | None:
 
 
 def _urgency_mix(requests: Sequence[Request]) -> float:
-    """Budgets count as one within a factor of four of the median."""
+    """Budgets within a factor of four of the median count as equal."""
     budgets = [request.budget_ms for request in requests if request.budget_ms]
     usual_ms = float(np.median(budgets)) if budgets else 1
     kinds = Counter(

@@ -1,4 +1,4 @@
-"""Reading files of a row to a line: plain text, and JSON Lines."""
+"""Readers for files with one row on each line: plain text and JSON Lines."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -7,46 +7,47 @@ from itertools import islice
 import msgspec
 
 from headway.errors import quoted
-from headway.tools.tables.columns import Wanted
-from headway.tools.tables.rows import Row, without_trailing_blanks
+from headway.tools.tables.columns import ColumnSelector
+from headway.tools.tables.rows import RowTable, TableRow, without_trailing_blanks
 from headway.tools.tables.text import TextFile
 
-KEYS_WITHIN = 1000  # lines, where the text's key is looked for
+KEY_SEARCH_LINES = 1000  # to find the key that holds the text
 
 
-class Plain:
+class PlainTextReader(RowTable):
     """A blank line is an empty row, so that the rows are numbered as the lines are."""
 
     def __init__(self, file: TextFile) -> None:
         self._file, self.notes, self.source = file, Counter[str](), "each line"
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[TableRow]:
         texts = (line.rstrip("\r\n") for line in self._file.lines())
-        return without_trailing_blanks(Row(t, {"text": t}) if t.strip() else None for t in texts)
+        rows = (TableRow(text, {"text": text}) if text.strip() else None for text in texts)
+        return without_trailing_blanks(rows)
 
 
-class JsonLines:
-    def __init__(self, file: TextFile, column: Wanted) -> None:
+class JsonLinesReader(RowTable):
+    def __init__(self, file: TextFile, column: ColumnSelector) -> None:
         self._file, self.notes = file, Counter[str]()
-        records = (v for _, v in islice(self._values(), KEYS_WITHIN) if isinstance(v, dict))
+        records = (v for _, v in islice(self._values(), KEY_SEARCH_LINES) if isinstance(v, dict))
         keys = list({key: None for record in records for key in record})
         at = column.find(keys)
-        if keys and at is None and (column.asked or len(keys) > 1):
+        if keys and at is None and (column.requested or len(keys) > 1):
             raise column.missing(file.path, keys)
-        self._key = keys[at or 0] if keys else column.asked or "text"
+        self._key = keys[at or 0] if keys else column.requested or "text"
         self.source = f"the key {quoted(self._key)}" if keys else "each line"
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[TableRow]:
         for number, value in self._values():
             key, record = self._key, value if isinstance(value, dict) else {self._key: value}
-            if key not in record and (at := Wanted(key).find(list(record))) is not None:
+            if key not in record and (at := ColumnSelector(key).find(list(record))) is not None:
                 key = list(record)[at]
             text = record.get(key)
             if isinstance(text, list | dict):
                 raise self._file.problem(
                     number, f"{quoted(key)} holds a list or an object, not text"
                 )
-            yield Row("" if text is None else str(text), record, number)
+            yield TableRow("" if text is None else str(text), record, number)
 
     def _values(self) -> Iterator[tuple[int, object]]:
         for number, line in enumerate(self._file.lines(), 1):

@@ -13,28 +13,27 @@ import numpy as np
 
 from headway.errors import SetupError, quoted
 from headway.tools.tables.columns import MAX_COLUMNS
-from headway.tools.tables.delimited import Delimited
+from headway.tools.tables.delimited import CsvReader
 from headway.tools.tables.rows import Record
 from headway.tools.tables.text import TextFile
 from headway.tools.traces import fields
-from headway.tools.traces.naming import name_workloads
 from headway.tools.traces.requests import Request, Trace
-from headway.tools.traces.rows import RowReader, Skipped
+from headway.tools.traces.rows import RowSkipped, TraceRowParser
 from headway.tools.traces.times import Clock, read_times, spread
+from headway.tools.traces.workloads import name_workloads
 
 MAX_ROWS, MAX_SPAN_DAYS = 10_000_000, 3660
 
 
-class _Skips:
+class _SkipLog:
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
         self._firsts: dict[str, str] = {}
 
     def add(self, line: int, reason: str, cell: object = None) -> None:
         self.counts[reason] += 1
-        self._firsts.setdefault(
-            reason, f"line {line}" + ("" if cell is None else f": {quoted(str(cell))}")
-        )
+        example = "" if cell is None else f": {quoted(str(cell))}"
+        self._firsts.setdefault(reason, f"line {line}{example}")
 
     def notes(self) -> list[str]:
         return [
@@ -46,15 +45,15 @@ class _Skips:
 def read_trace(path: Path, mapped: Mapping[str, str], clock: Clock) -> Trace:
     if not path.is_file():
         raise SetupError(f"cannot read {path}: there is no such file")
-    file, skips = TextFile(path, None), _Skips()
-    names = _names(_rows(file, mapped, _Skips()))
+    file, skips = TextFile(path, None), _SkipLog()
+    names = _names(_rows(file, mapped, _SkipLog()))
     if not names:
         raise SetupError(f"{path} has no rows")
-    reader, requests, cells, lines = RowReader(path, names, mapped), [], [], []
+    reader, requests, cells, lines = TraceRowParser(path, names, mapped), [], [], []
     for line, row in _rows(file, mapped, skips):
         try:
             requests.append(reader.request(row))
-        except Skipped as skipped:
+        except RowSkipped as skipped:
             skips.add(line, *skipped.args)
         else:
             cells.append(reader.time(row))
@@ -72,18 +71,18 @@ def read_trace(path: Path, mapped: Mapping[str, str], clock: Clock) -> Trace:
     times = times[order] - times[order[0]]
     if times[-1] > MAX_SPAN_DAYS * 86_400_000:
         ends = f"{quoted(str(cells[order[0]]))} to {quoted(str(cells[order[-1]]))}"
-        raise SetupError(f"{path} runs from {ends}, over {MAX_SPAN_DAYS:,} days; mend its times")
+        raise SetupError(f"{path} runs from {ends}, over {MAX_SPAN_DAYS:,} days; fix its times")
     requests = [requests[at] for at in order]
     times = spread(times, notes) if clock.spreads else times
     for request, at_ms in zip(requests, (times - times[0]).tolist(), strict=True):
         request.at_ms = at_ms
-    _settle_answers(requests, has_tasks="task" in reader.columns, notes=notes)
+    _infer_generation(requests, has_tasks="task" in reader.columns, notes=notes)
     name_workloads(requests, notes)
     return Trace(path.name, requests, [*skips.notes(), *notes])
 
 
 def _names(rows: Iterator[tuple[int, Record]]) -> list[str]:
-    """Of every row, since a key may first come late."""
+    """Collects the keys of every row, since a key may first appear late in the file."""
     names: Record = {}
     for _, row in rows:
         if len(names) < MAX_COLUMNS:
@@ -91,27 +90,29 @@ def _names(rows: Iterator[tuple[int, Record]]) -> list[str]:
     return list(names)
 
 
-def _settle_answers(requests: list[Request], *, has_tasks: bool, notes: list[str]) -> None:
-    """A row with no output is still generation if others to its model have some."""
+def _infer_generation(requests: list[Request], *, has_tasks: bool, notes: list[str]) -> None:
+    """A row with no output is still generation if other rows for its model have output."""
     generators = set() if has_tasks else {r.model for r in requests if r.output and r.model}
-    unanswered = 0
+    without_output = 0
     for request in requests:
         if request.task == "generate" or request.model in generators:
-            unanswered += not request.output
+            without_output += not request.output
             request.task, request.output = "generate", max(request.output, len(request.lengths))
-    if unanswered:
+    if without_output:
         notes.append(
-            f"{unanswered:,} requests to generate show no output, and count as one token, which "
-            "understates their cost. If a column has it, pass --map output=COLUMN."
+            f"{without_output:,} generation requests have no output length. Each counts as one "
+            "token, which understates the cost. If a column has it, pass --map output=COLUMN."
         )
 
 
-def _rows(file: TextFile, mapped: Mapping[str, str], skips: _Skips) -> Iterator[tuple[int, Record]]:
+def _rows(
+    file: TextFile, mapped: Mapping[str, str], skips: _SkipLog
+) -> Iterator[tuple[int, Record]]:
     opening = [line.lstrip() for line in islice(filter(str.strip, file.lines()), 3)]
     if opening and re.match(r"\[\s*(\{|$)", opening[0]):
         raise file.problem(1, "this is a JSON array; give one object to a line")
     if not any(line.startswith("{") for line in opening):
-        table = Delimited(file, fields.wanted("time", mapped), has_tabs=False)
+        table = CsvReader(file, fields.selector("time", mapped), has_tabs=False)
         yield from ((row.line, row.record) for row in table.rows())
         return
     for number, line in enumerate(file.lines(), 1):

@@ -4,10 +4,9 @@ import logging
 import os
 import sys
 from collections.abc import Callable
-from enum import StrEnum
-from math import isfinite
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from typer import Option
@@ -24,22 +23,12 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-class Unit(StrEnum):
-    DAYS = "days"
-    S = "s"
-    MS = "ms"
-    US = "us"
-    NS = "ns"
-
-
-def number(help: str, *names: str, least: float = 0.001, most: float = 10**8) -> Any:
+def number(help: str, *names: str, minimum: float = 0.001, maximum: float = 10**8) -> Any:
     def parse(text: str) -> float:
-        try:
-            if isfinite(value := float(text)) and least <= value <= most:
+        with suppress(ValueError):
+            if minimum <= (value := float(text)) <= maximum:
                 return value
-        except ValueError:
-            pass
-        raise typer.BadParameter(f"give a number from {least:g} to {most:,.0f}")
+        raise typer.BadParameter(f"give a number from {minimum:g} to {maximum:,.0f}")
 
     return Option(*names, parser=parse, metavar="NUMBER", help=help)
 
@@ -47,17 +36,18 @@ def number(help: str, *names: str, least: float = 0.001, most: float = 10**8) ->
 TraceFile = Annotated[Path, typer.Argument(help="A request log, in CSV or JSON Lines.")]
 Mapping = Annotated[
     list[str] | None,
-    Option("--map", metavar="FIELD=COLUMN", help="Where a trace has time, input, output, ..."),
+    Option("--map", metavar="FIELD=COLUMN", help="The column for a field, like time or input."),
 ]
-TimeUnit = Annotated[Unit | None, Option(help="Of a trace's times. Default: by their size.")]
-DayFirst = Annotated[bool | None, Option("--day-first/--month-first", help="In its dates.")]
-NoSpread = Annotated[bool, Option("--no-spread", help="Rows with one time did arrive together.")]
-Speed = Annotated[float, number("Replay the trace so many times as fast.", most=10**6)]
+Unit = Literal["days", "s", "ms", "us", "ns"]
+TimeUnit = Annotated[Unit | None, Option(help="The unit of trace times. Default: inferred.")]
+DayFirst = Annotated[bool | None, Option("--day-first/--month-first", help="The order in dates.")]
+NoSpread = Annotated[bool, Option("--no-spread", help="Keep rows with equal times together.")]
+Speed = Annotated[float, number("Replay the trace at this multiple of its speed.", maximum=10**6)]
 Models = Annotated[
-    list[str] | None, Option("--model", metavar="SOURCE", help="Measure its cost on this machine.")
+    list[str] | None, Option("--model", metavar="SOURCE", help="Profile this model locally.")
 ]
-ProfileFile = Annotated[Path | None, Option("--profile", help="Or take costs from this file.")]
-SavedProfile = Annotated[Path | None, Option("--save-profile", help="Keep the costs here.")]
+ProfileFile = Annotated[Path | None, Option("--profile", help="A saved cost profile.")]
+SavedProfile = Annotated[Path | None, Option("--save-profile", help="Save the cost profile.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Page = Annotated[Path | None, Option("--output", "-o", help="Write an HTML report.")]
 
@@ -66,7 +56,7 @@ def load_trace(
     path: Path, mapping: list[str] | None, unit: str | None, day_first: bool | None, no_spread: bool
 ) -> "Trace":
     from headway.tools.traces.fields import read_mapping
-    from headway.tools.traces.reading import read_trace
+    from headway.tools.traces.reader import read_trace
     from headway.tools.traces.times import Clock
 
     try:
@@ -91,7 +81,7 @@ def load_profile(
 ) -> "Profile":
     from headway.config import ModelConfig
     from headway.telemetry.profile import read_profile
-    from headway.tools.measuring import example_profile, measure
+    from headway.tools.cost_profile import example_profile, measure
 
     if sources and file:
         raise typer.BadParameter("give --model or --profile, not both")
@@ -113,19 +103,15 @@ def load_profile(
         profile = measure(config, environment, trace)
     else:
         profile = example_profile()
-        trace.notes.append(
-            "Costs are an example's, from two CPU cores. For yours, pass --model or --profile."
-        )
-    trace.notes.append(
-        f"A worker is this device: {profile.device}, with {', '.join(profile.models)}."
-    )
+        trace.notes.append("Example costs of two CPU cores. For yours, pass --model or --profile.")
+    trace.notes.append(f"Each worker is {profile.device}, with {', '.join(profile.models)}.")
     if saved:
         write(saved, profile.encoded().decode())
     return profile
 
 
 def check_outputs(outputs: list[Path | None], inputs: list[Path | None]) -> None:
-    """Before the work, which may be long."""
+    """Checks the output paths early, since the work before writing them may be long."""
     taken = [os.path.realpath(path) for path in inputs if path]
     for path in filter(None, outputs):
         if os.path.realpath(path) in taken:
@@ -143,7 +129,7 @@ def write(path: Path, text: str) -> None:
     log.info("wrote %s", path)
 
 
-def tell(report: "Report", data: Callable[[], object], as_json: bool, page: Path | None) -> None:
+def emit(report: "Report", data: Callable[[], object], as_json: bool, page: Path | None) -> None:
     import msgspec
 
     if as_json:

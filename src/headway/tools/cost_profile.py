@@ -1,7 +1,7 @@
 """Measuring a cost profile on this machine.
 
-It starts a real server on loopback and sends it batches of many shapes, and then traffic like the
-trace's, so that the profile holds everything that a request will pay for.
+A real server starts on loopback. It gets batches of many shapes, and then traffic like the trace's,
+so that the profile includes every cost of a request.
 """
 
 import logging
@@ -28,16 +28,16 @@ from headway.config import Config
 from headway.errors import SetupError
 from headway.telemetry.profile import ModelProfile, Profile, decode_profile
 from headway.tools.bench import traffic
-from headway.tools.bench.driving import Server, connected
+from headway.tools.bench.load_generator import BenchServer, connect
 from headway.tools.outcomes import summarize
 from headway.tools.traces.requests import Request, Trace
 
 log = logging.getLogger(__name__)
 
 STAGE_S, STOP_WAIT_S = 1.5, 10
-LONGEST, LONGEST_ANSWER, MOST_INPUTS = 2048, 64, 32
+MAX_TOKENS, MAX_OUTPUT_TOKENS, MAX_INPUTS = 2048, 64, 32
 DEVICE_KEYS = {"device", "threads", "lanes"}
-CLIENTS, BUSY, BUSY_S = 16, 0.85, 10
+CLIENTS, BUSY_LOAD, BUSY_S = 16, 0.85, 10
 
 
 def example_profile() -> Profile:
@@ -50,34 +50,31 @@ def measure(config: Config, environment: Mapping[str, str], trace: Trace) -> Pro
         for name, model in uvloop.run(_export(url, key)).models.items():
             log.info("measuring %s", name)
             task = "generate" if model.generates else "embed"
+            server = BenchServer(url, [name], task, key)
             try:
-                uvloop.run(
-                    _exercise(Server(url, [name], task, key), model, _like(trace, task, model))
-                )
+                uvloop.run(_send_load(server, model, _sample_requests(trace, task, model)))
             except SetupError:  # a reranker, or a decoder with no chat template
-                log.info("%s is costed from its start-up measurements alone", name)
+                log.info("the profile of %s uses only its start-up calibration", name)
         return uvloop.run(_export(url, key))
 
 
-def _like(trace: Trace, task: str, model: ModelProfile) -> list[Request]:
-    """Some of the trace's requests, cut to what is quick to measure."""
-    own, most = (
-        [each for each in trace.requests if each.task == task],
-        min(model.max_length, LONGEST),
-    )
-    longest = most // 2 if model.generates else most
+def _sample_requests(trace: Trace, task: str, model: ModelProfile) -> list[Request]:
+    """A sample of the trace's requests, truncated so that measuring is quick."""
+    same_task = [each for each in trace.requests if each.task == task]
+    limit = min(model.max_length, MAX_TOKENS)
+    longest = limit // 2 if model.generates else limit
     return [
         Request(
             0,
-            tuple(min(n, longest) for n in each.lengths[: 1 if model.generates else MOST_INPUTS]),
-            output=min(each.output, LONGEST_ANSWER, most // 4),
+            tuple(min(n, longest) for n in each.lengths[: 1 if model.generates else MAX_INPUTS]),
+            output=min(each.output, MAX_OUTPUT_TOKENS, limit // 4),
         )
-        for each in random.Random(0).choices(own, k=1000 * bool(own))
+        for each in random.Random(0).choices(same_task, k=1000 * bool(same_task))
     ]
 
 
-async def _exercise(server: Server, model: ModelProfile, usual: list[Request]) -> None:
-    longest = min(model.max_length, LONGEST)
+async def _send_load(server: BenchServer, model: ModelProfile, sampled: list[Request]) -> None:
+    longest = min(model.max_length, MAX_TOKENS)
     if model.generates:
         answer = min(32, longest // 4)
         brief, long = min(64, longest // 2), max(longest // 4, 1)
@@ -87,23 +84,22 @@ async def _exercise(server: Server, model: ModelProfile, usual: list[Request]) -
         answer, short, mixed = 0, (4, min(32, longest)), (4, longest)
         stages = [(1, short, 1), (1, mixed, 1), (4, short, 1), (8, mixed, 1), (16, short, 1)]
         stages += [(3, short, 16), (3, mixed, 8), (4, short, 256)]
-    async with connected(server) as driver:
-        models = {name: endpoint.task for name, endpoint in driver.endpoints.items()}
+    async with connect(server) as generator:
+        models = {name: client.task for name, client in generator.clients.items()}
         for clients, tokens, inputs in stages:
-            shapes = traffic.Shapes(tokens, (answer // 2, answer), inputs)
-            await driver.at_once(traffic.requests(shapes, models, clients), clients, STAGE_S)
-        if usual:  # on few cores, answering requests slows the batches that run meanwhile
-            supply = (structs.replace(each, model=server.models[0]) for each in cycle(usual))
-            most = summarize(await driver.at_once(supply, CLIENTS, STAGE_S, 2)).requests_per_second
-            arrivals = traffic.poisson(supply, BUSY * most, 1, 0)
-            await driver.on_schedule(takewhile(lambda r: r.at_ms < 1000 * BUSY_S, arrivals))
+            shapes = traffic.RequestShapes(tokens, (answer // 2, answer), inputs)
+            await generator.closed_loop(traffic.requests(shapes, models, clients), clients, STAGE_S)
+        if sampled:  # on few cores, answering requests slows the batches that run meanwhile
+            source = (structs.replace(each, model=server.models[0]) for each in cycle(sampled))
+            peak = summarize(await generator.closed_loop(source, CLIENTS, STAGE_S, 2))
+            arrivals = traffic.poisson(source, BUSY_LOAD * peak.requests_per_second, 1, 0)
+            await generator.open_loop(takewhile(lambda r: r.at_ms < 1000 * BUSY_S, arrivals))
 
 
 async def _export(url: str, key: str) -> Profile:
     headers, timeout = {"authorization": f"Bearer {key}"}, aiohttp.ClientTimeout(60)
-    async with aiohttp.request(
-        "GET", f"{url}/admin/profile", headers=headers, timeout=timeout
-    ) as reply:
+    request = aiohttp.request("GET", f"{url}/admin/profile", headers=headers, timeout=timeout)
+    async with request as reply:
         if not reply.ok:
             raise SetupError("only encoders and text generators can be simulated")
         return decode_profile(await reply.read(), "the measured profile")
@@ -111,7 +107,7 @@ async def _export(url: str, key: str) -> Profile:
 
 @contextmanager
 def _server(config: Config, key: str, environment: Mapping[str, str]) -> Iterator[str]:
-    """With the configuration's models on one worker like its first, and nothing else of it."""
+    """Starts a server with only the configuration's models and its first worker's device."""
     table: dict[str, Any] = config.model_dump(
         mode="json", include={"models"}, exclude_unset=True, exclude_none=True
     )
@@ -119,7 +115,7 @@ def _server(config: Config, key: str, environment: Mapping[str, str]) -> Iterato
     table["workers"] = {"main": first.model_dump(include=DEVICE_KEYS, exclude_none=True)}
     with tempfile.TemporaryDirectory() as folder:
         table["server"] = {"host": "127.0.0.1", "port": 0, "api_keys": [key], "state_dir": folder}
-        for model in table["models"].values():  # the file's own folder would be searched
+        for model in table["models"].values():  # a relative source would resolve in `folder`
             if "source" in model and Path(model["source"]).exists():
                 model["source"] = str(Path(model["source"]).absolute())
         (file := Path(folder, "headway.toml")).write_text(tomli_w.dumps(table), encoding="utf-8")

@@ -1,0 +1,37 @@
+"""Splits a trace into workloads: by name, or by tenant, task, model, tier and streaming."""
+
+from collections import Counter
+
+from headway.tools.traces.requests import Request
+
+MAX_WORKLOADS = 24
+TASK_WORDS = {"embed": "encoding", "generate": "generation", "speak": "speech"}
+
+WorkloadKey = tuple[str, ...]
+
+
+def name_workloads(requests: list[Request], notes: list[str]) -> None:
+    counts = Counter(map(_key, requests))
+    kept = [key for key, _ in counts.most_common(MAX_WORKLOADS)]
+    names = {key: _name(key, kept) for key in kept}
+    if len(counts) > MAX_WORKLOADS:
+        notes.append(f"The {len(counts) - MAX_WORKLOADS:,} smallest workloads are merged.")
+    for request in requests:
+        request.workload = names.get(_key(request)) or f"other {TASK_WORDS[request.task]}"
+
+
+def _key(request: Request) -> WorkloadKey:
+    kind = (TASK_WORDS[request.task], request.model)
+    if request.workload:
+        return request.workload, *kind, "", ""
+    return request.tenant, *kind, request.tier, "streamed" if request.streams else ""
+
+
+def _name(key: WorkloadKey, all_keys: list[WorkloadKey]) -> str:
+    """The workload or tenant, followed by only the fields that make the name unique."""
+    parts, alike = [key[0]], [other for other in all_keys if other[0] == key[0]]
+    for at in range(1, len(key)):
+        if any(other[at] != key[at] for other in alike):
+            parts.append(key[at])
+        alike = [other for other in alike if other[at] == key[at]]
+    return "/".join(filter(None, parts)) or ("traffic" if len(all_keys) == 1 else "unnamed")
