@@ -9,7 +9,7 @@ from headway.config import build_config
 from headway.telemetry.profile import ModelProfile, Profile, Timing
 from headway.tools.outcomes import OK
 from headway.tools.simulate.fleet import Fleet
-from headway.tools.simulate.setting import Setting
+from headway.tools.simulate.scenario import Setting
 from headway.tools.traces.requests import Request
 
 TOKEN_MS, WEIGHTS = 0.2, (1, 2, 4)
@@ -57,7 +57,7 @@ def share_errors(workers, tenants, device_s, seed=0, leads=True):
     fleet = Fleet(Setting(profile, build_config(config), workers))
     fleet.on_end = on_end
     if not leads:
-        for virtual_time in fleet._placement.standings.values():
+        for virtual_time in fleet._placement.virtual_time_of.values():
             virtual_time.charge = lambda *_: None
     for name in weights:
         for _ in range(rng.choice((2, 4, 16))):

@@ -12,7 +12,7 @@ from headway.models.decoder.runner import DecoderRunner
 from headway.models.device import Device
 from headway.models.encoder.runner import EncoderRunner
 from headway.models.runner import BatchItem, finish
-from headway.protocol.generation import Prompt, Sampling, decode_token
+from headway.protocol.generation import Prompt, SamplingParams, decode_token
 from headway.protocol.messages import BatchStats, Generate, Routing, Started
 from headway.scheduling import CostModel, ModelPlan, Tenant, Tier
 from headway.scheduling.blocks import blocks_for
@@ -65,9 +65,9 @@ class InProcessDecoder:
         """Generates greedily, for all prompts at once."""
         jobs = range(self._jobs, self._jobs + len(prompts))
         self._jobs = jobs.stop
-        route = Routing(Tenant("t"), Tier("any", max_queue_ms=1e12), "m")
+        routing = Routing(Tenant("t"), Tier("any", max_queue_ms=1e12), "m")
         asked = [Prompt(ids, max_tokens) for ids in prompts]
-        self._worker.handle(Generate(jobs.start, route, asked, Sampling(temperature=0)))
+        self._worker.handle(Generate(jobs.start, routing, asked, SamplingParams(temperature=0)))
         while batch := self._worker._scheduler.next_batch(now_ms()):
             self.batches.append(batch)
             self._worker._run(batch, Lane(0))

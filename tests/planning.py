@@ -4,7 +4,7 @@ import random
 
 from headway.config import build_config
 from headway.telemetry.profile import ModelProfile, Profile, Timing
-from headway.tools.simulate.setting import Setting
+from headway.tools.simulate.scenario import Setting
 from headway.tools.traces.requests import Request
 
 

@@ -14,7 +14,7 @@ from headway.tools.advise.targets import attainment
 from headway.tools.outcomes import summarize
 from headway.tools.reports.advise import data
 from headway.tools.simulate.fleet import simulate
-from headway.tools.simulate.setting import Setting
+from headway.tools.simulate.scenario import Setting
 from headway.tools.traces.requests import Request, Trace
 from tests.browser import chromium, needs_browser
 from tests.planning import merged, profile, traffic

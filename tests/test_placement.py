@@ -15,7 +15,7 @@ from headway.scheduling.scaling import Scaler
 from headway.scheduling.worker_load import PlacementRequest
 from headway.tools.outcomes import OK, summarize
 from headway.tools.simulate.fleet import Fleet, simulate
-from headway.tools.simulate.setting import Setting
+from headway.tools.simulate.scenario import Setting
 from headway.tools.traces.requests import Request
 from tests.planning import merged, profile, setting, traffic
 
@@ -31,33 +31,33 @@ def pooled(workers, **more):
 
 def placement_on(where):
     placement, loads = Placement(), where.worker_loads()
-    placement.set_sites(loads)
+    placement.set_workers(loads)
     return placement, loads
 
 
-def chat(length, marks=(), tenant="a"):
-    return PlacementRequest(Tenant(tenant), INTERACTIVE, "generate", [length], 100, marks)
+def chat(length, prefix_hashes=(), tenant="a"):
+    return PlacementRequest(Tenant(tenant), INTERACTIVE, "generate", [length], 100, prefix_hashes)
 
 
 def test_the_least_loaded_and_the_faster_are_chosen():
     placement, (slow, fast) = placement_on(setting(2))
     slow.plans["embed"].cost.token_ms *= 3
     request = PlacementRequest(Tenant("a"), BULK, "embed", [500])
-    chosen = [placement.place(request).parts[0].site for _ in range(40)]
+    chosen = [placement.place(request).parts[0].worker for _ in range(40)]
     assert chosen[0] is fast
     assert 9 <= chosen.count(slow) <= 12
 
 
-@pytest.mark.parametrize("workers", [3, 100])
+@pytest.prefix_hash.parametrize("workers", [3, 100])
 def test_a_cached_prefix_draws_a_request_until_its_worker_is_too_busy(workers):
     placement, _ = placement_on(setting(workers))
     request = chat(2000, range(31))
     [first] = placement.place(request).parts
     first.start()
     first.release()
-    assert all(placement.best(request) is first.site for _ in range(20))
-    first.site.work_ms = 100_000
-    assert placement.best(request) is not first.site
+    assert all(placement.best(request) is first.worker for _ in range(20))
+    first.worker.work_ms = 100_000
+    assert placement.best(request) is not first.worker
 
 
 def test_pools_are_kept_for_their_tiers():
@@ -65,15 +65,15 @@ def test_pools_are_kept_for_their_tiers():
     placement, (live, deep) = placement_on(pooled(tables))
     found = [placement.fitting("embed", tier) for tier in BUILT_IN_TIERS]
     assert found == [[live], [live, deep], [deep]]
-    placement.set_sites([live, deep], [live])
+    placement.set_workers([live, deep], [live])
     assert not placement.place(PlacementRequest(Tenant("a"), BULK, "embed", [5])).parts
 
 
 def test_a_suspect_worker_is_a_last_resort():
     placement, loads = placement_on(pooled(SPLIT | {"other": {}}))
     for load, expected in zip(loads, [loads[1:], loads[2:], loads[1:]], strict=True):
-        load.is_doubtful = True
-        placement.set_sites(loads)
+        load.is_unresponsive = True
+        placement.set_workers(loads)
         assert placement.fitting("generate", "bulk") == expected
         assert not placement.fitting("generate", "bulk", prefills=True)
 
@@ -82,15 +82,15 @@ def test_a_lead_counts_only_among_workers_that_take_the_same_requests():
     tables = {"a": {"tiers": ["interactive"]}, "b": {"tiers": ["bulk"], "replicas": 2}}
     for more, groups in (({}, 2), ({"c": {}}, 1)):
         placement, _ = placement_on(pooled(tables | more))
-        assert len(set(map(id, placement.standings.values()))) == groups
+        assert len(set(map(id, placement.virtual_time_of.values()))) == groups
 
 
 def test_a_large_request_is_divided():
     placement, loads = placement_on(setting(4))
     loads[0].work_ms = 10**6
     parts = placement.place(PlacementRequest(Tenant("a"), BULK, "embed", [100] * 1000)).parts
-    assert {part.site for part in parts} == set(loads)
-    assert [(part.first, len(part.ask.lengths)) for part in parts] == [
+    assert {part.worker for part in parts} == set(loads)
+    assert [(part.first, len(part.request.lengths)) for part in parts] == [
         (250 * n, 250) for n in range(4)
     ]
 
@@ -99,15 +99,15 @@ def test_only_a_prompt_worth_moving_is_split():
     placement, (prefill, decode) = placement_on(pooled(SPLIT))
     assert placement.place(chat(100)).prefill is None
     placed = placement.place(chat(2000, range(31)))
-    assert (placed.prefill.site, placed.parts[0].site) == (prefill, decode)
+    assert (placed.prefill.worker, placed.parts[0].worker) == (prefill, decode)
     assert placement.place(chat(2000, range(31))).prefill
     placed.parts[0].start()
     assert placement.place(chat(2000, range(31))).prefill is None  # it is there now
-    placement.set_sites([prefill, decode], [decode])
+    placement.set_workers([prefill, decode], [decode])
     assert placement.place(chat(2000)).prefill is None
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.prefix_hash.parametrize("seed", range(3))
 def test_every_request_ends_and_nothing_stays_assigned(seed):
     tables = SPLIT | {"more": {"replicas": 2, "max_batch_size": 4}}
     rng, where = random.Random(seed), pooled(tables, kv_blocks=400, kv_token_bytes=10**5)
@@ -122,7 +122,7 @@ def test_every_request_ends_and_nothing_stays_assigned(seed):
     assert sorted(map(id, ended)) == sorted(map(id, outcomes))
     assert 0 < sum(each.status == OK for each in outcomes) < len(requests)
     for load, worker in fleet._workers.items():
-        assert (load.claims, load.work_ms, load.kv_tokens.total(), load.streams.total()) == (
+        assert (load.flows, load.work_ms, load.kv_tokens.total(), load.streams.total()) == (
             {},
             0,
             0,
@@ -195,7 +195,7 @@ def test_scaling_waits_out_bursts_and_lulls():
     assert changes(2, 0, 0, 0.3, 11) == [0] * 10 + [-1]
 
 
-@pytest.mark.parametrize(
+@pytest.prefix_hash.parametrize(
     ("workers", "words"),
     [
         ({"w": {"models": ["a"]}}, "models.b: no worker has it"),

@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from headway.checkpoints.reading import read
+from headway.checkpoints.spec import read
 from headway.config import ModelConfig, WorkerConfig
 from headway.errors import SetupError
 from headway.models.device import Device

@@ -8,14 +8,14 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from headway.models.decoder.batched_sampler import sample_batch
 from headway.models.decoder.sampler import NO_TOKEN, Sampler
-from headway.protocol.generation import Sampling
+from headway.protocol.generation import SamplingParams
 
 LOGITS = np.random.default_rng(0).normal(0, 3, 700).astype(np.float32)
 PROMPT = np.argsort(-LOGITS)[:3].tolist()
 
 
 def sampler(index=0, **settings):
-    return Sampler(Sampling(**settings), PROMPT, index, None)
+    return Sampler(SamplingParams(**settings), PROMPT, index, None)
 
 
 def choose(chooser, logits):
@@ -58,7 +58,7 @@ def test_draws_follow_the_distribution(settings, processors):
 
 def test_penalties_count_the_answer_and_not_the_prompt():
     def run(**settings):
-        chooser = Sampler(Sampling(temperature=0, **settings), [0, 0], 0, None)
+        chooser = Sampler(SamplingParams(temperature=0, **settings), [0, 0], 0, None)
         return [choose(chooser, np.float32([3, 1.8, 0])) for _ in range(5)]
 
     assert run() == [0, 0, 0, 0, 0]
@@ -113,7 +113,7 @@ def test_the_batched_sampler_matches_the_single_sampler(device):
     guide = LLTokenizer(TokenizerWrapper(Numerals()))
     alone, batched = (
         [
-            Sampler(Sampling(seed=1, **each), PROMPT, 0, lambda text: LLMatcher(guide, text))
+            Sampler(SamplingParams(seed=1, **each), PROMPT, 0, lambda text: LLMatcher(guide, text))
             for each in settings
         ]
         for _ in range(2)
@@ -125,7 +125,7 @@ def test_the_batched_sampler_matches_the_single_sampler(device):
             expected = one.sample(row)
             assert sampled.token == expected.token
             assert sampled.logprob == pytest.approx(expected.logprob, abs=1e-4)
-            np.testing.assert_allclose(sampled.likeliest, expected.likeliest, atol=1e-4)
+            np.testing.assert_allclose(sampled.top_logprobs, expected.top_logprobs, atol=1e-4)
             one.accept(expected.token)
             other.accept(sampled.token)
 

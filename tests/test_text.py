@@ -4,7 +4,7 @@ import tracemalloc
 
 import pytest
 
-from headway.config.reading import read_table
+from headway.config.file import read_table
 from headway.errors import SetupError
 from headway.telemetry.profile import read_profile
 from headway.tools.tables.text import CHUNK_BYTES, SAMPLE_CHUNKS, TextFile

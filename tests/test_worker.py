@@ -87,8 +87,8 @@ def test_a_fault_of_the_device_ends_the_lane_and_blames_no_input(monkeypatch):
     monkeypatch.setattr(Echo, "run", fault)
     worker = Worker(1, lambda _: None)
     worker.add_model(ModelPlan("m", CostModel(1, 100, 1e-9), 1024), ECHO)
-    route = Routing(Tenant("t"), BUILT_IN_TIERS["interactive"], "m")
-    worker.handle(Submit(0, route, [Input(1, pack_ids([1]))]))
+    routing = Routing(Tenant("t"), BUILT_IN_TIERS["interactive"], "m")
+    worker.handle(Submit(0, routing, [Input(1, pack_ids([1]))]))
     with pytest.raises(torch.AcceleratorError):
         worker.run_lane()
 
@@ -111,8 +111,8 @@ def test_the_next_batch_is_begun_before_a_launched_one_is_waited_for():
     worker.add_model(
         ModelPlan("m", CostModel(1, 100, 1e-9), 1, 1), EncoderStage(runner, launches_async=True)
     )
-    route = Routing(Tenant("t"), BUILT_IN_TIERS["standard"], "m")
-    worker.handle(Submit(0, route, [Input(1, pack_ids([first])) for first in (1, 2, 3)]))
+    routing = Routing(Tenant("t"), BUILT_IN_TIERS["standard"], "m")
+    worker.handle(Submit(0, routing, [Input(1, pack_ids([first])) for first in (1, 2, 3)]))
     worker.run_lane()
     assert steps == [
         *(("begun", 1), ("begun", 2), ("awaited", 1)),

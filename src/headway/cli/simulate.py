@@ -33,9 +33,9 @@ def simulate(
     shared.check_outputs([page, save_profile], [trace, config, profile])
 
     from headway.tools.reports.simulate import data, report
-    from headway.tools.simulate.comparing import compare
+    from headway.tools.simulate.compare import compare
     from headway.tools.simulate.plain import Policy
-    from headway.tools.simulate.setting import Setting
+    from headway.tools.simulate.scenario import Setting
 
     read = shared.load_trace(trace, mapping, time_unit, day_first, no_spread)
     settings = shared.load_config(config)

@@ -1,7 +1,7 @@
 """The configuration: its schema, its validation, and the TOML reader."""
 
-from headway.config.checking import build_config
-from headway.config.reading import read_config, read_state_dir
+from headway.config.validation import build_config
+from headway.config.file import read_config, read_state_dir
 from headway.config.schema import (
     BUILT_IN_TIERS,
     DEFAULT_MODEL,

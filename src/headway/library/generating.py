@@ -7,7 +7,7 @@ from msgspec import Meta, Struct, structs
 
 from headway.errors import Cause, RequestError
 from headway.library.results import Completion
-from headway.protocol.generation import Prompt, Sampling
+from headway.protocol.generation import Prompt, SamplingParams
 from headway.service.context import RequestContext
 from headway.service.generation import Generation
 from headway.service.models import Generator
@@ -40,7 +40,7 @@ async def complete(
     owner = (visit.route.tenant, visit.route.tier)
     [prepared] = await gateway.aside(owner, ALWAYS_ASIDE, [lambda: _prepare(model, asked)])
     prompt, thinking, grammar = prepared
-    sampling = Sampling(
+    sampling = SamplingParams(
         temperature=asked.temperature,
         top_p=asked.top_p,
         seed=asked.seed,

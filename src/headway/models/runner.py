@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from headway.checkpoints.reading import Spec
+from headway.checkpoints.spec import Spec
 from headway.config import ModelConfig
 from headway.models.device import Device
-from headway.protocol.messages import Pages
+from headway.protocol.messages import KVBlocks
 from headway.scheduling import Batch, Job, ModelPlan, Result
 
 T = TypeVar("T")
@@ -56,11 +56,11 @@ class Runner(ABC):
 
     def export_pages(
         self, batch: Batch, items: Sequence[BatchItem[Any]], results: Sequence[Result]
-    ) -> Iterable[Pages]:
+    ) -> Iterable[KVBlocks]:
         """The KV blocks that a batch has filled for another worker, while it still holds them."""
         return ()
 
-    def import_pages(self, pages: Pages, blocks: Mapping[int, int]) -> None:
+    def import_pages(self, pages: KVBlocks, blocks: Mapping[int, int]) -> None:
         """Writes KV blocks from another worker. `blocks` maps a prompt's block index to a block."""
         raise NotImplementedError
 

@@ -8,7 +8,7 @@ from headway.errors import SetupError, one_line
 from headway.scheduling import Tenant
 
 
-class Sampling(Struct, frozen=True):
+class SamplingParams(Struct, frozen=True):
     n: int = 1  # sequences for each prompt
     temperature: float = 1
     top_p: float = 1
@@ -38,8 +38,8 @@ class Token(Struct, frozen=True, array_like=True, gc=False):
     finish: str | None  # "stop" or "length", on the last one
     cached: int  # prompt tokens that came from the prefix cache
     logprob: float = 0
-    likeliest: tuple[tuple[int, float], ...] = ()
-    problem: str | None = None  # an error in the request's grammar, which ends the sequence
+    top_logprobs: tuple[tuple[int, float], ...] = ()
+    error: str | None = None  # an error in the request's grammar, which ends the sequence
 
 
 encode_token = msgpack.Encoder().encode

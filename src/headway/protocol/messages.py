@@ -5,8 +5,8 @@ from typing import Any
 
 from msgspec import Struct, msgpack
 
-from headway.checkpoints.reading import Spec
-from headway.protocol.generation import Prompt, Sampling
+from headway.checkpoints.spec import Spec
+from headway.protocol.generation import Prompt, SamplingParams
 from headway.protocol.inputs import Input
 from headway.protocol.speech import Sentence
 from headway.scheduling import Event, Job, Lead, ModelPlan, Playback, Tenant, Tier
@@ -39,7 +39,7 @@ class Setup(_Message, frozen=True):
     gap_ms: float  # the shortest of any tier
     decoders: int  # how many will be loaded
     log_format: str = "text"
-    sharers: int = 0  # other workers' decoders on the same device
+    other_decoders: int = 0  # other workers' decoders on the same device
     neighbors: int = 0  # other workers there
 
 
@@ -57,7 +57,7 @@ class Probe(_Message, frozen=True):
     """Asks whether a request of about these lengths would be admitted. Answered by `Ack`."""
 
     id: int
-    route: Routing
+    routing: Routing
     lengths: list[int]
 
 
@@ -65,7 +65,7 @@ class Submit(_Message, frozen=True):
     """One request. Its jobs are numbered from `first_job`, and answered by events."""
 
     first_job: int
-    route: Routing
+    routing: Routing
     inputs: list[Input]
 
 
@@ -73,12 +73,12 @@ class Generate(_Message, frozen=True):
     """As `Submit`, with `sampling.n` jobs for each prompt."""
 
     first_job: int
-    route: Routing
+    routing: Routing
     prompts: list[Prompt]
-    sampling: Sampling
+    sampling: SamplingParams
 
 
-class Pages(_Message, frozen=True):
+class KVBlocks(_Message, frozen=True):
     """KV blocks, as a prefill worker reports them."""
 
     job: int
@@ -88,19 +88,19 @@ class Pages(_Message, frozen=True):
     data: Any  # bytes; or in a cluster, a reference to them
 
 
-class Adopt(_Message, frozen=True):
+class ImportBlocks(_Message, frozen=True):
     """Puts transferred KV blocks in the prefix cache. Answered by `Ack`."""
 
     id: int
     model: str
-    pages: Pages
+    pages: KVBlocks
 
 
 class Speak(_Message, frozen=True):
     """One sentence of a playback. The next is sent once this has a length and has started."""
 
     job: int
-    route: Routing
+    routing: Routing
     playback: Playback
     sentence: Sentence
 
@@ -174,10 +174,10 @@ class BatchStats(_Message, frozen=True):
 
 
 JobCommand = Submit | Generate | Speak
-Work = Probe | JobCommand | Adopt | Cancel | Ping
+Work = Probe | JobCommand | ImportBlocks | Cancel | Ping
 Command = Setup | Load | Work
 Reply = Loaded | LoadFailed | Ack
-Report = Reply | Started | Event | Heartbeat | BatchStats | Pages
+Report = Reply | Started | Event | Heartbeat | BatchStats | KVBlocks
 
 decode_command = msgpack.Decoder(Command).decode
 decode_reports = msgpack.Decoder(list[Report]).decode

@@ -27,7 +27,7 @@ class AudioWindow(Struct, frozen=True, array_like=True, gc=False):
 
 
 encode_window = msgpack.Encoder().encode
-decode_sound = msgpack.Decoder(AudioWindow).decode
+decode_window = msgpack.Decoder(AudioWindow).decode
 
 
 def window_frames(made: float, lead: float, speed: float = 1) -> int:

@@ -22,8 +22,8 @@ Capability = tuple[frozenset[str], frozenset[str] | None]  # a worker's models a
 class Assignment:
     """A request's jobs at one worker. The owner reports their progress, and must release it."""
 
-    site: WorkerLoad
-    ask: PlacementRequest
+    worker: WorkerLoad
+    request: PlacementRequest
     first: int  # the index of this part's first job in the request
     left_ms: float
     lead: Lead
@@ -35,58 +35,58 @@ class Assignment:
 
     def start(self) -> None:
         if not self.has_started:
-            self.site.remember(self.ask)
+            self.worker.remember(self.request)
             self._stop_waiting()
 
-    def give_output(self) -> None:
+    def count_output(self) -> None:
         if self.jobs and not self.is_released:
             self._work(-self.left_ms / self.jobs)
             self.jobs -= 1
 
-    def give_outputs(self) -> None:
+    def count_outputs(self) -> None:
         self.start()
         while self.jobs and not self.is_released:
-            self.give_output()
+            self.count_output()
 
     def release(self) -> None:
         if self.is_released:
             return
-        worker, request, self.is_released = self.site, self.ask, True
+        worker, request, self.is_released = self.worker, self.request, True
         if not self.has_started:
             self._stop_waiting()
         self._work(-self.left_ms)
         self._streams(-1)
         self.virtual_time.leave(request.flow)
-        flow_load = worker.claims[request.flow]
-        flow_load.bookings -= 1
-        if not flow_load.bookings:
-            worker.weight -= worker.claims.pop(request.flow).weight
-        if not worker.claims:
+        flow_load = worker.flows[request.flow]
+        flow_load.assignments -= 1
+        if not flow_load.assignments:
+            worker.weight -= worker.flows.pop(request.flow).weight
+        if not worker.flows:
             worker.work_ms = worker.weight = 0  # resets accumulated rounding errors
 
     def add_load(self, cost_ms: float) -> None:
-        worker, request = self.site, self.ask
-        if request.flow not in worker.claims:
-            worker.claims[request.flow] = FlowLoad(request.weight)
+        worker, request = self.worker, self.request
+        if request.flow not in worker.flows:
+            worker.flows[request.flow] = FlowLoad(request.weight)
             worker.weight += request.weight
-        worker.claims[request.flow].bookings += 1
+        worker.flows[request.flow].assignments += 1
         self._work(cost_ms)
         self._streams(1)
 
     def _stop_waiting(self) -> None:
         self.has_started = True
-        self.virtual_time.start(self.ask.flow)
+        self.virtual_time.start(self.request.flow)
 
     def _work(self, ms: float) -> None:
         self.left_ms += ms
-        self.site.work_ms += ms
-        self.site.claims[self.ask.flow].ms += ms
+        self.worker.work_ms += ms
+        self.worker.flows[self.request.flow].ms += ms
 
     def _streams(self, sign: int) -> None:
-        worker, request, jobs = self.site, self.ask, len(self.ask.lengths)
+        worker, request, jobs = self.worker, self.request, len(self.request.lengths)
         if request.max_new_tokens:
             worker.streams[request.model] += sign * jobs
-            worker.claims[request.flow].streams += sign * jobs
+            worker.flows[request.flow].streams += sign * jobs
             worker.kv_tokens[request.model] += sign * request.expected_tokens
 
 
@@ -97,7 +97,7 @@ class PlacementResult(NamedTuple):
 
 class Placement:
     def __init__(self) -> None:
-        self.standings: dict[WorkerLoad, VirtualTime] = {}
+        self.virtual_time_of: dict[WorkerLoad, VirtualTime] = {}
         self._virtual_times = defaultdict[frozenset[Capability], VirtualTime](VirtualTime)
         self._all: Sequence[WorkerLoad] = []
         self._available: set[WorkerLoad] = set()
@@ -105,17 +105,17 @@ class Placement:
         self._last_worker_of: OrderedDict[Hashable, WorkerLoad] = OrderedDict()  # by prefix hash
         self._turn = 0
 
-    def set_sites(
+    def set_workers(
         self, workers: Sequence[WorkerLoad], available: Iterable[WorkerLoad] | None = None
     ) -> None:
         """Call when a worker joins, leaves or gains a model. Only `available` ones get work."""
         self._all, self._available = workers, set(workers if available is None else available)
-        self._fitting, self.standings = {}, {}
+        self._fitting, self.virtual_time_of = {}, {}
         for group in _groups(set(map(_capability, workers))):
             members = [worker for worker in workers if _capability(worker) in group]
             virtual_time = self._virtual_times[group]
             virtual_time.workers = len(self._available.intersection(members))
-            self.standings |= dict.fromkeys(members, virtual_time)
+            self.virtual_time_of |= dict.fromkeys(members, virtual_time)
 
     def fitting(self, model: str, tier: str, *, prefills: bool = False) -> list[WorkerLoad]:
         """Eligible workers. A tier with no pool may use any. Suspect ones are a last resort."""
@@ -123,7 +123,7 @@ class Placement:
             capable = [w for w in self._all if model in w.plans and _prefills(w, model) == prefills]
             own = [worker for worker in capable if worker.tiers is None or tier in worker.tiers]
             available = [w for w in (own if prefills else own or capable) if w in self._available]
-            healthy = [worker for worker in available if not worker.is_doubtful]
+            healthy = [worker for worker in available if not worker.is_unresponsive]
             self._fitting[key] = healthy if prefills else healthy or available
         return self._fitting[key]
 
@@ -140,7 +140,7 @@ class Placement:
         parts: list[Assignment] = []
         for first, part in self._parts(request, workers):
             # One part for each worker, or its first part could make it reject the second.
-            taken = {assignment.site for assignment in parts}
+            taken = {assignment.worker for assignment in parts}
             free = [worker for worker in workers if worker not in taken] if taken else workers
             parts.append(self._assign(self._soonest(part, free), part, len(workers), first))
         return PlacementResult(parts)
@@ -201,7 +201,7 @@ class Placement:
         self._turn += count + 1
         some = [workers[(self._turn + step) % len(workers)] for step in range(count)]
         if count < len(workers):
-            recent = {self._last_worker_of.get(mark) for mark in _sampled_marks(request)}
+            recent = {self._last_worker_of.get(prefix_hash) for prefix_hash in _sampled_marks(request)}
             some += [worker for worker in workers if worker in recent] if recent - {None} else ()
         return some
 
@@ -215,16 +215,16 @@ class Placement:
         """
         cost_ms, cost = worker.cost_ms(request), worker.plans[request.model].cost
         whole_ms = cost_ms + len(request.lengths) * request.expected_steps * cost.token_ms
-        most_ms, virtual_time = (among - 1) * whole_ms, self.standings[worker]
-        if (flow_load := worker.claims.get(request.flow)) and flow_load.streams:
+        most_ms, virtual_time = (among - 1) * whole_ms, self.virtual_time_of[worker]
+        if (flow_load := worker.flows.get(request.flow)) and flow_load.streams:
             most_ms = min(most_ms, request.tier.gap_ms)
         lead = Lead(virtual_time.enter(request.flow, request.weight) * worker.lanes, most_ms)
         cached, jobs = worker.cached(request), len(request.lengths)
         assignment = Assignment(worker, request, first, 0, lead, cached, virtual_time, jobs)
         assignment.add_load(cost_ms)
-        for mark in _sampled_marks(request) if among > MAX_COMPARED else ():
-            self._last_worker_of[mark] = worker
-            self._last_worker_of.move_to_end(mark)
+        for prefix_hash in _sampled_marks(request) if among > MAX_COMPARED else ():
+            self._last_worker_of[prefix_hash] = worker
+            self._last_worker_of.move_to_end(prefix_hash)
             if len(self._last_worker_of) > MAX_PREFIXES:
                 self._last_worker_of.popitem(last=False)
         return assignment
@@ -254,4 +254,4 @@ def _prefills(worker: WorkerLoad, model: str) -> bool:
 
 def _sampled_marks(request: PlacementRequest) -> list[Hashable]:
     """The prefix hashes at each doubling of the prompt's length."""
-    return [request.marks[2**power - 1] for power in range(len(request.marks).bit_length())]
+    return [request.prefix_hashes[2**power - 1] for power in range(len(request.prefix_hashes).bit_length())]

@@ -13,7 +13,7 @@ from headway.scheduling.virtual_time import FlowKey
 
 Role = Literal["both", "prefill", "decode"]
 
-MARK = 4 * BLOCK  # tokens
+HASH_STRIDE = 4 * BLOCK  # tokens
 TIE_BREAK = 0.01  # the weight of the work that a request would overtake
 SLOWED_BY_PROMPTS = 3  # how many times longer a stream's steps take while prompts wait
 
@@ -26,7 +26,7 @@ class PlacementRequest(NamedTuple):
     model: str
     lengths: Sequence[int]
     max_new_tokens: int = 0  # for each job
-    marks: Sequence[Hashable] = ()  # a prefix hash for each MARK tokens of the prompt
+    prefix_hashes: Sequence[Hashable] = ()  # a prefix hash for each HASH_STRIDE tokens of the prompt
     work_ms: float | None = None  # the cost, if the lengths do not determine it
     keep_together: bool = False  # whether the jobs must all go to one worker
 
@@ -53,7 +53,7 @@ class FlowLoad:
 
     weight: float
     ms: float = 0
-    bookings: int = 0
+    assignments: int = 0
     streams: int = 0
 
 
@@ -63,14 +63,14 @@ class WorkerLoad:
     tiers: Collection[str] | None = None  # the tiers that the worker is reserved for
     min_prefill_tokens: int | None = None  # the shortest prompt to prefill here; None: by cost
     lanes: int = 1
-    is_doubtful: bool = False  # whether the worker has missed its recent heartbeats
+    is_unresponsive: bool = False  # whether the worker has missed its recent heartbeats
     plans: dict[str, ModelPlan] = field(default_factory=dict)
     work_ms: float = 0  # queued lane time, not counting streams
     weight: float = 0  # the total weight of the flows here
-    claims: dict[FlowKey, FlowLoad] = field(default_factory=dict)
+    flows: dict[FlowKey, FlowLoad] = field(default_factory=dict)
     streams: Counter[str] = field(default_factory=Counter)  # by model
     kv_tokens: Counter[str] = field(default_factory=Counter)  # the streams' expected KV tokens
-    _marks: defaultdict[str, OrderedDict[Hashable, None]] = field(
+    _prefix_hashes: defaultdict[str, OrderedDict[Hashable, None]] = field(
         default_factory=lambda: defaultdict(OrderedDict)
     )
 
@@ -82,19 +82,19 @@ class WorkerLoad:
 
     def cached(self, request: PlacementRequest) -> int:
         """An estimate of the prompt's cached tokens. The worker does not report evictions."""
-        known = self._marks[request.model].__contains__
-        return MARK * sum(1 for _ in takewhile(known, request.marks)) if request.marks else 0
+        known = self._prefix_hashes[request.model].__contains__
+        return HASH_STRIDE * sum(1 for _ in takewhile(known, request.prefix_hashes)) if request.prefix_hashes else 0
 
     def remember(self, request: PlacementRequest) -> None:
-        marks = self._marks[request.model]
-        for mark in reversed(request.marks):  # so that a prefix is evicted after what follows it
-            marks[mark] = None
-            marks.move_to_end(mark)
-        while len(marks) * MARK > self.plans[request.model].blocks * BLOCK:
-            marks.popitem(last=False)
+        prefix_hashes = self._prefix_hashes[request.model]
+        for prefix_hash in reversed(request.prefix_hashes):  # so that a prefix is evicted after what follows it
+            prefix_hashes[prefix_hash] = None
+            prefix_hashes.move_to_end(prefix_hash)
+        while len(prefix_hashes) * HASH_STRIDE > self.plans[request.model].blocks * BLOCK:
+            prefix_hashes.popitem(last=False)
 
     def forget(self) -> None:
-        self._marks.clear()
+        self._prefix_hashes.clear()
 
     def cost_ms(self, request: PlacementRequest) -> float:
         """The time to a request's first outputs, on an idle lane."""
@@ -107,7 +107,7 @@ class WorkerLoad:
 
     def first_ms(self, request: PlacementRequest, cost_ms: float) -> float:
         """The time to first output: the flow's own work, plus others' as their shares allow."""
-        own = self.claims.get(request.flow)
+        own = self.flows.get(request.flow)
         own_ms, others = (own.ms, self.weight - own.weight) if own else (0, self.weight)
         shared_ms = (own_ms + cost_ms) * (1 + others / request.weight)
         return (min(self.work_ms + cost_ms, shared_ms) + TIE_BREAK * self.work_ms) / self.lanes

@@ -12,7 +12,7 @@ from headway.backends.workers.pool import WorkerPool
 from headway.checkpoints.decoder import check_supported, generates
 from headway.checkpoints.encoder import Json, ModelKind
 from headway.checkpoints.hub import preview
-from headway.checkpoints.reading import read
+from headway.checkpoints.spec import read
 from headway.checkpoints.voice import is_voice
 from headway.config import Config, ModelConfig, RuleConfig
 from headway.errors import Cause, RequestError, SetupError, one_line, quoted

@@ -1,6 +1,6 @@
 """The way of a request from its prompts to its answers."""
 
-from headway.protocol.generation import Prompt, Sampling, cache_owner, decode_token
+from headway.protocol.generation import Prompt, SamplingParams, cache_owner, decode_token
 from headway.service.context import RequestContext
 from headway.service.models import Generator
 from headway.service.service import timeout_ms
@@ -16,7 +16,7 @@ class Generation:
         visit: RequestContext,
         model: Generator,
         prompts: list[Prompt],
-        sampling: Sampling,
+        sampling: SamplingParams,
         choices: list[OutputProcessor],
     ) -> None:
         self.choices = choices
@@ -47,8 +47,8 @@ class Generation:
                 if choice.finish:  # the worker had not yet heard of its stop string
                     continue
                 token = decode_token(output)
-                if token.problem is not None:
-                    self._visit.error = error = unusable(token.problem)
+                if token.error is not None:
+                    self._visit.error = error = unusable(token.error)
                     raise error
                 deltas.append(choice.take(token))
                 if choice.finish:

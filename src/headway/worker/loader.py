@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from headway import __version__
-from headway.checkpoints.reading import read
+from headway.checkpoints.spec import read
 from headway.config import ModelConfig, WorkerConfig
 from headway.models.device import Device
 from headway.models.registry import runner_module
@@ -32,7 +32,7 @@ def load_model(command: Load, device: Device, setup: Setup) -> LoadedModel:
     if spec and not Path(spec.path).exists():  # the front is on another machine
         spec = read(config)
     kv_share = check_room(spec, config, device, command.copies) if spec else 1
-    kv_share /= max(setup.decoders + setup.sharers, 1)
+    kv_share /= max(setup.decoders + setup.other_decoders, 1)
     context = LoadContext(
         command.model, config, device, GAP_USED * setup.gap_ms, kv_share, calibrate
     )

@@ -16,7 +16,7 @@ from headway.models.runner import BatchItem, BatchSteps, Launched, Runner, finis
 from headway.protocol.messages import (
     STAGE_MARK,
     Ack,
-    Adopt,
+    ImportBlocks,
     BatchStats,
     Cancel,
     FlowStats,
@@ -80,7 +80,7 @@ class Worker:
     def handle(self, command: Work) -> None:
         jobs: Mapping[Job, object] = {}
         if isinstance(command, JobCommand):
-            jobs = self._runners[command.route.model].make_jobs(command)
+            jobs = self._runners[command.routing.model].make_jobs(command)
         with self._lock:
             reports = self._apply(command, jobs)
             self._lock.notify()  # even a cancellation can free memory for a job that waits
@@ -113,19 +113,19 @@ class Worker:
                 lane.stuck += lane.is_busy
             stuck = max(lane.stuck for lane in self._lanes)
             return [Heartbeat(stuck, self._scheduler.waiting(), self._scheduler.kv_use())]
-        if isinstance(command, Adopt):
+        if isinstance(command, ImportBlocks):
             # Blocks that do not fit, or are evicted before their request comes, are recomputed.
             pages = command.pages
             if blocks := self._scheduler.adopt(command.model, pages.digests, pages.first):
                 self._runners[command.model].import_pages(pages, blocks)
             return [Ack(command.id, None)]
         if isinstance(command, Probe):
-            route = (command.route.tenant, command.route.tier, command.route.model)
-            retry_ms = self._scheduler.retry_after_ms(*route, command.lengths, now_ms())
+            flow = (command.routing.tenant, command.routing.tier, command.routing.model)
+            retry_ms = self._scheduler.retry_after_ms(*flow, command.lengths, now_ms())
             return [Ack(command.id, retry_ms)]
         self._payloads.update({job.id: payload for job, payload in jobs.items()})
         self._unstarted.update(job.id for job in jobs)
-        return self._release(self._scheduler.submit(list(jobs), now_ms(), command.route.lead))
+        return self._release(self._scheduler.submit(list(jobs), now_ms(), command.routing.lead))
 
     def _next_batch(self, *, may_wait: bool) -> Batch | None:
         with self._lock:

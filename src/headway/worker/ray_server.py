@@ -14,7 +14,7 @@ from ray.exceptions import RayError
 from headway.config import WorkerConfig
 from headway.interpreter import SWITCH_INTERVAL_S
 from headway.models.device import usable_cores
-from headway.protocol.messages import Ack, Adopt, Command, Pages, Report, Setup, decode_command
+from headway.protocol.messages import Ack, ImportBlocks, Command, KVBlocks, Report, Setup, decode_command
 from headway.worker.server import WorkerServer
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class RayWorkerServer(WorkerServer):
     def fetch(self, body: bytes, reference: Any) -> None:
         """Fetches KV blocks from Ray's object store, on a thread that blocks no other command."""
         command = decode_command(body)
-        assert isinstance(command, Adopt)
+        assert isinstance(command, ImportBlocks)
         try:
             pages = structs.replace(command.pages, data=ray.get(reference, timeout=FETCH_S))
         except RayError:
@@ -61,7 +61,7 @@ class RayWorkerServer(WorkerServer):
         while not self._reports.empty():
             reports += self._reports.get()
         for at, report in enumerate(reports):
-            if isinstance(report, Pages):
+            if isinstance(report, KVBlocks):
                 reports[at] = structs.replace(report, data=len(references))
                 references.append(ray.put(report.data))
         return msgpack.encode(reports), references
@@ -80,5 +80,5 @@ class RayWorkerServer(WorkerServer):
         config = WorkerConfig.model_validate_json(setup.config).model_copy(update=assigned)
         others = 0 if self._gpus else max(usable_cores() // self._cpus - 1, 0)
         return structs.replace(
-            setup, config=config.model_dump_json(), sharers=others * setup.decoders
+            setup, config=config.model_dump_json(), other_decoders=others * setup.decoders
         )

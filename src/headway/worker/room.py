@@ -1,6 +1,6 @@
 """Checks that a model's weights fit in the device's memory, before any are read."""
 
-from headway.checkpoints.reading import Spec
+from headway.checkpoints.spec import Spec
 from headway.config import ModelConfig
 from headway.errors import SetupError
 from headway.models.device import Device

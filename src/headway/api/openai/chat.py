@@ -143,7 +143,7 @@ class _Wording:
         if self._with_logprobs:
             entries = [
                 self._entry(token.id, token.logprob)
-                | {"top_logprobs": [self._entry(*other) for other in token.likeliest]}
+                | {"top_logprobs": [self._entry(*other) for other in token.top_logprobs]}
                 for delta in deltas
                 for _, token in delta.tokens
             ]

@@ -108,7 +108,7 @@ class _Wording:
             "top_logprobs": [
                 {
                     self._vocabulary.name(id_): p
-                    for id_, p in (*token.likeliest, (token.id, token.logprob))
+                    for id_, p in (*token.top_logprobs, (token.id, token.logprob))
                 }
                 for token in tokens
             ],

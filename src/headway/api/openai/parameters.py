@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from headway.api.exchange import HttpContext
 from headway.errors import Cause, RequestError, quoted
-from headway.protocol.generation import Sampling
+from headway.protocol.generation import SamplingParams
 from headway.service.models import Generator
 
 MAX_CHOICES = 128
@@ -69,12 +69,12 @@ class Parameters(Struct, kw_only=True):
     def stops(self) -> list[str]:
         return list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or []))
 
-    def sampling(self, model: Generator, logprobs: int | None, grammar: str | None) -> Sampling:
+    def sampling(self, model: Generator, logprobs: int | None, grammar: str | None) -> SamplingParams:
         model.vocabulary.check(list(self.logit_bias or ()), "logit_bias")
         shared = Parameters.__struct_fields__
-        given = {name: getattr(self, name) for name in Sampling.__struct_fields__ if name in shared}
+        given = {name: getattr(self, name) for name in SamplingParams.__struct_fields__ if name in shared}
         given["seed"] = None if self.seed is None else self.seed % 2**64
-        return Sampling(
+        return SamplingParams(
             **{name: value for name, value in given.items() if value is not None},
             stop_ids=frozenset(() if self.ignore_eos else model.spec.stop_ids),
             logprobs=logprobs,

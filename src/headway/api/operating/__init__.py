@@ -174,7 +174,7 @@ def _worker(worker: WorkerClient) -> dict[str, object]:
         "state": "draining" if worker.is_draining else worker.state,
         "role": site.role,
         "models": [*site.plans],
-        "requests": sum(claim.bookings for claim in site.claims.values()),
+        "requests": sum(claim.assignments for claim in site.flows.values()),
         "wait_ms": round(site.wait_ms),
         "computed_tokens": worker.computed_tokens,
         "kv_cache_use": worker.pulse.kv_use,

@@ -60,8 +60,8 @@ class Upstream:
             await asyncio.sleep(PROBE_S)
             now = monotonic()
             is_quiet = now > max(probed, server.answered_at) + QUIET_S
-            is_doubtful = now < server.rests_until and server.rests_for is Cause.UNAVAILABLE
-            if is_quiet or is_doubtful or not server.is_up:
+            is_unresponsive = now < server.rests_until and server.rests_for is Cause.UNAVAILABLE
+            if is_quiet or is_unresponsive or not server.is_up:
                 await self._probe(server)
                 probed = monotonic()
 

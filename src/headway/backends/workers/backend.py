@@ -14,19 +14,19 @@ from headway.backends.workers.client import Sent, WorkerClient
 from headway.backends.workers.pool import WorkerPool
 from headway.errors import RequestError, WorkerLost
 from headway.protocol import messages
-from headway.protocol.generation import Prompt, Sampling, decode_token
+from headway.protocol.generation import Prompt, SamplingParams, decode_token
 from headway.protocol.inputs import Input
 from headway.protocol.messages import Ack, Routing
 from headway.protocol.speech import Sentence
 from headway.scheduling import Playback
 from headway.scheduling.blocks import BLOCK
 from headway.scheduling.placement import Assignment, PlacementResult
-from headway.scheduling.worker_load import MARK, PlacementRequest
+from headway.scheduling.worker_load import HASH_STRIDE, PlacementRequest
 
 LONGEST_BOOKED_MS = 10_000  # of a speech's work, which is spread over its playing
 MAX_MOVING_BYTES = 128 * 2**20  # past this, pages are dropped, and computed again where they decode
 LONGEST_MOVE_S = 10  # after the prefill; likewise
-GREEDY = Sampling(temperature=0)
+GREEDY = SamplingParams(temperature=0)
 
 
 class Dispatcher:
@@ -54,16 +54,16 @@ class Dispatcher:
         placed = self._place(_ask(route, [each.tokens for each in inputs]))
         call = self._open(len(inputs), placed.parts, queue_timeout_ms, streams=False)
         for part in placed.parts:
-            span = slice(part.first, part.first + len(part.ask.lengths))
+            span = slice(part.first, part.first + len(part.request.lengths))
             order = messages.Submit(call.jobs[span].start, _led(route, part), [*inputs[span]])
-            self._pool.workers[part.site].send(order, call.jobs[span], Sent(call, part))
+            self._pool.workers[part.worker].send(order, call.jobs[span], Sent(call, part))
         return call
 
     def generate(
         self,
         route: Routing,
         prompts: list[Prompt],
-        sampling: Sampling,
+        sampling: SamplingParams,
         owner: str | None,
         queue_timeout_ms: float,
     ) -> RequestHandle:
@@ -73,7 +73,7 @@ class Dispatcher:
         call = self._open(jobs, placed.parts, queue_timeout_ms, streams=True)
         order = messages.Generate(call.jobs.start, _led(route, part), prompts, sampling)
         if placed.prefill is None:
-            self._pool.workers[part.site].send(order, call.jobs, Sent(call, part))
+            self._pool.workers[part.worker].send(order, call.jobs, Sent(call, part))
         else:
             moving = asyncio.create_task(self._move(call, order, part, placed.prefill))
             call.on_close += [moving.cancel, placed.prefill.release]
@@ -85,7 +85,7 @@ class Dispatcher:
         ask = _ask(route, [1])._replace(work_ms=min(work_ms, LONGEST_BOOKED_MS))
         [booking] = self._place(ask).parts
         playback = Playback(self._id(), route.model, length_ms, pace)
-        return SpeechSession(self._pool.workers[booking.site], booking, route, playback, self._id)
+        return SpeechSession(self._pool.workers[booking.worker], booking, route, playback, self._id)
 
     def _ask_to_generate(
         self, route: Routing, prompts: list[Prompt], n: int, owner: str | None
@@ -96,7 +96,7 @@ class Dispatcher:
             site = self._pool.placement.best(ask)
             return ask._replace(work_ms=site.plans[route.model].request_ms(lengths) if site else 0)
         is_marked = owner is not None and len(self._pool.workers) > 1
-        return ask._replace(marks=_marks(prompts[0].ids, owner)) if is_marked else ask
+        return ask._replace(prefix_hashes=_marks(prompts[0].ids, owner)) if is_marked else ask
 
     def _id(self) -> int:
         return self._pool.take_ids(1).start
@@ -108,7 +108,7 @@ class Dispatcher:
             if not bookings:
                 raise WorkerLost
             for booking in bookings:
-                self._pool.workers[booking.site].check()
+                self._pool.workers[booking.worker].check()
         except RequestError:
             for booking in bookings:
                 booking.release()
@@ -118,7 +118,7 @@ class Dispatcher:
     def _open(
         self, jobs: int, parts: list[Assignment], timeout_ms: float | None, *, streams: bool
     ) -> RequestHandle:
-        workers = {self._pool.workers[part.site] for part in parts}
+        workers = {self._pool.workers[part.worker] for part in parts}
         call = RequestHandle(self._pool.take_ids(jobs), partial(_drop, workers), streams=streams)
         call.on_close += [part.release for part in parts]
         if timeout_ms is not None:
@@ -129,10 +129,10 @@ class Dispatcher:
         self, call: RequestHandle, order: messages.Generate, part: Assignment, prefill: Assignment
     ) -> None:
         """The decode worker finds the prompt in its prefix cache, and computes what is missing."""
-        decoder = self._pool.workers[part.site]
+        decoder = self._pool.workers[part.worker]
         try:
             prompt = structs.replace(order.prompts[0], salt=secrets.token_hex(16))
-            found = await self._prefill(call, order.route, prompt, part, prefill)
+            found = await self._prefill(call, order.routing, prompt, part, prefill)
             prompt = structs.replace(prompt, cached=found)
             decoder.send(structs.replace(order, prompts=[prompt]), call.jobs, Sent(call, part))
         except RequestError as error:
@@ -148,16 +148,16 @@ class Dispatcher:
     ) -> int:
         """Each chunk's pages are moved while the next is computed. Returns the tokens cached."""
 
-        def forward(pages: messages.Pages) -> None:
+        def forward(pages: messages.KVBlocks) -> None:
             call.started = call.started or own.started
             if decoder.state != "starting" and decoder.link.unsent_bytes < MAX_MOVING_BYTES:
-                order = messages.Adopt(self._id(), route.model, pages)
+                order = messages.ImportBlocks(self._id(), route.model, pages)
                 moves.append(asyncio.ensure_future(decoder.ask(order)))
 
-        decoder, worker = self._pool.workers[part.site], self._pool.workers[prefill.site]
+        decoder, worker = self._pool.workers[part.worker], self._pool.workers[prefill.worker]
         moves: list[asyncio.Future[messages.Reply]] = []
         own = self._open(1, [prefill], None, streams=True)
-        ids = prompt.ids[: prefill.ask.lengths[0]]
+        ids = prompt.ids[: prefill.request.lengths[0]]
         head = Prompt(ids, 1, prompt.salt, export_from=part.cached // BLOCK)
         order = messages.Generate(own.jobs.start, _led(route, prefill), [head], GREEDY)
         try:
@@ -214,7 +214,7 @@ def _led(route: Routing, booking: Assignment) -> Routing:
 
 def _marks(ids: list[int], owner: str | None) -> list[int]:
     """A collision would only send a request to the wrong worker, so a weak hash will do."""
-    packed, size = array("i", ids[:-1]).tobytes(), 4 * MARK
+    packed, size = array("i", ids[:-1]).tobytes(), 4 * HASH_STRIDE
     runs = (packed[at : at + size] for at in range(0, len(packed) - size + 1, size))
     return [*accumulate(runs, lambda mark, run: hash((mark, run)), initial=hash(owner))][1:]
 

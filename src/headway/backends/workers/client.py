@@ -21,7 +21,7 @@ from headway.scheduling.worker_load import WorkerLoad
 MAX_UNSENT_BYTES = 256 * 1024 * 1024
 
 State = Literal["starting", "ready", "doubtful"]  # in doubt, it has not answered lately
-Question = messages.Load | messages.Probe | messages.Adopt
+Question = messages.Load | messages.Probe | messages.ImportBlocks
 
 
 class Watcher(Protocol):
@@ -35,7 +35,7 @@ class Sent:
 
     call: RequestHandle
     booking: Assignment | None
-    on_pages: Callable[[messages.Pages], None] | None = None
+    on_pages: Callable[[messages.KVBlocks], None] | None = None
 
 
 class WorkerClient:
@@ -58,7 +58,7 @@ class WorkerClient:
 
     def set_state(self, state: State) -> None:
         if state != self.state:
-            self.state, self.site.is_doubtful = state, state == "doubtful"
+            self.state, self.site.is_unresponsive = state, state == "doubtful"
             self._watcher.on_change()
 
     async def start(self) -> None:
@@ -109,13 +109,13 @@ class WorkerClient:
         for sent in set(self._sent.values()):
             booking = sent.booking
             if booking and not booking.has_started:
-                ask = booking.ask
+                ask = booking.request
                 if has_another(ask.model, ask.tier.name):
                     sent.call.fail(WorkerLost())
         for asked, answer in self._questions.values():
             if not isinstance(asked, messages.Probe) or answer.done():
                 continue
-            if has_another(asked.route.model, asked.route.tier.name):
+            if has_another(asked.routing.model, asked.routing.tier.name):
                 answer.set_exception(WorkerLost())
 
     async def ask(self, question: Question) -> Reply:
@@ -184,12 +184,12 @@ class WorkerClient:
             if answer is not None and not answer.done():
                 answer.set_result(report)
         elif sent := self._sent.get(report.job):
-            if isinstance(report, messages.Pages):
+            if isinstance(report, messages.KVBlocks):
                 assert sent.on_pages
                 return sent.on_pages(report)
             sent.call.record(report)
             if sent.booking:
-                sent.booking.give_output()
+                sent.booking.count_output()
             if not isinstance(report, Output):
                 del self._sent[report.job]
         return None

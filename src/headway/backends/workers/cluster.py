@@ -15,7 +15,7 @@ from headway.backends.workers.link import EXIT_WAIT_S, Launcher, Link
 from headway.config import WorkerConfig
 from headway.config.schema import ClusterConfig
 from headway.errors import SetupError, one_line
-from headway.protocol.messages import Adopt, BatchStats, Command, Pages, Report, decode_reports
+from headway.protocol.messages import ImportBlocks, BatchStats, Command, KVBlocks, Report, decode_reports
 
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"  # or SIGTERM aborts, instead of draining
@@ -111,7 +111,7 @@ class RayLink:
     def send(self, order: Command) -> None:
         if not self.is_open:
             return
-        if isinstance(order, Adopt):  # in a list, the reference is passed on as it is
+        if isinstance(order, ImportBlocks):  # in a list, the reference is passed on as it is
             bare = structs.replace(order, pages=structs.replace(order.pages, data=b""))
             adopt = self._actor.adopt.options(concurrency_group="pages")
             adopt.remote(self._session, msgpack.encode(bare), [order.pages.data])
@@ -162,7 +162,7 @@ class RayLink:
 
 
 def _localized(report: Report, references: list[Any]) -> Report:
-    if isinstance(report, Pages):
+    if isinstance(report, KVBlocks):
         return structs.replace(report, data=references[report.data])
     if isinstance(report, BatchStats):  # its times are by another machine's clock
         now, span_ms = 1000 * time.monotonic(), report.ended_ms - report.started_ms

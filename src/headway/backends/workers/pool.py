@@ -13,7 +13,7 @@ from msgspec import structs
 from headway.backends.workers.client import WorkerClient
 from headway.backends.workers.link import Launch, Launcher, LocalLauncher
 from headway.backends.workers.supervisor import keep_starting, supervise
-from headway.checkpoints.reading import Spec
+from headway.checkpoints.spec import Spec
 from headway.config import Config, WorkerConfig
 from headway.errors import SetupError
 from headway.protocol.messages import BatchStats, Heartbeat, Load, Loaded, Setup
@@ -145,10 +145,10 @@ class WorkerPool:
 
     def on_change(self) -> None:
         workers = self.workers.values()
-        open_ = [each.site for each in workers if each.state != "starting" and not each.is_draining]
-        self.placement.set_sites([*self.workers], open_)
+        open_ = [each.worker for each in workers if each.state != "starting" and not each.is_draining]
+        self.placement.set_workers([*self.workers], open_)
         for worker in workers:
-            if worker.site.is_doubtful:
+            if worker.site.is_unresponsive:
                 worker.hand_back(self._has_sound)
         firsts = accumulate((site.lanes for site in self.workers), initial=0)
         self._first_lanes = dict(zip(self.workers.values(), firsts, strict=False))
@@ -161,14 +161,14 @@ class WorkerPool:
             plan.cost.learn(batch.tokens, batch.attention, batch.ran_ms)
         # A decoder's steps take all the time there is, and more streams would share that part.
         self._worked_ms[worker] += max(batch.ran_ms - plan.divisible * plan.cost.fixed_ms, 0)
-        if standings := self.placement.standings.get(worker.site):
+        if standings := self.placement.virtual_time_of.get(worker.site):
             for share in batch.shares:
                 standings.charge((share.tenant, share.tier), share.ms)
         batch = structs.replace(batch, lane=batch.lane + self._first_lanes.get(worker, 0))
         self._on_batch(batch)
 
     def _has_sound(self, model: str, tier: str) -> bool:
-        return any(not site.is_doubtful for site in self.placement.fitting(model, tier))
+        return any(not site.is_unresponsive for site in self.placement.fitting(model, tier))
 
     def _add(self, pool: str) -> WorkerClient:
         config, serial = self._pools[pool], next(self._serials[pool])
@@ -207,7 +207,7 @@ class WorkerPool:
     async def _scale(self, pool: str, scaler: Scaler, now: float, span_s: float) -> None:
         own = [worker for worker in self.workers.values() if worker.config is self._pools[pool]]
         for worker in own:
-            if worker.is_draining and not worker.site.claims:
+            if worker.is_draining and not worker.site.flows:
                 await self._remove(worker)
                 log.info("the worker %s has drained, and is gone", worker.name)
         staying = [worker for worker in own if not worker.is_draining]
@@ -218,7 +218,7 @@ class WorkerPool:
         if change > 0:
             self._grow(pool, ready[0], wait_ms)
         elif change < 0:
-            leaving = min(staying, key=lambda w: (w.state != "starting", len(w.site.claims)))
+            leaving = min(staying, key=lambda w: (w.state != "starting", len(w.site.flows)))
             leaving.is_draining = True
             self.on_change()
 

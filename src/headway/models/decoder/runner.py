@@ -28,7 +28,7 @@ from headway.models.registry import DECODERS
 from headway.models.runner import BatchItem, LoadContext, LoadedModel, Runner, Steps, finish
 from headway.models.weights import Weights, count_parameters
 from headway.protocol.generation import cache_owner, guide_tokenizer
-from headway.protocol.messages import Generate, Pages
+from headway.protocol.messages import Generate, KVBlocks
 from headway.scheduling import Batch, Job, Result
 from headway.scheduling.blocks import BLOCK, blocks_for
 
@@ -69,14 +69,14 @@ class DecoderRunner(Runner):
         return Path(self.spec.folder, "tokenizer.json").read_text(encoding="utf-8")
 
     def make_jobs(self, command: Generate) -> dict[Job, Sequence]:
-        route, sampling, jobs = command.route, command.sampling, {}
-        shared_owner = cache_owner(self._prefix_cache, route.tenant)
+        routing, sampling, jobs = command.routing, command.sampling, {}
+        shared_owner = cache_owner(self._prefix_cache, routing.tenant)
         samples = product(command.prompts, range(sampling.n))
         for id_, (prompt, index) in enumerate(samples, command.first_job):
             sampler = Sampler(sampling, prompt.ids, index, lambda g: self._compiled(g).deep_copy())
             owner = (prompt.salt or None) if shared_owner is None else shared_owner
             sequence = Sequence(prompt, sampling, sampler, owner)
-            job = route.job(id_, len(prompt.ids), max_new_tokens=prompt.max_tokens)
+            job = routing.job(id_, len(prompt.ids), max_new_tokens=prompt.max_tokens)
             job.digests, jobs[job] = sequence.digests, sequence
         return jobs
 
@@ -96,7 +96,7 @@ class DecoderRunner(Runner):
 
     def export_pages(
         self, batch: Batch, items: abc.Sequence[BatchItem[Sequence]], results: abc.Sequence[Result]
-    ) -> Iterator[Pages]:
+    ) -> Iterator[KVBlocks]:
         most = max(PAGES_MESSAGE_BYTES // (self.token_bytes * BLOCK), 1)
         for (job, _, _), item, result in zip(batch.slices, items, results, strict=True):
             sequence, filled = item.payload, (item.start + item.tokens) // BLOCK
@@ -107,9 +107,9 @@ class DecoderRunner(Runner):
                 # This layout is the same for every kernel back end.
                 pages = self._model.read_pages(list(item.table[first:end])).cpu()
                 dtype, data = str(pages.dtype).removeprefix("torch."), pages.view(torch.uint8)
-                yield Pages(job.id, sequence.digests[:end], first, dtype, data.numpy().tobytes())
+                yield KVBlocks(job.id, sequence.digests[:end], first, dtype, data.numpy().tobytes())
 
-    def import_pages(self, pages: Pages, blocks: Mapping[int, int]) -> None:
+    def import_pages(self, pages: KVBlocks, blocks: Mapping[int, int]) -> None:
         rows = np.frombuffer(pages.data, np.uint8).reshape(len(pages.digests) - pages.first, -1)
         raw = torch.from_numpy(rows[[index - pages.first for index in blocks]])
         self._model.write_pages(list(blocks.values()), raw.view(getattr(torch, pages.dtype)))

@@ -10,7 +10,7 @@ import numpy as np
 from llguidance import LLMatcher
 from numpy.typing import NDArray
 
-from headway.protocol.generation import Sampling
+from headway.protocol.generation import SamplingParams
 from headway.protocol.inputs import Floats
 
 GREEDY_BELOW = 1e-5  # of temperature
@@ -33,7 +33,7 @@ class Sampler:
 
     def __init__(
         self,
-        sampling: Sampling,
+        sampling: SamplingParams,
         prompt: Sequence[int],
         index: int,
         compile_grammar: Callable[[str], LLMatcher],

@@ -4,7 +4,7 @@ import hashlib
 from array import array
 
 from headway.models.decoder.sampler import GrammarError, SampledToken, Sampler
-from headway.protocol.generation import Prompt, Sampling, Token, encode_token
+from headway.protocol.generation import Prompt, SamplingParams, Token, encode_token
 from headway.scheduling import Result
 from headway.scheduling.blocks import BLOCK
 
@@ -13,7 +13,7 @@ class Sequence:
     """A prompt and its generated tokens. `owner` names the prefix cache that it uses, if any."""
 
     def __init__(
-        self, prompt: Prompt, sampling: Sampling, sampler: Sampler, owner: str | None
+        self, prompt: Prompt, sampling: SamplingParams, sampler: Sampler, owner: str | None
     ) -> None:
         self.ids = array("i", prompt.ids)
         self.cached = prompt.cached  # prompt tokens skipped before the first slice
@@ -30,7 +30,7 @@ class Sequence:
         try:
             self.sampler.accept(chosen)
         except GrammarError as error:
-            return Result(encode_token(Token(0, "stop", 0, problem=str(error)[:1000])))
+            return Result(encode_token(Token(0, "stop", 0, error=str(error)[:1000])))
         self.ids.append(chosen)
         finish = None
         if chosen in self._sampling.stop_ids or self.sampler.is_complete:

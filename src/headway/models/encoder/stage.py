@@ -36,7 +36,7 @@ class EncoderStage(Runner):
 
     def make_jobs(self, command: Submit) -> dict[Job, Input]:
         inputs = enumerate(command.inputs, command.first_job)
-        return {command.route.job(id_, item.tokens): item for id_, item in inputs}
+        return {command.routing.job(id_, item.tokens): item for id_, item in inputs}
 
     def run(self, items: Sequence[BatchItem[Input]]) -> BatchSteps[list[Result]]:
         outputs = yield from self._encoder.run([item.payload for item in items])

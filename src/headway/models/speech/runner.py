@@ -50,7 +50,7 @@ class TextEncoder(Runner):
     def make_jobs(self, command: Speak) -> dict[Job, SentenceState]:
         sentence = command.sentence
         playback = self._playbacks.setdefault(command.playback.id, command.playback)
-        job = command.route.job(command.job, len(sentence.ids), at_ms=sentence.at_ms)
+        job = command.routing.job(command.job, len(sentence.ids), at_ms=sentence.at_ms)
         job.playback = playback
         return {job: SentenceState(sentence, playback if job.is_live else None)}
 

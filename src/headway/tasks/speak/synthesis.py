@@ -13,7 +13,7 @@ import numpy as np
 from headway.backends.handle import RequestHandle
 from headway.errors import Cause, RequestError, overloaded
 from headway.protocol.inputs import Floats
-from headway.protocol.speech import MAX_IDS, AudioWindow, Sentence, decode_sound
+from headway.protocol.speech import MAX_IDS, AudioWindow, Sentence, decode_window
 from headway.scheduling.admission import queue_timeout_ms
 from headway.service.context import RequestContext
 from headway.service.models import Speaker
@@ -163,7 +163,7 @@ class Speech:
         return encoder.encode(self._loudness(samples))
 
     async def _take(self, call: RequestHandle) -> list[AudioWindow]:
-        return [decode_sound(output) for _, output in await self._visit.take(call)]
+        return [decode_window(output) for _, output in await self._visit.take(call)]
 
 
 def _spoken_chars(text: str) -> int:

@@ -19,7 +19,7 @@ from headway.tools.advise.stats import WorkloadStats, measure
 from headway.tools.advise.targets import target_of
 from headway.tools.advise.verdicts import Verdict, judge, window_for
 from headway.tools.simulate.plain import NO_BATCHING
-from headway.tools.simulate.setting import Setting, placed
+from headway.tools.simulate.scenario import Setting, placed
 from headway.tools.traces.requests import Request, Trace, group_by
 
 

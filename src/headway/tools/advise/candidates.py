@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from headway.config import BUILT_IN_TIERS, WorkerConfig, build_config
-from headway.config.checking import Table
+from headway.config.validation import Table
 from headway.scheduling.admission import MIN_WAIT_MS
 from headway.telemetry.profile import Profile
 from headway.tools.advise.facts import INTERACTIVE, MAX_BUDGET_MS, WorkloadFacts
 from headway.tools.advise.targets import Target
 from headway.tools.advise.verdicts import window_for
-from headway.tools.simulate.setting import Setting
+from headway.tools.simulate.scenario import Setting
 from headway.tools.tiers import tier_name
 
 BULK_MS = 60_000  # a budget at least this long gets the bulk tier's weight

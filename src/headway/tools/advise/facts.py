@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta, Struct, structs
 
 from headway.config import BUILT_IN_TIERS
-from headway.config.reading import read_table
+from headway.config.file import read_table
 from headway.errors import SetupError, quoted
 from headway.tools.traces.requests import Request
 from headway.tools.words import duration

@@ -17,7 +17,7 @@ from headway.tools.outcomes import OK, Outcome
 from headway.tools.simulate import fleet
 from headway.tools.simulate.plain import NO_BATCHING, Policy, prompt_ms
 from headway.tools.simulate.replay import Run
-from headway.tools.simulate.setting import Setting
+from headway.tools.simulate.scenario import Setting
 from headway.tools.traces.requests import Request
 from headway.tools.words import counted
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from headway.tools.advise.search import Trial
 from headway.tools.simulate.fleet import least_ms
-from headway.tools.simulate.setting import Setting
+from headway.tools.simulate.scenario import Setting
 from headway.tools.traces.requests import Request
 from headway.tools.words import counted, percent
 

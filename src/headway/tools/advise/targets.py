@@ -10,7 +10,7 @@ from msgspec import structs
 from headway.tools.advise.facts import INTERACTIVE, WorkloadFacts
 from headway.tools.outcomes import OK, Outcome, grouped
 from headway.tools.simulate.fleet import simulate
-from headway.tools.simulate.setting import Setting
+from headway.tools.simulate.scenario import Setting
 from headway.tools.traces.requests import Request
 from headway.tools.words import duration
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from headway.tools.reports import charts, summaries
 from headway.tools.reports.document import Chart, Report, Section, at
-from headway.tools.simulate.comparing import HEADWAY, Comparison, Result
+from headway.tools.simulate.compare import HEADWAY, Comparison, Result
 from headway.tools.words import counted, duration, figure, percent
 
 

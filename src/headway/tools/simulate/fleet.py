@@ -16,7 +16,7 @@ from headway.tools.outcomes import REFUSED, TIMED_OUT, TOO_LONG, Outcome
 from headway.tools.simulate.event_queue import EventQueue
 from headway.tools.simulate.plain import Policy, run_plain
 from headway.tools.simulate.replay import RequestPart, Run, SimulatedWorker
-from headway.tools.simulate.setting import Setting, output_tokens
+from headway.tools.simulate.scenario import Setting, output_tokens
 from headway.tools.traces.requests import Request
 
 
@@ -110,7 +110,7 @@ class Fleet:
         self.on_end: Callable[[Outcome], None] = lambda _: None
         self._setting, self._placement = setting, Placement()
         loads = setting.worker_loads()
-        self._placement.set_sites(loads)
+        self._placement.set_workers(loads)
         self._workers = {
             load: SimulatedWorker(
                 setting, load.plans, self.events, self.run, seed, fast_forwards=fast_forwards
@@ -150,11 +150,11 @@ class Fleet:
             state.submit(worker, work, digests, None)
         else:
             parts, prefill = self._placement.place(work)
-            worker = self._workers[parts[0].site]
+            worker = self._workers[parts[0].worker]
             if prefill:
                 self._split(state, digests, parts[0], prefill)
             for part in () if prefill else parts:
-                state.submit(self._workers[part.site], part.ask, digests, part)
+                state.submit(self._workers[part.worker], part.request, digests, part)
         alone_ms = worker.plans[work.model].alone_ms(
             lengths, self._setting.profile.lanes, work.max_new_tokens
         )
@@ -168,8 +168,8 @@ class Fleet:
         """Disaggregated prefill. Only a slow link, or the last chunk's transfer, adds time."""
 
         def prefilled(_: float) -> None:
-            plan, now = decoder.plans[decode.ask.model], self.events.now
-            moved = max(prefill.ask.lengths[0] - decode.cached, 0)
+            plan, now = decoder.plans[decode.request.model], self.events.now
+            moved = max(prefill.request.lengths[0] - decode.cached, 0)
             last = min(moved, plan.cost.tokens_within(plan.step_ms))
             token_ms = self._setting.link_ms(plan.name)
             self.events.at(
@@ -177,14 +177,14 @@ class Fleet:
             )
 
         def decode_prompt(_: None) -> None:
-            decoder.adopt(decode.ask.model, digests, decode.cached // BLOCK)
-            state.submit(decoder, decode.ask, digests, decode)
+            decoder.adopt(decode.request.model, digests, decode.cached // BLOCK)
+            state.submit(decoder, decode.request, digests, decode)
 
-        blocks, decoder = prefill.ask.lengths[0] // BLOCK, self._workers[decode.site]
+        blocks, decoder = prefill.request.lengths[0] // BLOCK, self._workers[decode.worker]
         own = [next(self._private) for _ in range(blocks - len(known))]
         digests = [*known, *cast(list[bytes], own)][:blocks]
         state.assignments.append(decode)
-        state.submit(self._workers[prefill.site], prefill.ask, digests, prefill, prefilled)
+        state.submit(self._workers[prefill.worker], prefill.request, digests, prefill, prefilled)
 
 
 def shares(setting: Setting, requests: Sequence[Request]) -> list[Sequence[Request]]:
@@ -195,17 +195,17 @@ def shares(setting: Setting, requests: Sequence[Request]) -> list[Sequence[Reque
     if setting.workers == 1:
         return [requests]
     placement, events, loads = Placement(), EventQueue(), replace(setting, pools=()).worker_loads()
-    placement.set_sites(loads)
+    placement.set_workers(loads)
     parts: dict[WorkerLoad, list[Request]] = {load: [] for load in loads}
     busy_until = dict.fromkeys(loads, 0.0)
     for request in requests:
         events.run(request.at_ms)
         work, _ = setting.placement_request(request, setting.lengths(request) or [1])
         [assignment] = placement.place(work._replace(keep_together=True)).parts
-        load = assignment.site
+        load = assignment.worker
         parts[load].append(request)
         busy_until[load] = max(busy_until[load], request.at_ms) + assignment.left_ms / load.lanes
-        events.at(busy_until[load], Assignment.give_outputs, assignment)
+        events.at(busy_until[load], Assignment.count_outputs, assignment)
         events.at(busy_until[load] + load.streaming_ms(work), Assignment.release, assignment)
     return list(parts.values())
 

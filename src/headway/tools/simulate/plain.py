@@ -11,7 +11,7 @@ from headway.scheduling.blocks import BLOCK
 from headway.telemetry.profile import ModelProfile, Timing
 from headway.tools.outcomes import TOO_LONG, Outcome
 from headway.tools.simulate.replay import Run
-from headway.tools.simulate.setting import Setting, output_tokens
+from headway.tools.simulate.scenario import Setting, output_tokens
 from headway.tools.traces.requests import Request
 
 USUAL_SIZE = 32

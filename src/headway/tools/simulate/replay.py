@@ -14,7 +14,7 @@ from headway.scheduling.worker_load import PlacementRequest
 from headway.tools.outcomes import Outcome
 from headway.tools.simulate.event_queue import EventQueue
 from headway.tools.simulate.fast_forward import DecodingStream, SkippedSteps, fast_forward
-from headway.tools.simulate.setting import Setting
+from headway.tools.simulate.scenario import Setting
 from headway.tools.traces.requests import Request
 
 PAUSE_POINTS, PAUSE_CHECK_MS = 24, 1  # points in a batch; the least time between checks
@@ -91,9 +91,9 @@ class SimulatedWorker:
         """Returns whether the request is admitted."""
         self._stop_fast_forward()
         request, lead = part.request, part.assignment.lead if part.assignment else None
-        route = (request.tenant, request.tier, request.model)
+        flow = (request.tenant, request.tier, request.model)
         most = request.max_new_tokens
-        jobs = [Job(next(self._ids), *route, n, max_new_tokens=most) for n in request.lengths]
+        jobs = [Job(next(self._ids), *flow, n, max_new_tokens=most) for n in request.lengths]
         jobs[0].digests = part.digests
         is_admitted = not self._scheduler.submit(jobs, self.events.now, lead)
         for job in jobs if is_admitted else ():
@@ -256,10 +256,10 @@ class SimulatedWorker:
             if part.request.max_new_tokens:
                 part.on_token(at_ms)
             if part.assignment:
-                part.assignment.give_output()
+                part.assignment.count_output()
 
     def _charge(self, batch: Batch) -> None:
         charges_ms = self._scheduler.charges_ms(batch, self.events.now)
         for (job, _, _), ms in zip(batch.slices, charges_ms, strict=True):
             if assignment := self._parts[job.id].assignment:
-                assignment.virtual_time.charge(assignment.ask.flow, ms / self._scheduler.lanes)
+                assignment.virtual_time.charge(assignment.request.flow, ms / self._scheduler.lanes)

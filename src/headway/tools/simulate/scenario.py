@@ -15,7 +15,7 @@ from headway.protocol.generation import cache_owner
 from headway.scheduling import CostModel, ModelPlan, Tenant, Tier
 from headway.scheduling.blocks import BLOCK
 from headway.scheduling.plan import GAP_USED
-from headway.scheduling.worker_load import MARK, PlacementRequest, WorkerLoad
+from headway.scheduling.worker_load import HASH_STRIDE, PlacementRequest, WorkerLoad
 from headway.store.tenants import ANONYMOUS, Tenants
 from headway.telemetry.profile import ModelProfile, Profile
 from headway.tools.tiers import asked_tier
@@ -57,9 +57,9 @@ class Setting:
         tenant, tier = self.flow(request)
         has_prefix = request.output and (request.prefix or request.cached)
         digests = self._digests(request, tenant) if has_prefix else []
-        marks = digests[MARK // BLOCK - 1 : (lengths[0] - 1) // BLOCK : MARK // BLOCK]
+        prefix_hashes = digests[HASH_STRIDE // BLOCK - 1 : (lengths[0] - 1) // BLOCK : HASH_STRIDE // BLOCK]
         return PlacementRequest(
-            tenant, tier, request.model, lengths, output_tokens(request), marks
+            tenant, tier, request.model, lengths, output_tokens(request), prefix_hashes
         ), digests
 
     def plans(self) -> dict[str, ModelPlan]:

@@ -12,7 +12,7 @@ from headway.tools.outcomes import Summary, by_workload, summarize
 from headway.tools.simulate.fleet import simulate
 from headway.tools.simulate.plain import NO_BATCHING, Policy
 from headway.tools.simulate.replay import Run
-from headway.tools.simulate.setting import Setting, placed
+from headway.tools.simulate.scenario import Setting, placed
 from headway.tools.tiers import asked_tier
 from headway.tools.traces.requests import Request, Trace
 from headway.tools.words import duration
