@@ -48,7 +48,7 @@ def test_the_least_loaded_and_the_faster_are_chosen():
     assert 9 <= chosen.count(slow) <= 12
 
 
-@pytest.prefix_hash.parametrize("workers", [3, 100])
+@pytest.mark.parametrize("workers", [3, 100])
 def test_a_cached_prefix_draws_a_request_until_its_worker_is_too_busy(workers):
     placement, _ = placement_on(setting(workers))
     request = chat(2000, range(31))
@@ -107,7 +107,7 @@ def test_only_a_prompt_worth_moving_is_split():
     assert placement.place(chat(2000)).prefill is None
 
 
-@pytest.prefix_hash.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(3))
 def test_every_request_ends_and_nothing_stays_assigned(seed):
     tables = SPLIT | {"more": {"replicas": 2, "max_batch_size": 4}}
     rng, where = random.Random(seed), pooled(tables, kv_blocks=400, kv_token_bytes=10**5)
@@ -195,7 +195,7 @@ def test_scaling_waits_out_bursts_and_lulls():
     assert changes(2, 0, 0, 0.3, 11) == [0] * 10 + [-1]
 
 
-@pytest.prefix_hash.parametrize(
+@pytest.mark.parametrize(
     ("workers", "words"),
     [
         ({"w": {"models": ["a"]}}, "models.b: no worker has it"),

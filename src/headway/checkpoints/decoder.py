@@ -58,9 +58,8 @@ def read_decoder_spec(folder: Path, options: ModelConfig) -> DecoderSpec:
     check_supported(config, options)
     positions = config["max_position_embeddings"]
     if (options.max_context_tokens or 0) > positions:
-        raise SetupError(
-            f"max_context_tokens is {options.max_context_tokens}, and the model has {positions} positions"
-        )
+        wanted = options.max_context_tokens
+        raise SetupError(f"max_context_tokens is {wanted}, and the model has {positions} positions")
     settings = read_json(folder / "special_tokens_map.json", {})
     settings |= read_json(folder / "tokenizer_config.json", {})
     special = {

@@ -1,6 +1,5 @@
 """The configuration: its schema, its validation, and the TOML reader."""
 
-from headway.config.validation import build_config
 from headway.config.file import read_config, read_state_dir
 from headway.config.schema import (
     BUILT_IN_TIERS,
@@ -13,6 +12,7 @@ from headway.config.schema import (
     WorkerConfig,
     key_digest,
 )
+from headway.config.validation import build_config
 
 __all__ = [
     "BUILT_IN_TIERS",

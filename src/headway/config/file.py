@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from headway.config.validation import Table, dotted
 from headway.config.schema import ServerConfig, check_key
+from headway.config.validation import Table, dotted
 from headway.errors import SetupError
 from headway.text import read_text
 

@@ -201,7 +201,7 @@ class Placement:
         self._turn += count + 1
         some = [workers[(self._turn + step) % len(workers)] for step in range(count)]
         if count < len(workers):
-            recent = {self._last_worker_of.get(prefix_hash) for prefix_hash in _sampled_marks(request)}
+            recent = set(map(self._last_worker_of.get, _sampled_hashes(request)))
             some += [worker for worker in workers if worker in recent] if recent - {None} else ()
         return some
 
@@ -222,7 +222,7 @@ class Placement:
         cached, jobs = worker.cached(request), len(request.lengths)
         assignment = Assignment(worker, request, first, 0, lead, cached, virtual_time, jobs)
         assignment.add_load(cost_ms)
-        for prefix_hash in _sampled_marks(request) if among > MAX_COMPARED else ():
+        for prefix_hash in _sampled_hashes(request) if among > MAX_COMPARED else ():
             self._last_worker_of[prefix_hash] = worker
             self._last_worker_of.move_to_end(prefix_hash)
             if len(self._last_worker_of) > MAX_PREFIXES:
@@ -252,6 +252,7 @@ def _prefills(worker: WorkerLoad, model: str) -> bool:
     return worker.role == "prefill" and worker.plans[model].divisible
 
 
-def _sampled_marks(request: PlacementRequest) -> list[Hashable]:
+def _sampled_hashes(request: PlacementRequest) -> list[Hashable]:
     """The prefix hashes at each doubling of the prompt's length."""
-    return [request.prefix_hashes[2**power - 1] for power in range(len(request.prefix_hashes).bit_length())]
+    hashes = request.prefix_hashes
+    return [hashes[2**power - 1] for power in range(len(hashes).bit_length())]

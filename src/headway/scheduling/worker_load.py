@@ -26,7 +26,7 @@ class PlacementRequest(NamedTuple):
     model: str
     lengths: Sequence[int]
     max_new_tokens: int = 0  # for each job
-    prefix_hashes: Sequence[Hashable] = ()  # a prefix hash for each HASH_STRIDE tokens of the prompt
+    prefix_hashes: Sequence[Hashable] = ()  # one for each HASH_STRIDE tokens of the prompt
     work_ms: float | None = None  # the cost, if the lengths do not determine it
     keep_together: bool = False  # whether the jobs must all go to one worker
 
@@ -83,11 +83,13 @@ class WorkerLoad:
     def cached(self, request: PlacementRequest) -> int:
         """An estimate of the prompt's cached tokens. The worker does not report evictions."""
         known = self._prefix_hashes[request.model].__contains__
-        return HASH_STRIDE * sum(1 for _ in takewhile(known, request.prefix_hashes)) if request.prefix_hashes else 0
+        hashes = request.prefix_hashes
+        return HASH_STRIDE * sum(1 for _ in takewhile(known, hashes)) if hashes else 0
 
     def remember(self, request: PlacementRequest) -> None:
         prefix_hashes = self._prefix_hashes[request.model]
-        for prefix_hash in reversed(request.prefix_hashes):  # so that a prefix is evicted after what follows it
+        # In reverse, so that a prefix is evicted after what follows it.
+        for prefix_hash in reversed(request.prefix_hashes):
             prefix_hashes[prefix_hash] = None
             prefix_hashes.move_to_end(prefix_hash)
         while len(prefix_hashes) * HASH_STRIDE > self.plans[request.model].blocks * BLOCK:

@@ -16,11 +16,11 @@ from headway.models.runner import BatchItem, BatchSteps, Launched, Runner, finis
 from headway.protocol.messages import (
     STAGE_MARK,
     Ack,
-    ImportBlocks,
     BatchStats,
     Cancel,
     FlowStats,
     Heartbeat,
+    ImportBlocks,
     JobCommand,
     Ping,
     Probe,

@@ -14,7 +14,15 @@ from ray.exceptions import RayError
 from headway.config import WorkerConfig
 from headway.interpreter import SWITCH_INTERVAL_S
 from headway.models.device import usable_cores
-from headway.protocol.messages import Ack, ImportBlocks, Command, KVBlocks, Report, Setup, decode_command
+from headway.protocol.messages import (
+    Ack,
+    Command,
+    ImportBlocks,
+    KVBlocks,
+    Report,
+    Setup,
+    decode_command,
+)
 from headway.worker.server import WorkerServer
 
 log = logging.getLogger(__name__)

@@ -69,10 +69,14 @@ class Parameters(Struct, kw_only=True):
     def stops(self) -> list[str]:
         return list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or []))
 
-    def sampling(self, model: Generator, logprobs: int | None, grammar: str | None) -> SamplingParams:
+    def sampling(
+        self, model: Generator, logprobs: int | None, grammar: str | None
+    ) -> SamplingParams:
         model.vocabulary.check(list(self.logit_bias or ()), "logit_bias")
         shared = Parameters.__struct_fields__
-        given = {name: getattr(self, name) for name in SamplingParams.__struct_fields__ if name in shared}
+        given = {
+            name: getattr(self, name) for name in SamplingParams.__struct_fields__ if name in shared
+        }
         given["seed"] = None if self.seed is None else self.seed % 2**64
         return SamplingParams(
             **{name: value for name, value in given.items() if value is not None},

@@ -15,7 +15,14 @@ from headway.backends.workers.link import EXIT_WAIT_S, Launcher, Link
 from headway.config import WorkerConfig
 from headway.config.schema import ClusterConfig
 from headway.errors import SetupError, one_line
-from headway.protocol.messages import ImportBlocks, BatchStats, Command, KVBlocks, Report, decode_reports
+from headway.protocol.messages import (
+    BatchStats,
+    Command,
+    ImportBlocks,
+    KVBlocks,
+    Report,
+    decode_reports,
+)
 
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"  # or SIGTERM aborts, instead of draining

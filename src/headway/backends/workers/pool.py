@@ -145,7 +145,7 @@ class WorkerPool:
 
     def on_change(self) -> None:
         workers = self.workers.values()
-        open_ = [each.worker for each in workers if each.state != "starting" and not each.is_draining]
+        open_ = [each.site for each in workers if each.state != "starting" and not each.is_draining]
         self.placement.set_workers([*self.workers], open_)
         for worker in workers:
             if worker.site.is_unresponsive:

@@ -54,7 +54,7 @@ class LoadGenerator:
     async def open_loop(self, requests: Iterable[Request]) -> list[Outcome]:
         """Sends each request at its scheduled time, without waiting for earlier answers."""
         self.outcomes, began_ms = [], now_ms()
-        in_flight: set[asyncio.BenchTask[Outcome]] = set()
+        in_flight: set[asyncio.Task[Outcome]] = set()
         async with asyncio.TaskGroup() as tasks:
             for request in requests:
                 body, due_ms = self.clients[request.model].body(request), began_ms + request.at_ms

@@ -57,7 +57,8 @@ class Setting:
         tenant, tier = self.flow(request)
         has_prefix = request.output and (request.prefix or request.cached)
         digests = self._digests(request, tenant) if has_prefix else []
-        prefix_hashes = digests[HASH_STRIDE // BLOCK - 1 : (lengths[0] - 1) // BLOCK : HASH_STRIDE // BLOCK]
+        stride = HASH_STRIDE // BLOCK
+        prefix_hashes = digests[stride - 1 : (lengths[0] - 1) // BLOCK : stride]
         return PlacementRequest(
             tenant, tier, request.model, lengths, output_tokens(request), prefix_hashes
         ), digests
