@@ -10,7 +10,7 @@ from benchmarks.load import compare, requests_of
 from headway.checkpoints.hub import fetch
 from headway.kernels import cpu, cpu_selection
 from tests.in_process import InProcessEncoder
-from tests.serving import cosines
+from tests.server_process import cosines
 
 MODELS = [workload.MODEL, "intfloat/e5-small-v2", "sentence-transformers/all-mpnet-base-v2"]
 

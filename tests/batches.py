@@ -2,7 +2,7 @@
 
 import json
 
-from tests.serving import eventually
+from tests.server_process import eventually
 
 OVER = ("completed", "failed", "expired", "cancelled")
 

@@ -7,7 +7,7 @@ import transformers
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
-from tests.serving import MINILM, SMOL
+from tests.server_process import MINILM, SMOL
 
 SIZES = {
     "hidden_size": 64,

@@ -11,7 +11,7 @@ from headway.cli.flags import TEI_VARIABLES
 
 pytest.register_assert_rewrite(
     *(f"tests.scheduling.{name}" for name in ("promises", "generation", "speech")),
-    "tests.serving",
+    "tests.server_process",
     "tests.batches",
 )
 for name in [*TEI_VARIABLES, "HOSTNAME", *(n for n in os.environ if n.startswith("HEADWAY_"))]:

@@ -17,8 +17,8 @@ from headway.tools.simulate.fleet import simulate
 from headway.tools.simulate.scenario import Setting
 from headway.tools.traces.requests import Request, Trace
 from tests.browser import chromium, needs_browser
-from tests.planning import merged, profile, traffic
-from tests.serving import command
+from tests.server_process import command
+from tests.synthetic_traffic import merged, profile, traffic
 
 SAMPLE = Path(__file__).parent.parent / "examples/trace.csv"
 LONG_BUDGET = {"budget_ms": 60_000}

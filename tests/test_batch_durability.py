@@ -16,9 +16,9 @@ import pytest
 from headway.batches.journal import Journal, LineError, LineResponse, LineResult
 from headway.errors import SetupError
 from headway.store.batches import BatchStore
+from tests.admin_client import run_admin_server
 from tests.batches import OVER, results, submit, until, upload
-from tests.operating import operating
-from tests.serving import eventually
+from tests.server_process import eventually
 
 LINES, KILLS = 3000, 4
 
@@ -43,7 +43,7 @@ def test_kills_at_random_moments_lose_and_repeat_nothing(tmp_path):
     ]
     batch, finished = None, set()
     for kill in range(KILLS):
-        with operating(tmp_path, "") as server:
+        with run_admin_server(tmp_path, "") as server:
             client = server.openai()
             batch = batch or submit(client, texts)
             counts = client.batches.retrieve(batch.id).request_counts
@@ -57,7 +57,7 @@ def test_kills_at_random_moments_lose_and_repeat_nothing(tmp_path):
         note_computed()
         assert written(tmp_path) >= finished
         finished = written(tmp_path)
-    with operating(tmp_path, "") as server:
+    with run_admin_server(tmp_path, "") as server:
         batch = until(server.openai(), batch)
         output, errors = results(server.openai(), batch)
     note_computed()
@@ -102,7 +102,7 @@ def test_a_full_disk_a_second_server_and_a_missing_model(tmp_path):
     state = ("--state-dir", tmp_path / "state")
     wide = 'models.wide.runner = "tests.own_runners:Wide"'
     with ExitStack() as later:
-        with operating(tmp_path / "first", wide, *state) as first:
+        with run_admin_server(tmp_path / "first", wide, *state) as first:
             client, front = first.openai(), psutil.Process(first.process.pid)
             unlimited = front.rlimit(resource.RLIMIT_FSIZE)
             front.rlimit(resource.RLIMIT_FSIZE, (1_000_000, unlimited[1]))
@@ -115,7 +115,7 @@ def test_a_full_disk_a_second_server_and_a_missing_model(tmp_path):
                 "in_progress",
                 True,
             )
-            second = later.enter_context(operating(tmp_path / "second", "", *state))
+            second = later.enter_context(run_admin_server(tmp_path / "second", "", *state))
             with pytest.raises(openai.InternalServerError, match="another server owns"):
                 second.openai().batches.retrieve(batch.id)
             assert second.post("anyone", "live").status_code == 200

@@ -13,10 +13,10 @@ from openai.types.chat import ChatCompletion
 from sentence_transformers import SentenceTransformer
 
 from headway.batches.feeder import INITIAL_IN_FLIGHT
+from tests.admin_client import head, key_of, run_admin_server
 from tests.batches import jsonl, request, results, submit, until, upload
 from tests.checkpoints import save_decoder
-from tests.operating import head, key_of, operating
-from tests.serving import cosines, eventually
+from tests.server_process import cosines, eventually
 
 CONFIG = """
 models.llm = {{ source = "llm", kv_cache_tokens = 4096 }}
@@ -41,7 +41,7 @@ PARTLY_HELD = ["a"] * INITIAL_IN_FLIGHT + ["hold on"] * (400 - INITIAL_IN_FLIGHT
 def server(tmp_path_factory, tiny):
     folder = tmp_path_factory.mktemp("server")
     save_decoder(folder / "llm")
-    with operating(folder, CONFIG.format(tiny=tiny)) as server:
+    with run_admin_server(folder, CONFIG.format(tiny=tiny)) as server:
         yield server
 
 

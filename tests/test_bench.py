@@ -18,9 +18,9 @@ from headway.tools.bench.traffic import RequestShapes
 from headway.tools.outcomes import summarize
 from headway.tools.reports.bench import data, report
 from headway.tools.traces.requests import Request, Trace
+from tests.admin_client import run_admin_server
 from tests.checkpoints import save_decoder
-from tests.operating import operating
-from tests.serving import command, eventually
+from tests.server_process import command, eventually
 from tests.voices import save_voice
 
 FIRST_S, GAP_S, TEMPLATE_TOKENS = 0.2, 0.03, 11
@@ -192,7 +192,7 @@ def test_a_real_servers_log_and_profile_work_with_bench_simulate_and_advise(tmp_
         models.voice.source = "voice.onnx"
         models.tiny.source = "{tiny}"
     """
-    with operating(tmp_path, config) as server:
+    with run_admin_server(tmp_path, config) as server:
         load = ["--model", "llm", "--model", "tiny", "--model", "voice", "--tenant", "a"]
         load += ["--requests", 20, "--input-tokens", 50, "--output-tokens", 5]
         assert run_json("bench", "--url", server.url, *load)["answered"] == 20

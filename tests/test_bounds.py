@@ -13,9 +13,9 @@ import psutil
 import pytest
 
 from headway.store.limits import MAX_TENANT_BYTES
+from tests.admin_client import head, run_admin_server
 from tests.checkpoints import save_decoder
-from tests.operating import head, operating
-from tests.serving import eventually
+from tests.server_process import eventually
 from tests.voices import save_voice
 
 CONFIG = """
@@ -41,7 +41,7 @@ HEADROOM = 900 * MIB  # of address space, which counts threads' stacks and heaps
 
 @contextmanager
 def memory_capped(folder, config):
-    with operating(folder, config, env={"MALLOC_ARENA_MAX": "2"}) as server:
+    with run_admin_server(folder, config, env={"MALLOC_ARENA_MAX": "2"}) as server:
         front = psutil.Process(server.process.pid)
         front.rlimit(resource.RLIMIT_AS, (front.memory_info().vms + HEADROOM,) * 2)
         yield server
@@ -171,7 +171,7 @@ def test_unread_answers_hold_a_bounded_amount_and_can_be_cancelled(tmp_path):
     config = 'models.wide.runner = "tests.own_runners:Wide"\ntenants.a.keys = ["a-secret"]'
     body = json.dumps({"model": "wide", "inputs": ["a"] * 1000}).encode()
     with (
-        operating(tmp_path, f"{config}\nserver.send_timeout_s = 300") as server,
+        run_admin_server(tmp_path, f"{config}\nserver.send_timeout_s = 300") as server,
         ExitStack() as stack,
     ):
         connections = [stack.enter_context(server.connect()) for _ in range(10)]

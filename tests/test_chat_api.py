@@ -12,7 +12,7 @@ import transformers
 from langchain_openai import ChatOpenAI
 
 from tests.checkpoints import save_parrot
-from tests.serving import SMOL, serving
+from tests.server_process import SMOL, run_server
 from tests.templates import LLAMA_LIKE, QWEN_LIKE
 
 CONFIG = """
@@ -48,7 +48,7 @@ def server(tmp_path_factory, tiny):
     save_parrot(folder / "llama", bare, LLAMA_LIKE)
     save_parrot(folder / "base", ["only this"], None)
     (folder / "base/chat_template.jinja").unlink(missing_ok=True)
-    with serving(folder, config=CONFIG.format(smol=SMOL, folder=folder, tiny=tiny)) as server:
+    with run_server(folder, config=CONFIG.format(smol=SMOL, folder=folder, tiny=tiny)) as server:
         yield server
 
 

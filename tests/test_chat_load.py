@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.checkpoints import save_decoder
-from tests.serving import count_queued, eventually, frozen, serving
+from tests.server_process import count_queued, eventually, frozen, run_server
 
 CONFIG = """
 server.send_timeout_s = 1
@@ -34,7 +34,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    with serving(
+    with run_server(
         folder, config=CONFIG.format(folder=folder), cwd=Path(__file__).parent.parent
     ) as server:
         yield server

@@ -20,7 +20,7 @@ from headway.tasks.generate.stops import StopMatcher
 from headway.tasks.generate.template import ChatTemplate, Thinking
 from headway.tasks.generate.tools import LLAMA, QWEN, ToolSet
 from headway.tasks.generate.vocabulary import MARKERS, Vocabulary
-from tests.serving import SMOL
+from tests.server_process import SMOL
 from tests.templates import LLAMA_LIKE, QWEN_LIKE
 
 FUNCTION = {

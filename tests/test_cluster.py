@@ -5,11 +5,11 @@ import threading
 import pytest
 
 from benchmarks.ray_cluster import ray_cluster
-from tests import pooling
+from tests import pool_checks
 from tests.checkpoints import save_decoder
-from tests.fronting import fronting, tenants
-from tests.pooling import prompt, settled, story, workers
-from tests.serving import TIMEOUT_S, eventually
+from tests.front_client import run_front, tenants
+from tests.pool_checks import prompt, settled, story, workers
+from tests.server_process import TIMEOUT_S, eventually
 
 TENANTS = tenants(a="", b="")
 
@@ -36,8 +36,8 @@ def test_split_gives_the_same_text(tmp_path, llm, cluster):
         workers.p = {{ role = "prefill", models = "llm", min_prompt_tokens = 64 }}
         workers.d.role = "decode"
     """
-    with fronting(tmp_path, cluster[0].config + config + TENANTS) as server:
-        pooling.assert_split_is_unsplit(server, story(prompt(700), logprobs=0))
+    with run_front(tmp_path, cluster[0].config + config + TENANTS) as server:
+        pool_checks.assert_split_is_unsplit(server, story(prompt(700), logprobs=0))
         settled(server)
         server.process.terminate()
         assert server.process.wait(TIMEOUT_S) == 0
@@ -46,7 +46,7 @@ def test_split_gives_the_same_text(tmp_path, llm, cluster):
 def test_scaling_up_and_draining(tmp_path, llm, cluster, pool):
     def flood():
         while not scaled_up.is_set():
-            pooling.complete(server, story(prompt(4000, next(seeds)), 1))
+            pool_checks.complete(server, story(prompt(4000, next(seeds)), 1))
             if states(server) == ["ready"] * 2:
                 scaled_up.set()  # a slower client might only see the pool after it has shrunk again
 
@@ -57,7 +57,7 @@ def test_scaling_up_and_draining(tmp_path, llm, cluster, pool):
         workers.main.max_replicas = 2
     """
     seeds, scaled_up = iter(range(10**6)), threading.Event()
-    with fronting(tmp_path, cluster[0].config + config + TENANTS) as server:
+    with run_front(tmp_path, cluster[0].config + config + TENANTS) as server:
         assert states(server) == ["ready"]
         for each in [pool.submit(flood) for _ in range(8)]:
             each.result()
@@ -68,8 +68,8 @@ def test_scaling_up_and_draining(tmp_path, llm, cluster, pool):
 def test_losing_a_node_under_load(tmp_path, llm, cluster, pool):
     nodes, running = cluster
     config = f'models.llm.source = "{llm}"\nworkers.main.replicas = 2\n'
-    with fronting(tmp_path, nodes.config + config + TENANTS) as server:
-        ends = pooling.lose_under_load(server, pool, lambda: nodes.remove(running.pop()))
+    with run_front(tmp_path, nodes.config + config + TENANTS) as server:
+        ends = pool_checks.lose_under_load(server, pool, lambda: nodes.remove(running.pop()))
         assert ends == {"model_unavailable", "going"}
         assert states(server) == ["ready", "starting"]
         running.append(nodes.add())

@@ -12,7 +12,7 @@ from headway.config import DEFAULT_MODEL, build_config, read_config
 from headway.errors import SetupError
 from headway.models.device import usable_cores
 from headway.tools.advise.facts import read_facts
-from tests.serving import command
+from tests.server_process import command
 
 GOOD = '[models.embed]\nsource = "org/größe"\n[tenants.a]\nkeys = ["k"]\nweight = 3\n'
 

@@ -2,9 +2,9 @@
 
 import json
 
+from tests.admin_client import run_admin_server
 from tests.browser import chromium, needs_browser
-from tests.operating import operating
-from tests.serving import eventually
+from tests.server_process import eventually
 
 MARKUP = '<img src=x onerror="document.title=1"></td></script>'
 CONFIG = f"""
@@ -37,7 +37,7 @@ def test_the_dashboard_shows_live_figures_and_escapes_names(tmp_path):
         return browser.execute_script(COLORS) == [True, True]
 
     with chromium() as browser:
-        with operating(tmp_path, CONFIG) as server:
+        with run_admin_server(tmp_path, CONFIG) as server:
             browser.get(server.url.replace("//", "//:admin-secret@") + "/dashboard")
             eventually(lambda: status() == "● healthy")
             assert table("flows") == []

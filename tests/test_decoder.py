@@ -17,7 +17,7 @@ from headway.models.registry import DECODERS
 from headway.scheduling.kv_cache import KVCacheManager
 from tests.checkpoints import save_decoder
 from tests.in_process import InProcessDecoder
-from tests.serving import SMOL, command
+from tests.server_process import SMOL, command
 
 NEAR_TIE = 0.05  # between the reference's top two logits; the cache is float16
 LENGTH = 32

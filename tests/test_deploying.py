@@ -7,7 +7,7 @@ from pathlib import Path
 import httpx
 import yaml
 
-from tests.serving import MINILM, TIMEOUT_S, free_port, serving
+from tests.server_process import MINILM, TIMEOUT_S, free_port, run_server
 
 DEPLOY = Path(__file__).parent.parent / "deploy"
 
@@ -17,7 +17,7 @@ def test_the_manifest_and_the_dashboard_fit_the_server(tmp_path, tiny):
     [container], port = pods["spec"]["template"]["spec"]["containers"], free_port()
     config = settings["data"]["headway.toml"].replace(MINILM, str(tiny)).replace("9000", str(port))
     keys = {f"{name}_KEY": f"{name}-secret" for name in ("ADMIN", "SEARCH", "INGEST")}
-    with serving(tmp_path, config=config, env=keys | {"HF_HUB_OFFLINE": "1"}) as server:
+    with run_server(tmp_path, config=config, env=keys | {"HF_HUB_OFFLINE": "1"}) as server:
         for kind in ("startup", "liveness", "readiness"):
             assert server.http.get(container[f"{kind}Probe"]["httpGet"]["path"]).is_success
         server.http.headers["authorization"] = "Bearer SEARCH-secret"

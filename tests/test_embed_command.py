@@ -16,8 +16,8 @@ import pyarrow.parquet as pq
 import pytest
 from sentence_transformers import SentenceTransformer
 
-from tests.operating import operating
-from tests.serving import HEADWAY, MINILM, command, cosines, eventually
+from tests.admin_client import run_admin_server
+from tests.server_process import HEADWAY, MINILM, command, cosines, eventually
 from tests.texts import TEXTS as ALL_TEXTS
 
 TEXTS = [text for text in ALL_TEXTS if text.strip()]
@@ -71,7 +71,7 @@ def test_the_default_model_agrees_with_sentence_transformers(tmp_path):
 
 def test_through_headway_it_waits_out_rate_limits_in_the_bulk_tier(tmp_path, source):
     config = 'server.max_inputs = 20\ntenants.a = { keys = ["a-secret"], tokens_per_minute = 1300 }'
-    with operating(tmp_path / "server", config) as server:
+    with run_admin_server(tmp_path / "server", config) as server:
         arguments = ("embed", source, "-o", tmp_path / "out.npy", "--url", f"{server.url}/v1/")
         assert "401: No API key" in command(*arguments).stderr
         done = command(*arguments, "--concurrency", 1, env={"HEADWAY_API_KEY": "a-secret"})

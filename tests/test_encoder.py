@@ -19,7 +19,7 @@ from headway.models.runner import finish
 from headway.tasks.encode.inputs import EncodeOptions
 from tests.checkpoints import save_embedder, save_transformer
 from tests.in_process import InProcessEncoder
-from tests.serving import MINILM, cosines
+from tests.server_process import MINILM, cosines
 from tests.texts import TEXTS
 
 ROBERTA = "FacebookAI/roberta-base"

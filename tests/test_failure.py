@@ -5,9 +5,9 @@ import random
 
 import pytest
 
+from tests.admin_client import key_of, run_admin_server
 from tests.checkpoints import save_decoder
-from tests.operating import key_of, operating
-from tests.serving import eventually
+from tests.server_process import eventually
 
 CONFIG = """
 workers.main = { lanes = 1, hang_timeout_s = 8 }
@@ -24,7 +24,7 @@ STORY = {"model": "llm", "prompt": [7] * 20, "temperature": 0, "ignore_eos": Tru
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
     save_decoder(folder / "llm", max_position_embeddings=2**16)
-    with operating(folder, CONFIG) as server:
+    with run_admin_server(folder, CONFIG) as server:
         yield server
 
 

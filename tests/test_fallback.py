@@ -9,8 +9,17 @@ import pytest
 from headway.config import CacheConfig, build_config
 from headway.errors import SetupError
 from headway.service.cache.store import ENTRY_BYTES, Cache
-from tests.fronting import CHAT, SPEECH, asking, events, fronting, rows, streaming, tenants
-from tests.serving import command, eventually, free_port
+from tests.front_client import (
+    CHAT,
+    SPEECH,
+    chat_body,
+    events,
+    open_stream,
+    rows,
+    run_front,
+    tenants,
+)
+from tests.server_process import command, eventually, free_port
 from tests.upstream_mock import Mock, vector
 
 
@@ -54,7 +63,7 @@ def front(tmp_path_factory, started):
         kept = {{ {one}, cache = {{}} }}
         brief = {{ {one}, cache.max_age_s = 1 }}
     """ + tenants(a='tier = "interactive"', b="", small='models = ["chat", "down"]')
-    with fronting(tmp_path_factory.mktemp("front"), config) as server:
+    with run_front(tmp_path_factory.mktemp("front"), config) as server:
         yield server
 
 
@@ -77,9 +86,9 @@ def refusal(status, message, code=None):
     ],
 )
 def test_what_falls_back(front, mocks, refusals, cause, stream):
-    assert who(front.post("a", asking("Hi"), CHAT)) == "chat"
+    assert who(front.post("a", chat_body("Hi"), CHAT)) == "chat"
     mocks[0].refusals = list(refusals)
-    reply = front.post("a", asking("Hi", stream=stream), CHAT)
+    reply = front.post("a", chat_body("Hi", stream=stream), CHAT)
     assert who(reply) == (events(reply.text)[0] if stream else reply.json())["model"] == "big"
     record = front.record(reply.headers["x-request-id"])
     assert (record["passed_over"], record["cause"]) == ({"chat": cause}, None)
@@ -88,26 +97,29 @@ def test_what_falls_back(front, mocks, refusals, cause, stream):
 
 
 def test_what_does_not(front, mocks):
-    assert front.post("a", asking("poison"), CHAT).status_code == 400
-    with mocks[0].holding(), streaming(front, "a", asking("linger drop", stream=True)) as reply:
+    assert front.post("a", chat_body("poison"), CHAT).status_code == 400
+    with (
+        mocks[0].holding(),
+        open_stream(front, "a", chat_body("linger drop", stream=True)) as reply,
+    ):
         mocks[0].is_holding = False
         assert "error" in events(reply.read().decode())[-1]
     assert not mocks[1].seen
 
 
 def test_down_and_overloaded(front, mocks):
-    assert who(front.post("a", asking("Hi", "down"), CHAT)) == "big"
+    assert who(front.post("a", chat_body("Hi", "down"), CHAT)) == "big"
     mocks[0].refusals = [(429, {}, {"retry-after": "30"})]
-    assert [who(front.post("b", asking("Hi", "busy"), CHAT)) for _ in range(2)] == ["big"] * 2
+    assert [who(front.post("b", chat_body("Hi", "busy"), CHAT)) for _ in range(2)] == ["big"] * 2
     assert len(mocks[0].seen) == 1
 
 
 def test_full_and_late(front, mocks, pool):
     with mocks[0].holding():
-        first = pool.submit(front.post, "a", asking("hold"), CHAT)
+        first = pool.submit(front.post, "a", chat_body("hold"), CHAT)
         eventually(lambda: mocks[0].open)
-        assert who(front.post("a", asking("Hi"), CHAT)) == "big"
-        assert who(front.post("a", asking("hold", "slow"), CHAT)) == "big"
+        assert who(front.post("a", chat_body("Hi"), CHAT)) == "big"
+        assert who(front.post("a", chat_body("hold", "slow"), CHAT)) == "big"
         eventually(lambda: mocks[0].seen[1].was_cut, 30)
     assert who(first.result()) == "chat"
 
@@ -116,17 +128,17 @@ def test_full_and_late(front, mocks, pool):
 def test_if_its_fallback_is_no_help_a_request_waits_after_all(front, mocks, pool, model):
     mocks[1].refusals = [refusal(400, "No")]
     with mocks[0].holding():
-        both = [pool.submit(front.post, "a", asking("hold", model), CHAT) for _ in range(2)]
+        both = [pool.submit(front.post, "a", chat_body("hold", model), CHAT) for _ in range(2)]
         time.sleep(1.5)
     assert [who(each.result()) for each in both] == [model] * 2
 
 
 def test_a_tenant_reaches_only_its_models(front, mocks):
-    assert front.post("small", asking("Hi", "down"), CHAT).status_code == 503
-    assert front.post("small", asking("Hi", "auto"), CHAT).status_code == 400
+    assert front.post("small", chat_body("Hi", "down"), CHAT).status_code == 503
+    assert front.post("small", chat_body("Hi", "auto"), CHAT).status_code == 400
     for name in ("big", "picky"):
-        assert front.post("small", asking("Hi", name), CHAT).status_code == 404
-        assert front.post("small", asking("Hi"), f"/models/{name}{CHAT}").status_code == 404
+        assert front.post("small", chat_body("Hi", name), CHAT).status_code == 404
+        assert front.post("small", chat_body("Hi"), f"/models/{name}{CHAT}").status_code == 404
     assert [each.id for each in front.openai("small-secret").models.list()] == [
         "chat",
         "down",
@@ -144,15 +156,16 @@ def test_embeddings_keep_to_their_vector_space(front, mocks):
 
 
 def test_routes(front, mocks):
-    assert who(front.post("a", asking("Hi", "auto"), CHAT)) == "chat"
+    assert who(front.post("a", chat_body("Hi", "auto"), CHAT)) == "chat"
     assert (
-        who(front.post("a", asking("Hi"), f"/models/picky{CHAT}", x_headway_tier="bulk")) == "big"
+        who(front.post("a", chat_body("Hi"), f"/models/picky{CHAT}", x_headway_tier="bulk"))
+        == "big"
     )
-    assert who(front.post("a", asking("Hi " * 200, "auto"), CHAT)) == "big"
-    assert who(front.post("a", asking("Hi", "auto", service_tier="flex"), CHAT)) == "big"
-    reply = front.post("b", asking("Hi", "auto"), CHAT)
+    assert who(front.post("a", chat_body("Hi " * 200, "auto"), CHAT)) == "big"
+    assert who(front.post("a", chat_body("Hi", "auto", service_tier="flex"), CHAT)) == "big"
+    reply = front.post("b", chat_body("Hi", "auto"), CHAT)
     assert "down" in front.record(reply.headers["x-request-id"])["passed_over"]
-    assert "no rule for" in front.post("a", asking("Hi", "picky"), CHAT).text
+    assert "no rule for" in front.post("a", chat_body("Hi", "picky"), CHAT).text
 
 
 def cached(front, texts, tenant="a", model="kept", more=None, **headers):
@@ -203,7 +216,7 @@ def test_identical_requests_in_flight_are_computed_once(front, mocks, pool, path
 def test_speech_is_heard_by_others_after_its_first_listener_hangs_up(front, mocks, pool):
     body = {"model": "kept", "input": "linger"}
     with mocks[0].holding():
-        with streaming(front, "a", body, SPEECH) as first:
+        with open_stream(front, "a", body, SPEECH) as first:
             assert first.headers["x-headway-cache"] == "miss"
             second = front.http.send(first.request, stream=True)
         time.sleep(0.2)
@@ -219,7 +232,7 @@ def test_speech_is_heard_by_others_after_its_first_listener_hangs_up(front, mock
 def test_speech_that_nobody_hears_out_is_stopped_and_not_kept(front, mocks):
     body = {"model": "kept", "input": "linger on"}
     with mocks[0].holding():
-        with streaming(front, "a", body, SPEECH):
+        with open_stream(front, "a", body, SPEECH):
             pass
         eventually(lambda: mocks[0].seen[0].was_cut, 30)
     assert front.post("a", body, SPEECH).headers["x-headway-cache"] == "miss"

@@ -20,7 +20,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 import headway
 from headway.tasks.speak.synthesis import Speech
 from tests.checkpoints import save_decoder, save_transformer
-from tests.serving import cosines, eventually
+from tests.server_process import cosines, eventually
 from tests.texts import TEXTS
 from tests.voices import decoded, save_voice
 

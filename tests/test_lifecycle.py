@@ -16,7 +16,7 @@ from sentence_transformers.sentence_transformer import modules
 
 from tests.checkpoints import save_embedder
 from tests.hub import REPO, commit_of, hub_serving
-from tests.serving import (
+from tests.server_process import (
     PATIENT_MS,
     TIMEOUT_S,
     command,
@@ -24,7 +24,7 @@ from tests.serving import (
     eventually,
     free_port,
     frozen,
-    serving,
+    run_server,
 )
 
 
@@ -48,7 +48,7 @@ def status_of(url):
 
 def test_with_no_arguments_the_server_starts_and_prints_a_call_that_works(tmp_path):
     (tmp_path / "state").mkdir()
-    with serving(tmp_path, patient=False) as server:
+    with run_server(tmp_path, patient=False) as server:
         call = re.search(r"Try: (.*)", server.output)[1]
         reply = subprocess.run(call, shell=True, capture_output=True, check=True)
         assert len(json.loads(reply.stdout)["data"][0]["embedding"]) == 384
@@ -60,7 +60,7 @@ def test_probes_are_answered_while_a_model_downloads(tmp_path, tiny):
     url = f"http://127.0.0.1:{(port := free_port())}"
     with hub_serving(tmp_path / "hf", {"main": tiny}) as hub:
         hub.open.clear()
-        with serving(tmp_path, REPO, "--port", port, env=hub.env, wait=False) as server:
+        with run_server(tmp_path, REPO, "--port", port, env=hub.env, wait=False) as server:
             assert eventually(lambda: status_of(f"{url}/health/live")) == 200
             health = httpx.get(f"{url}/health", timeout=TIMEOUT_S)
             assert (health.status_code, health.json()["models"]) == (503, {REPO: "loading"})
@@ -75,7 +75,7 @@ def test_probes_are_answered_while_a_model_downloads(tmp_path, tiny):
 def test_sigint_stops_the_server_during_a_download(tmp_path, tiny):
     with hub_serving(tmp_path / "hf", {"main": tiny}) as hub:
         hub.open.clear()
-        with serving(tmp_path, REPO, env=hub.env, wait=False) as server:
+        with run_server(tmp_path, REPO, env=hub.env, wait=False) as server:
             eventually(lambda: "Fetching" in server.output)
             server.process.send_signal(signal.SIGINT)
             assert server.process.wait(30) == 0
@@ -86,7 +86,7 @@ def test_revisions_a_gated_model_and_starting_offline(tmp_path, tiny):
     sources = [REPO, f"{REPO}@v1", f"{REPO}@{commit_of('v1')}"]
 
     def widths(env):
-        with serving(tmp_path, *sources, env=env) as server:
+        with run_server(tmp_path, *sources, env=env) as server:
             return [server.embed("a", source).shape[1] for source in sources]
 
     with hub_serving(tmp_path / "hf", {"main": tiny, "v1": old}, token="hf_secret") as hub:
@@ -120,7 +120,7 @@ def test_an_optional_model_may_fail_and_an_impossible_target_is_announced(tmp_pa
         models.bad = {{ source = "/absent", required = false }}
         tiers.instant.first_output_ms = 0.001
     """
-    with serving(tmp_path, config=config) as server:
+    with run_server(tmp_path, config=config) as server:
         health = server.http.get("/health")
         assert health.status_code == 200
         assert health.json()["models"] == {"good": "ready", "bad": "failed"}
@@ -141,7 +141,7 @@ def waiting_request(server, pool):
 
 def test_sigterm_drains(tmp_path, tiny):
     config = f"server.drain_delay_s = 10\nserver.drain_timeout_s = 300\n{slow_tier(12_000)}"
-    with serving(tmp_path, tiny, config=config) as server, ThreadPoolExecutor() as pool:
+    with run_server(tmp_path, tiny, config=config) as server, ThreadPoolExecutor() as pool:
         [worker] = psutil.Process(server.process.pid).children()
         reply = waiting_request(server, pool)
         server.process.terminate()
@@ -156,7 +156,7 @@ def test_sigterm_drains(tmp_path, tiny):
 
 def test_a_request_that_outlasts_the_drain_gets_503(tmp_path, tiny):
     config = f"server.drain_timeout_s = 0\nserver.drain_delay_s = 0\n{slow_tier(600_000)}"
-    with serving(tmp_path, tiny, config=config) as server, ThreadPoolExecutor() as pool:
+    with run_server(tmp_path, tiny, config=config) as server, ThreadPoolExecutor() as pool:
         reply = waiting_request(server, pool)
         server.process.terminate()
         assert "503" in reply.result()
@@ -174,7 +174,7 @@ def test_the_worker_does_not_outlive_a_killed_front(tmp_path, tiny):
             return process.status() == psutil.STATUS_ZOMBIE
         return True
 
-    with serving(tmp_path, tiny) as server:
+    with run_server(tmp_path, tiny) as server:
         [worker] = psutil.Process(server.process.pid).children()
         family = [worker, *worker.children()]
         assert not any(map(gone, family))
@@ -188,7 +188,7 @@ def test_a_queue_limit_fires_while_the_worker_is_stuck(tmp_path, tiny):
         return server.http.post("/v1/embeddings", json={"input": text})
 
     config = "tiers.interactive.max_queue_ms = 200\nworkers.main.hang_timeout_s = 600"
-    with serving(tmp_path, tiny, config=config) as server, frozen(server.worker):
+    with run_server(tmp_path, tiny, config=config) as server, frozen(server.worker):
         with ThreadPoolExecutor(50) as pool:  # enough to fill the socket to the worker
             replies = list(pool.map(post, ["long " * 5000] + ["short " * 60] * 600))
         assert {(r.status_code, r.headers["retry-after"]) for r in replies} == {(429, "1")}

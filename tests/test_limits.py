@@ -9,9 +9,9 @@ from contextlib import contextmanager
 import openai
 import pytest
 
+from tests.admin_client import ADMIN, key_of, run_admin_server
 from tests.checkpoints import save_decoder
-from tests.operating import ADMIN, key_of, operating
-from tests.serving import command, eventually
+from tests.server_process import command, eventually
 
 CONFIG = """
 server.gateway_keys = ["gateway-secret"]
@@ -43,7 +43,7 @@ def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
     save_decoder(folder / "llm", max_position_embeddings=2**16)
     (folder / "b.keys").write_text("# Team B\r\nb-secret  # since March\r\n\r\n", "utf-16")
-    with operating(folder, CONFIG.replace("{folder}", str(folder))) as server:
+    with run_admin_server(folder, CONFIG.replace("{folder}", str(folder))) as server:
         yield server
 
 
@@ -203,7 +203,7 @@ def test_a_timeout_fires_while_the_batch_still_runs(server):
 
 
 @contextmanager
-def streaming(server, tenant, **headers):
+def open_stream(server, tenant, **headers):
     request = {"json": ENDLESS | {"stream": True}, "headers": key_of(tenant) | headers}
     with server.http.stream("POST", "/v1/completions", **request) as reply:
         yield reply
@@ -217,7 +217,7 @@ def last_error(stream):
 
 def test_a_timeout_ends_a_stream_and_frees_its_blocks(server):
     def error_of_a_started_stream():
-        with streaming(server, "a", **{"x-headway-tier": "brief"}) as stream:
+        with open_stream(server, "a", **{"x-headway-tier": "brief"}) as stream:
             # On a busy machine the time-out may come before the first token.
             return stream.status_code != 504 and last_error(stream)
 
@@ -226,7 +226,7 @@ def test_a_timeout_ends_a_stream_and_frees_its_blocks(server):
 
 
 def test_listing_and_cancelling(server, pool):
-    with streaming(server, "a", **{"x-request-id": "same"}) as stream, server.holding():
+    with open_stream(server, "a", **{"x-request-id": "same"}) as stream, server.holding():
         eventually(lambda: server.metric("headway_kv_cache_use") > 0)
         held = pool.submit(server.post, "b", "hold", x_request_id="same")
         eventually(lambda: [each["state"] for each in server.queue()] == ["running"] * 2)
@@ -243,7 +243,7 @@ def test_listing_and_cancelling(server, pool):
 
 def test_pausing(server):
     assert server.admin("/admin/tenants/a/pause?cancel=maybe", "POST").status_code == 422
-    with streaming(server, "a") as stream:
+    with open_stream(server, "a") as stream:
         assert server.admin("/admin/tenants/a/pause?cancel=true", "POST").json()["cancelled"] == 1
         assert last_error(stream) == "request_cancelled"
     assert server.post("a", "a").json()["error"]["code"] == "tenant_paused"

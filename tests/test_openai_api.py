@@ -15,7 +15,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 from tests.checkpoints import save_embedder
-from tests.serving import MINILM, cosines, serving
+from tests.server_process import MINILM, cosines, run_server
 
 CONFIG = """
 [server]
@@ -69,7 +69,7 @@ def server(tmp_path_factory, tiny, reference, tiktoken_cache):
     save_file(weights, poisoned / "model.safetensors")
     unnormalized = save_embedder(folder / "unnormalized", [modules.Pooling(64)])
     config = CONFIG.format(tiny=tiny, minilm=MINILM, poisoned=poisoned, unnormalized=unnormalized)
-    with serving(folder, config=config) as server:
+    with run_server(folder, config=config) as server:
         yield server
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from tests.hub import REPO, hub_serving
-from tests.serving import command, cosines, eventually, serving
+from tests.server_process import command, cosines, eventually, run_server
 
 ROOT = Path(__file__).parent.parent
 CONFIG = """
@@ -46,7 +46,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    with serving(folder, config=CONFIG.format(folder=folder), cwd=ROOT) as server:
+    with run_server(folder, config=CONFIG.format(folder=folder), cwd=ROOT) as server:
         yield server
 
 
@@ -57,7 +57,7 @@ def witness(server, inputs, tier="interactive"):
 
 def test_the_worked_example(tmp_path):
     messages = ["I was charged twice", "I forgot my password", "Where is my parcel?"]
-    with serving(tmp_path, "--config", "examples/zero_shot.toml", cwd=ROOT) as server:
+    with run_server(tmp_path, "--config", "examples/zero_shot.toml", cwd=ROOT) as server:
         reply = server.http.post("/predict", json={"inputs": [[text] for text in messages]})
     assert [labels[0]["label"] for labels in reply.json()] == ["billing", "access", "shipping"]
 
@@ -147,7 +147,7 @@ def test_remote_code_runs_only_when_asked_for(tmp_path, tiny):
             refused = command("serve", "--port", 0, source, env=hub.env)
             assert "--trust-remote-code" in refused.stderr.splitlines()[-1]
         assert not marker.exists()
-        with serving(tmp_path, REPO, tiny, "--trust-remote-code", env=hub.env) as server:
+        with run_server(tmp_path, REPO, tiny, "--trust-remote-code", env=hub.env) as server:
             ours, plain = server.embed("hello", REPO), server.embed("hello", str(tiny))
     assert marker.exists()
     np.testing.assert_allclose(cosines(ours, plain), -1, atol=1e-5)

@@ -17,7 +17,7 @@ from headway.tools.outcomes import OK, summarize
 from headway.tools.simulate.fleet import Fleet, simulate
 from headway.tools.simulate.scenario import Setting
 from headway.tools.traces.requests import Request
-from tests.planning import merged, profile, setting, traffic
+from tests.synthetic_traffic import merged, profile, setting, traffic
 
 INTERACTIVE, STANDARD, BULK = BUILT_IN_TIERS.values()
 SPLIT = {"p": {"role": "prefill"}, "d": {"role": "decode"}}

@@ -8,11 +8,11 @@ from headway.config import ModelConfig, WorkerConfig
 from headway.errors import SetupError
 from headway.models.device import Device
 from headway.worker.room import check_room
-from tests import pooling
+from tests import pool_checks
 from tests.checkpoints import save_decoder
-from tests.fronting import fronting, rows, tenants
-from tests.pooling import complete, computed, prompt, settled, story
-from tests.serving import MINILM, SMOL, count_queued, eventually, frozen
+from tests.front_client import rows, run_front, tenants
+from tests.pool_checks import complete, computed, prompt, settled, story
+from tests.server_process import MINILM, SMOL, count_queued, eventually, frozen
 
 TENANTS = tenants(a="", b="", live='tier = "interactive"', capped="requests_per_minute = 3")
 
@@ -40,7 +40,7 @@ class TestSplit:
             p = {{ role = "prefill", models = ["llm", "private", "smol"], min_prompt_tokens = 64 }}
             d.role = "decode"
         """
-        with fronting(tmp_path_factory.mktemp("split"), config + TENANTS) as server:
+        with run_front(tmp_path_factory.mktemp("split"), config + TENANTS) as server:
             yield server
 
     @pytest.fixture(scope="class")
@@ -50,7 +50,9 @@ class TestSplit:
 
     @pytest.mark.parametrize("model", ["llm", "private"])
     def test_the_text_is_the_same(self, server, model):
-        pooling.assert_split_is_unsplit(server, story(prompt(700, model), model=model, logprobs=0))
+        pool_checks.assert_split_is_unsplit(
+            server, story(prompt(700, model), model=model, logprobs=0)
+        )
 
     def test_a_real_model_decodes_from_transferred_blocks(self, server):
         text = "The password is marmalade. " + "Nothing else happened that day. " * 15
@@ -73,9 +75,9 @@ class TestSplit:
     @pytest.mark.parametrize("victim", ["p", "d", "the client"])
     def test_a_worker_or_the_client_may_go_during_prefill(self, server, named, pool, victim):
         body = story(prompt(20_000, victim), 5)
-        before = pooling.workers(server)["p"]["computed_tokens"]
+        before = pool_checks.workers(server)["p"]["computed_tokens"]
         answer = pool.submit(server.post, "a", body, "/v1/completions", x_request_id="long")
-        eventually(lambda: pooling.workers(server)["p"]["computed_tokens"] > before + 500)
+        eventually(lambda: pool_checks.workers(server)["p"]["computed_tokens"] > before + 500)
         if victim == "the client":
             server.admin("/admin/requests/long", "DELETE")
             assert answer.result().status_code == 410
@@ -83,7 +85,7 @@ class TestSplit:
             named[victim].kill()
             expected = complete(server, body | {"model": "whole"})["choices"]
             assert answer.result().json()["choices"] == expected
-            assert pooling.workers(server)[victim]["restarts"] == 1
+            assert pool_checks.workers(server)[victim]["restarts"] == 1
         settled(server)
 
 
@@ -97,7 +99,7 @@ class TestReplicas:
             workers.deep = {{ replicas = 2, tiers = ["standard", "bulk"], max_batch_tokens = 256 }}
             workers.shallow = {{ models = "embed", tiers = "interactive", max_batch_size = 1 }}
         """
-        with fronting(tmp_path_factory.mktemp("replicas"), config + TENANTS) as server:
+        with run_front(tmp_path_factory.mktemp("replicas"), config + TENANTS) as server:
             yield server
 
     def test_tiers_keep_to_their_pools_and_a_large_request_is_divided(self, server):
@@ -126,12 +128,12 @@ class TestReplicas:
                 sent = [pool.submit(server.post, "a", f"text {n}") for n in range(8)]
                 eventually(lambda: count_queued(server) == len(sent))
             replies = [each.result() for each in sent]
-            assert pooling.workers(server)["deep.1"]["state"] == "doubtful"
+            assert pool_checks.workers(server)["deep.1"]["state"] == "doubtful"
         assert [reply.status_code for reply in replies] == [200] * 8
         settled(server)
 
     def test_losing_a_replica_under_load(self, server, pool):
-        ends = pooling.lose_under_load(server, pool, processes(server)[0].kill)
+        ends = pool_checks.lose_under_load(server, pool, processes(server)[0].kill)
         assert ends == {"model_unavailable", "going"}
         settled(server)
         assert server.metric("headway_worker_up") == 3

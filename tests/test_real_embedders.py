@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from sentence_transformers import SentenceTransformer
 
-from tests.serving import MINILM, cosines, serving
+from tests.server_process import MINILM, cosines, run_server
 from tests.texts import TEXTS
 
 MODELS = [
@@ -21,7 +21,7 @@ MPNET = "sentence-transformers/all-mpnet-base-v2"
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with serving(tmp_path_factory.mktemp("server"), *MODELS, MPNET) as server:
+    with run_server(tmp_path_factory.mktemp("server"), *MODELS, MPNET) as server:
         yield server
 
 

@@ -11,7 +11,7 @@ from headway.tools.outcomes import OK, REFUSED, TOO_LONG, by_workload, summarize
 from headway.tools.simulate.fleet import Fleet, shares, simulate
 from headway.tools.simulate.plain import NO_BATCHING, Policy
 from headway.tools.traces.requests import Request
-from tests.planning import merged, setting, traffic
+from tests.synthetic_traffic import merged, setting, traffic
 
 
 def chat(at_ms, tokens, output, **fields):

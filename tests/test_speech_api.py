@@ -10,7 +10,7 @@ import openai
 import pytest
 import soundfile
 
-from tests.serving import serving
+from tests.server_process import run_server
 from tests.voices import JOHN, LJSPEECH, STORY, decoded, save_voice, transcript, word_error, words
 
 # With no noise, a text always gives the same audio, and so the same transcript.
@@ -43,7 +43,7 @@ RATE = 24_000
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
     save_voice(folder / "choir.onnx", ["al", "bea", "cy"])
-    with serving(folder, config=CONFIG) as server:
+    with run_server(folder, config=CONFIG) as server:
         yield server
 
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from headway.tasks.speak.synthesis import MAX_OPEN_FOR_TENANT
-from tests.serving import TIMEOUT_S, command, count_queued, eventually, frozen, serving
+from tests.server_process import TIMEOUT_S, command, count_queued, eventually, frozen, run_server
 from tests.voices import STORY, save_voice
 
 CONFIG = """
@@ -29,7 +29,7 @@ def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
     save_voice(folder / "quick.onnx")
     # Left to itself, glibc keeps tens of MB that were freed, and how many is chance.
-    with serving(folder, config=CONFIG, env={"MALLOC_MMAP_THRESHOLD_": "131072"}) as server:
+    with run_server(folder, config=CONFIG, env={"MALLOC_MMAP_THRESHOLD_": "131072"}) as server:
         yield server
 
 
@@ -154,7 +154,7 @@ def test_a_tenant_s_open_speech_requests_are_limited(server):
 
 def test_a_stream_that_fails_midway_does_not_look_complete(tmp_path):
     save_voice(tmp_path / "v.onnx")
-    with serving(tmp_path, tmp_path / "v.onnx") as server:
+    with run_server(tmp_path, tmp_path / "v.onnx") as server:
         body = {"input": ENDLESS, "response_format": "pcm"}
         with (
             server.http.stream("POST", PATH, json=body) as audio,

@@ -11,7 +11,7 @@ from huggingface_hub import InferenceClient
 from sentence_transformers import CrossEncoder, SentenceTransformer, SparseEncoder
 
 from tests.checkpoints import save_embedder, save_transformer
-from tests.serving import MINILM, cosines, serving
+from tests.server_process import MINILM, cosines, run_server
 from tests.texts import TEXTS
 
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -46,7 +46,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    with serving(folder, config=CONFIG.format(folder=folder)) as server:
+    with run_server(folder, config=CONFIG.format(folder=folder)) as server:
         yield server
 
 
@@ -352,7 +352,7 @@ def test_replacing_tei_with_one_model(tmp_path):
     kind = {"num_labels": 3, "problem_type": "multi_label_classification"}
     model = save_transformer(tmp_path / "model", head=head, **kind)
     arguments = ["--tei", "--model-id", model, "--hostname", "127.0.0.1", "--api-key", "k"]
-    with serving(tmp_path, *arguments) as server:
+    with run_server(tmp_path, *arguments) as server:
         assert server.http.post("/", json={"inputs": "a"}).status_code == 401
         server.http.headers["authorization"] = "Bearer k"
         reply = server.http.post("/", json={"inputs": "a", "model": "anything"})

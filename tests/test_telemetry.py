@@ -17,9 +17,9 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from headway.config import build_config
 from headway.telemetry.record import RequestRecord
 from headway.telemetry.telemetry import MAX_LABELLED, Telemetry
+from tests.admin_client import key_of, run_admin_server
 from tests.checkpoints import save_decoder
-from tests.operating import key_of, operating
-from tests.serving import TIMEOUT_S, command, count_queued, eventually, frozen, serving
+from tests.server_process import TIMEOUT_S, command, count_queued, eventually, frozen, run_server
 from tests.voices import STORY, save_voice
 
 CONFIG = """
@@ -69,7 +69,7 @@ def server(tmp_path_factory, collector):
     save_voice(folder / "voice.onnx")
     flags = ["--json-output", "--otlp-endpoint", f"http://127.0.0.1:{collector.server_port}"]
     env = {"A_KEY": "a-secret", "OTEL_BSP_SCHEDULE_DELAY": "200"}
-    with operating(folder, CONFIG, *flags, env=env) as server:
+    with run_admin_server(folder, CONFIG, *flags, env=env) as server:
         yield server
 
 
@@ -301,7 +301,7 @@ def test_every_line_of_the_log_is_json(server):
 def test_the_log_rotates_and_usage_outlasts_a_restart_and_a_bad_file(tmp_path, tiny):
     def run(requests, during=lambda server: None):
         config = 'server = { request_log = "logs/r.jsonl", request_log_bytes = 1000 }'
-        with serving(tmp_path, tiny, config=config) as server:
+        with run_server(tmp_path, tiny, config=config) as server:
             for _ in range(requests):
                 assert server.http.post("/embed", json={"inputs": "a"}).status_code == 200
             during(server)

@@ -7,7 +7,7 @@ from pathlib import Path
 import openai
 import pytest
 
-from tests.serving import MINILM, eventually, serving
+from tests.server_process import MINILM, eventually, run_server
 
 HASHED = f"sha256:{hashlib.sha256(b'ingest-key').hexdigest()}"
 CONFIG = f"""
@@ -41,7 +41,7 @@ TEN_SECONDS = ["word " * 80] * 500  # on the model `steady`, whatever the machin
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
     env = {"SEARCH_KEY": "search-key", "FOLDER": str(folder)}
-    with serving(folder, config=CONFIG, env=env, cwd=Path(__file__).parent.parent) as server:
+    with run_server(folder, config=CONFIG, env=env, cwd=Path(__file__).parent.parent) as server:
         yield server
 
 

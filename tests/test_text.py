@@ -8,7 +8,7 @@ from headway.config.file import read_table
 from headway.errors import SetupError
 from headway.telemetry.profile import read_profile
 from headway.tools.tables.text import CHUNK_BYTES, SAMPLE_CHUNKS, TextFile
-from tests.planning import profile
+from tests.synthetic_traffic import profile
 
 UNICODE = ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
 BOM = "\ufeff"

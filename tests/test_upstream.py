@@ -10,9 +10,18 @@ import pytest
 
 from headway.backends.upstream.errors import ErrorKind, of_event, of_reply
 from headway.errors import Cause
-from tests.fronting import CHAT, SPEECH, asking, events, fronting, rows, streaming, tenants
-from tests.operating import head
-from tests.serving import count_queued, eventually
+from tests.admin_client import head
+from tests.front_client import (
+    CHAT,
+    SPEECH,
+    chat_body,
+    events,
+    open_stream,
+    rows,
+    run_front,
+    tenants,
+)
+from tests.server_process import count_queued, eventually
 from tests.upstream_mock import MALFORMED, Mock, vector
 
 
@@ -59,7 +68,7 @@ def front(tmp_path_factory, mocks):
         apart='isolation = "tenant"',
         capped="tokens_per_minute = 30",
     )
-    with fronting(tmp_path_factory.mktemp("front"), config) as server:
+    with run_front(tmp_path_factory.mktemp("front"), config) as server:
         yield server
 
 
@@ -89,12 +98,12 @@ def test_no_worker_is_started(front):
 
 
 def test_unknown_fields_pass_and_keys_do_not(front, mock):
-    sent = asking(
+    sent = chat_body(
         "Hi", guided_regex="a+", seed=2**70, service_tier="flex", priority=-9, Model="other"
     )
     reply = front.post("a", sent, CHAT, cookie="s=1", x_conversation_id="c", x_request_id="mine")
     [call] = mock.seen
-    assert call.body == asking("Hi", "theirs", guided_regex="a+", seed=2**70)
+    assert call.body == chat_body("Hi", "theirs", guided_regex="a+", seed=2**70)
     headers = {name.lower(): value for name, value in call.headers.items()}
     assert headers["authorization"] == "Bearer their-key"
     assert (headers["x-request-id"][:5], headers["x-headway-tier"]) == ("mine-", "bulk")
@@ -112,7 +121,7 @@ def test_unknown_fields_pass_and_keys_do_not(front, mock):
 def test_a_stream_passes_through(front, mock, with_usage):
     options = {"stream_options": {"include_usage": True}} if with_usage else {}
     stream = front.openai("a-secret").chat.completions.create(
-        **asking("Hi"), stream=True, **options
+        **chat_body("Hi"), stream=True, **options
     )
     chunks = list(stream)
     assert "".join(c.choices[0].delta.content or "" for c in chunks[:5]) == "One two three"
@@ -123,14 +132,14 @@ def test_a_stream_passes_through(front, mock, with_usage):
 
 def test_tokens_are_forwarded_as_they_come_and_a_disconnect_cancels_the_call(front, mock):
     with mock.holding():
-        with streaming(front, "a", asking("linger", stream=True)) as reply:
+        with open_stream(front, "a", chat_body("linger", stream=True)) as reply:
             assert any("One" in line for line in reply.iter_lines())
         eventually(lambda: mock.seen[0].was_cut, 120)  # well before upstream_timeout_s
 
 
 def test_a_hang_up_before_any_answer(front, mock):
     with mock.holding():
-        body = json.dumps(asking("hold")).encode()
+        body = json.dumps(chat_body("hold")).encode()
         with front.connect() as connection:
             connection.sendall(head("a", len(body), CHAT) + body)
             eventually(lambda: mock.open)
@@ -139,7 +148,10 @@ def test_a_hang_up_before_any_answer(front, mock):
 
 @pytest.mark.parametrize("ending", ["drop", "quit", "complain"])
 def test_a_stream_that_breaks_ends_in_an_error(front, mock, ending):
-    with mock.holding(), streaming(front, "a", asking(f"linger {ending}", stream=True)) as reply:
+    with (
+        mock.holding(),
+        open_stream(front, "a", chat_body(f"linger {ending}", stream=True)) as reply,
+    ):
         mock.is_holding = False
         *before, last = events(reply.read().decode())
     assert before[-1]["choices"][0]["delta"] == {"content": "One"}
@@ -149,24 +161,27 @@ def test_a_stream_that_breaks_ends_in_an_error(front, mock, ending):
 
 
 def test_an_error_before_the_first_token_has_a_status(front, mock):
-    assert front.post("a", asking("complain early", stream=True), CHAT).status_code == 502
+    assert front.post("a", chat_body("complain early", stream=True), CHAT).status_code == 502
 
 
 def test_a_stall(front, mock):
     with mock.holding():
-        assert front.post("a", asking("hold", "hasty"), CHAT).status_code == 504
-        last = events(front.post("a", asking("linger", "hasty", stream=True), CHAT).text)[-1]
+        assert front.post("a", chat_body("hold", "hasty"), CHAT).status_code == 504
+        last = events(front.post("a", chat_body("linger", "hasty", stream=True), CHAT).text)[-1]
         assert "sent nothing for 3 s" in last["error"]["message"]
         eventually(lambda: not mock.open)
 
 
 @pytest.mark.parametrize("kind", MALFORMED)
 def test_a_malformed_reply(front, mock, kind):
-    for path, body in [("/v1/embeddings", {"input": f"be {kind}"}), (CHAT, asking(f"be {kind}"))]:
+    for path, body in [
+        ("/v1/embeddings", {"input": f"be {kind}"}),
+        (CHAT, chat_body(f"be {kind}")),
+    ]:
         reply = front.post("a", body | {"model": kind}, path)
         assert reply.status_code == 502
         assert "malformed" in reply.json()["error"]["message"]
-    assert front.post("a", asking("Hi", kind), CHAT).is_success
+    assert front.post("a", chat_body("Hi", kind), CHAT).is_success
 
 
 def test_speech(front, mock):
@@ -177,7 +192,7 @@ def test_speech(front, mock):
     assert mock.seen[0].body == {"model": "kokoro", "input": "Hi", "voice": "af_heart", "lang": "x"}
     assert front.post("a", {"model": "voice", "input": "be html"}, SPEECH).status_code == 502
     body = {"model": "voice", "input": "linger drop"}
-    with mock.holding(), streaming(front, "a", body, SPEECH) as cut:
+    with mock.holding(), open_stream(front, "a", body, SPEECH) as cut:
         mock.is_holding = False
         with pytest.raises(httpx.RemoteProtocolError):
             cut.read()
@@ -232,8 +247,8 @@ def test_embedding_options(front, mock):
         ({"input": ["a", ""]}, "/v1/embeddings", "Input 1 is empty"),
         ({"inputs": "a", "prompt_name": "query"}, "/embed", "has no prompt_name"),
         ({"inputs": "a", "model": "embed"}, "/tokenize", "served by an upstream"),
-        (asking("Hi", n=129), CHAT, "Prompts × n"),
-        (asking("Hi", "embed"), CHAT, "is a dense embedding model"),
+        (chat_body("Hi", n=129), CHAT, "Prompts × n"),
+        (chat_body("Hi", "embed"), CHAT, "is a dense embedding model"),
     ]:
         reply = front.post("a", body, path)
         assert reply.is_client_error
@@ -254,10 +269,10 @@ def test_reranking_in_several_calls(front, mock):
 
 def test_capacity_is_reserved_for_interactive_work(front, mock, pool):
     with mock.holding():
-        flood = [pool.submit(front.post, "bulk", asking("hold"), CHAT) for _ in range(10)]
+        flood = [pool.submit(front.post, "bulk", chat_body("hold"), CHAT) for _ in range(10)]
         queued(front, 7)
-        assert front.post("live", asking("Hi"), CHAT).is_success
-        flood += [pool.submit(front.post, "live", asking("hold"), CHAT) for _ in range(3)]
+        assert front.post("live", chat_body("Hi"), CHAT).is_success
+        flood += [pool.submit(front.post, "live", chat_body("hold"), CHAT) for _ in range(3)]
         queued(front, 9)
         assert front.metric("headway_upstream_in_flight", model="chat") == 4
     assert all(each.result().is_success for each in flood)
@@ -266,25 +281,27 @@ def test_capacity_is_reserved_for_interactive_work(front, mock, pool):
 
 def test_another_tenant_overtakes_a_flood(front, mock, pool):
     with mock.holding():
-        flood = [pool.submit(front.post, "a", asking("hold", "single"), CHAT) for _ in range(12)]
+        flood = [pool.submit(front.post, "a", chat_body("hold", "single"), CHAT) for _ in range(12)]
         queued(front, 11)
         time.sleep(0.5)  # for which the flood is charged
-        newcomer = pool.submit(front.post, "b", asking("Hi", "single"), CHAT)
+        newcomer = pool.submit(front.post, "b", chat_body("Hi", "single"), CHAT)
         queued(front, 12)
     assert all(each.result().is_success for each in (newcomer, *flood))
     assert "Hi" in mock.seen[1].text
 
 
 def test_token_limits_go_by_the_upstreams_count(front, mock):
-    assert front.post("capped", asking("poison " * 500), CHAT).status_code == 400  # which is free
-    statuses = [front.post("capped", asking("Hi"), CHAT).status_code for _ in range(3)]
+    assert (
+        front.post("capped", chat_body("poison " * 500), CHAT).status_code == 400
+    )  # which is free
+    statuses = [front.post("capped", chat_body("Hi"), CHAT).status_code for _ in range(3)]
     assert (statuses, len(mock.seen)) == ([200, 200, 429], 3)
 
 
 def test_a_429_is_waited_out_or_passed_on(front, mock):
     mock.refusals = [(429, {}, {"retry-after": "1"}), (503, {}, {})]
     began = time.monotonic()
-    assert front.post("a", asking("Hi", "resting"), CHAT).is_success
+    assert front.post("a", chat_body("Hi", "resting"), CHAT).is_success
     assert time.monotonic() - began >= 1.25
     mock.refusals = [(429, {}, {"retry-after": "50"})]
     for _ in range(2):
@@ -296,15 +313,17 @@ def test_a_429_is_waited_out_or_passed_on(front, mock):
 
 def test_a_call_on_a_stale_keep_alive_connection_is_retried(front, mock, pool):
     with mock.holding():
-        kept = [pool.submit(front.post, "a", asking("hold"), CHAT) for _ in range(3)]
+        kept = [pool.submit(front.post, "a", chat_body("hold"), CHAT) for _ in range(3)]
         eventually(lambda: len(mock.open) == 3)
     assert all(each.result().is_success for each in kept)
-    assert front.post("a", asking("stale"), CHAT).is_success
+    assert front.post("a", chat_body("stale"), CHAT).is_success
 
 
 def test_failures_open_the_circuit_breaker_unless_all_are_one_tenants(front, mock):
     def ask(tenant, text):
-        return front.post(tenant, asking(text, "failing"), CHAT, x_headway_tier="hasty").status_code
+        return front.post(
+            tenant, chat_body(text, "failing"), CHAT, x_headway_tier="hasty"
+        ).status_code
 
     assert ask("b", "Hi") == 200
     assert [ask("a", "crash") for _ in range(6)] == [502] * 6
@@ -314,7 +333,7 @@ def test_failures_open_the_circuit_breaker_unless_all_are_one_tenants(front, moc
 
 def test_several_servers_and_outages(front, mock, mocks, pool):
     def ask(text="Hi"):
-        return front.post("a", asking(text, "pair"), CHAT)
+        return front.post("a", chat_body(text, "pair"), CHAT)
 
     with mocks[0].holding(), mocks[1].holding():
         both = [pool.submit(ask, "hold") for _ in range(2)]
@@ -336,7 +355,10 @@ def test_several_servers_and_outages(front, mock, mocks, pool):
 
 
 def test_a_batch_job_counts_an_upstreams_tokens(front, mock):
-    client, line = front.openai("a-secret"), {"method": "POST", "url": CHAT, "body": asking("Hi")}
+    client, line = (
+        front.openai("a-secret"),
+        {"method": "POST", "url": CHAT, "body": chat_body("Hi")},
+    )
     text = "\n".join(json.dumps(line | {"custom_id": name}) for name in "xyz")
     file = client.files.create(file=("in.jsonl", text.encode()), purpose="batch")
     batch = client.batches.create(input_file_id=file.id, endpoint=CHAT, completion_window="24h")
@@ -371,7 +393,7 @@ def test_a_batch_job_waits_out_refusals(front, mock):
 def test_the_upstreams_refusal_of_our_key_is_not_the_clients(front, mock):
     mock.refusals = [(401, {"error": {"message": "Incorrect key: their-key"}}, {})] * 2
     with pytest.raises(openai.InternalServerError, match="does not accept its upstream_key"):
-        front.openai("a-secret").chat.completions.create(**asking("Hi"))
+        front.openai("a-secret").chat.completions.create(**chat_body("Hi"))
 
 
 def error(message, kind, code):

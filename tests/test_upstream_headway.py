@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import soundfile
 
-from tests.fronting import CHAT, SPEECH, asking, fronting, rows, tenants
-from tests.serving import MINILM, SMOL, serving
+from tests.front_client import CHAT, SPEECH, chat_body, rows, run_front, tenants
+from tests.server_process import MINILM, SMOL, run_server
 
 TEXTS = [f"Sentence {n} " + "is long " * n for n in range(70)]
 FRANCE = "What is the capital of France?"
@@ -24,7 +24,7 @@ def back(tmp_path_factory):
         chat = {{ source = "{SMOL}", kv_cache_tokens = 4096 }}
         voice.source = "rhasspy/piper-voices:en_US-ljspeech-medium"
     """
-    with serving(tmp_path_factory.mktemp("back"), config=config) as server:
+    with run_server(tmp_path_factory.mktemp("back"), config=config) as server:
         server.http.headers["authorization"] = "Bearer back-key"
         yield server
 
@@ -55,7 +55,7 @@ def front(tmp_path_factory, back):
         max_context_tokens = 64
         fallback = "chat"
     """ + tenants(a='tier = "interactive"', b="", blind='models = ["wise"]')
-    with fronting(tmp_path_factory.mktemp("front"), config) as server:
+    with run_front(tmp_path_factory.mktemp("front"), config) as server:
         yield server
 
 
@@ -70,7 +70,7 @@ def test_the_answers_are_those_of_the_upstream(front, back):
     scores = [{each["index"]: each["score"] for each in reply.json()} for reply in (ours, theirs)]
     assert scores[0] == pytest.approx(scores[1], abs=1e-4)
     for path, body in [
-        (CHAT, asking(FRANCE)),
+        (CHAT, chat_body(FRANCE)),
         ("/v1/completions", {"model": "chat", "prompt": "A"}),
     ]:
         ours, theirs = both(path, body | BRIEF)
@@ -93,11 +93,11 @@ def test_a_local_model_falls_back_to_an_upstream(front):
     def who(body, path=CHAT):
         return front.post("b", body, path).raise_for_status().headers["x-headway-model"]
 
-    assert who(asking("Hi", "small", **BRIEF)) == "small"
-    assert who(asking("Hi " * 100, "small", **BRIEF)) == "chat"
+    assert who(chat_body("Hi", "small", **BRIEF)) == "small"
+    assert who(chat_body("Hi " * 100, "small", **BRIEF)) == "chat"
     assert who({"model": "near", "inputs": "Hi"}, "/embed") == "near"
     assert who({"model": "near", "inputs": "Hi " * 100}, "/embed") == "embed"
-    refused = front.post("a", asking("Hi", "small", mirostat=2), CHAT)
+    refused = front.post("a", chat_body("Hi", "small", mirostat=2), CHAT)
     assert (refused.status_code, refused.json()["error"]["param"]) == (400, "mirostat")
 
 
@@ -113,7 +113,7 @@ def test_a_cached_vector_is_the_models_own(front, back):
 @pytest.mark.parametrize("stream", [False, True])
 def test_similar_questions(front, stream):
     def ask(question, tenant="a", before=(), headers=None, **more):
-        body = asking(question, "wise", stream=stream, **BRIEF | more)
+        body = chat_body(question, "wise", stream=stream, **BRIEF | more)
         body["messages"][:0] = before
         reply = front.post(tenant, body, CHAT, **headers or {}).raise_for_status()
         return reply.headers["x-headway-cache"], reply.text
@@ -126,7 +126,7 @@ def test_similar_questions(front, stream):
         ("How do bees make honey?", {}),
         (alike, {"tenant": "b"}),
         (alike, {"before": [{"role": "system", "content": "Be brief."}]}),
-        (alike, {"before": asking("Hi")["messages"]}),
+        (alike, {"before": chat_body("Hi")["messages"]}),
         (alike, {"max_tokens": 5}),
         (alike, {"user": "someone else"}),
         (FRANCE, {"tenant": "blind"}),
@@ -140,11 +140,11 @@ def test_similar_questions(front, stream):
 
 
 def test_an_upstream_with_tei_s_api(tmp_path, tiny):
-    with serving(tmp_path / "back", tiny, "--max-inputs", 4) as back:
-        with fronting(tmp_path / "front", f'models.tei.upstream = "{back.url}"') as front:
+    with run_server(tmp_path / "back", tiny, "--max-inputs", 4) as back:
+        with run_front(tmp_path / "front", f'models.tei.upstream = "{back.url}"') as front:
             body = {"inputs": TEXTS[::-3], "normalize": False, "truncation_direction": "left"}
             ours = front.http.post("/embed", json=body).raise_for_status().json()
-            assert "embedding model" in front.http.post(CHAT, json=asking("Hi", "tei")).text
+            assert "embedding model" in front.http.post(CHAT, json=chat_body("Hi", "tei")).text
         theirs = [
             back.http.post("/embed", json=body | {"inputs": t}).json()[0] for t in TEXTS[::-3]
         ]

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from aiohttp import web
 
-from tests.serving import TIMEOUT_S, eventually
+from tests.server_process import TIMEOUT_S, eventually
 
 WORDS = ["One", " two", " three"]
 MALFORMED = {

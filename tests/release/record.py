@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tests.checkpoints import save_embedder
 from tests.release import test_configuration, test_http, test_stored
-from tests.serving import HEADWAY, SMOL, command, eventually
+from tests.server_process import HEADWAY, SMOL, command, eventually
 from tests.upstream_mock import Mock
 
 HIDDEN = {

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests.release.pins import pinned
-from tests.serving import command
+from tests.server_process import command
 
 COMMANDS = pinned("commands.txt")
 UNITS = {"days", "s", "ms", "us", "ns"}

@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from tests.release.pins import RELEASE, ROOT, lost
-from tests.serving import command, eventually, free_port, serving
+from tests.server_process import command, eventually, free_port, run_server
 
 HOST = "127.0.0.2"  # on loopback, and not the default
 PLAIN = "tests.release.runners:Plain"
@@ -93,7 +93,7 @@ def in_force(folder, url, *arguments, env, config=None):
             return httpx.get(f"{url}/admin/config", headers={"authorization": "Bearer key"})
 
     env = {"HEADWAY_PORT": "", "HF_HUB_OFFLINE": "1"} | env
-    with serving(folder, *arguments, config=config, env=env, wait=False, cwd=ROOT) as server:
+    with run_server(folder, *arguments, config=config, env=env, wait=False, cwd=ROOT) as server:
         return eventually(ask, 60).raise_for_status().json()
 
 

@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.checkpoints import save_parrot, save_transformer
 from tests.release.pins import ROOT, lost, shape
-from tests.serving import command, eventually, serving
+from tests.server_process import command, eventually, run_server
 from tests.voices import save_voice
 
 CONFIG = """
@@ -113,7 +113,7 @@ def everything(folder, tiny, upstream):
     save_parrot(folder / "chat", [*ANSWER, "</tool_call>"], TEMPLATE)
     save_voice(folder / "voice.onnx")
     config = CONFIG.format(folder=folder, tiny=tiny, upstream=upstream.url)
-    with serving(folder, config=config, cwd=ROOT) as server:
+    with run_server(folder, config=config, cwd=ROOT) as server:
         yield server
 
 

@@ -113,7 +113,7 @@ def count_queued(server):
 
 
 @contextmanager
-def serving(folder, *arguments, config=None, env=None, wait=True, cwd=None, patient=True):
+def run_server(folder, *arguments, config=None, env=None, wait=True, cwd=None, patient=True):
     """Runs `headway serve`. With `patient=False`, the tiers keep their default queue limits."""
     if not (folder / "state").exists():
         (folder / "state").mkdir(parents=True)

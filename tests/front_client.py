@@ -5,27 +5,27 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from tests.operating import Operated, key_of
-from tests.serving import serving
+from tests.admin_client import AdminClient, key_of
+from tests.server_process import run_server
 
 CHAT, SPEECH = "/v1/chat/completions", "/v1/audio/speech"
 
 
 @contextmanager
-def fronting(folder, config):
+def run_front(folder, config):
     """Serves with an admin key and a request log. A tenant's key is NAME-secret."""
     config = (
         f'server.admin_keys = ["admin-secret"]\nserver.request_log = "requests.jsonl"\n{config}'
     )
-    with serving(folder, config=config) as server:
-        yield Operated(server, folder)
+    with run_server(folder, config=config) as server:
+        yield AdminClient(server, folder)
 
 
 def tenants(**settings):
     return "\n".join(f'[tenants.{n}]\nkeys = ["{n}-secret"]\n{s}' for n, s in settings.items())
 
 
-def asking(text, model="chat", **more):
+def chat_body(text, model="chat", **more):
     return {"model": model, "messages": [{"role": "user", "content": text}], **more}
 
 
@@ -39,5 +39,5 @@ def events(text):
     return list(map(json.loads, data))
 
 
-def streaming(front, tenant, body, path=CHAT):
+def open_stream(front, tenant, body, path=CHAT):
     return front.http.stream("POST", path, json=body, headers=key_of(tenant))

@@ -5,8 +5,8 @@ import random
 
 import numpy as np
 
-from tests.fronting import streaming
-from tests.serving import eventually
+from tests.front_client import open_stream
+from tests.server_process import eventually
 
 
 def prompt(length, seed=0):
@@ -73,7 +73,7 @@ def lose_under_load(server, pool, lose):
 
     def listen(number):
         endless = story(prompt(2000, number), 60_000, stream=True)
-        with streaming(server, "a", endless, "/v1/completions") as stream:
+        with open_stream(server, "a", endless, "/v1/completions") as stream:
             for line in stream.iter_lines():
                 if '"error"' in line:
                     return json.loads(line[6:])["error"]["code"]

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.serving import TIMEOUT_S, eventually, serving
+from tests.server_process import TIMEOUT_S, eventually, run_server
 
 ADMIN = {"authorization": "Bearer admin-secret"}
 
 
 @contextmanager
-def operating(folder, config, *arguments, env=None):
+def run_admin_server(folder, config, *arguments, env=None):
     """Serves the model `moody`, with an admin key and a request log. Keys are NAME-secret."""
     config = f"""
         server.admin_keys = ["admin-secret"]
@@ -22,11 +22,11 @@ def operating(folder, config, *arguments, env=None):
         {config}
     """
     root = Path(__file__).parent.parent
-    with serving(folder, *arguments, config=config, cwd=root, env=env) as server:
-        yield Operated(server, folder)
+    with run_server(folder, *arguments, config=config, cwd=root, env=env) as server:
+        yield AdminClient(server, folder)
 
 
-class Operated:
+class AdminClient:
     def __init__(self, server, folder):
         self._server, self.folder = server, folder
 
