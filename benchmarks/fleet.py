@@ -9,7 +9,7 @@ from headway.config import build_config
 from headway.telemetry.profile import ModelProfile, Profile, Timing
 from headway.tools.outcomes import OK
 from headway.tools.simulate.fleet import Fleet
-from headway.tools.simulate.scenario import Setting
+from headway.tools.simulate.scenario import Scenario
 from headway.tools.traces.requests import Request
 
 TOKEN_MS, WEIGHTS = 0.2, (1, 2, 4)
@@ -54,7 +54,7 @@ def share_errors(workers, tenants, device_s, seed=0, leads=True):
         "tiers": {"bulk": {"max_queue_ms": 86_400_000, "window_ms": 0}},
     }
     profile = Profile(device="made up", lanes=1, models={"m": MODEL})
-    fleet = Fleet(Setting(profile, build_config(config), workers))
+    fleet = Fleet(Scenario(profile, build_config(config), workers))
     fleet.on_end = on_end
     if not leads:
         for virtual_time in fleet._placement.virtual_time_of.values():

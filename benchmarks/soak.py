@@ -35,7 +35,7 @@ BAD = [
 ]
 
 
-class Unruly(Traffic):
+class FaultyTraffic(Traffic):
     def __init__(self, *arguments):
         super().__init__(*arguments)
         self.ends, self._ids = {}, count()  # by id: each request's tenant, and how it ended
@@ -118,7 +118,10 @@ async def soak(server, phase_s):
         worker_of(server).kill()
 
     async with client() as session:
-        rates, traffic = await Traffic(session, server.url).rates(), Unruly(session, server.url)
+        rates, traffic = (
+            await Traffic(session, server.url).rates(),
+            FaultyTraffic(session, server.url),
+        )
         sizes_mb = []
         for phase in range(PHASES):
             kills = [kill(traffic.random.uniform(0.1, 0.5) * phase_s)] if phase < KILLS else []

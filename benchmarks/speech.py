@@ -27,7 +27,7 @@ ROUNDS, CLIENTS, WAV_HEADER = 5, 8, 44
 LIVE_S = 60
 
 
-class Heard:
+class SpeechTiming:
     """One answer, as a player that starts with the first sample would hear it."""
 
     def __init__(self):
@@ -54,7 +54,7 @@ class Heard:
 
 
 async def alone(speak, text, count, client):
-    return median([(await speak(Heard(), client, text)).first_ms for _ in range(count)])
+    return median([(await speak(SpeechTiming(), client, text)).first_ms for _ in range(count)])
 
 
 async def crowd(speak, texts, client):
@@ -63,7 +63,7 @@ async def crowd(speak, texts, client):
 
     async def one():
         for text in waiting:
-            heard.append(await speak(Heard(), client, text))
+            heard.append(await speak(SpeechTiming(), client, text))
 
     await asyncio.gather(*(one() for _ in range(CLIENTS)))
     rate = sum(each.seconds for each in heard) / (time.perf_counter() - began)
@@ -95,13 +95,16 @@ def against_piper(ours, theirs, library):
         return measure
 
     contenders = {
-        "Headway": first(ours, Heard.headway),
-        "Headway, mp3": first(ours, partial(Heard.headway, kind="mp3")),
+        "Headway": first(ours, SpeechTiming.headway),
+        "Headway, mp3": first(ours, partial(SpeechTiming.headway, kind="mp3")),
         "piper-tts": lambda _: median(library_first_ms(library, LONG) for _ in range(5)),
-        "Piper's server": first(theirs, Heard.piper),
+        "Piper's server": first(theirs, SpeechTiming.piper),
     }
     compare(f"First audio of {len(LONG)} characters", "ms", contenders, ROUNDS, True)
-    p95s, served = {}, {"Headway": (ours, Heard.headway), "Piper's server": (theirs, Heard.piper)}
+    p95s, served = (
+        {},
+        {"Headway": (ours, SpeechTiming.headway), "Piper's server": (theirs, SpeechTiming.piper)},
+    )
     contenders = {name: crowded(name, *each) for name, each in served.items()}
     contenders["piper-tts"] = lambda seed: library_rate(library, sentences(64, seed=seed))
     compare(f"Sentences for {CLIENTS} clients", "audio s/s", contenders, ROUNDS)
@@ -124,10 +127,10 @@ async def beside_a_book(seed, client):
         firsts_ms = []
         for _ in range(30):
             await asyncio.sleep(rng.uniform(0.1, 0.4))
-            firsts_ms.append((await Heard().headway(client, PROMPT)).first_ms)
+            firsts_ms.append((await SpeechTiming().headway(client, PROMPT)).first_ms)
         return firsts_ms
 
-    rng, book = random.Random(seed), Heard()
+    rng, book = random.Random(seed), SpeechTiming()
     idle = await prompts()
     text = " ".join(sentences(1000, seed=seed))
     reading = asyncio.create_task(book.headway(client, text, "flex"))
@@ -139,7 +142,7 @@ async def beside_a_book(seed, client):
 
 async def machine_rate(seed, client):
     """With nothing but bulk work, in the widest windows."""
-    books, text = [Heard() for _ in range(4)], " ".join(sentences(1000, seed=seed))
+    books, text = [SpeechTiming() for _ in range(4)], " ".join(sentences(1000, seed=seed))
     reading = [asyncio.create_task(book.headway(client, text, "flex")) for book in books]
     await asyncio.sleep(3)
     before, began = sum(book.seconds for book in books), time.perf_counter()
@@ -153,7 +156,7 @@ async def live_streams(seed, client):
     """Twice as many ask as the machine could carry, within five seconds."""
     rate, heard, tasks = await machine_rate(seed, client), [], []
     for number in range(asking := round(2 * rate)):
-        heard.append(Heard())
+        heard.append(SpeechTiming())
         text = " ".join(sentences(100, seed=1000 * seed + number))
         tasks.append(asyncio.create_task(heard[-1].headway(client, text)))
         await asyncio.sleep(5 / asking)

@@ -25,7 +25,7 @@ tier = "bulk"
 """
 
 
-class Fronted:
+class Proxied:
     def __init__(self, front, back):
         self._front, self.back = front, back
 
@@ -43,7 +43,7 @@ def fronted(back, model, settings):
     with ExitStack() as stack:
         with back.awake():
             front = stack.enter_context(servers.headway(config=config + TENANTS))
-        yield Fronted(front, back)
+        yield Proxied(front, back)
 
 
 def both_ways(title, unit, pair, scenario, **options):

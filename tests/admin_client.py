@@ -14,11 +14,13 @@ ADMIN = {"authorization": "Bearer admin-secret"}
 
 @contextmanager
 def run_admin_server(folder, config, *arguments, env=None):
-    """Serves the model `moody`, with an admin key and a request log. Keys are NAME-secret."""
+    """Serves the model `faulty`, with an admin key and a request log. Keys are NAME-secret."""
     config = f"""
         server.admin_keys = ["admin-secret"]
         server.request_log = "requests.jsonl"
-        models.moody = {{ runner = "tests.own_runners:Moody", source = "{folder}", default = true }}
+        models.faulty.runner = "tests.own_runners:FaultInjector"
+        models.faulty.source = "{folder}"
+        models.faulty.default = true
         {config}
     """
     root = Path(__file__).parent.parent

@@ -52,7 +52,7 @@ def save_decoder(folder, kind="llama", **settings):
     return save_transformer(folder, kind, head, SMOL, eos_token_id=2, **sizes | settings)
 
 
-def save_parrot(folder, pieces, template):
+def save_scripted_decoder(folder, pieces, template):
     """A model that answers any prompt which ends in a line break with `pieces`, a token each."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL, chat_template=template)
     tokenizer.add_tokens(pieces)

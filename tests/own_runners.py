@@ -31,7 +31,7 @@ class Overlap:
         return [len(set(query.split()) & set(text.split())) for query, text in pairs]
 
 
-class Witness:
+class Recorder:
     """Records each text in its source folder, and misbehaves on request."""
 
     def __init__(self, source):
@@ -49,7 +49,7 @@ class Witness:
         return [[float("nan") if text == "nan" else 1.0] for text in texts if text != "drop"]
 
 
-class Moody:
+class FaultInjector:
     """Records each batch in its source folder. A text's first word may name a fault to inject."""
 
     def __init__(self, source):
@@ -73,7 +73,7 @@ class Moody:
         return [[len(text), 1] for text in texts]
 
 
-class Steady(Moody):
+class Steady(FaultInjector):
     """Its time follows its tokens, so that it can be predicted however busy the machine is."""
 
     max_tokens = 128

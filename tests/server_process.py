@@ -44,6 +44,12 @@ def cosines(a, b):
     return (a * b).sum(-1) / np.linalg.norm(a, axis=-1) / np.linalg.norm(b, axis=-1)
 
 
+def python_path(folder):
+    """An environment in which a command can also import from `folder`."""
+    folders = filter(None, [os.environ.get("PYTHONPATH"), str(folder)])
+    return {"PYTHONPATH": os.pathsep.join(folders)}
+
+
 def command(*arguments, env=None):
     """Runs a `headway` command to its end."""
     return subprocess.run(

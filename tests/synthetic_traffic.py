@@ -4,7 +4,7 @@ import random
 
 from headway.config import build_config
 from headway.telemetry.profile import ModelProfile, Profile, Timing
-from headway.tools.simulate.scenario import Setting
+from headway.tools.simulate.scenario import Scenario
 from headway.tools.traces.requests import Request
 
 
@@ -26,8 +26,8 @@ def profile(lanes=1, **more):
     return Profile(device="made up", lanes=lanes, models=models)
 
 
-def setting(workers=1, config=None, **more):
-    return Setting(profile(**more), build_config(config or {}), workers)
+def scenario(workers=1, config=None, **more):
+    return Scenario(profile(**more), build_config(config or {}), workers)
 
 
 def traffic(per_second, seconds, tokens, output=(0, 0), seed=0, **fields):

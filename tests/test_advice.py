@@ -14,7 +14,7 @@ from headway.tools.advise.targets import attainment
 from headway.tools.outcomes import summarize
 from headway.tools.reports.advise import data
 from headway.tools.simulate.fleet import simulate
-from headway.tools.simulate.scenario import Setting
+from headway.tools.simulate.scenario import Scenario
 from headway.tools.traces.requests import Request, Trace
 from tests.browser import chromium, needs_browser
 from tests.server_process import command
@@ -104,7 +104,7 @@ def test_the_advised_setting_meets_its_targets_and_one_worker_fewer_does_not():
     workers, config = found["setting"]["workers"], build_config(tomllib.loads(advice.plan.toml()))
     targets = {name: goal.target for name, goal in advice.plan.goals.items()}
     for count, meets in ((workers - 1, False), (workers, True)):
-        outcomes = simulate(Setting(profile(), config, count), requests).outcomes
+        outcomes = simulate(Scenario(profile(), config, count), requests).outcomes
         assert (min(attainment(outcomes, targets).values()) >= 0.95) == meets
     advised, unbatched = found["setting"]["cost"], found["setting"]["cost_without_batching"]
     tokens = sum(each.tokens + each.output for each in requests)

@@ -24,7 +24,7 @@ models.pairs.runner = "tests.own_runners:Overlap"
 models.wide.runner = "tests.own_runners:Wide"
 models.tiny.source = "{tiny}"
 tenants.a = {{ keys = ["a-secret"], tier = "interactive" }}
-tenants.b = {{ keys = ["b-secret"], models = ["moody"] }}
+tenants.b = {{ keys = ["b-secret"], models = ["faulty"] }}
 tenants.lister.keys = ["lister-secret"]
 tenants.small = {{ keys = ["small-secret"], max_storage_bytes = 100_000 }}
 [tenants.limited]

@@ -11,7 +11,7 @@ import torch
 import transformers
 from langchain_openai import ChatOpenAI
 
-from tests.checkpoints import save_parrot
+from tests.checkpoints import save_scripted_decoder
 from tests.server_process import SMOL, run_server
 from tests.templates import LLAMA_LIKE, QWEN_LIKE
 
@@ -43,10 +43,10 @@ def server(tmp_path_factory, tiny):
     folder = tmp_path_factory.mktemp("server")
     thought = ["<think>", "\nHmm.\n", "</think>", "\n\nOne moment.\n"]
     call = ["<tool_call>", '\n{"name": "wea', 'ther", "arguments": {"ci', 'ty": "Oslo"}}\n']
-    save_parrot(folder / "qwen", [*thought, *call, "</tool_call>"], QWEN_LIKE)
+    save_scripted_decoder(folder / "qwen", [*thought, *call, "</tool_call>"], QWEN_LIKE)
     bare = ['{"name": "weather", "parameters": {"city"', ': "Oslo"}}']
-    save_parrot(folder / "llama", bare, LLAMA_LIKE)
-    save_parrot(folder / "base", ["only this"], None)
+    save_scripted_decoder(folder / "llama", bare, LLAMA_LIKE)
+    save_scripted_decoder(folder / "base", ["only this"], None)
     (folder / "base/chat_template.jinja").unlink(missing_ok=True)
     with run_server(folder, config=CONFIG.format(smol=SMOL, folder=folder, tiny=tiny)) as server:
         yield server

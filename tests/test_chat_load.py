@@ -18,7 +18,7 @@ server.send_timeout_s = 1
 models.roomy = {{ source = "{folder}/llm", max_batch_size = 8 }}
 models.small = {{ source = "{folder}/llm", kv_cache_tokens = 1024, max_batch_size = 4 }}
 models.single = {{ source = "{folder}/llm", kv_cache_tokens = 1048576, prefix_cache = "shared" }}
-models.witness = {{ runner = "tests.own_runners:Witness", source = "{folder}" }}
+models.recorder = {{ runner = "tests.own_runners:Recorder", source = "{folder}" }}
 tiers.hasty.max_queue_ms = 200
 """
 CONTEXT = 2**20

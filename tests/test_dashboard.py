@@ -51,7 +51,7 @@ def test_the_dashboard_shows_live_figures_and_escapes_names(tmp_path):
                 (MARKUP, "75%"),
                 ("plain", "25%"),
             ]
-            assert table("models")[0][0] == "moody"
+            assert table("models")[0][0] == "faulty"
             assert (browser.title, browser.find_elements("tag name", "img")) == ("Headway", [])
             fetched = browser.execute_script(
                 "return performance.getEntriesByType('resource').map(e => e.name)"

@@ -8,12 +8,10 @@ import pytest
 import torch
 import transformers
 
-from headway.checkpoints.decoder import FAMILIES
 from headway.checkpoints.hub import fetch
 from headway.errors import SetupError
 from headway.kernels import cpu_selection
 from headway.models.device import usable_bytes
-from headway.models.registry import DECODERS
 from headway.scheduling.kv_cache import KVCacheManager
 from tests.checkpoints import save_decoder
 from tests.in_process import InProcessDecoder
@@ -209,10 +207,6 @@ def test_what_cannot_be_run_is_refused(tmp_path, change, says):
     result = command("serve", tmp_path, "--port", 0, "--state-dir", tmp_path / "state")
     assert result.returncode == 1
     assert says in result.stderr.splitlines()[-1]
-
-
-def test_the_front_accepts_exactly_the_registered_decoders():
-    assert set(FAMILIES) == DECODERS.keys()
 
 
 def test_the_context_must_fit_the_cache(tmp_path):

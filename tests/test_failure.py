@@ -30,7 +30,7 @@ def server(tmp_path_factory):
 
 def health(server):
     reply = server.http.get("/health")
-    return reply.status_code, reply.json()["models"]["moody"]
+    return reply.status_code, reply.json()["models"]["faulty"]
 
 
 def together(server, pool, texts):

@@ -48,9 +48,9 @@ def engine(folder, tiny):
         yield engine
 
 
-def moody(folder, **config):
+def faulty(folder, **config):
     server = {"state_dir": folder, "request_log": folder / "requests.jsonl"}
-    models = {"moody": {"runner": "tests.own_runners:Moody", "source": str(folder)}}
+    models = {"faulty": {"runner": "tests.own_runners:FaultInjector", "source": str(folder)}}
     workers = {"main": {"lanes": 1, "threads": 1}}
     return headway.Engine(config={"server": server, "models": models, "workers": workers} | config)
 
@@ -175,7 +175,7 @@ def test_tenants_and_tiers_go_through_the_scheduler(tmp_path):
 
     async def scenario():
         tenants = {"search": {"tier": "interactive"}, "ingest": {"requests_per_minute": 1}}
-        async with moody(tmp_path, tenants=tenants) as engine:
+        async with faulty(tmp_path, tenants=tenants) as engine:
             flood = engine.aembed(["hold " + "on " * 100] * 500, tenant="ingest", tier="bulk")
             flood = asyncio.ensure_future(flood)
             await asyncio.to_thread(
@@ -216,7 +216,7 @@ def test_it_runs_in_this_process_and_leaves_it_as_it_was(tmp_path, pool):
         return {thread for thread in threading.enumerate() if thread.name.startswith("headway")}
 
     before = (ours(), threads_of_a_new_thread(), psutil.Process().children())
-    with moody(tmp_path) as engine:
+    with faulty(tmp_path) as engine:
         assert (threads_of_a_new_thread(), psutil.Process().children()) == before[1:]
         waiting = pool.submit(engine.embed, "hold")
         eventually(lambda: "hold" in (tmp_path / "batches").read_text())

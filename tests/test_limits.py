@@ -73,7 +73,7 @@ def test_requests_a_minute(server):
     )
     assert server.post("asker", "a").status_code == 200
     patient = openai.OpenAI(base_url=f"{server.url}/v1", api_key="asker-secret", max_retries=1)
-    assert patient.embeddings.create(model="moody", input="a").data
+    assert patient.embeddings.create(model="faulty", input="a").data
 
 
 def test_a_request_larger_than_a_minute_s_tokens_is_served_and_then_paid_off(server):
@@ -110,7 +110,7 @@ def test_a_model_that_is_not_allowed_does_not_exist(server):
     assert {m.id for m in server.openai("narrow-secret").models.list()} == {"llm", "chat"}
     assert complete(server, "narrow", model=None).headers["x-headway-model"] == "llm"
     assert message("private") == message("absent")
-    assert server.post("narrow", {"inputs": "a"}, "/models/moody/embed").status_code == 404
+    assert server.post("narrow", {"inputs": "a"}, "/models/faulty/embed").status_code == 404
     assert server.post("narrow", {"inputs": "a"}, "/embed").status_code == 424
     assert server.http.get("/v1/models/private", headers=key_of("narrow")).status_code == 404
 
@@ -232,7 +232,7 @@ def test_listing_and_cancelling(server, pool):
         eventually(lambda: [each["state"] for each in server.queue()] == ["running"] * 2)
         assert [(each["tenant"], each["model"]) for each in server.queue()] == [
             ("a", "llm"),
-            ("b", "moody"),
+            ("b", "faulty"),
         ]
         assert server.admin("/admin/requests/same?tenant=b", "DELETE").json() == {"cancelled": 1}
         assert held.result().status_code == 410

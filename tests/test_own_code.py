@@ -12,13 +12,13 @@ import numpy as np
 import pytest
 
 from tests.hub import REPO, hub_serving
-from tests.server_process import command, cosines, eventually, run_server
+from tests.server_process import command, cosines, eventually, python_path, run_server
 
 ROOT = Path(__file__).parent.parent
 CONFIG = """
 models.lengths = {{ runner = "tests.own_runners:Lengths", default = true }}
 models.overlap = {{ runner = "tests.own_runners:Overlap", max_batch_size = 2 }}
-models.witness = {{ runner = "tests.own_runners:Witness", source = "{folder}" }}
+models.recorder = {{ runner = "tests.own_runners:Recorder", source = "{folder}" }}
 workers.main = {{ lanes = 2, hang_timeout_s = 600 }}
 tiers.gathering = {{ window_ms = 300, max_queue_ms = 200000 }}
 """
@@ -50,8 +50,8 @@ def server(folder):
         yield server
 
 
-def witness(server, inputs, tier="interactive"):
-    body = {"inputs": inputs, "model": "witness"}
+def recorder(server, inputs, tier="interactive"):
+    body = {"inputs": inputs, "model": "recorder"}
     return server.http.post("/embed", json=body, headers={"x-headway-tier": tier})
 
 
@@ -86,10 +86,10 @@ def test_a_reranker_that_yields_and_is_not_thread_safe(server):
 )
 def test_a_bad_input_fails_its_own_request_alone(server, text, says):
     with ThreadPoolExecutor(3) as pool:
-        before, bad, after = pool.map(lambda t: witness(server, t, "gathering"), ["a", text, "b"])
+        before, bad, after = pool.map(lambda t: recorder(server, t, "gathering"), ["a", text, "b"])
     assert (bad.status_code, bad.json()["error_type"]) == (424, "Backend")
     assert says in bad.json()["error"]
-    assert before.json() == after.json() == witness(server, "c").json() == [[1.0]]
+    assert before.json() == after.json() == recorder(server, "c").json() == [[1.0]]
 
 
 def test_a_thousand_abandoned_requests_never_reach_the_model(server, folder):
@@ -101,12 +101,12 @@ def test_a_thousand_abandoned_requests_never_reach_the_model(server, folder):
 
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 8192), most))
-    body = b'{"inputs": "abandoned", "model": "witness"}'
+    body = b'{"inputs": "abandoned", "model": "recorder"}'
     request = b"POST /embed HTTP/1.1\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
     with ThreadPoolExecutor(3) as pool:
         held = []
         for lanes in (1, 2):
-            held.append(pool.submit(witness, server, "hold"))
+            held.append(pool.submit(recorder, server, "hold"))
             eventually(lambda lanes=lanes: seen().count("hold") == lanes)
         address = ("127.0.0.1", httpx.URL(server.url).port)
         connections = [socket.create_connection(address) for _ in range(1001)]
@@ -120,7 +120,7 @@ def test_a_thousand_abandoned_requests_never_reach_the_model(server, folder):
         assert [future.result().status_code for future in held] == [200, 200]
     with connections[0] as patient:
         assert b"200 OK" in patient.recv(100)
-    assert witness(server, "afterwards").status_code == 200
+    assert recorder(server, "afterwards").status_code == 200
     assert seen().count("abandoned") == 1  # the one client that stayed
 
 
@@ -129,9 +129,7 @@ def test_a_thousand_abandoned_requests_never_reach_the_model(server, folder):
     [("absent:Runner", "cannot be imported"), ("own_runners:NoRun", "run method")],
 )
 def test_a_runner_that_cannot_be_used(runner, says):
-    done = command(
-        "serve", "--port", 0, "--runner", runner, env={"PYTHONPATH": str(ROOT / "tests")}
-    )
+    done = command("serve", "--port", 0, "--runner", runner, env=python_path(ROOT / "tests"))
     assert done.returncode == 1
     assert says in done.stderr.splitlines()[-1]
 

@@ -15,9 +15,9 @@ from headway.scheduling.scaling import Scaler
 from headway.scheduling.worker_load import PlacementRequest
 from headway.tools.outcomes import OK, summarize
 from headway.tools.simulate.fleet import Fleet, simulate
-from headway.tools.simulate.scenario import Setting
+from headway.tools.simulate.scenario import Scenario
 from headway.tools.traces.requests import Request
-from tests.synthetic_traffic import merged, profile, setting, traffic
+from tests.synthetic_traffic import merged, profile, scenario, traffic
 
 INTERACTIVE, STANDARD, BULK = BUILT_IN_TIERS.values()
 SPLIT = {"p": {"role": "prefill"}, "d": {"role": "decode"}}
@@ -26,7 +26,7 @@ SPLIT = {"p": {"role": "prefill"}, "d": {"role": "decode"}}
 def pooled(workers, **more):
     config = build_config({"workers": workers})
     pools = tuple(config.workers.values())
-    return Setting(profile(**more), config, sum(each.replicas for each in pools), pools=pools)
+    return Scenario(profile(**more), config, sum(each.replicas for each in pools), pools=pools)
 
 
 def placement_on(where):
@@ -40,7 +40,7 @@ def chat(length, prefix_hashes=(), tenant="a"):
 
 
 def test_the_least_loaded_and_the_faster_are_chosen():
-    placement, (slow, fast) = placement_on(setting(2))
+    placement, (slow, fast) = placement_on(scenario(2))
     slow.plans["embed"].cost.token_ms *= 3
     request = PlacementRequest(Tenant("a"), BULK, "embed", [500])
     chosen = [placement.place(request).parts[0].worker for _ in range(40)]
@@ -50,7 +50,7 @@ def test_the_least_loaded_and_the_faster_are_chosen():
 
 @pytest.mark.parametrize("workers", [3, 100])
 def test_a_cached_prefix_draws_a_request_until_its_worker_is_too_busy(workers):
-    placement, _ = placement_on(setting(workers))
+    placement, _ = placement_on(scenario(workers))
     request = chat(2000, range(31))
     [first] = placement.place(request).parts
     first.start()
@@ -86,7 +86,7 @@ def test_a_lead_counts_only_among_workers_that_take_the_same_requests():
 
 
 def test_a_large_request_is_divided():
-    placement, loads = placement_on(setting(4))
+    placement, loads = placement_on(scenario(4))
     loads[0].work_ms = 10**6
     parts = placement.place(PlacementRequest(Tenant("a"), BULK, "embed", [100] * 1000)).parts
     assert {part.worker for part in parts} == set(loads)
@@ -140,7 +140,7 @@ def test_queries_and_streams_go_on_beside_a_flood_on_every_worker():
     flood = [Request(0.1 * n, (500,) * 100, model="embed", tenant="flood") for n in range(30)]
     queries = traffic(20, 20, (5, 25), tenant="search")
     chats = traffic(1, 20, (20, 50), (50, 50), tenant="flood")
-    outcomes = simulate(setting(4), merged(flood, queries, chats)).outcomes
+    outcomes = simulate(scenario(4), merged(flood, queries, chats)).outcomes
     live = [each for each in outcomes if len(each.request.lengths) == 1]
     assert all(each.status == OK and each.first_ms < 500 for each in live)
 
@@ -156,7 +156,7 @@ def test_splitting_spares_streams_and_a_slow_link_costs_first_tokens():
         return summarize([each for each in outcomes if each.request.workload == workload])
 
     split = pooled(SPLIT, kv_token_bytes=10**5)
-    assert summary(split, "chat").gap_ms.p95 < 0.7 * summary(setting(2), "chat").gap_ms.p95
+    assert summary(split, "chat").gap_ms.p95 < 0.7 * summary(scenario(2), "chat").gap_ms.p95
     fast, slow = (summary(replace(split, link_gbps=n), "long").total_ms.p50 for n in (100, 0.5))
     assert slow > 3 * fast
 
@@ -164,18 +164,18 @@ def test_splitting_spares_streams_and_a_slow_link_costs_first_tokens():
 def test_fast_forward_among_workers_changes_little():
     requests = traffic(6, 30, (50, 400), (20, 300))
     skipped, stepped = (
-        summarize(Fleet(setting(3), fast_forwards=fast_forwards).replay(requests).outcomes)
+        summarize(Fleet(scenario(3), fast_forwards=fast_forwards).replay(requests).outcomes)
         for fast_forwards in (True, False)
     )
     assert skipped.total_ms.mean == pytest.approx(stepped.total_ms.mean, rel=0.03)
     assert skipped.first_output_ms.mean == pytest.approx(stepped.first_output_ms.mean, rel=0.05)
 
 
-def test_adopted_blocks_are_only_cache():
+def test_imported_blocks_are_only_cache():
     pool, digests = BlockPool(4), [bytes([n]) for n in range(6)]
     held = pool.allocate()
-    assert list(pool.adopt(digests[:2], 0)) == [0, 1]
-    taken = pool.adopt(digests, 2)
+    assert list(pool.import_blocks(digests[:2], 0)) == [0, 1]
+    taken = pool.import_blocks(digests, 2)
     assert (list(taken), len(pool.find(digests)), pool.available) == ([2], 3, 3)
     assert held not in pool.find(digests)
 

@@ -9,7 +9,7 @@ import pytest
 import transformers
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.checkpoints import save_parrot, save_transformer
+from tests.checkpoints import save_scripted_decoder, save_transformer
 from tests.release.pins import ROOT, lost, shape
 from tests.server_process import command, eventually, run_server
 from tests.voices import save_voice
@@ -110,7 +110,7 @@ DIALECTS = {
 @contextmanager
 def everything(folder, tiny, upstream):
     save_transformer(folder / "sparse", head=transformers.AutoModelForMaskedLM, vocab_size=2000)
-    save_parrot(folder / "chat", [*ANSWER, "</tool_call>"], TEMPLATE)
+    save_scripted_decoder(folder / "chat", [*ANSWER, "</tool_call>"], TEMPLATE)
     save_voice(folder / "voice.onnx")
     config = CONFIG.format(folder=folder, tiny=tiny, upstream=upstream.url)
     with run_server(folder, config=config, cwd=ROOT) as server:

@@ -7,11 +7,10 @@ from msgspec import Struct
 
 from headway.checkpoints.encoder import Json
 from headway.checkpoints.files import read_json
+from headway.checkpoints.registry import DECODERS
 from headway.config import ModelConfig
 from headway.errors import SetupError
 
-# The front checks this before it downloads weights, and may not import models/registry.py.
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 ROPE_TYPES = ("default", "linear", "llama3")
 
 
@@ -38,10 +37,10 @@ def generates(config: Json | None, options: ModelConfig) -> bool:
 
 def check_supported(config: Json, options: ModelConfig) -> None:
     rope = rope_settings(config)
-    if config.get("model_type") not in FAMILIES or options.runner:
+    if config.get("model_type") not in DECODERS or options.runner:
         raise SetupError(
             f"the model is a {config['architectures'][0]}, and text is generated only by the "
-            f"built-in runner, for {', '.join(FAMILIES)}; to embed with it, set its pooling"
+            f"built-in runner, for {', '.join(DECODERS)}; to embed with it, set its pooling"
         )
     if config.get("quantization_config"):
         raise SetupError(

@@ -33,16 +33,16 @@ def simulate(
     shared.check_outputs([page, save_profile], [trace, config, profile])
 
     from headway.tools.reports.simulate import data, report
+    from headway.tools.simulate.baselines import Policy
     from headway.tools.simulate.compare import compare
-    from headway.tools.simulate.plain import Policy
-    from headway.tools.simulate.scenario import Setting
+    from headway.tools.simulate.scenario import Scenario
 
     read = shared.load_trace(trace, mapping, time_unit, day_first, no_spread)
     settings = shared.load_config(config)
     costs = shared.load_profile(model, profile, save_profile, settings, read)
     pools = () if workers else tuple(settings.workers.values())
     workers = workers or sum(pool.replicas for pool in pools) or 1
-    setting = Setting(costs, settings, workers, pools=pools, link_gbps=link_gbps)
-    plain = Policy(batch_size, window_ms)
-    found = compare(read, setting, plain, speed, sweeps=sweep)
+    scenario = Scenario(costs, settings, workers, pools=pools, link_gbps=link_gbps)
+    baseline = Policy(batch_size, window_ms)
+    found = compare(read, scenario, baseline, speed, sweeps=sweep)
     shared.emit(report(found), lambda: data(found), as_json, page)

@@ -54,13 +54,13 @@ class Runner(ABC):
     def cancel(self, ids: Sequence[int]) -> None:  # noqa: B027
         """Drops any state that is kept under these ids between jobs."""
 
-    def export_pages(
+    def export_blocks(
         self, batch: Batch, items: Sequence[BatchItem[Any]], results: Sequence[Result]
     ) -> Iterable[KVBlocks]:
         """The KV blocks that a batch has filled for another worker, while it still holds them."""
         return ()
 
-    def import_pages(self, pages: KVBlocks, blocks: Mapping[int, int]) -> None:
+    def import_blocks(self, pages: KVBlocks, blocks: Mapping[int, int]) -> None:
         """Writes KV blocks from another worker. `blocks` maps a prompt's block index to a block."""
         raise NotImplementedError
 

@@ -53,7 +53,7 @@ class BlockPool:
         if digest not in self._block_of:
             self._block_of[digest], self._digest_of[block] = block, digest
 
-    def adopt(self, digests: Sequence[bytes], first: int) -> dict[int, int]:
+    def import_blocks(self, digests: Sequence[bytes], first: int) -> dict[int, int]:
         """Allocates blocks for the digests from `first` on, as many as fit. Returns them by index.
 
         Transferred blocks enter the prefix cache unreferenced, so a failure cannot leak them.

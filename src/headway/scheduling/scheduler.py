@@ -169,9 +169,9 @@ class Scheduler:
         counts.subtract(t.flow.tenant.name for run in self._runs.values() for t in run.entries)
         return dict(+counts)
 
-    def adopt(self, model: str, digests: Sequence[bytes], first: int) -> dict[int, int]:
+    def import_blocks(self, model: str, digests: Sequence[bytes], first: int) -> dict[int, int]:
         """Caches blocks from another worker. The caller must write them before its next call."""
-        return self._kv_caches[model].pool.adopt(digests, first)
+        return self._kv_caches[model].pool.import_blocks(digests, first)
 
     def kv_use(self) -> dict[str, float]:
         """The fraction of each model's KV blocks that jobs hold."""

@@ -1,18 +1,37 @@
-"""Loads a model through the registry, and calibrates its cost for the scheduler."""
+"""Loads a model with the runner for its kind, and calibrates its cost for the scheduler."""
 
 from pathlib import Path
+from pkgutil import resolve_name
+from types import NoneType
+from typing import Any, Protocol
 
 from headway import __version__
-from headway.checkpoints.spec import read
+from headway.checkpoints.decoder import DecoderSpec
+from headway.checkpoints.encoder import EncoderSpec
+from headway.checkpoints.spec import Spec, read
+from headway.checkpoints.voice import VoiceSpec
 from headway.config import ModelConfig, WorkerConfig
+from headway.errors import SetupError
 from headway.models.device import Device
-from headway.models.registry import runner_module
 from headway.models.runner import LoadContext, LoadedModel, Runner
 from headway.protocol.messages import Load, Setup
 from headway.scheduling import ModelPlan
 from headway.scheduling.plan import GAP_USED, MIN_BUDGET, default_budget
 from headway.worker.calibration import cost_of, warm_up
-from headway.worker.room import check_room
+
+RUNNERS: dict[type, str] = {
+    EncoderSpec: "encoder.runner",
+    DecoderSpec: "decoder.runner",
+    VoiceSpec: "speech.runner",
+    NoneType: "custom",  # a custom runner has no checkpoint, and describes itself
+}
+
+
+class RunnerModule(Protocol):
+    def weight_bytes(self, spec: Any, config: ModelConfig, device: Device) -> int:
+        """A lower bound, found without reading the weights."""
+
+    def load(self, spec: Any, context: LoadContext) -> LoadedModel: ...
 
 
 def load_model(command: Load, device: Device, setup: Setup) -> LoadedModel:
@@ -31,9 +50,28 @@ def load_model(command: Load, device: Device, setup: Setup) -> LoadedModel:
     config, spec = ModelConfig.model_validate_json(command.config), command.spec
     if spec and not Path(spec.path).exists():  # the front is on another machine
         spec = read(config)
-    kv_share = check_room(spec, config, device, command.copies) if spec else 1
+    kv_share = check_weights_fit(spec, config, device, command.copies) if spec else 1
     kv_share /= max(setup.decoders + setup.other_decoders, 1)
-    context = LoadContext(
-        command.model, config, device, GAP_USED * setup.gap_ms, kv_share, calibrate
-    )
-    return runner_module(spec).load(spec, context)
+    step_ms = GAP_USED * setup.gap_ms
+    context = LoadContext(command.model, config, device, step_ms, kv_share, calibrate)
+    return _runner_module(spec).load(spec, context)
+
+
+def check_weights_fit(spec: Spec, config: ModelConfig, device: Device, copies: int) -> float:
+    """Refuses only what cannot work: activations and caches need memory too.
+
+    Of the memory that is free after one copy is loaded, returns the fraction that the others leave.
+    """
+    needed, free = _runner_module(spec).weight_bytes(spec, config, device), device.free_bytes()
+    if copies * needed > free:
+        weights = f"{copies} copies of its weights" if copies > 1 else "its weights"
+        raise SetupError(
+            f"{weights} take {copies * needed / 1e9:,.1f} GB, and {device.torch_device} has "
+            f"{free / 1e9:,.1f} GB free; give it fewer replicas or models, or another device"
+        )
+    return max(free - copies * needed, 1) / max(free - needed, 1)
+
+
+def _runner_module(spec: object) -> RunnerModule:
+    module: RunnerModule = resolve_name(f"headway.models.{RUNNERS[type(spec)]}")
+    return module

@@ -116,8 +116,8 @@ class Worker:
         if isinstance(command, ImportBlocks):
             # Blocks that do not fit, or are evicted before their request comes, are recomputed.
             pages = command.pages
-            if blocks := self._scheduler.adopt(command.model, pages.digests, pages.first):
-                self._runners[command.model].import_pages(pages, blocks)
+            if blocks := self._scheduler.import_blocks(command.model, pages.digests, pages.first):
+                self._runners[command.model].import_blocks(pages, blocks)
             return [Ack(command.id, None)]
         if isinstance(command, Probe):
             flow = (command.routing.tenant, command.routing.tier, command.routing.model)
@@ -190,7 +190,7 @@ class Worker:
         results: Sequence[Result],
         device_ms: float | None = None,
     ) -> None:
-        for pages in self._runners[batch.model].export_pages(batch, items, results):
+        for pages in self._runners[batch.model].export_blocks(batch, items, results):
             self._publish([pages])
         with self._lock:
             now = now_ms()

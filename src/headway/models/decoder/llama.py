@@ -72,10 +72,10 @@ class Llama:
         x = self._backend.rows(self._words[ids])
         return self._head((yield from self._states(x, step, wanted)))
 
-    def read_pages(self, blocks: list[int]) -> Tensor:
+    def read_blocks(self, blocks: list[int]) -> Tensor:
         return torch.stack([each.read(blocks) for each in self._attentions], 1).flatten(1)
 
-    def write_pages(self, blocks: list[int], pages: Tensor) -> None:
+    def write_blocks(self, blocks: list[int], pages: Tensor) -> None:
         heads = self.layers[0].heads
         layers = pages.view(len(blocks), len(self.layers), heads.keys, 2, -1, heads.size).unbind(1)
         for attention, own in zip(self._attentions, layers, strict=True):

@@ -14,6 +14,7 @@ from msgspec import structs
 
 from headway.checkpoints.decoder import DecoderSpec
 from headway.checkpoints.files import read_json
+from headway.checkpoints.registry import DECODERS
 from headway.config import ModelConfig
 from headway.errors import SetupError
 from headway.kernels import KernelBackend
@@ -24,7 +25,6 @@ from headway.models.decoder.llama import Llama
 from headway.models.decoder.sampler import Sampler
 from headway.models.decoder.sequence import Sequence
 from headway.models.device import Device
-from headway.models.registry import DECODERS
 from headway.models.runner import BatchItem, LoadContext, LoadedModel, Runner, Steps, finish
 from headway.models.weights import Weights, count_parameters
 from headway.protocol.generation import cache_owner, guide_tokenizer
@@ -33,7 +33,7 @@ from headway.scheduling import Batch, Job, Result
 from headway.scheduling.blocks import BLOCK, blocks_for
 
 CACHED_GRAMMARS = 32
-PAGES_MESSAGE_BYTES = 8 * 2**20  # the scheduler waits while one message is copied in
+MAX_TRANSFER_BYTES = 8 * 2**20  # the scheduler waits while one message is copied in
 
 
 class DecoderRunner(Runner):
@@ -94,10 +94,10 @@ class DecoderRunner(Runner):
     ) -> Steps[Rows]:
         return self._model.logits(ids, items, wanted)
 
-    def export_pages(
+    def export_blocks(
         self, batch: Batch, items: abc.Sequence[BatchItem[Sequence]], results: abc.Sequence[Result]
     ) -> Iterator[KVBlocks]:
-        most = max(PAGES_MESSAGE_BYTES // (self.token_bytes * BLOCK), 1)
+        most = max(MAX_TRANSFER_BYTES // (self.token_bytes * BLOCK), 1)
         for (job, _, _), item, result in zip(batch.slices, items, results, strict=True):
             sequence, filled = item.payload, (item.start + item.tokens) // BLOCK
             if sequence.exported is None or result.error is not None:
@@ -105,14 +105,14 @@ class DecoderRunner(Runner):
             for first in range(sequence.exported, filled, most):
                 sequence.exported = end = min(first + most, filled)
                 # This layout is the same for every kernel back end.
-                pages = self._model.read_pages(list(item.table[first:end])).cpu()
+                pages = self._model.read_blocks(list(item.table[first:end])).cpu()
                 dtype, data = str(pages.dtype).removeprefix("torch."), pages.view(torch.uint8)
                 yield KVBlocks(job.id, sequence.digests[:end], first, dtype, data.numpy().tobytes())
 
-    def import_pages(self, pages: KVBlocks, blocks: Mapping[int, int]) -> None:
+    def import_blocks(self, pages: KVBlocks, blocks: Mapping[int, int]) -> None:
         rows = np.frombuffer(pages.data, np.uint8).reshape(len(pages.digests) - pages.first, -1)
         raw = torch.from_numpy(rows[[index - pages.first for index in blocks]])
-        self._model.write_pages(list(blocks.values()), raw.view(getattr(torch, pages.dtype)))
+        self._model.write_blocks(list(blocks.values()), raw.view(getattr(torch, pages.dtype)))
 
     def _run(self, items: abc.Sequence[BatchItem[Sequence]]) -> Steps[list[Result]]:
         ids: list[int] = []

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from headway.checkpoints.encoder import EncoderSpec, Json
 from headway.checkpoints.files import read_json
+from headway.checkpoints.registry import ENCODERS
 from headway.config import ModelConfig
 from headway.kernels import cpu_selection
 from headway.models.cuda_stream import fetched
@@ -18,7 +19,6 @@ from headway.models.device import Device
 from headway.models.encoder.packed_batch import PackedBatch
 from headway.models.encoder.pooling import HiddenStates, Pooler, splade
 from headway.models.encoder.stage import load_encoder
-from headway.models.registry import ENCODERS
 from headway.models.runner import BatchSteps, LoadContext, LoadedModel, Steps
 from headway.models.weights import Weights, count_parameters
 from headway.protocol.inputs import Floats, Input, pack_ids

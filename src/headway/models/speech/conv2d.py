@@ -41,7 +41,7 @@ def as_conv2d(model: ModelProto, source: str) -> ModelProto:
     used = {name for node in writer.nodes for name in node.input}
     weights = [weight for name, weight in graph.weights.items() if name in used] + writer.weights
     rewritten = helper.make_graph(
-        [*writer.nodes, flat], "planar", model.graph.input, model.graph.output, weights
+        [*writer.nodes, flat], "conv2d", model.graph.input, model.graph.output, weights
     )
     return helper.make_model(
         rewritten, opset_imports=model.opset_import, ir_version=model.ir_version
@@ -53,7 +53,7 @@ class _GraphWriter:
         self.nodes: list[NodeProto] = []
         self.weights: list[Any] = []
         self._graph = graph
-        self._names = (f"planar/{number}" for number in count())
+        self._names = (f"conv2d/{number}" for number in count())
 
     def add(self, kind: str, *inputs: str, **settings: Any) -> str:
         name = next(self._names)

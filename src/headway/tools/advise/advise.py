@@ -1,4 +1,4 @@
-"""A run of `headway advise`."""
+"""`headway advise`: a verdict for each workload, a capacity plan, and what the plan costs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,20 +7,22 @@ from operator import attrgetter
 from typing import Any
 
 import tomli_w
-from msgspec import structs
+from msgspec import Struct, structs
 
 from headway.scheduling.blocks import BLOCK
 from headway.telemetry.profile import Profile
 from headway.tools.advise import suggestions
-from headway.tools.advise.candidates import Candidate, Goal, configuration, pools, setting_of
+from headway.tools.advise.candidates import Candidate, Goal, configuration, pools, scenario_of
 from headway.tools.advise.facts import FactsByWorkload, WorkloadFacts, facts_of
 from headway.tools.advise.search import ConfigSearch, Trial
 from headway.tools.advise.stats import WorkloadStats, measure
 from headway.tools.advise.targets import target_of
 from headway.tools.advise.verdicts import Verdict, judge, window_for
-from headway.tools.simulate.plain import NO_BATCHING
-from headway.tools.simulate.scenario import Setting, placed
+from headway.tools.simulate.baselines import NO_BATCHING
+from headway.tools.simulate.scenario import Scenario, assign_models
 from headway.tools.traces.requests import Request, Trace, group_by
+
+HOUR_S = 3600
 
 
 @dataclass(frozen=True)
@@ -79,8 +81,8 @@ def advise(
         facts = facts_of(name, requests, given)
         measures = measure(requests, span_ms, window_for(facts) if window_ms is None else window_ms)
         advice.workloads.append(Workload(name, facts, measures, judge(facts, measures, span_ms)))
-    baseline = setting_of(Candidate(1), {}, profile)
-    requests = placed(trace.requests, baseline, advice.notes)
+    baseline = scenario_of(Candidate(1), {}, profile)
+    requests = assign_models(trace.requests, baseline, advice.notes)
     servable = [request for request in requests if baseline.lengths(request)]
     advice.without_model = len(trace.requests) - len(requests)
     advice.too_long = len(requests) - len(servable)
@@ -88,7 +90,7 @@ def advise(
     return advice
 
 
-def _plan(requests: list[Request], workloads: list[Workload], baseline: Setting) -> CapacityPlan:
+def _plan(requests: list[Request], workloads: list[Workload], baseline: Scenario) -> CapacityPlan:
     groups, profile = group_by(requests, attrgetter("workload")), baseline.profile
     used = {request.model for request in requests}
     models = {name: model for name, model in profile.models.items() if name in used}
@@ -127,3 +129,18 @@ def _plan(requests: list[Request], workloads: list[Workload], baseline: Setting)
 
 def _comment(lines: list[str]) -> str:
     return "".join(f"# {line}".rstrip() + "\n" for line in lines)
+
+
+class TraceCost(Struct):
+    workers: int
+    is_enough: bool  # whether the workers meet the targets, which may have been relaxed
+    per_million_tokens: float  # with every worker paid for the whole time
+    per_million_tokens_if_full: float  # paying only for the time that they compute
+
+
+def cost_of(trial: Trial, span_s: float, hourly_price: float) -> TraceCost:
+    ended_s = max((each.request.at_ms + each.total_ms for each in trial.served), default=0) / 1000
+    paid_s = trial.workers * max(span_s, ended_s) * trial.share
+    per_second = hourly_price / HOUR_S * 1e6 / trial.tokens
+    computed_s = trial.run.busy_ms / 1000
+    return TraceCost(trial.workers, trial.meets, paid_s * per_second, computed_s * per_second)

@@ -10,8 +10,8 @@ from headway.telemetry.profile import Profile
 from headway.tools.advise.facts import INTERACTIVE, MAX_BUDGET_MS, WorkloadFacts
 from headway.tools.advise.targets import Target
 from headway.tools.advise.verdicts import window_for
-from headway.tools.simulate.scenario import Setting
-from headway.tools.tiers import tier_name
+from headway.tools.simulate.scenario import Scenario
+from headway.tools.traces.workloads import tier_name
 
 BULK_MS = 60_000  # a budget at least this long gets the bulk tier's weight
 
@@ -43,11 +43,11 @@ def configuration(candidate: Candidate, goals: Mapping[str, Goal], profile: Prof
     return {"models": models, "tiers": tiers, "workers": {"main": {"lanes": profile.lanes}}}
 
 
-def setting_of(candidate: Candidate, goals: Mapping[str, Goal], profile: Profile) -> Setting:
+def scenario_of(candidate: Candidate, goals: Mapping[str, Goal], profile: Profile) -> Scenario:
     config = build_config(configuration(candidate, goals, profile))
     split = pools(candidate, profile).values() if candidate.prefill else ()
     own = tuple(WorkerConfig.model_construct(**pool) for pool in split)
-    return Setting(profile, config, candidate.workers, pools=own)
+    return Scenario(profile, config, candidate.workers, pools=own)
 
 
 def pools(candidate: Candidate, profile: Profile) -> dict[str, Table]:

@@ -12,8 +12,8 @@ from msgspec import Meta, Struct, structs
 from headway.config import BUILT_IN_TIERS
 from headway.config.file import read_table
 from headway.errors import SetupError, quoted
+from headway.tools.number_formats import duration
 from headway.tools.traces.requests import Request
-from headway.tools.words import duration
 
 ALL_WORKLOADS = "*"
 MAX_BUDGET_MS = 86_400_000

@@ -11,15 +11,15 @@ from math import ceil
 from msgspec import structs
 
 from headway.telemetry.profile import Profile
-from headway.tools.advise.candidates import Candidate, Goal, setting_of
+from headway.tools.advise.candidates import Candidate, Goal, scenario_of
 from headway.tools.advise.targets import ATTAINMENT, MARGIN, attainment
+from headway.tools.number_formats import counted
 from headway.tools.outcomes import OK, Outcome
 from headway.tools.simulate import fleet
-from headway.tools.simulate.plain import NO_BATCHING, Policy, prompt_ms
+from headway.tools.simulate.baselines import NO_BATCHING, Policy, prompt_ms
 from headway.tools.simulate.replay import Run
-from headway.tools.simulate.scenario import Setting
+from headway.tools.simulate.scenario import Scenario
 from headway.tools.traces.requests import Request
-from headway.tools.words import counted
 
 log = logging.getLogger(__name__)
 
@@ -71,12 +71,12 @@ class ConfigSearch:
 
     def __init__(self, requests: list[Request], goals: dict[str, Goal], profile: Profile) -> None:
         self._requests = requests
-        self._setting = partial(setting_of, goals=goals, profile=profile)
+        self._scenario = partial(scenario_of, goals=goals, profile=profile)
         self._targets = {name: goal.target for name, goal in goals.items()}
         self.trials: list[Trial] = []
-        setting = setting_of(Candidate(1), goals, profile)
-        self._work_ms = [0.0, *accumulate(fleet.least_ms(setting, each) for each in requests)]
-        self._efforts = [0.0, *accumulate(_efforts(setting, requests))]
+        scenario = scenario_of(Candidate(1), goals, profile)
+        self._work_ms = [0.0, *accumulate(fleet.least_ms(scenario, each) for each in requests)]
+        self._efforts = [0.0, *accumulate(_efforts(scenario, requests))]
         self._try = cache(self._trial)
 
     def best(self) -> Trial:
@@ -130,11 +130,11 @@ class ConfigSearch:
     def _try_split_pools(self, best: Trial, fewest: int) -> Trial:
         """Tries prefill and decode pools with fewer workers. This must simulate every worker."""
         workers = best.workers - best.meets
-        setting = self._setting(best.candidate)
+        scenario = self._scenario(best.candidate)
         answered = [each for each in self._requests if each.output]
         if not answered or not max(fewest, 2) <= workers <= MAX_SPLIT_WORKERS or best.share < 1:
             return best
-        prompts_ms = sum(fleet.least_ms(setting, structs.replace(r, output=0)) for r in answered)
+        prompts_ms = sum(fleet.least_ms(scenario, structs.replace(r, output=0)) for r in answered)
         prefill = min(max(round(workers * prompts_ms / self._work_ms[-1]), 1), workers - 1)
         log.info("trying %d prefill and %d decode workers", prefill, workers - prefill)
         split = self.check(replace(best.candidate, workers=workers, prefill=prefill))
@@ -142,7 +142,7 @@ class ConfigSearch:
 
     def _better(self, best: Trial, candidate: Candidate, fewest: int) -> Trial:
         """Prefers fewer workers, and then less device time."""
-        if self._setting(candidate) == self._setting(best.candidate):
+        if self._scenario(candidate) == self._scenario(best.candidate):
             return best
         trial = self._try(candidate)
         if not trial.passes:
@@ -163,11 +163,13 @@ class ConfigSearch:
         self, candidate: Candidate, requests: list[Request], excess: float, policy: Policy | None
     ) -> Trial:
         """Workers are identical, so for a large trace only a sample of them is simulated."""
-        setting = self._setting(candidate)
+        scenario = self._scenario(candidate)
         if policy or candidate.prefill or round(excess) <= 1:
-            run = fleet.simulate(setting, requests, policy)
+            run = fleet.simulate(scenario, requests, policy)
         else:
-            run = fleet.run_shares(setting, fleet.shares(setting, requests)[:: round(excess)], None)
+            run = fleet.run_partitions(
+                scenario, fleet.partition(scenario, requests)[:: round(excess)], None
+            )
         share = len(run.outcomes) / len(self._requests)
         return Trial(
             candidate, candidate.workers, run, attainment(run.outcomes, self._targets), share
@@ -208,11 +210,11 @@ def _has_idle_workers(trial: Trial) -> bool:
     return trial.workers >= len(trial.run.outcomes) / trial.share
 
 
-def _efforts(setting: Setting, requests: Sequence[Request]) -> list[float]:
-    plans, efforts = setting.plans(), []
+def _efforts(scenario: Scenario, requests: Sequence[Request]) -> list[float]:
+    plans, efforts = scenario.plans(), []
     for request in requests:
-        lengths, plan = setting.lengths(request) or [], plans[request.model]
-        timing = setting.profile.models[request.model].timing
+        lengths, plan = scenario.lengths(request) or [], plans[request.model]
+        timing = scenario.profile.models[request.model].timing
         chunks = (
             sum([prompt_ms(timing, 1, n) for n in lengths]) / plan.step_ms if request.output else 0
         )

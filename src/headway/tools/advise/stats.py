@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 
 from headway.scheduling import CostModel, ModelPlan
-from headway.tools.simulate.plain import USUAL_SIZE
+from headway.tools.simulate.baselines import USUAL_SIZE
 from headway.tools.traces.requests import PREFIX_BLOCK, Request, group_by
 
 SLICES = 60  # the trace is cut into equal time slices, to find peaks and idle periods

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from headway.tools.advise.search import Trial
+from headway.tools.number_formats import counted, percent
 from headway.tools.simulate.fleet import least_ms
-from headway.tools.simulate.scenario import Setting
+from headway.tools.simulate.scenario import Scenario
 from headway.tools.traces.requests import Request
-from headway.tools.words import counted, percent
 
 NOTABLE = 0.2
 TAIL_INPUTS, TAIL_WORK = 0.05, 0.3
@@ -28,8 +28,8 @@ def caching(reuse: float | None, best: Trial) -> Iterator[str]:
         yield f"{found} {fix}" if hits < NEAR_SHARE * reuse else f"{found} Keep the cache on."
 
 
-def routing(setting: Setting, requests: Sequence[Request]) -> Iterator[str]:
-    costs = np.sort([least_ms(setting, each) / len(each.lengths) for each in requests])
+def routing(scenario: Scenario, requests: Sequence[Request]) -> Iterator[str]:
+    costs = np.sort([least_ms(scenario, each) / len(each.lengths) for each in requests])
     longest = costs[len(costs) - int(TAIL_INPUTS * len(costs)) :].sum() / max(costs.sum(), 1e-9)
     if longest >= TAIL_WORK:
         yield (
@@ -38,11 +38,11 @@ def routing(setting: Setting, requests: Sequence[Request]) -> Iterator[str]:
         )
 
 
-def quantization(setting: Setting, requests: Sequence[Request], best: Trial) -> Iterator[str]:
+def quantization(scenario: Scenario, requests: Sequence[Request], best: Trial) -> Iterator[str]:
     used = {request.model for request in requests}
-    work_ms = sum([least_ms(setting, each.request) for each in best.served])
+    work_ms = sum([least_ms(scenario, each.request) for each in best.served])
     fixed = 1 - work_ms / max(best.run.busy_ms, 1e-9)
-    for name, model in setting.profile.models.items():
+    for name, model in scenario.profile.models.items():
         if name in used and model.generates and model.dtype != "int8" and fixed >= 2 * NOTABLE:
             yield (
                 f"{percent(fixed)} of device time is the fixed cost of a step, which is mostly "

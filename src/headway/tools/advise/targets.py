@@ -8,11 +8,11 @@ import numpy as np
 from msgspec import structs
 
 from headway.tools.advise.facts import INTERACTIVE, WorkloadFacts
+from headway.tools.number_formats import duration
 from headway.tools.outcomes import OK, Outcome, grouped
 from headway.tools.simulate.fleet import simulate
-from headway.tools.simulate.scenario import Setting
+from headway.tools.simulate.scenario import Scenario
 from headway.tools.traces.requests import Request
-from headway.tools.words import duration
 
 ATTAINMENT = 0.95  # of a workload's requests
 MARGIN = 0.01  # beyond that, for the simulator's own error
@@ -36,13 +36,13 @@ class Target:
         return self.latency_ms(outcome) <= self.ms and (outcome.gap_ms or 0) <= self.gap_ms
 
 
-def target_of(facts: WorkloadFacts, requests: Sequence[Request], setting: Setting) -> Target:
+def target_of(facts: WorkloadFacts, requests: Sequence[Request], scenario: Scenario) -> Target:
     """Relaxes a target that the device cannot meet, so that the search can still size it."""
     max_gap_ms = INTERACTIVE.gap_ms if facts.streaming else inf
     target = Target(facts.target_ms, facts.streaming, max_gap_ms)
     sampled = requests[:: len(requests) // MAX_SAMPLED + 1]
     apart = [structs.replace(each, at_ms=SPACING_MS * n) for n, each in enumerate(sampled)]
-    alone = simulate(setting, apart).outcomes
+    alone = simulate(scenario, apart).outcomes
     times = [(target.latency_ms(each), each.gap_ms or 0) for each in alone]
     own_ms, gap_ms = np.quantile(times, ATTAINMENT + MARGIN, axis=0, method="higher").tolist()
     if own_ms > target.ms:

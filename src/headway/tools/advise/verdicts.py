@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from headway.tools.advise.facts import INTERACTIVE, WorkloadFacts
 from headway.tools.advise.stats import SLICES, WorkloadStats
-from headway.tools.words import counted, duration, figure, percent
+from headway.tools.number_formats import counted, duration, figure, percent
 
 VerdictName = Literal["batch-ready", "batch-later", "do-not-batch-by-default"]
 

@@ -12,8 +12,8 @@ import aiohttp
 from headway.errors import SetupError
 from headway.tools.bench.client import ModelClient, base_url, discover, now_ms
 from headway.tools.outcomes import OK, Outcome
-from headway.tools.tiers import asked_tier
 from headway.tools.traces.requests import Request
+from headway.tools.traces.workloads import asked_tier
 
 MAX_OPEN, MAX_REQUESTS = 10_000, 10_000_000
 NOT_SENT = f"not sent, with {MAX_OPEN:,} open"

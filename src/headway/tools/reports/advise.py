@@ -4,15 +4,14 @@ from collections import Counter
 from dataclasses import asdict
 from math import inf
 
-from headway.tools.advise.advise import Advice, CapacityPlan, Workload
-from headway.tools.advise.costs import TraceCost, cost_of
+from headway.tools.advise.advise import Advice, CapacityPlan, TraceCost, Workload, cost_of
 from headway.tools.advise.search import Trial
 from headway.tools.advise.targets import ATTAINMENT
+from headway.tools.number_formats import counted, duration, figure, percent
 from headway.tools.outcomes import grouped
 from headway.tools.reports import charts
 from headway.tools.reports.document import Chart, Report, Section
-from headway.tools.tiers import tier_name
-from headway.tools.words import counted, duration, figure, percent
+from headway.tools.traces.workloads import tier_name
 
 NO_SAVING = 0.95  # of the cost: anything above this is no saving
 

@@ -5,12 +5,12 @@ from msgspec import structs
 
 from headway.tools.bench.bench import Benchmark
 from headway.tools.bench.sweep import LEVELS, Sweep
+from headway.tools.number_formats import counted, duration, figure
 from headway.tools.outcomes import OK, Outcome, by_workload, grouped, summarize
 from headway.tools.reports import charts, summaries
 from headway.tools.reports.charts import Point
 from headway.tools.reports.document import Report, Section, at
 from headway.tools.traces.requests import group_by
-from headway.tools.words import counted, duration, figure
 
 SLICES = 20
 

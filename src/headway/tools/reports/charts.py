@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from headway.tools.number_formats import duration, figure
 from headway.tools.reports.document import Chart
 from headway.tools.traces.requests import Request, group_by
-from headway.tools.words import duration, figure
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

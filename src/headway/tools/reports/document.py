@@ -12,8 +12,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from headway import __version__
+from headway.tools.number_formats import duration
 from headway.tools.outcomes import Latency
-from headway.tools.words import duration
 
 PROSE_WIDTH = 100
 

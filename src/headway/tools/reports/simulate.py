@@ -2,16 +2,16 @@
 
 from collections.abc import Mapping
 
+from headway.tools.number_formats import counted, duration, figure, percent
 from headway.tools.reports import charts, summaries
 from headway.tools.reports.document import Chart, Report, Section, at
-from headway.tools.simulate.compare import HEADWAY, Comparison, Result
-from headway.tools.words import counted, duration, figure, percent
+from headway.tools.simulate.compare import HEADWAY, Comparison, PolicySummary
 
 
 def data(found: Comparison) -> dict[str, object]:
     return {
-        "device": found.setting.profile.device,
-        "workers": found.setting.workers,
+        "device": found.scenario.profile.device,
+        "workers": found.scenario.workers,
         "policies": found.policies,
         "batch_caps": found.caps,
         "notes": found.notes,
@@ -19,7 +19,7 @@ def data(found: Comparison) -> dict[str, object]:
 
 
 def report(found: Comparison) -> Report:
-    ours, policies, workers = found.policies[HEADWAY], found.policies, found.setting.workers
+    ours, policies, workers = found.policies[HEADWAY], found.policies, found.scenario.workers
     finding = (
         f"On {counted(workers, 'worker')}, Headway would answer {ours.answered:,} of "
         f"{counted(ours.requests, 'request')}, 95% of them with first output within "
@@ -48,7 +48,7 @@ def report(found: Comparison) -> Report:
     )
 
 
-def _table(title: str, results: Mapping[str, Result]) -> list[list[str]]:
+def _table(title: str, results: Mapping[str, PolicySummary]) -> list[list[str]]:
     return summaries.table(
         title,
         results,
@@ -58,7 +58,7 @@ def _table(title: str, results: Mapping[str, Result]) -> list[list[str]]:
     )
 
 
-def _cap_charts(caps: Mapping[str, Result]) -> list[Chart]:
+def _cap_charts(caps: Mapping[str, PolicySummary]) -> list[Chart]:
     largest_first = {f"Cap of {name}": result for name, result in [*caps.items()][::-1]}
     p95s = {name: r.first_output_ms.p95 for name, r in largest_first.items() if r.first_output_ms}
     tokens = {name: result.tokens_per_second for name, result in largest_first.items()}

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
+from headway.tools.number_formats import figure, percent
 from headway.tools.outcomes import Summary
 from headway.tools.reports.charts import Point
 from headway.tools.reports.document import at
-from headway.tools.words import figure, percent
 
 
 def table(

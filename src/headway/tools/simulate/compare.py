@@ -8,21 +8,21 @@ from math import inf
 from msgspec import structs
 
 from headway.errors import SetupError, quoted
+from headway.tools.number_formats import duration
 from headway.tools.outcomes import Summary, by_workload, summarize
+from headway.tools.simulate.baselines import NO_BATCHING, Policy
 from headway.tools.simulate.fleet import simulate
-from headway.tools.simulate.plain import NO_BATCHING, Policy
 from headway.tools.simulate.replay import Run
-from headway.tools.simulate.scenario import Setting, placed
-from headway.tools.tiers import asked_tier
+from headway.tools.simulate.scenario import Scenario, assign_models
 from headway.tools.traces.requests import Request, Trace
-from headway.tools.words import duration
+from headway.tools.traces.workloads import asked_tier
 
 HEADWAY = "Headway"
 CAPS = (1, 4, 8, 16, 32, 64, 128, 256)
 SWEPT_REQUESTS, MAX_NOTED = 1000, 8
 
 
-class Result(Summary, kw_only=True):
+class PolicySummary(Summary, kw_only=True):
     busy: float  # the fraction of the time that the devices computed
     mean_batch: float
     padding: float  # as a fraction of the input tokens computed
@@ -32,49 +32,49 @@ class Result(Summary, kw_only=True):
 @dataclass(frozen=True)
 class Comparison:
     trace: Trace
-    setting: Setting
+    scenario: Scenario
     requests: list[Request]
-    policies: dict[str, Result]
-    caps: dict[int, Result]
+    policies: dict[str, PolicySummary]
+    caps: dict[int, PolicySummary]
     notes: list[str]
 
 
 def compare(
-    trace: Trace, setting: Setting, plain: Policy, speed: float, *, sweeps: bool
+    trace: Trace, scenario: Scenario, baseline: Policy, speed: float, *, sweeps: bool
 ) -> Comparison:
     notes = list(trace.notes)
-    requests = placed(trace.requests, setting, notes)
+    requests = assign_models(trace.requests, scenario, notes)
     if not requests:
         raise SetupError(f"{notes[-1]} Give a --model or a --profile that suits the trace.")
-    notes += _demotions(requests, setting)
+    notes += _demotions(requests, scenario)
     for request in requests:
         request.at_ms /= speed
     policies = {
         HEADWAY: None,
         "No batching": NO_BATCHING,
-        f"Static batches of {plain.size}": Policy(plain.size, inf),
-        f"FIFO window of {duration(plain.window_ms)}": plain,
+        f"Static batches of {baseline.size}": Policy(baseline.size, inf),
+        f"FIFO window of {duration(baseline.window_ms)}": baseline,
     }
     results = {
-        name: _result(simulate(setting, requests, p), setting) for name, p in policies.items()
+        name: _result(simulate(scenario, requests, p), scenario) for name, p in policies.items()
     }
     caps = {}
     if sweeps:
-        stretch = _densest(requests, SWEPT_REQUESTS * setting.workers)
-        if len(stretch) < len(requests):
+        period = _densest(requests, SWEPT_REQUESTS * scenario.workers)
+        if len(period) < len(requests):
             notes.append(
-                f"The sweep of the cap is on the densest {len(stretch):,} requests in a row."
+                f"The sweep of the cap is on the densest {len(period):,} requests in a row."
             )
         caps = {
-            cap: _result(simulate(replace(setting, batch_cap=cap), stretch), setting)
+            cap: _result(simulate(replace(scenario, batch_cap=cap), period), scenario)
             for cap in CAPS
         }
-    return Comparison(trace, setting, requests, results, caps, notes)
+    return Comparison(trace, scenario, requests, results, caps, notes)
 
 
-def _demotions(requests: Sequence[Request], setting: Setting) -> list[str]:
+def _demotions(requests: Sequence[Request], scenario: Scenario) -> list[str]:
     asks = (
-        (asked_tier(each, setting.config.tiers), setting.flow(each)[1].name) for each in requests
+        (asked_tier(each, scenario.config.tiers), scenario.flow(each)[1].name) for each in requests
     )
     counts = Counter((asked, given) for asked, given in asks if asked not in ("", given))
     return [
@@ -84,11 +84,11 @@ def _demotions(requests: Sequence[Request], setting: Setting) -> list[str]:
     ]
 
 
-def _result(run: Run, setting: Setting) -> Result:
+def _result(run: Run, scenario: Scenario) -> PolicySummary:
     summary = summarize(run.outcomes)
-    return Result(
+    return PolicySummary(
         **structs.asdict(summary),
-        busy=min(run.busy_ms / 1000 / summary.seconds / setting.workers, 1),
+        busy=min(run.busy_ms / 1000 / summary.seconds / scenario.workers, 1),
         mean_batch=run.rows / max(run.batches, 1),
         padding=run.padding / max(run.padding + sum([each.tokens for each in run.outcomes]), 1),
         workloads=by_workload(run.outcomes),

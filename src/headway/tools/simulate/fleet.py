@@ -13,19 +13,19 @@ from headway.scheduling.blocks import BLOCK
 from headway.scheduling.placement import Assignment, Placement
 from headway.scheduling.worker_load import PlacementRequest, WorkerLoad
 from headway.tools.outcomes import REFUSED, TIMED_OUT, TOO_LONG, Outcome
+from headway.tools.simulate.baselines import Policy, run_baseline
 from headway.tools.simulate.event_queue import EventQueue
-from headway.tools.simulate.plain import Policy, run_plain
 from headway.tools.simulate.replay import RequestPart, Run, SimulatedWorker
-from headway.tools.simulate.scenario import Setting, output_tokens
+from headway.tools.simulate.scenario import Scenario, output_tokens
 from headway.tools.traces.requests import Request
 
 
-def simulate(setting: Setting, requests: Sequence[Request], policy: Policy | None = None) -> Run:
+def simulate(scenario: Scenario, requests: Sequence[Request], policy: Policy | None = None) -> Run:
     """Simulates `policy`, or Headway's scheduler if it is None."""
     if policy:
-        return run_shares(setting, shares(setting, requests), policy)
+        return run_partitions(scenario, partition(scenario, requests), policy)
     with _frozen_gc():
-        return Fleet(setting).replay(requests)
+        return Fleet(scenario).replay(requests)
 
 
 class SimulatedRequest:
@@ -35,7 +35,7 @@ class SimulatedRequest:
         self,
         outcome: Outcome,
         request: PlacementRequest,
-        setting: Setting,
+        scenario: Scenario,
         now: float,
         on_end: Callable[[Outcome], None],
     ) -> None:
@@ -43,7 +43,7 @@ class SimulatedRequest:
         self.started_ms = inf
         self._outcome, self._request, self._on_end = outcome, request, on_end
         self._parts: list[tuple[SimulatedWorker, RequestPart]] = []
-        self._unfinished, model = len(request.lengths), setting.profile.models[request.model]
+        self._unfinished, model = len(request.lengths), scenario.profile.models[request.model]
         outcome.tokens = sum(request.lengths)
         outcome.output = request.max_new_tokens * len(request.lengths)
         # Subtracted from the clock, this gives the latency, including the front's time.
@@ -105,15 +105,15 @@ class SimulatedRequest:
 class Fleet:
     """Simulated workers. Each request must name one of the profile's models."""
 
-    def __init__(self, setting: Setting, *, fast_forwards: bool = True) -> None:
+    def __init__(self, scenario: Scenario, *, fast_forwards: bool = True) -> None:
         self.events, self.run = EventQueue(), Run()
         self.on_end: Callable[[Outcome], None] = lambda _: None
-        self._setting, self._placement = setting, Placement()
-        loads = setting.worker_loads()
+        self._scenario, self._placement = scenario, Placement()
+        loads = scenario.worker_loads()
         self._placement.set_workers(loads)
         self._workers = {
             load: SimulatedWorker(
-                setting, load.plans, self.events, self.run, seed, fast_forwards=fast_forwards
+                scenario, load.plans, self.events, self.run, seed, fast_forwards=fast_forwards
             )
             for seed, load in enumerate(loads)
         }
@@ -140,11 +140,11 @@ class Fleet:
 
     def arrive(self, request: Request) -> None:
         self.run.outcomes.append(outcome := Outcome(request))
-        if (lengths := self._setting.lengths(request)) is None:
+        if (lengths := self._scenario.lengths(request)) is None:
             outcome.status = TOO_LONG
             return
-        work, digests = self._setting.placement_request(request, lengths)
-        state = SimulatedRequest(outcome, work, self._setting, self.events.now, self.on_end)
+        work, digests = self._scenario.placement_request(request, lengths)
+        state = SimulatedRequest(outcome, work, self._scenario, self.events.now, self.on_end)
         if self._only:
             worker = self._only
             state.submit(worker, work, digests, None)
@@ -156,7 +156,7 @@ class Fleet:
             for part in () if prefill else parts:
                 state.submit(self._workers[part.worker], part.request, digests, part)
         alone_ms = worker.plans[work.model].alone_ms(
-            lengths, self._setting.profile.lanes, work.max_new_tokens
+            lengths, self._scenario.profile.lanes, work.max_new_tokens
         )
         self.events.at(
             self.events.now + queue_timeout_ms(work.tier, alone_ms), SimulatedRequest.expire, state
@@ -171,13 +171,13 @@ class Fleet:
             plan, now = decoder.plans[decode.request.model], self.events.now
             moved = max(prefill.request.lengths[0] - decode.cached, 0)
             last = min(moved, plan.cost.tokens_within(plan.step_ms))
-            token_ms = self._setting.link_ms(plan.name)
+            token_ms = self._scenario.link_ms(plan.name)
             self.events.at(
                 max(now + last * token_ms, state.started_ms + moved * token_ms), decode_prompt
             )
 
         def decode_prompt(_: None) -> None:
-            decoder.adopt(decode.request.model, digests, decode.cached // BLOCK)
+            decoder.import_blocks(decode.request.model, digests, decode.cached // BLOCK)
             state.submit(decoder, decode.request, digests, decode)
 
         blocks, decoder = prefill.request.lengths[0] // BLOCK, self._workers[decode.worker]
@@ -187,20 +187,20 @@ class Fleet:
         state.submit(self._workers[prefill.worker], prefill.request, digests, prefill, prefilled)
 
 
-def shares(setting: Setting, requests: Sequence[Request]) -> list[Sequence[Request]]:
+def partition(scenario: Scenario, requests: Sequence[Request]) -> list[Sequence[Request]]:
     """Each worker's requests, if the workers were alike and every prediction were exact.
 
     With this split, each worker can be simulated separately.
     """
-    if setting.workers == 1:
+    if scenario.workers == 1:
         return [requests]
-    placement, events, loads = Placement(), EventQueue(), replace(setting, pools=()).worker_loads()
+    placement, events, loads = Placement(), EventQueue(), replace(scenario, pools=()).worker_loads()
     placement.set_workers(loads)
     parts: dict[WorkerLoad, list[Request]] = {load: [] for load in loads}
     busy_until = dict.fromkeys(loads, 0.0)
     for request in requests:
         events.run(request.at_ms)
-        work, _ = setting.placement_request(request, setting.lengths(request) or [1])
+        work, _ = scenario.placement_request(request, scenario.lengths(request) or [1])
         [assignment] = placement.place(work._replace(keep_together=True)).parts
         load = assignment.worker
         parts[load].append(request)
@@ -210,27 +210,32 @@ def shares(setting: Setting, requests: Sequence[Request]) -> list[Sequence[Reque
     return list(parts.values())
 
 
-def run_shares(setting: Setting, parts: Iterable[Sequence[Request]], policy: Policy | None) -> Run:
-    whole, alone = Run(), replace(setting, workers=1, pools=())
+def run_partitions(
+    scenario: Scenario, parts: Iterable[Sequence[Request]], policy: Policy | None
+) -> Run:
+    whole, alone = Run(), replace(scenario, workers=1, pools=())
     for part in parts:
         with _frozen_gc():
-            run = run_plain(alone, part, policy) if policy else Fleet(alone).replay(part)
+            run = run_baseline(alone, part, policy) if policy else Fleet(alone).replay(part)
         whole.outcomes += run.outcomes
         whole.busy_ms, whole.padding = whole.busy_ms + run.busy_ms, whole.padding + run.padding
         whole.batches, whole.rows = whole.batches + run.batches, whole.rows + run.rows
     return whole
 
 
-def least_ms(setting: Setting, request: Request) -> float:
+def least_ms(scenario: Scenario, request: Request) -> float:
     """A lower bound on a request's device time: batches so full that the fixed cost is zero."""
-    timing, steps = setting.profile.models[request.model].timing, max(output_tokens(request) - 1, 0)
+    timing, steps = (
+        scenario.profile.models[request.model].timing,
+        max(output_tokens(request) - 1, 0),
+    )
     total_ms = 0.0
-    for length in setting.lengths(request) or ():
+    for length in scenario.lengths(request) or ():
         read = steps * (length + steps // 2)
         total_ms += timing.token_ms * (length + steps) + timing.row_ms * (1 + steps)
         total_ms += timing.pair_ms * (length * length // (2 if steps else 1) + read)
         total_ms += timing.context_ms * (length + read)
-    return total_ms / setting.profile.lanes
+    return total_ms / scenario.profile.lanes
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from headway.scheduling.worker_load import PlacementRequest
 from headway.tools.outcomes import Outcome
 from headway.tools.simulate.event_queue import EventQueue
 from headway.tools.simulate.fast_forward import DecodingStream, SkippedSteps, fast_forward
-from headway.tools.simulate.scenario import Setting
+from headway.tools.simulate.scenario import Scenario
 from headway.tools.traces.requests import Request
 
 PAUSE_POINTS, PAUSE_CHECK_MS = 24, 1  # points in a batch; the least time between checks
@@ -62,7 +62,7 @@ class SimulatedBatch:
 class SimulatedWorker:
     def __init__(
         self,
-        setting: Setting,
+        scenario: Scenario,
         plans: dict[str, ModelPlan],
         events: EventQueue,
         run: Run,
@@ -71,8 +71,8 @@ class SimulatedWorker:
         fast_forwards: bool = True,
     ) -> None:
         self.plans, self.events, self.is_mixed = plans, events, False
-        self._models, self._run, self._fast_forwards = setting.profile.models, run, fast_forwards
-        self._scheduler = Scheduler(setting.profile.lanes)
+        self._models, self._run, self._fast_forwards = scenario.profile.models, run, fast_forwards
+        self._scheduler = Scheduler(scenario.profile.lanes)
         for plan in plans.values():
             self._scheduler.add_model(plan)
         self._random, self._ids = random.Random(seed), count()
@@ -102,8 +102,8 @@ class SimulatedWorker:
         self._dispatch()
         return is_admitted
 
-    def adopt(self, model: str, digests: list[bytes], first: int) -> None:
-        self._scheduler.adopt(model, digests, first)
+    def import_blocks(self, model: str, digests: list[bytes], first: int) -> None:
+        self._scheduler.import_blocks(model, digests, first)
 
     def cancel(self, part: RequestPart) -> None:
         if not part.jobs:

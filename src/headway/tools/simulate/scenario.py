@@ -18,8 +18,8 @@ from headway.scheduling.plan import GAP_USED
 from headway.scheduling.worker_load import HASH_STRIDE, PlacementRequest, WorkerLoad
 from headway.store.tenants import ANONYMOUS, Tenants
 from headway.telemetry.profile import ModelProfile, Profile
-from headway.tools.tiers import asked_tier
 from headway.tools.traces.requests import PREFIX_BLOCK, Request
+from headway.tools.traces.workloads import asked_tier
 
 KINDS = {"embed": "encoder", "generate": "text generator"}
 MAX_MODELS_NOTED = 8
@@ -27,7 +27,7 @@ LINK_GBPS = 10
 
 
 @dataclass(frozen=True)
-class Setting:
+class Scenario:
     profile: Profile
     config: Config
     workers: int = 1
@@ -148,9 +148,11 @@ def output_tokens(request: Request) -> int:
     return request.output // len(request.lengths)
 
 
-def placed(requests: Sequence[Request], setting: Setting, notes: list[str]) -> list[Request]:
+def assign_models(
+    requests: Sequence[Request], scenario: Scenario, notes: list[str]
+) -> list[Request]:
     """The requests that the profile has a model for, each with that model's name."""
-    profile = setting.profile
+    profile = scenario.profile
     kinds = Counter((request.model, request.task) for request in requests)
     chosen = {kind: _choose(*kind, profile) for kind in kinds}
     unplaced = Counter[str]()
@@ -168,10 +170,10 @@ def placed(requests: Sequence[Request], setting: Setting, notes: list[str]) -> l
         if (name := chosen[request.model, request.task])
     ]
     cut = Counter(
-        r.model for r in found if not r.output and max(r.lengths) > setting.max_lengths[r.model]
+        r.model for r in found if not r.output and max(r.lengths) > scenario.max_lengths[r.model]
     )
     for name, count in cut.items():
-        most = setting.max_lengths[name]
+        most = scenario.max_lengths[name]
         notes.append(f"{count:,} requests are cut to the {most:,} tokens that {name} reads.")
     return found
 

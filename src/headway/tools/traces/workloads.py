@@ -1,7 +1,12 @@
-"""Splits a trace into workloads: by name, or by tenant, task, model, tier and streaming."""
+"""Splits a trace into workloads, and names the tier that each workload requests."""
 
+import re
 from collections import Counter
+from collections.abc import Container
+from functools import cache
+from zlib import crc32
 
+from headway.store.tenants import SERVICE_TIERS
 from headway.tools.traces.requests import Request
 
 MAX_WORKLOADS = 24
@@ -35,3 +40,16 @@ def _name(key: WorkloadKey, all_keys: list[WorkloadKey]) -> str:
             parts.append(key[at])
         alike = [other for other in alike if other[at] == key[at]]
     return "/".join(filter(None, parts)) or ("traffic" if len(all_keys) == 1 else "unnamed")
+
+
+@cache
+def tier_name(workload: str) -> str:
+    """A name that is safe in a header. A changed name gets a checksum, to stay unique."""
+    plain = re.sub(r"[^\w.-]+", "-", workload, flags=re.ASCII)
+    return workload if plain == workload else f"{plain.strip('-')}-{crc32(workload.encode()):08x}"
+
+
+def asked_tier(request: Request, configured: Container[str]) -> str:
+    """The tier named after the workload, as `advise` writes it, or else the request's tier."""
+    named = tier_name(request.workload)
+    return named if named in configured else SERVICE_TIERS.get(request.tier, request.tier)

@@ -11,7 +11,7 @@ from headway.scheduling.blocks import BLOCK
 from headway.telemetry.profile import ModelProfile, Timing
 from headway.tools.outcomes import TOO_LONG, Outcome
 from headway.tools.simulate.replay import Run
-from headway.tools.simulate.scenario import Setting, output_tokens
+from headway.tools.simulate.scenario import Scenario, output_tokens
 from headway.tools.traces.requests import Request
 
 USUAL_SIZE = 32
@@ -53,28 +53,28 @@ class _FifoQueue:
         return self.inputs[first : self.head]
 
 
-def run_plain(setting: Setting, requests: Sequence[Request], policy: Policy) -> Run:
+def run_baseline(scenario: Scenario, requests: Sequence[Request], policy: Policy) -> Run:
     run = Run([Outcome(request) for request in requests])
     inputs: defaultdict[str, list[tuple[int, Outcome]]] = defaultdict(list)
     for outcome in run.outcomes:
-        lengths = setting.lengths(outcome.request)
+        lengths = scenario.lengths(outcome.request)
         if lengths is None:
             outcome.status = TOO_LONG
         else:
             outcome.tokens = sum(lengths)
             outcome.output = output_tokens(outcome.request) * len(lengths)
             inputs[outcome.request.model] += [(length, outcome) for length in lengths]
-    plans = setting.plans()
+    plans = scenario.plans()
     queues = [
         _FifoQueue(
-            setting.profile.models[name],
+            scenario.profile.models[name],
             plans[name].blocks * BLOCK or inf,
             own,
             [outcome.request.at_ms for _, outcome in own],
         )
         for name, own in inputs.items()
     ]
-    free_ms = [0.0] * setting.profile.lanes
+    free_ms = [0.0] * scenario.profile.lanes
     while queues := [queue for queue in queues if queue.head < len(queue.inputs)]:
         queue = min(queues, key=lambda queue: queue.ready_ms(policy))
         start_ms = max(queue.ready_ms(policy), free_ms[0])

@@ -1,0 +1,24 @@
+"""The registry of model architectures. An entry is imported only when a worker loads it."""
+
+from pkgutil import resolve_name
+from typing import Any, NamedTuple
+
+
+class Architecture(NamedTuple):
+    """Two classes under `headway.models`: a forward pass, and its form for the Triton kernels."""
+
+    portable: str
+    triton: str
+
+    def model_class(self, *, on_triton: bool = False) -> Any:
+        return resolve_name(f"headway.models.{self.triton if on_triton else self.portable}")
+
+
+BERT = Architecture("encoder.bert:Bert", "encoder.cuda:CudaBert")
+LLAMA = Architecture("decoder.llama:Llama", "decoder.cuda:CudaLlama")
+
+# By the model_type in config.json. An encoder that is not listed runs on transformers.
+ENCODERS = dict.fromkeys(
+    ["bert", "roberta", "xlm-roberta", "camembert", "mpnet", "distilbert"], BERT
+)
+DECODERS = dict.fromkeys(["llama", "mistral", "qwen2", "qwen3"], LLAMA)
