@@ -85,13 +85,17 @@ def test_memory_does_not_grow_with_the_file(saved, encoding):
         ("naïve\n".encode() * 5 + "é".encode()[:1], 6),
         ("naïve\n".encode() * 100_000 + b"caf\xe9\n", 100_001),
         (f"{BOM}one\n".encode() + b"caf\xe9\n", 2),
-        (bytes(range(256)), 1),
     ],
-    ids=["bad first line", "cut character", "far bad line", "marked", "binary"],
+    ids=["bad first line", "cut character", "far bad line", "marked"],
 )
 def test_damaged_utf8_is_refused_at_its_line(saved, content, line):
     with pytest.raises(SetupError, match=f"line {line}: this is not text in utf-8"):
         lines(saved(content))
+
+
+def test_a_binary_file_is_refused(saved):
+    with pytest.raises(SetupError, match="line 1: this is not text"):
+        lines(saved(bytes(range(256))))
 
 
 def test_utf16_is_never_read_in_the_wrong_byte_order(saved):

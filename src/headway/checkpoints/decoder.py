@@ -5,7 +5,7 @@ from typing import ClassVar, Literal
 
 from msgspec import Struct
 
-from headway.checkpoints.encoder import Json
+from headway.checkpoints.encoder import Json, check_context
 from headway.checkpoints.files import read_json
 from headway.checkpoints.registry import DECODERS
 from headway.config import ModelConfig
@@ -56,9 +56,7 @@ def read_decoder_spec(folder: Path, options: ModelConfig) -> DecoderSpec:
     config = read_json(folder / "config.json")
     check_supported(config, options)
     positions = config["max_position_embeddings"]
-    if (options.max_context_tokens or 0) > positions:
-        wanted = options.max_context_tokens
-        raise SetupError(f"max_context_tokens is {wanted}, and the model has {positions} positions")
+    check_context(options.max_context_tokens, positions)
     settings = read_json(folder / "special_tokens_map.json", {})
     settings |= read_json(folder / "tokenizer_config.json", {})
     special = {
@@ -79,11 +77,8 @@ def read_decoder_spec(folder: Path, options: ModelConfig) -> DecoderSpec:
 def rope_settings(config: Json) -> Json:
     """The RoPE settings in the form of transformers 5, whichever version saved them."""
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    older = {
-        "rope_theta": config.get("rope_theta", 10_000),
-        "rope_type": given.get("type", "default"),
-    }
-    return older | dict(given)
+    theta, kind = config.get("rope_theta", 10_000), given.get("type", "default")
+    return {"rope_theta": theta, "rope_type": kind, **given}
 
 
 def _stop_ids(folder: Path, config: Json, end_token: str | None) -> list[int]:

@@ -98,6 +98,11 @@ def first_position(config: Json) -> int:
     return int(config.get("pad_token_id", 1)) + 1 if offset else 0
 
 
+def check_context(tokens: int | None, positions: int) -> None:
+    if tokens and tokens > positions:
+        raise SetupError(f"max_context_tokens is {tokens}, and the model has {positions} positions")
+
+
 def _read_modules(root: Path) -> list[Module]:
     plain = [{"type": "sentence_transformers.Transformer", "path": ""}]
     modules: list[Module] = []
@@ -112,15 +117,12 @@ def _read_modules(root: Path) -> list[Module]:
     return modules
 
 
-def _max_length(folder: Path, config: Json, settings: Json, options: int | None) -> int:
+def _max_length(folder: Path, config: Json, settings: Json, configured: int | None) -> int:
     positions = config.get("max_position_embeddings") or config.get("n_positions") or NO_LIMIT
     positions -= first_position(config)
-    if options and options > positions:
-        raise SetupError(
-            f"max_context_tokens is {options}, and the model has {positions} positions"
-        )
+    check_context(configured, positions)
     tokenizer = read_json(folder / "tokenizer_config.json", {})
-    stated = options or settings.get("max_seq_length") or tokenizer.get("model_max_length")
+    stated = configured or settings.get("max_seq_length") or tokenizer.get("model_max_length")
     length = min(stated or positions, positions)
     return int(length) if 0 < length < NO_LIMIT / 2 else ASSUMED_LENGTH
 
@@ -162,14 +164,11 @@ def _with_pooling(
     if options.dense_path:
         if sum(module.kind == "Dense" for module in rest) > 1:
             raise SetupError("dense_path replaces one Dense module, and the model has several")
-        rest = [Module("Dense", str(root / options.dense_path))] + [
-            module for module in rest if module.kind != "Dense"
-        ]
+        dense = Module("Dense", str(root / options.dense_path))
+        rest = [dense, *(module for module in rest if module.kind != "Dense")]
     return structs.replace(
         spec,
-        pooling=[
-            mode.replace("last_token", "lasttoken") for mode in modes or [options.default_pooling]
-        ],
+        pooling=[m.replace("last_token", "lasttoken") for m in modes or [options.default_pooling]],
         pools_prompt=settings.get("include_prompt", True),
         modules=rest,
         normalize=normalize,

@@ -4,6 +4,7 @@ import logging
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -60,9 +61,9 @@ def fetch_files(
         raise SetupError(f"{source} is neither a folder nor a Hugging Face id") from None
 
     def snapshot(*, offline: bool) -> Path:
-        folder = _download(repo, revision, wanted, offline)
-        others = instead(folder)
-        return _download(repo, revision, others, offline) if others else folder
+        get = partial(snapshot_download, repo, revision=revision or None, local_files_only=offline)
+        folder = Path(get(allow_patterns=wanted))
+        return Path(get(allow_patterns=others)) if (others := instead(folder)) else folder
 
     try:
         # Checked first, because a download waits without limit on a network that drops packets.
@@ -101,14 +102,6 @@ def preview(source: str) -> Any:
 
 def plain_config(folder: Path) -> Any:
     return None if (folder / "modules.json").exists() else read_json(folder / "config.json")
-
-
-def _download(repo: str, revision: str, patterns: list[str], offline: bool) -> Path:
-    return Path(
-        snapshot_download(
-            repo, revision=revision or None, allow_patterns=patterns, local_files_only=offline
-        )
-    )
 
 
 def _older_forms(folder: Path) -> list[str]:

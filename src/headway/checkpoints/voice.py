@@ -80,9 +80,7 @@ class VoiceSpec(Struct, frozen=True, tag=True):
 
 
 def is_voice(source: str) -> bool:
-    return source.endswith(".onnx") or (
-        bool(ON_HUB.fullmatch(source)) and not Path(source).is_dir()
-    )
+    return source.endswith(".onnx") or bool(ON_HUB.fullmatch(source) and not Path(source).is_dir())
 
 
 def read_voice(source: str) -> VoiceSpec:

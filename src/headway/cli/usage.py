@@ -31,9 +31,8 @@ def _parse_time(text: str) -> float:
     try:
         return datetime.fromisoformat(text).timestamp()
     except (ValueError, OverflowError):
-        raise typer.BadParameter(
-            "give a time like 12h, 7d, 2026-03-01 or 2026-03-01T18:00"
-        ) from None
+        examples = "12h, 7d, 2026-03-01 or 2026-03-01T18:00"
+        raise typer.BadParameter(f"give a time like {examples}") from None
 
 
 def _time_option(help: str) -> Any:
@@ -66,14 +65,10 @@ def usage(
 
 
 def _print_table(rows: list[dict[str, Any]]) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Column, Table
-    from rich.text import Text
+    from headway.tools.reports.document import print_table
 
-    columns = [Column(title, justify="right") for title in COLUMNS]
-    table = Table("Tenant", *columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table = [["Tenant", *COLUMNS]]
     for row in rows:
         name = row["tenant"] if row["tenant"].isprintable() else ascii(row["tenant"])
-        table.add_row(Text(name), *(cell.format_map(row) for cell in COLUMNS.values()))
-    Console(width=2000).print(table)  # wide, so that no number is cut
+        table.append([name, *(cell.format_map(row) for cell in COLUMNS.values())])
+    print_table(table, pad_edge=False)

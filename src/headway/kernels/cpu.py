@@ -64,7 +64,7 @@ class CpuPagedAttention:
         # The operating system commits this memory only as blocks are written.
         self._cache = huge_pages.empty((blocks, heads.keys, 2 * BLOCK, padded), np.float16)
         self._norms, self._width = _floats(heads.norms), heads.queries * heads.size
-        self._size, self._settings = (heads.size, (heads.epsilon, heads.window, isa.number))
+        self._size, self._settings = heads.size, (heads.epsilon, heads.window, isa.number)
 
     def __call__(self, qkv: Floats, step: PagedBatch) -> Floats:
         out = np.empty((len(qkv), self._width), np.float32)
@@ -77,16 +77,16 @@ class CpuPagedAttention:
         keys, values = self._halves(self._cache[blocks])
         return torch.from_numpy(np.stack([keys, values], 2))
 
-    def write(self, blocks: list[int], pages: Tensor) -> None:
+    def write(self, blocks: list[int], data: Tensor) -> None:
         whole = np.zeros((len(blocks), *self._cache.shape[1:]), np.float16)
         keys, values = self._halves(whole)
-        keys[...], values[...] = (half.numpy() for half in pages.half().unbind(2))
+        keys[...], values[...] = (half.numpy() for half in data.half().unbind(2))
         self._cache[blocks] = whole
 
-    def _halves(self, pages: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    def _halves(self, data: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
         """Views, each as (blocks, key heads, tokens, size). Keys are kept transposed."""
-        keys = pages.reshape(*pages.shape[:2], 2, -1, BLOCK)[:, :, 0].swapaxes(2, 3)
-        return keys[..., : self._size], pages[:, :, BLOCK:, : self._size]
+        keys = data.reshape(*data.shape[:2], 2, -1, BLOCK)[:, :, 0].swapaxes(2, 3)
+        return keys[..., : self._size], data[:, :, BLOCK:, : self._size]
 
 
 def attention(

@@ -68,10 +68,8 @@ class GpuPagedAttention:
         triton_kernels.write_kv_cache[grid](
             qkv, step.rotation, key_norm, *places, *self._sizes, self._tile_span, BLOCK
         )
-        rows, parts = (
-            len(qkv) * heads.queries,
-            min(ENOUGH_PROGRAMS // (grid[0] * grid[1]), MAX_SPLITS),
-        )
+        rows = len(qkv) * heads.queries
+        parts = min(ENOUGH_PROGRAMS // (grid[0] * grid[1]), MAX_SPLITS)
         out = partials = qkv.new_empty(len(qkv), heads.queries * heads.size)
         weights = None
         if parts > 1:
@@ -91,8 +89,8 @@ class GpuPagedAttention:
     def read(self, blocks: list[int]) -> Tensor:
         return torch.unflatten(self._cache[blocks], 2, (2, BLOCK))
 
-    def write(self, blocks: list[int], pages: Tensor) -> None:
-        self._cache[blocks] = pages.flatten(2, 3).to(self._cache)
+    def write(self, blocks: list[int], data: Tensor) -> None:
+        self._cache[blocks] = data.flatten(2, 3).to(self._cache)
 
 
 def paged_tiles(

@@ -65,12 +65,12 @@ class TorchPagedAttention:
         return torch.cat(parts).flatten(1)
 
     def read(self, blocks: list[int]) -> Tensor:
-        return self._pages()[blocks]
+        return self._blocks()[blocks]
 
-    def write(self, blocks: list[int], pages: Tensor) -> None:
-        self._pages()[blocks] = pages.to(self._cache)
+    def write(self, blocks: list[int], data: Tensor) -> None:
+        self._blocks()[blocks] = data.to(self._cache)
 
-    def _pages(self) -> Tensor:
+    def _blocks(self) -> Tensor:
         return self._cache.view(-1, BLOCK, 2, self._heads.keys, self._heads.size).transpose(1, 3)
 
     def _attend(self, q: Tensor, new: Tensor, slots: Tensor) -> Tensor:
@@ -107,10 +107,8 @@ class Norm:
 def attention(qkv: Tensor, bounds: NDArray[np.int64], relative: Tensor | None) -> Tensor:
     """Neighboring sequences of one length share a call, so sorted ones are the fastest."""
     groups = [(len(list(same)), length) for length, same in groupby(np.diff(bounds).tolist())]
-    parts = []
-    for part, (rows, length) in zip(
-        qkv.split_with_sizes([rows * length for rows, length in groups]), groups, strict=True
-    ):
+    split, parts = qkv.split_with_sizes([rows * length for rows, length in groups]), []
+    for part, (rows, length) in zip(split, groups, strict=True):
         q, k, v = part.view(rows, length, *qkv.shape[1:]).permute(2, 0, 3, 1, 4).unbind()
         bias = None if relative is None else _by_distance(relative, length)
         attended = functional.scaled_dot_product_attention(q, k, v, bias)

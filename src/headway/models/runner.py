@@ -60,7 +60,7 @@ class Runner(ABC):
         """The KV blocks that a batch has filled for another worker, while it still holds them."""
         return ()
 
-    def import_blocks(self, pages: KVBlocks, blocks: Mapping[int, int]) -> None:
+    def import_blocks(self, sent: KVBlocks, blocks: Mapping[int, int]) -> None:
         """Writes KV blocks from another worker. `blocks` maps a prompt's block index to a block."""
         raise NotImplementedError
 

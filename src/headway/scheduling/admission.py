@@ -57,9 +57,7 @@ def _work_ahead_ms(
     """The wait for a class's last job, if its siblings add `forecast` times their recent load."""
     # Each sibling class gets as much time as this one, for as long as it has work.
     classes, backlog_ms = [*flow.classes.values(), *flow.streams.values()], size_class.backlog_ms
-    own_ms = sum(
-        [min(other.backlog_ms + forecast * other.load_ms, backlog_ms) for other in classes]
-    )
+    own_ms = sum([min(each.backlog_ms + forecast * each.load_ms, backlog_ms) for each in classes])
     others_ms = total_ms - sum([other.backlog_ms for other in flow.waiting])
     return min(own_ms * total_weight / flow.weight, own_ms + others_ms)
 

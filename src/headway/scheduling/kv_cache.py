@@ -79,7 +79,7 @@ class KVCacheManager(Resource):
                 self.pool.reference(block)
             self.pool.release(allocation.table)
             self._unallocated -= len(found) - len(allocation.table)
-            allocation.table, allocation.cached, job.done = (found, len(found), BLOCK * len(found))
+            allocation.table, allocation.cached, job.done = found, len(found), BLOCK * len(found)
 
     def block_tables(
         self, entries: Sequence[JobEntry], slices: Sequence[Slice]

@@ -36,11 +36,8 @@ class ModelPlan:
 
     def capped(self, tokens: int | None, rows: int | None) -> Self:
         """This plan, within a worker pool's own limits."""
-        tokens, rows = (
-            min(tokens or self.max_tokens, self.max_tokens),
-            min(rows or self.max_rows, self.max_rows),
-        )
-        return replace(self, max_tokens=tokens, max_rows=rows)
+        tokens = min(tokens or self.max_tokens, self.max_tokens)
+        return replace(self, max_tokens=tokens, max_rows=min(rows or self.max_rows, self.max_rows))
 
     def price_ms(self, tokens: int, context: int = 0) -> float:
         """What a job costs in a full batch: its own work and its part of the fixed cost."""
@@ -55,7 +52,7 @@ class ModelPlan:
         return self.cost.fixed_ms + sum(map(self.price_ms, lengths))
 
     def decode_ms(self, max_new_tokens: int) -> float:
-        """About how long a job that may generate `most_tokens` will decode for, alone."""
+        """About how long a job that may generate `max_new_tokens` will decode for, alone."""
         return min(max_new_tokens, TYPICAL_OUTPUT_TOKENS) * self.cost.predict_ms(1, 1)
 
     def alone_ms(self, lengths: Sequence[int], lanes: int, max_new_tokens: int) -> float:

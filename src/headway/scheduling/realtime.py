@@ -38,9 +38,7 @@ class RealtimeAdmission(Resource):
         self._waiting: list[JobEntry] = []
         self._playing: set[JobEntry] = set()
         self._changed = False
-        self._urgent: tuple[float, JobEntry | None] | None = (
-            None  # cached: from when, and which job
-        )
+        self._urgent: tuple[float, JobEntry | None] | None = None  # caches `_latest_start`
 
     def add_model(self, model: str, play_cost: float) -> None:
         self._costs[model] = play_cost

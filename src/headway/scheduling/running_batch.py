@@ -46,10 +46,8 @@ class RunningBatch:
         return self.left_ms(now) > GUARD_MS / 3 and self._can_spare(now, entry)
 
     def _can_spare(self, now: float, entry: JobEntry) -> bool:
-        return (
-            now + SAFETY_FACTOR * (self.left_ms(now) + entry.request_ms) + GUARD_MS
-            < self.underrun_ms
-        )
+        both_ms = self.left_ms(now) + entry.request_ms
+        return now + SAFETY_FACTOR * both_ms + GUARD_MS < self.underrun_ms
 
     def yields_to(self, now: float, queue: JobQueue) -> bool:
         tier, head, left_ms = queue.flow.tier, queue.entries.first(), self.left_ms(now)
@@ -67,7 +65,5 @@ class RunningBatch:
         is_smaller = not self.light or size <= self.size - MUCH_SMALLER
         # A chunked prompt has more work left than its batch, so it yields until nearly done.
         is_chunk = self.batch.slices[-1].tokens < self.batch.slices[-1].job.pending
-        is_quicker = left_ms > (
-            NEARLY_DONE * self.batch.predicted_ms if is_chunk else head.request_ms
-        )
-        return is_quicker and is_smaller and both_done_ms <= self.due_ms
+        min_left_ms = NEARLY_DONE * self.batch.predicted_ms if is_chunk else head.request_ms
+        return left_ms > min_left_ms and is_smaller and both_done_ms <= self.due_ms

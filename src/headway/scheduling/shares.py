@@ -111,9 +111,8 @@ class FairShares:
     def light_load_beside(self, flow: Flow, now: float) -> float:
         """The fraction of the device that other flows' light work has recently asked for."""
         own_ms = flow.light_ms * decay(flow.load_at_ms, now)
-        return (
-            (self._light_ms * decay(self._light_at_ms, now) - own_ms) / LOAD_MEMORY_MS / self.lanes
-        )
+        others_ms = self._light_ms * decay(self._light_at_ms, now) - own_ms
+        return others_ms / LOAD_MEMORY_MS / self.lanes
 
     def stream_class(self, flow: Flow, plan: ModelPlan) -> SizeClass:
         """A flow's class for streams. They use any time they get, so they do not count as load."""

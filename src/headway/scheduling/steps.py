@@ -39,9 +39,7 @@ class StepBuilder(BatchBuilder):
         flows = dict.fromkeys([leader.flow, *islice(pool.flows, self._max_rows + LOOKAHEAD)])
         queues = [queue for flow in flows for queue in backlog.queues(pool, flow)]
         queues = [queue for queue in queues if queue.entries.first().job.group == self._group]
-        return [
-            queue for queue in queues if queue.rank[0] < OVER_SHARE or leader.rank[0] == OVER_SHARE
-        ]
+        return [q for q in queues if q.rank[0] < OVER_SHARE or leader.rank[0] == OVER_SHARE]
 
     def _stream_entries(self, queues: list[JobQueue]) -> deque[JobEntry]:
         """In fair order, so that a few streams never wait behind another flow's hundreds."""

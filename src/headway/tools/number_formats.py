@@ -4,10 +4,10 @@ UNITS = ((86_400_000, "days", 2), (3_600_000, "h", 2), (60_000, "min", 2), (1000
 
 
 def duration(ms: float) -> str:
-    size, unit = next(
-        ((size, unit) for size, unit, least in UNITS if ms >= least * size), (1, "ms")
-    )
-    return f"{figure(ms / size)} {unit}"
+    for size, unit, least in UNITS:
+        if ms >= least * size:
+            return f"{figure(ms / size)} {unit}"
+    return f"{figure(ms)} ms"
 
 
 def figure(value: float) -> str:

@@ -1,8 +1,9 @@
 """The outcome of each request on a real or simulated server, and summary statistics."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from math import inf
+from operator import attrgetter
 
 import numpy as np
 from msgspec import Struct
@@ -85,10 +86,10 @@ def span_s(outcomes: Sequence[Outcome]) -> float:
     return max(ended_ms - began_ms, 1e-3) / 1000
 
 
-def grouped(outcomes: Iterable[Outcome], key: Callable[[Request], str]) -> dict[str, list[Outcome]]:
-    return group_by(outcomes, lambda outcome: key(outcome.request))
+def grouped(outcomes: Iterable[Outcome], by: str = "workload") -> dict[str, list[Outcome]]:
+    return group_by(outcomes, attrgetter(f"request.{by}"))
 
 
 def by_workload(outcomes: Sequence[Outcome]) -> dict[str, Summary]:
-    groups, seconds = grouped(outcomes, lambda request: request.workload), span_s(outcomes)
+    groups, seconds = grouped(outcomes), span_s(outcomes)
     return {name: summarize(group, seconds) for name, group in groups.items()}

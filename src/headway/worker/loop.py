@@ -115,9 +115,9 @@ class Worker:
             return [Heartbeat(stuck, self._scheduler.waiting(), self._scheduler.kv_use())]
         if isinstance(command, ImportBlocks):
             # Blocks that do not fit, or are evicted before their request comes, are recomputed.
-            pages = command.pages
-            if blocks := self._scheduler.import_blocks(command.model, pages.digests, pages.first):
-                self._runners[command.model].import_blocks(pages, blocks)
+            sent = command.pages
+            if blocks := self._scheduler.import_blocks(command.model, sent.digests, sent.first):
+                self._runners[command.model].import_blocks(sent, blocks)
             return [Ack(command.id, None)]
         if isinstance(command, Probe):
             flow = (command.routing.tenant, command.routing.tier, command.routing.model)
@@ -190,8 +190,8 @@ class Worker:
         results: Sequence[Result],
         device_ms: float | None = None,
     ) -> None:
-        for pages in self._runners[batch.model].export_blocks(batch, items, results):
-            self._publish([pages])
+        for exported in self._runners[batch.model].export_blocks(batch, items, results):
+            self._publish([exported])
         with self._lock:
             now = now_ms()
             if device_ms is not None:

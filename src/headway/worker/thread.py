@@ -49,9 +49,8 @@ class ThreadWorker(SocketWorkerServer):
     def claim_threads(self, device: Device) -> None:
         """torch makes this count the default for new threads, so another thread restores that."""
         with _thread_count_lock:
-            restoring = threading.Thread(
-                target=torch.set_num_threads, args=[torch.get_num_threads()]
-            )
+            default = torch.get_num_threads()
+            restoring = threading.Thread(target=torch.set_num_threads, args=[default])
             device.claim_threads()
             restoring.start()
             restoring.join()

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
@@ -75,9 +76,9 @@ class Llama:
     def read_blocks(self, blocks: list[int]) -> Tensor:
         return torch.stack([each.read(blocks) for each in self._attentions], 1).flatten(1)
 
-    def write_blocks(self, blocks: list[int], pages: Tensor) -> None:
+    def write_blocks(self, blocks: list[int], data: Tensor) -> None:
         heads = self.layers[0].heads
-        layers = pages.view(len(blocks), len(self.layers), heads.keys, 2, -1, heads.size).unbind(1)
+        layers = data.view(len(blocks), len(self.layers), heads.keys, 2, -1, heads.size).unbind(1)
         for attention, own in zip(self._attentions, layers, strict=True):
             attention.write(blocks, own)
 
@@ -102,21 +103,14 @@ class Llama:
         return x
 
     def _layer(self, weights: Weights, index: int) -> LlamaLayer:
-        config, layer = self._config, f"model.layers.{index}"
-        attention, mlp = f"{layer}.self_attn", f"{layer}.mlp"
+        layer, linear = f"model.layers.{index}", partial(self._linear, weights)
+        gate_up = [f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj"]
         return LlamaLayer(
-            self._linear(
-                weights, [f"{attention}.{x}_proj" for x in "qkv"], f"{layer}.input_layernorm"
-            ),
-            self.read_heads(config, weights, index),
-            self._linear(weights, [f"{attention}.o_proj"]),
-            self._linear(
-                weights,
-                [f"{mlp}.gate_proj", f"{mlp}.up_proj"],
-                f"{layer}.post_attention_layernorm",
-                Activation.GATED,
-            ),
-            self._linear(weights, [f"{mlp}.down_proj"]),
+            linear([f"{layer}.self_attn.{x}_proj" for x in "qkv"], f"{layer}.input_layernorm"),
+            self.read_heads(self._config, weights, index),
+            linear([f"{layer}.self_attn.o_proj"]),
+            linear(gate_up, f"{layer}.post_attention_layernorm", Activation.GATED),
+            linear([f"{layer}.mlp.down_proj"]),
         )
 
     def _linear(

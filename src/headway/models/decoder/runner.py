@@ -105,14 +105,14 @@ class DecoderRunner(Runner):
             for first in range(sequence.exported, filled, most):
                 sequence.exported = end = min(first + most, filled)
                 # This layout is the same for every kernel back end.
-                pages = self._model.read_blocks(list(item.table[first:end])).cpu()
-                dtype, data = str(pages.dtype).removeprefix("torch."), pages.view(torch.uint8)
+                kv = self._model.read_blocks(list(item.table[first:end])).cpu()
+                dtype, data = str(kv.dtype).removeprefix("torch."), kv.view(torch.uint8)
                 yield KVBlocks(job.id, sequence.digests[:end], first, dtype, data.numpy().tobytes())
 
-    def import_blocks(self, pages: KVBlocks, blocks: Mapping[int, int]) -> None:
-        rows = np.frombuffer(pages.data, np.uint8).reshape(len(pages.digests) - pages.first, -1)
-        raw = torch.from_numpy(rows[[index - pages.first for index in blocks]])
-        self._model.write_blocks(list(blocks.values()), raw.view(getattr(torch, pages.dtype)))
+    def import_blocks(self, sent: KVBlocks, blocks: Mapping[int, int]) -> None:
+        rows = np.frombuffer(sent.data, np.uint8).reshape(len(sent.digests) - sent.first, -1)
+        raw = torch.from_numpy(rows[[index - sent.first for index in blocks]])
+        self._model.write_blocks(list(blocks.values()), raw.view(getattr(torch, sent.dtype)))
 
     def _run(self, items: abc.Sequence[BatchItem[Sequence]]) -> Steps[list[Result]]:
         ids: list[int] = []

@@ -89,9 +89,8 @@ class Sampler:
 
     def allowed(self) -> NDArray[np.uint8] | None:
         """A mask that is zero for each token that the grammar rules out."""
-        return (
-            np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) if self._matcher else None
-        )
+        matcher = self._matcher
+        return np.frombuffer(matcher.compute_logit_bias(), np.uint8) if matcher else None
 
     @cached_property
     def _random(self) -> np.random.Generator:

@@ -1,7 +1,6 @@
 """The encoder runner."""
 
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -41,17 +40,14 @@ class EncoderRunner:
         self._device, self._trust = device.torch_device, config.trust_remote_code
         settings = read_json(Path(spec.folder, "config.json"))
         tuned = None if config.runner else ENCODERS.get(settings["model_type"])
-        self._is_tuned = is_tuned = tuned is not None and tuned.model_class().supports(
-            spec, settings
-        )
+        self._tuned = tuned if tuned and tuned.model_class().supports(spec, settings) else None
         dtype = device.dtype(config.dtype)
-        may_quantize = is_tuned and not device.is_gpu and dtype == torch.float32
+        may_quantize = bool(self._tuned) and not device.is_gpu and dtype == torch.float32
         self.is_int8 = config.quantization == "int8" and may_quantize and cpu_selection.int8_gains()
         self._transformer = self._load(settings, dtype)
         # BART and T5 classify from the closing token, so even a sample must have one.
-        self._last_token = (
-            settings.get("eos_token_id", 2) if settings.get("is_encoder_decoder") else 5
-        )
+        needs_eos = settings.get("is_encoder_decoder")
+        self._last_token = settings.get("eos_token_id", 2) if needs_eos else 5
         self._pooler = Pooler(spec, self._device) if spec.task == "embed" else None
         self.padded = self._transformer.padded
 
@@ -72,21 +68,18 @@ class EncoderRunner:
 
     def tokenizer(self) -> str:
         path = Path(self.spec.folder, "tokenizer.json")
-        if self._is_tuned and path.exists():
+        if self._tuned and path.exists():
             return path.read_text(encoding="utf-8")
         from headway.models.encoder.generic import convert_tokenizer
 
         return convert_tokenizer(self.spec.folder, self._trust)
 
     def _load(self, settings: Json, dtype: torch.dtype) -> EncoderArchitecture:
-        if self._is_tuned:
-            tuned = ENCODERS[settings["model_type"]]
+        if tuned := self._tuned:
             weights = Weights(Path(self.spec.folder), self._device, dtype, int8=self.is_int8)
             on_triton = tuned.model_class().suits_triton(settings, self._device, dtype)
-            model: EncoderArchitecture = tuned.model_class(on_triton=on_triton)(
-                self.spec, settings, weights
-            )
-            return model
+            build: Callable[..., EncoderArchitecture] = tuned.model_class(on_triton=on_triton)
+            return build(self.spec, settings, weights)
         from headway.models.encoder.generic import TransformersEncoder
 
         return TransformersEncoder(self.spec, settings, self._device, dtype, self._trust)
@@ -108,12 +101,8 @@ class EncoderRunner:
         vectors = self._pooler(HiddenStates(states, bounds, skipped))
         if not any(item.per_token for item in batch.inputs):
             return [vectors]
-        return [
-            (states[begin:end] if item.per_token else vector)[None]
-            for item, (begin, end), vector in zip(
-                batch.inputs, pairwise(bounds), vectors, strict=True
-            )
-        ]
+        rows = zip(batch.inputs, states.split_with_sizes(batch.lengths), vectors, strict=True)
+        return [(tokens if item.per_token else vector)[None] for item, tokens, vector in rows]
 
 
 def weight_bytes(spec: EncoderSpec, config: ModelConfig, device: Device) -> int:

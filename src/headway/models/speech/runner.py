@@ -137,9 +137,8 @@ def calibrate(voice: Voice, spec: VoiceSpec, lanes: int) -> tuple[VoiceSpec, flo
     samples = np.concatenate([each for each, _ in runs])
     plays_ms = 1000 * len(samples) / len(runs) / spec.sample_rate
     cost = min(mean(ms for _, ms in part) for part in (runs[:lanes], runs[lanes:])) / plays_ms
-    return structs.replace(
-        spec, level=speech.level_of(samples), ms_per_id=plays_ms / len(ids)
-    ), cost
+    level = speech.level_of(samples)
+    return structs.replace(spec, level=level, ms_per_id=plays_ms / len(ids)), cost
 
 
 def _timed(voice: Voice, sentence: Sentence) -> tuple[Floats, float]:

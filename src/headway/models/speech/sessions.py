@@ -28,10 +28,8 @@ class OnnxRuntime:
         self.threads = device.lanes * (device.lane_threads - 1) + 1
         if not self.on_cpu:
             # The exhaustive search would run again for every new width.
-            options = {
-                "device_id": device.torch_device.index or 0,
-                "cudnn_conv_algo_search": "HEURISTIC",
-            }
+            index = device.torch_device.index or 0
+            options = {"device_id": index, "cudnn_conv_algo_search": "HEURISTIC"}
             self.providers.insert(0, (CUDA, options))
         elif wants_cuda:
             log.warning("speech runs on the CPU: the speech-gpu extra is not installed")

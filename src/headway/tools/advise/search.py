@@ -171,9 +171,8 @@ class ConfigSearch:
                 scenario, fleet.partition(scenario, requests)[:: round(excess)], None
             )
         share = len(run.outcomes) / len(self._requests)
-        return Trial(
-            candidate, candidate.workers, run, attainment(run.outcomes, self._targets), share
-        )
+        attained = attainment(run.outcomes, self._targets)
+        return Trial(candidate, candidate.workers, run, attained, share)
 
     def _busiest(self, effort: float) -> slice:
         """The period with the highest load that `effort` is enough to simulate."""
@@ -215,8 +214,6 @@ def _efforts(scenario: Scenario, requests: Sequence[Request]) -> list[float]:
     for request in requests:
         lengths, plan = scenario.lengths(request) or [], plans[request.model]
         timing = scenario.profile.models[request.model].timing
-        chunks = (
-            sum([prompt_ms(timing, 1, n) for n in lengths]) / plan.step_ms if request.output else 0
-        )
+        chunks = sum([prompt_ms(timing, 1, n) for n in lengths if request.output]) / plan.step_ms
         efforts.append(1 + 2 * chunks + bool(request.output) + len(lengths) / INPUTS_PER_DECISION)
     return efforts

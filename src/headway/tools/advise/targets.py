@@ -57,7 +57,5 @@ def target_of(facts: WorkloadFacts, requests: Sequence[Request], scenario: Scena
 
 def attainment(outcomes: Iterable[Outcome], targets: Mapping[str, Target]) -> dict[str, float]:
     """The share of each workload's requests that met its target."""
-    return {
-        name: sum(map(targets[name].is_met, own)) / len(own)
-        for name, own in grouped(outcomes, lambda request: request.workload).items()
-    }
+    groups = grouped(outcomes).items()
+    return {name: sum(map(targets[name].is_met, own)) / len(own) for name, own in groups}

@@ -99,10 +99,8 @@ class RemoteEmbedder:
 
     def _vectors(self, content: bytes, count: int) -> Floats:
         with suppress(ValueError, RecursionError):
-            items = sorted(
-                msgspec.json.decode(content, type=_EmbeddingsResponse).data, key=lambda i: i.index
-            )
-            rows = [item.embedding for item in items]
+            items = msgspec.json.decode(content, type=_EmbeddingsResponse).data
+            rows = [item.embedding for item in sorted(items, key=lambda item: item.index)]
             vectors = np.array(
                 [np.frombuffer(b64decode(r), "<f4") if isinstance(r, str) else r for r in rows],
                 np.float32,

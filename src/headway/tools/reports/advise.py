@@ -131,7 +131,7 @@ def _helps(advised: TraceCost, unbatched: TraceCost) -> bool:
 def _p95s(plan: CapacityPlan, trial: Trial) -> dict[str, float]:
     """Each workload's p95 of the latency that its target limits, over answered requests."""
     p95s = dict.fromkeys(plan.goals, inf)
-    for name, own in grouped(trial.served, lambda request: request.workload).items():
+    for name, own in grouped(trial.served).items():
         latencies = sorted(map(plan.goals[name].target.latency_ms, own))
         p95s[name] = latencies[int(ATTAINMENT * len(own))]
     return p95s

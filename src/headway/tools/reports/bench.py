@@ -17,7 +17,7 @@ SLICES = 20
 
 def data(result: Benchmark) -> dict[str, object]:
     summary = summarize(result.outcomes)
-    tenants = grouped(result.outcomes, lambda request: request.tenant)
+    tenants = grouped(result.outcomes, "tenant")
     return {
         "models": result.models,
         "load": str(result.plan),
@@ -43,10 +43,8 @@ def report(result: Benchmark) -> Report:
             f"{at(summary.first_output_ms, 'p95')}."
         ]
         rows = workloads | ({"all together": summary} if len(workloads) > 1 else {})
-        section = Section("Results", summaries.table("Workload", rows))
-        section.charts = [
-            charts.latency("Latency over time", "Seconds", _over_time(result.outcomes))
-        ]
+        chart = charts.latency("Latency over time", "Seconds", _over_time(result.outcomes))
+        section = Section("Results", summaries.table("Workload", rows), charts=[chart])
     traffic = Section("The traffic", charts=[charts.arrivals(requests), charts.lengths(requests)])
     sections = [section, traffic, Section("Notes", points=result.notes)]
     return Report(title, findings + summaries.failures(summary), sections)
@@ -71,9 +69,7 @@ def _sweep(sweep: Sweep) -> Section:
         Point(int(n), each.first_output_ms.p95) for n, each in runs.items() if each.first_output_ms
     ]
     knee = sweep.knee and sweep.is_bounded and sweep.knee.concurrency
-    mark = next(
-        (point._replace(label=f"Knee: {knee}") for point in points if point.x == knee), None
-    )
+    mark = next((each._replace(label=f"Knee: {knee}") for each in points if each.x == knee), None)
     main_levels = {name: run for name, run in runs.items() if int(name) in (*LEVELS, knee)}
     return Section(
         "Results",
@@ -93,7 +89,7 @@ def _sweep(sweep: Sweep) -> Section:
 def _over_time(outcomes: list[Outcome]) -> dict[str, list[Point]]:
     slice_ms = max(max(each.request.at_ms for each in outcomes), 1) / SLICES
     lines = {}
-    for name, own in grouped(outcomes, lambda request: request.workload).items():
+    for name, own in grouped(outcomes).items():
         served = (each for each in own if each.status == OK)
         slices = group_by(served, lambda each: min(each.request.at_ms // slice_ms, SLICES - 1))
         p95s = {n: np.percentile([each.first_ms for each in slices[n]], 95) for n in sorted(slices)}

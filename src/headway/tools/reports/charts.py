@@ -50,14 +50,11 @@ def latency(
     def draw(axes: "Axes") -> None:
         for color, (name, points) in zip(COLORS, lines.items(), strict=False):
             axes.plot([p.x for p in points], [p.ms for p in points], "o-", color=color, label=name)
-            for point in points:
-                axes.annotate(
-                    point.label, point[:2], (-4, 6), textcoords="offset points", ha="right"
-                )
+            for x, ms, label in points:
+                axes.annotate(label, (x, ms), (-4, 6), textcoords="offset points", ha="right")
         if target_ms:
-            axes.axhline(
-                target_ms, color=COLORS[4], ls="--", label=f"Target: {duration(target_ms)}"
-            )
+            label = f"Target: {duration(target_ms)}"
+            axes.axhline(target_ms, color=COLORS[4], ls="--", label=label)
         if mark:
             axes.plot(*mark[:2], "o", ms=15, mfc="none", mew=2, color=COLORS[2], label=mark.label)
         times = [point.ms for points in lines.values() for point in points if point.ms > 0]

@@ -43,7 +43,7 @@ class Report:
             badge = f": {section.badge}" if section.badge else ""
             prose.print(Text(f"\n{section.title}{badge}", "bold"))
             if section.table:
-                Console(width=2000).print(_table(section.table))  # wide, so no number is cut
+                print_table(section.table)
             for point in section.points:
                 prose.print(Padding(Text(point), (0, 0, 0, 2), expand=False))
 
@@ -57,10 +57,10 @@ def at(latency: Latency | None, percentile: str) -> str:
     return duration(getattr(latency, percentile)) if latency else "–"
 
 
-def _table(rows: Sequence[Sequence[str]]) -> Table:
+def print_table(rows: Sequence[Sequence[str]], *, pad_edge: bool = True) -> None:
     first, *others = map(Text, rows[0])
     columns = (Column(first), *(Column(title, justify="right") for title in others))
-    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False)
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=pad_edge)
     for row in rows[1:]:
         table.add_row(*map(Text, row))
-    return table
+    Console(width=2000).print(table)  # wide, so that no number is cut

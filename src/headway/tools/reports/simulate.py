@@ -36,16 +36,14 @@ def report(found: Comparison) -> Report:
         ]
     sections = [compared]
     if len(ours.workloads) > 1:
-        sections.append(
-            Section("Headway, by workload", summaries.table("Workload", ours.workloads))
-        )
+        by_workload = summaries.table("Workload", ours.workloads)
+        sections.append(Section("Headway, by workload", by_workload))
     if caps := {str(cap): result for cap, result in found.caps.items()}:
         sections.append(Section("The batch cap", _table("Cap", caps), charts=_cap_charts(caps)))
     plots = [charts.arrivals(found.requests), charts.lengths(found.requests)]
     sections += [Section("The trace", charts=plots), Section("Notes", points=found.notes)]
-    return Report(
-        f"Simulation of {found.trace.name}", [finding, *summaries.failures(ours)], sections
-    )
+    findings = [finding, *summaries.failures(ours)]
+    return Report(f"Simulation of {found.trace.name}", findings, sections)
 
 
 def _table(title: str, results: Mapping[str, PolicySummary]) -> list[list[str]]:

@@ -12,7 +12,6 @@ from headway.tools.number_formats import duration
 from headway.tools.outcomes import Summary, by_workload, summarize
 from headway.tools.simulate.baselines import NO_BATCHING, Policy
 from headway.tools.simulate.fleet import simulate
-from headway.tools.simulate.replay import Run
 from headway.tools.simulate.scenario import Scenario, assign_models
 from headway.tools.traces.requests import Request, Trace
 from headway.tools.traces.workloads import asked_tier
@@ -55,28 +54,19 @@ def compare(
         f"Static batches of {baseline.size}": Policy(baseline.size, inf),
         f"FIFO window of {duration(baseline.window_ms)}": baseline,
     }
-    results = {
-        name: _result(simulate(scenario, requests, p), scenario) for name, p in policies.items()
-    }
+    results = {name: _summary(scenario, requests, policy) for name, policy in policies.items()}
     caps = {}
     if sweeps:
         period = _densest(requests, SWEPT_REQUESTS * scenario.workers)
         if len(period) < len(requests):
-            notes.append(
-                f"The sweep of the cap is on the densest {len(period):,} requests in a row."
-            )
-        caps = {
-            cap: _result(simulate(replace(scenario, batch_cap=cap), period), scenario)
-            for cap in CAPS
-        }
+            notes.append(f"The sweep of the cap uses the densest {len(period):,} requests.")
+        caps = {cap: _summary(replace(scenario, batch_cap=cap), period, None) for cap in CAPS}
     return Comparison(trace, scenario, requests, results, caps, notes)
 
 
 def _demotions(requests: Sequence[Request], scenario: Scenario) -> list[str]:
-    asks = (
-        (asked_tier(each, scenario.config.tiers), scenario.flow(each)[1].name) for each in requests
-    )
-    counts = Counter((asked, given) for asked, given in asks if asked not in ("", given))
+    tiers = ((asked_tier(r, scenario.config.tiers), scenario.flow(r)[1].name) for r in requests)
+    counts = Counter((asked, given) for asked, given in tiers if asked not in ("", given))
     return [
         f"{count:,} requests ask for the tier {quoted(asked)} and get {given}: it is not "
         "configured, or not among their tenant's allowed_tiers."
@@ -84,7 +74,10 @@ def _demotions(requests: Sequence[Request], scenario: Scenario) -> list[str]:
     ]
 
 
-def _result(run: Run, scenario: Scenario) -> PolicySummary:
+def _summary(
+    scenario: Scenario, requests: Sequence[Request], policy: Policy | None
+) -> PolicySummary:
+    run = simulate(scenario, requests, policy)
     summary = summarize(run.outcomes)
     return PolicySummary(
         **structs.asdict(summary),
@@ -97,7 +90,5 @@ def _result(run: Run, scenario: Scenario) -> PolicySummary:
 
 def _densest(requests: Sequence[Request], count: int) -> Sequence[Request]:
     starts = range(len(requests) - count + 1)
-    start = min(
-        starts, key=lambda at: requests[at + count - 1].at_ms - requests[at].at_ms, default=0
-    )
+    start = min(starts, key=lambda n: requests[n + count - 1].at_ms - requests[n].at_ms, default=0)
     return requests[start : start + count]

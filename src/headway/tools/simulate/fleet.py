@@ -155,12 +155,9 @@ class Fleet:
                 self._split(state, digests, parts[0], prefill)
             for part in () if prefill else parts:
                 state.submit(self._workers[part.worker], part.request, digests, part)
-        alone_ms = worker.plans[work.model].alone_ms(
-            lengths, self._scenario.profile.lanes, work.max_new_tokens
-        )
-        self.events.at(
-            self.events.now + queue_timeout_ms(work.tier, alone_ms), SimulatedRequest.expire, state
-        )
+        plan, lanes = worker.plans[work.model], self._scenario.profile.lanes
+        timeout_ms = queue_timeout_ms(work.tier, plan.alone_ms(lengths, lanes, work.max_new_tokens))
+        self.events.at(self.events.now + timeout_ms, SimulatedRequest.expire, state)
 
     def _split(
         self, state: SimulatedRequest, known: list[bytes], decode: Assignment, prefill: Assignment
@@ -172,9 +169,8 @@ class Fleet:
             moved = max(prefill.request.lengths[0] - decode.cached, 0)
             last = min(moved, plan.cost.tokens_within(plan.step_ms))
             token_ms = self._scenario.link_ms(plan.name)
-            self.events.at(
-                max(now + last * token_ms, state.started_ms + moved * token_ms), decode_prompt
-            )
+            arrives_ms = max(now + last * token_ms, state.started_ms + moved * token_ms)
+            self.events.at(arrives_ms, decode_prompt)
 
         def decode_prompt(_: None) -> None:
             decoder.import_blocks(decode.request.model, digests, decode.cached // BLOCK)

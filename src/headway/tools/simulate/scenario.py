@@ -59,9 +59,8 @@ class Scenario:
         digests = self._digests(request, tenant) if has_prefix else []
         stride = HASH_STRIDE // BLOCK
         prefix_hashes = digests[stride - 1 : (lengths[0] - 1) // BLOCK : stride]
-        return PlacementRequest(
-            tenant, tier, request.model, lengths, output_tokens(request), prefix_hashes
-        ), digests
+        steps = output_tokens(request)
+        return PlacementRequest(tenant, tier, request.model, lengths, steps, prefix_hashes), digests
 
     def plans(self) -> dict[str, ModelPlan]:
         """Fresh copies of the plans, since a scheduler changes their costs as it learns."""

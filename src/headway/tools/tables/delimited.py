@@ -39,9 +39,8 @@ class CsvReader(RowTable):
         for number, cells in self._cells(self._layout):
             if any(cell.strip() for cell in cells[len(names) :]):
                 problem = f"{len(cells)} cells under a header of {len(names)}"
-                raise self._file.problem(
-                    number, f"{problem}; put quotes around text that contains the separator"
-                )
+                fix = "put quotes around text that contains the separator"
+                raise self._file.problem(number, f"{problem}; {fix}")
             if len(names) == 1:
                 yield TableRow(cells[0], {names[0]: cells[0]}, number) if cells else None
             elif any(cell.strip() for cell in cells):

@@ -14,7 +14,7 @@ from headway.tools.tables.text import TextFile
 
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\x1f"  # for a file of one column, where a comma is not always quoted
-HEADER_SEARCH_LINES = 50  # lines
+HEADER_SEARCH_LINES = 50
 
 
 @dataclass(frozen=True)

@@ -44,9 +44,8 @@ class JsonLinesReader(RowTable):
                 key = list(record)[at]
             text = record.get(key)
             if isinstance(text, list | dict):
-                raise self._file.problem(
-                    number, f"{quoted(key)} holds a list or an object, not text"
-                )
+                problem = f"{quoted(key)} holds a list or an object, not text"
+                raise self._file.problem(number, problem)
             yield TableRow("" if text is None else str(text), record, number)
 
     def _values(self) -> Iterator[tuple[int, object]]:

@@ -126,7 +126,6 @@ def _rows(
 def _flat(record: Record, prefix: str = "") -> Record:
     flat: Record = {}
     for key, value in record.items():
-        flat |= (
-            _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-        )
+        name = prefix + key
+        flat |= _flat(value, f"{name}.") if isinstance(value, dict) else {name: value}
     return flat
