@@ -34,6 +34,10 @@ def steady(tokens=(90, 110), **fields):
     return traffic(8, 70, tokens, **fields)
 
 
+def with_urgent_part(budget_ms):
+    return merged(steady(budget_ms=9e4), traffic(2, 70, (90, 110), budget_ms=budget_ms))
+
+
 def mostly(short, long, share):
     return lambda rng: long if rng.random() < share else short
 
@@ -46,12 +50,8 @@ def mostly(short, long, share):
         (steady(output=(2, 4)), LONG_BUDGET, READY, "volume"),
         (steady(), {}, LATER, ["a budget"]),
         (steady(mostly(20, 250, 0.1)), LONG_BUDGET, LATER, ["splitting by length"]),
-        (
-            merged(steady(budget_ms=9e4), traffic(2, 70, (90, 110), budget_ms=800)),
-            {},
-            LATER,
-            ["priorities"],
-        ),
+        (with_urgent_part(9000), {}, LATER, ["priorities"]),
+        (with_urgent_part(800), {}, LATER, ["priorities", "more volume"]),  # an 80 ms window
         (traffic(20, 3, (90, 110)), LONG_BUDGET, LATER, ["more data"]),
         (traffic(0.3, 1000, (90, 110)), LONG_BUDGET, LATER, ["more volume"]),
         (steady(budget_ms=200), {}, NEVER, "200 ms leaves no time"),
