@@ -25,7 +25,7 @@ def _ids():
 
 
 def prompts(count, length, seed):
-    """Stretches of English prose, as ids."""
+    """Passages of English prose, as token ids."""
     starts = random.Random(f"{seed} {length}").sample(range(len(_ids()) - length), count)
     return [_ids()[start : start + length] for start in starts]
 
@@ -33,7 +33,7 @@ def prompts(count, length, seed):
 @dataclass
 class Stream:
     sent: float = field(default_factory=time.perf_counter)
-    times: list[float] = field(default_factory=list)  # of each token, filled as they come
+    times: list[float] = field(default_factory=list)  # when each token arrived
     usage: dict | None = None
 
     @property

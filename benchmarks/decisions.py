@@ -16,7 +16,7 @@ TENANTS, DECISIONS, ROUNDS = 1000, 500, 4
 
 
 def measure(queued, seed):
-    """Times `next_batch` and `complete`, with each finished job replaced by its like."""
+    """Times `next_batch` and `complete`, and replaces each finished job with a similar one."""
     rng, ids, lengths = random.Random(seed), count(), cycle(mixed_lengths(10_000, seed))
     tiers = [replace(tier, max_queue_ms=1e12) for tier in BUILT_IN_TIERS.values()]
     owners = [(Tenant(f"t{n}", rng.choice([1, 2, 3])), rng.choice(tiers)) for n in range(TENANTS)]

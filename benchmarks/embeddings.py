@@ -1,4 +1,4 @@
-"""Throughput and lone latency against Infinity and sentence-transformers."""
+"""Throughput and single-request latency against Infinity and sentence-transformers."""
 
 import asyncio
 import time
@@ -47,7 +47,7 @@ def in_process(model, size):
 
 
 def ceiling(_):
-    """Tokens a second if the model were nothing but its matrix products, at their best."""
+    """An upper bound on tokens a second: only the model's matrix products, at peak speed."""
     x, weight, repeats = torch.randn(1024, 384), torch.randn(384, 1536), 200
     out, began = torch.empty(1024, 1536), time.perf_counter()
     for _ in range(repeats):

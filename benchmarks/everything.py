@@ -16,7 +16,7 @@ ROUNDS, SECONDS = 3, 60
 
 
 class ToPeers(Traffic):
-    """Its `url` is one for each model."""
+    """Sends the traffic to the peers. `url` maps each model to its server."""
 
     sample_rate = 22_050
 
@@ -43,7 +43,7 @@ async def measure(ours, peers):
             urls = {name: stack.enter_context(peer.awake()) for name, peer in peers.items()}
             async with client() as session:
                 for ask in 3 * [*ToPeers(session, urls).live.values()]:
-                    await ask(Tally())  # warms them, and waits out the last round
+                    await ask(Tally())  # warms up the peers, and lets the last round end
                 traffic = ToPeers(session, urls, seed)
                 await traffic.run(rates, SECONDS)
                 print(f"\nThe peers\n{traffic.report()}", flush=True)

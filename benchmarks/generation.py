@@ -1,4 +1,4 @@
-"""Prefill and decoding against llama.cpp, with OpenVINO GenAI and the ceilings beside them."""
+"""Prefill and decoding against llama.cpp, OpenVINO GenAI and the hardware's upper bounds."""
 
 import asyncio
 import time

@@ -26,7 +26,7 @@ from tests.voices import MEDIUM, save_voice
 ROUNDS, PROMPT, ANSWER, LONG_PROMPT = 3, 128, 64, 2048
 REQUEST, CLIENTS = 64, 8
 QUERIES, RATE, LEAD_S = 150, 75, 0.3
-# The models go by the names that the other benchmarks' clients ask for.
+# The models have the names that the other benchmarks' clients send.
 CONFIG = f"""
 [models.bge-large]
 source = "{{folder}}/encoder"

@@ -66,7 +66,7 @@ def save_embedder(folder, pooling="cls", **settings):
 
 
 def save_decoder(folder, kind="llama", dtype=torch.bfloat16, device="cuda", **settings):
-    """Returns the model. Its layers are alike, to keep the file small, but are loaded apart."""
+    """Returns the model. Its layers share weights, to keep the file small, but load separately."""
     settings = LLAMA_8B | {"bos_token_id": 0, "eos_token_id": 0, "dtype": dtype} | settings
     model = random_model(kind, transformers.AutoModelForCausalLM, settings, device)
     first, *others = model.model.layers

@@ -58,7 +58,7 @@ CALLS = [embed, chat, partial(chat, stream=True)]
 
 @contextmanager
 def stack(deployments, has_cooldown):
-    """Gives a client for each key, and a function that reads Headway's new log lines."""
+    """Returns a client for each key, and a function that reads Headway's new log lines."""
     config = yaml.safe_load((EXAMPLE / "litellm.yaml").read_text())
     config["general_settings"] = {"custom_auth": "keys.auth"}
     config["model_list"] = [
@@ -113,7 +113,7 @@ def check_names(search, ingest, teamless, seen):
 
 
 def flood(search, ingest, _, seen):
-    """Takes ingest over its limit. Gives its refusals, search's, and what Headway saw."""
+    """Exceeds ingest's limit. Returns the refusals of ingest and search, and Headway's log."""
     assert any(refusal(embed, ingest) for _ in range(20))
     seen()
     turns = [(refusal(call, ingest), refusal(call, search)) for call in CALLS for _ in range(3)]
@@ -121,7 +121,7 @@ def flood(search, ingest, _, seen):
 
 
 def check_fallbacks(search, ingest, _, seen):
-    """Once it is refused, ingest asks LiteLLM to try again as search."""
+    """After a refusal, ingest asks LiteLLM to retry the request as the tenant search."""
     headers = {"x-headway-tenant": "search"}
     for call, model in zip(CALLS, ["embed", "chat", "chat"], strict=True):
         body = {"fallbacks": [{"model": model, "headers": headers, "extra_headers": headers}]}
@@ -147,7 +147,7 @@ def main():
             assert ("search", 429) not in lines, lines
         else:
             assert not innocent, innocent
-            assert len(over) >= 7, over  # so of each kind; its allowance refills meanwhile
+            assert len(over) >= 7, over  # so each kind is refused; the token bucket refills
             assert lines.count(("ingest", 429)) == len(over), lines  # the proxy did not retry
             for error in over:
                 assert 1 <= int(error.response.headers["retry-after"]) <= 10

@@ -47,10 +47,12 @@ def gguf(model, precision):
     if not file.exists():
         _download()
         folder = snapshot_download(model, allow_patterns=["*.json", "model.safetensors"])
-        draft = file.with_suffix(".part")
+        unfinished = file.with_suffix(".part")
         convert = [sys.executable, SOURCE / "convert_hf_to_gguf.py", folder]
-        _run(*convert, "--outtype", precision, "--outfile", draft, PYTHONPATH=str(HOME / "lib"))
-        shutil.move(draft, file)
+        _run(
+            *convert, "--outtype", precision, "--outfile", unfinished, PYTHONPATH=str(HOME / "lib")
+        )
+        shutil.move(unfinished, file)
     return file
 
 

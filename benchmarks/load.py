@@ -1,4 +1,4 @@
-"""Sending embedding requests, as the OpenAI client would, and summing rounds up."""
+"""A load generator for embeddings, and the comparison of measurements over rounds."""
 
 import asyncio
 import time
@@ -106,7 +106,7 @@ class Client:
 
 
 def drive(server, scenario):
-    """Runs `scenario(client)` with only this server awake."""
+    """Runs `scenario(client)` while every other server is suspended."""
 
     async def run(url):
         connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=1200)

@@ -48,14 +48,14 @@ def scaling():
 
 
 def ray():
-    """Ray's processes stay awake for both, and so does the front that they would miss."""
+    """Ray's processes run during both measurements, and so does the front that they need."""
 
     async def lone(client, seed):
         queries = workload.between(workload.SHORT, 150, seed)
         return median([(await client.embed([query])).ms for query in queries])
 
     def saturated(server):
-        """The rate at which its core would be full, from its processor time at the most here."""
+        """The request rate that would fill the front's core, from its CPU time at peak load."""
 
         async def scenario(client, _):
             front, requests = server.processes[0], [[workload.Text("a", 1)]] * 3000
@@ -65,7 +65,7 @@ def ray():
 
         return lambda seed: drive(server, lambda client: scenario(client, seed))
 
-    workload.mixed(10)  # while there is a network
+    workload.mixed(10)  # downloads the texts before the network is cut off
     with ray_cluster() as nodes:
         nodes.add()
         with (

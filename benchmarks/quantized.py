@@ -38,8 +38,8 @@ def main():
                 "int8": InProcessEncoder(folder, quantization="int8"),
                 "float32": InProcessEncoder(folder),
             }
-        alike = cosines(*(embed(model, texts) for model in both.values()))
-        print(f"\n{name}: cosine at least {alike.min():.5f}, mean {alike.mean():.5f}")
+        similarity = cosines(*(embed(model, texts) for model in both.values()))
+        print(f"\n{name}: cosine at least {similarity.min():.5f}, mean {similarity.mean():.5f}")
         if name == workload.MODEL:
             compare(name, "tokens/s", {kind: rate(model) for kind, model in both.items()}, 5)
 

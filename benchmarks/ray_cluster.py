@@ -20,7 +20,7 @@ STORE_BYTES = 200 * 2**20
 
 @contextmanager
 def only_loopback():
-    """Where that is allowed, this thread and all that it starts have no other network."""
+    """If permitted, restricts this thread and all that it starts to the loopback network."""
     if sys.platform != "linux":
         yield
         return
@@ -48,7 +48,7 @@ class Nodes:
         return self._cluster.add_node(num_cpus=cpus, **where, **more)
 
     def remove(self, node):
-        """As a machine that fails does."""
+        """Kills a node without warning, like a machine that fails."""
         self._cluster.remove_node(node, allow_graceful=False)
 
     def stop(self):

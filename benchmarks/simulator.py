@@ -74,7 +74,7 @@ def fidelity(model, folder):
 
 
 def advised(folder):
-    """The sample trace, sped up so that one worker has to work for it."""
+    """The sample trace, sped up until it keeps one worker busy."""
     head, *rows = SAMPLE.read_text().splitlines()
     timed = [(float(row.partition(",")[0]) / SAMPLE_SPEED, row.partition(",")[2]) for row in rows]
     trace, config = folder / "trace.csv", folder / "advised.toml"

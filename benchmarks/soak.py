@@ -77,7 +77,7 @@ class FaultyTraffic(Traffic):
                     pass
 
     async def phase(self, rates, seconds):
-        """Every request is waited for. Returns how many of each tenant's ended in each way."""
+        """Waits for every request. Returns the count of each outcome, by tenant."""
         known, until = len(self.ends), monotonic() + seconds
         flood = self.flood(lambda: monotonic() < until)
         await asyncio.gather(self.send_live(rates, seconds), self.send_nonsense(seconds), *flood)

@@ -113,7 +113,7 @@ def against_piper(ours, theirs, library):
 
 
 async def cancel(tasks):
-    """Each must still be running, unless it was refused."""
+    """Cancels the requests. Each must still be running, unless it was refused."""
     for task in tasks:
         task.cancel()
     ends = await asyncio.gather(*tasks, return_exceptions=True)
@@ -141,7 +141,7 @@ async def beside_a_book(seed, client):
 
 
 async def machine_rate(seed, client):
-    """With nothing but bulk work, in the widest windows."""
+    """Audio seconds a second with only bulk work, which uses the widest windows."""
     books, text = [SpeechTiming() for _ in range(4)], " ".join(sentences(1000, seed=seed))
     reading = [asyncio.create_task(book.headway(client, text, "flex")) for book in books]
     await asyncio.sleep(3)
@@ -153,7 +153,7 @@ async def machine_rate(seed, client):
 
 
 async def live_streams(seed, client):
-    """Twice as many ask as the machine could carry, within five seconds."""
+    """Starts twice as many streams as the machine can carry, within five seconds."""
     rate, heard, tasks = await machine_rate(seed, client), [], []
     for number in range(asking := round(2 * rate)):
         heard.append(SpeechTiming())

@@ -1,4 +1,4 @@
-"""What all of the telemetry costs, against a server from which it has been cut out."""
+"""The overhead of all telemetry, against a server that has it patched out."""
 
 import asyncio
 import threading

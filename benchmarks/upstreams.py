@@ -55,7 +55,7 @@ def both_ways(title, unit, pair, scenario, **options):
 
 
 def added(title, pair, ask, count):
-    """Request by request, one way and then the other."""
+    """The added latency: sends each request both directly and through Headway."""
 
     async def scenario(client):
         ways, ms = [client.with_key("light"), client.at(pair.back.url)], [[], []]
@@ -125,7 +125,7 @@ def llama_server():
     async def complete(client, tokens, prompt):
         stream = Stream()
         while True:
-            # It closes a connection after a stream, and does not say that it will.
+            # llama-server closes a connection after a stream, and does not say that it will.
             with suppress(aiohttp.ClientOSError, aiohttp.ServerDisconnectedError):
                 return await stream.run(client, tokens, prompt=prompt)
 

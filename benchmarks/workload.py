@@ -46,7 +46,7 @@ def prose():
 
 
 def sentences(count, chars=(20, 260), seed=0):
-    """Whole sentences of plain words, which every reader says alike."""
+    """Whole sentences of plain words, which every text normalizer reads the same way."""
     paragraphs = (" ".join(part.split()) for part in "\n".join(topics.values()).split("\n\n"))
     found = {each for part in paragraphs for each in re.split(r"(?<=\.) ", part)}
     plain = sorted(each for each in found if re.fullmatch(r"[A-Z][a-z, ]+\.", each))

@@ -1,4 +1,4 @@
-"""Random checkpoints with the widths of real models, on a card, against transformers in float32."""
+"""Random checkpoints with the widths of real models, on a GPU, against transformers in float32."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -30,7 +30,7 @@ FLOAT32 = {"model_kwargs": {"dtype": torch.float32}}
 
 
 def error(ours, theirs):
-    """Of the worst row, as a part of its norm."""
+    """The error of the worst row, relative to its norm."""
     ours, theirs = np.asarray(ours, np.float32), np.asarray(theirs, np.float32)
     assert ours.shape == theirs.shape
     return (np.linalg.norm(ours - theirs, axis=-1) / np.linalg.norm(theirs, axis=-1)).max()
@@ -41,7 +41,7 @@ def logits_of(model, ids):
 
 
 def assert_greedy(reference, prompt, answer):
-    """Each token is the reference's best, or is within what 16 bits can blur of it."""
+    """Each token is the reference's best, or is within 16-bit rounding error of it."""
     logits = logits_of(reference, prompt + answer)[len(prompt) - 1 : -1]
     assert (logits.max(1) - logits[range(len(answer)), answer]).max() < 0.25 * logits.std()
 

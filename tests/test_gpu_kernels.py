@@ -1,4 +1,4 @@
-"""The Triton kernels against their plain forms: on a card, or else under Triton's interpreter."""
+"""The Triton kernels against their plain forms: on a GPU, or else under Triton's interpreter."""
 
 import os
 from dataclasses import replace

@@ -34,7 +34,7 @@ def load(source, threads=1, device="cpu"):
     scope="module", params=["medium", "medium, threaded", "high", "three speakers", ON_A_GPU]
 )
 def pair(request, tmp_path_factory):
-    """Our voice, and sentences with what Piper makes of each alone."""
+    """The split voice, some sentences, and Piper's own audio for each sentence."""
     source, speakers = {"high": CORI}.get(request.param, LJSPEECH), 1
     if request.param == "three speakers":
         source, speakers = str(save_voice(tmp_path_factory.mktemp("voice") / "v.onnx", "abc")), 3

@@ -60,7 +60,7 @@ class Request:
 class Dispatch:
     at: float
     batch: Batch
-    waiting: list[Job]  # what there was to choose from, if the simulation watches
+    waiting: list[Job]  # the jobs that were waiting, if the simulation records them
     interrupted: Batch | None
     ended: float = inf
 

@@ -22,7 +22,7 @@ FRAME_MS, FRAMES_PER_ID = 11.6, 2.2
 
 
 class Listener:
-    """Sends sentences as the front does, and plays what comes."""
+    """Sends sentences as the front does, and plays the audio as it arrives."""
 
     def __init__(self, sim, tenant, tier, seconds):
         self.asked, self.requests, self.closed = sim.now, [], False

@@ -66,7 +66,7 @@ def test_the_number_of_jobs_is_bounded(seed, monkeypatch):
 
 
 def test_under_lasting_overload_what_is_admitted_starts_in_time(seed):
-    """Though smaller requests and another tenant's queries keep coming, and never queue."""
+    """This holds while smaller requests and another tenant's queries keep going first."""
     sim, tier = Simulation(seed, [SMALL]), replace(INTERACTIVE, max_queue_ms=3000)
     sim.poisson(
         Tenant("search"), INTERACTIVE, SMALL, sim.texts(1, 20, 40), 15 * sim.lanes, 0, 40_000
@@ -74,7 +74,7 @@ def test_under_lasting_overload_what_is_admitted_starts_in_time(seed):
     sim.poisson(Tenant("flood"), tier, SMALL, sim.texts(1, 40, 60), 15 * sim.lanes, 0, 40_000)
     large = sim.poisson(Tenant("flood"), tier, SMALL, sim.texts(2, 200, 250), 25, 0, 40_000)
     sim.run()
-    # In the first moments, it cannot know what will keep coming.
+    # At first, admission has no arrival rate to forecast from.
     waits_ms = [e.started - e.arrived for e in large if e.served and e.arrived > 3000]
     assert len(waits_ms) < len(large) / 2
     assert 0.5 * tier.max_queue_ms < max(waits_ms) < 1.25 * tier.max_queue_ms

@@ -58,14 +58,14 @@ KERNEL void NAME(remember)(const Paged *a, long sequence, long token, long head)
 
 /* sums[r] += x[r] @ (low, high), which are vectors of the cache, `step` apart.
  *
- * Pages are scattered, so the hardware cannot prefetch the next. The two vectors at `ahead`
+ * Blocks are scattered, so the hardware cannot prefetch the next. The two vectors at `ahead`
  * are prefetched explicitly while these are used. */
 INLINE void NAME(add_product)(int rows, VECTOR sums[][2], const float *x, long row_step,
                               const Half *low, const Half *high, long step, long depth,
                               const Half *ahead[2])
 {
     for (long k = 0; k < depth; k++) {
-        if (rows < TILE_ROWS) { /* a full tile is of a prompt, whose pages are read many times */
+        if (rows < TILE_ROWS) { /* a full tile is of a prompt, whose blocks are read many times */
             __builtin_prefetch(ahead[0] + k * step);
             __builtin_prefetch(ahead[1] + k * step);
         }
