@@ -20,9 +20,9 @@ process.main(sys.argv[1])
 """
 WITHOUT = f"""
 from headway.cli import main
-from headway.service.context import Telemetry, Visit
+from headway.service.context import RequestTimer, Telemetry
 from headway.backends.workers import link
-Telemetry.add_request = Telemetry.add_tokens = Visit._complete_record = lambda *_: None
+Telemetry.add_request = Telemetry.add_tokens = RequestTimer.write = lambda *_: None
 link.PROGRAM = ("-c", {WORKER_WITHOUT!r})
 main()
 """

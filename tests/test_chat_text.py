@@ -92,7 +92,7 @@ def test_stops(text, stops, expected):
 
 
 @pytest.mark.parametrize(
-    ("thinking", "toolbox", "text", "expected"),
+    ("thinking", "tools", "text", "expected"),
     [
         (Thinking.NO, None, f" <think>a</think>{CALL} ", None),
         (Thinking.MAYBE, None, "<think>\na < b\n</think>\n\nc\n", ("a < b", "c\n", [])),
@@ -113,13 +113,13 @@ def test_stops(text, stops, expected):
         (Thinking.NO, box(LLAMA), f"Write {BARE_CALL}", None),
     ],
 )
-def test_parsing(thinking, toolbox, text, expected):
+def test_parsing(thinking, tools, text, expected):
     for pieces in cuttings(text):
-        parser, reasoning, content, calls = OutputParser(thinking, toolbox), "", "", []
+        parser, reasoning, content, calls = OutputParser(thinking, tools), "", "", []
         for index, piece in enumerate(pieces, 1):
-            parts = parser.feed(piece, last=index == len(pieces))
-            reasoning, content = reasoning + parts.reasoning, content + parts.content
-            for part in parts.calls:
+            delta = parser.feed(piece, last=index == len(pieces))
+            reasoning, content = reasoning + delta.reasoning, content + delta.content
+            for part in delta.calls:
                 calls += [(part.name, "")] if part.name else []
                 calls[part.index] = (calls[part.index][0], calls[part.index][1] + part.arguments)
         assert (reasoning, content, calls) == (expected or ("", text, []))
@@ -155,7 +155,7 @@ def test_a_message_cannot_hold_a_control_token(tokenizer, spec, vocabulary):
 
 
 @pytest.mark.parametrize(
-    ("schema", "toolbox", "thinking", "allowed", "refused"),
+    ("schema", "tools", "thinking", "allowed", "refused"),
     [
         ({"type": "integer"}, None, Thinking.MAYBE, ["1", "<think>a</think>\n\n1"], ["a", ""]),
         ({"type": "integer"}, None, Thinking.ALREADY, ["a\n</think>1"], ["1"]),
@@ -173,8 +173,8 @@ def test_a_message_cannot_hold_a_control_token(tokenizer, spec, vocabulary):
         (None, box(LLAMA), Thinking.NO, [BARE_CALL, "a"], ["{}", "\n{}"]),
     ],
 )
-def test_grammars(tokenizer, vocabulary, schema, toolbox, thinking, allowed, refused):
-    grammar = grammar_for(vocabulary, schema, toolbox, thinking)
+def test_grammars(tokenizer, vocabulary, schema, tools, thinking, allowed, refused):
+    grammar = grammar_for(vocabulary, schema, tools, thinking)
     for text in allowed + refused:
         matcher = LLMatcher(vocabulary.guide, grammar, log_level=0)
         accepted = matcher.consume_tokens(tokenizer.encode(text)) and matcher.is_accepting()
@@ -195,4 +195,4 @@ def test_a_sentencepiece_vocabulary(spec):
     ids = [*tokenizer.encode("a 歪🦙 a").ids, 2]
     for opens_text, expected in [(True, "a 歪🦙 a"), (False, " a 歪🦙 a")]:
         choice = OutputProcessor(0, vocabulary, [], OutputParser(), opens_text=opens_text)
-        assert "".join(choice.take(Token(id_, None, 0)).parts.content for id_ in ids) == expected
+        assert "".join(choice.take(Token(id_, None, 0)).content for id_ in ids) == expected

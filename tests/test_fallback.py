@@ -8,7 +8,7 @@ import pytest
 
 from headway.config import CacheConfig, build_config
 from headway.errors import SetupError
-from headway.service.cache.store import ENTRY_BYTES, Cache
+from headway.service.cache import ENTRY_BYTES, Cache
 from tests.front_client import (
     CHAT,
     SPEECH,

@@ -18,7 +18,7 @@ import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 import headway
-from headway.tasks.speak.synthesis import Speech
+from headway.tasks.speak.session import SpeechSession
 from tests.checkpoints import save_decoder, save_transformer
 from tests.server_process import cosines, eventually
 from tests.texts import TEXTS
@@ -116,7 +116,7 @@ def test_abandoned_speech_is_freed_without_the_collector(engine):
 
     async def abandon():
         speaking = asyncio.create_task(engine.aspeak("Hello there. " * 5000, format="mp3"))
-        while not any(speech.sent_ms > 10_000 for speech in alive(Speech)):
+        while not any(speech._sent_ms > 10_000 for speech in alive(SpeechSession)):
             assert not speaking.done()
             await asyncio.sleep(0.05)
         speaking.cancel()
@@ -125,7 +125,7 @@ def test_abandoned_speech_is_freed_without_the_collector(engine):
     gc.disable()
     try:
         asyncio.run(abandon())
-        eventually(lambda: not alive(Speech, av.filter.Graph))
+        eventually(lambda: not alive(SpeechSession, av.filter.Graph))
     finally:
         gc.enable()
 

@@ -10,7 +10,7 @@ import httpx
 import psutil
 import pytest
 
-from headway.tasks.speak.synthesis import MAX_OPEN_FOR_TENANT
+from headway.tasks.speak.session import OPEN_SESSIONS
 from tests.server_process import TIMEOUT_S, command, count_queued, eventually, frozen, run_server
 from tests.voices import STORY, save_voice
 
@@ -145,9 +145,9 @@ def test_a_tenant_s_open_speech_requests_are_limited(server):
     address = ("127.0.0.1", server.http.base_url.port)
     eventually(lambda: not server.queue())
     with frozen(server.worker), ExitStack() as connections:
-        for _ in range(MAX_OPEN_FOR_TENANT):
+        for _ in range(OPEN_SESSIONS.per_tenant):
             connections.enter_context(socket.create_connection(address)).sendall(request)
-        eventually(lambda: count_queued(server) == MAX_OPEN_FOR_TENANT)
+        eventually(lambda: count_queued(server) == OPEN_SESSIONS.per_tenant)
         assert "Too many speech requests" in ask("a").json()["error"]["message"]
     eventually(lambda: ask("a").status_code == 200)
 

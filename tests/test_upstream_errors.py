@@ -43,4 +43,4 @@ def test_the_errors_of_vllm_tei_llama_cpp_and_infinity(status, body, cause):
 
 
 def test_an_error_event_has_its_status_as_its_code():
-    assert of_event(json.dumps(error("Bad value", "", 400)).encode()).trouble is ErrorKind.REFUSED
+    assert of_event(json.dumps(error("Bad value", "", 400)).encode()).kind is ErrorKind.REFUSED

@@ -1,6 +1,6 @@
 """Headway, a multi-tenant inference server.
 
-Its public surface is the command line, the configuration file, the HTTP routes and the names in
+Its public surface is the command line, the configuration file, the HTTP API and the names in
 `__all__`. The modules under this package are internal.
 """
 
@@ -8,15 +8,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from headway.library import Completion, Engine, Error, Ranked
+    from headway.library import Chunk, Completion, Engine, Error, Ranked, ToolCall
 
 __version__ = "0.1.0"
-__all__ = ["Completion", "Engine", "Error", "Ranked", "__version__"]
+__all__ = ["Chunk", "Completion", "Engine", "Error", "Ranked", "ToolCall", "__version__"]
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        """They are imported at their first use, so that the command starts quickly."""
+        """Imports the library at its first use, so that the command starts quickly."""
         if name not in __all__:
             raise AttributeError(f"module 'headway' has no attribute {name!r}")
         return getattr(import_module("headway.library"), name)

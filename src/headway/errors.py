@@ -1,4 +1,4 @@
-"""Failures that are someone's to mend, as opposed to bugs."""
+"""Errors that an operator or a client can fix, as opposed to bugs."""
 
 from enum import Enum, auto
 
@@ -8,7 +8,7 @@ class SetupError(Exception):
 
 
 class Cause(Enum):
-    """Why a request failed. Each API family gives it its own status and shape."""
+    """Why a request failed. Each dialect maps a cause to its own status and error body."""
 
     MALFORMED = auto()  # not JSON
     INVALID = auto()
@@ -19,15 +19,15 @@ class Cause(Enum):
     UNAUTHORIZED = auto()
     FORBIDDEN = auto()
     UNKNOWN_MODEL = auto()
-    WRONG_MODEL = auto()  # it cannot do what the route asks
+    WRONG_MODEL = auto()  # the model is of another kind than the request needs
     NO_ROUTE = auto()
     WRONG_METHOD = auto()
     NOT_FOUND = auto()  # a file or a batch
     CONFLICT = auto()
     QUOTA = auto()
     STORAGE = auto()  # the disk is full, or failing
-    OVERLOADED = auto()  # it would wait too long
-    QUEUE_TIMEOUT = auto()  # it did
+    OVERLOADED = auto()  # the predicted wait is too long
+    QUEUE_TIMEOUT = auto()  # the actual wait was too long
     REQUEST_RATE = auto()
     TOKEN_RATE = auto()
     CONCURRENCY = auto()
@@ -59,17 +59,21 @@ class RequestError(Exception):
 
 
 class WorkerLost(RequestError):
-    """A request that has sent nothing yet can be tried again."""
+    """The request's worker stopped. The request is retried if its client has had no output."""
 
     def __init__(self, *, suspects: int = 0) -> None:
         message = "The worker process has stopped, and is being started again."
         super().__init__(Cause.UNAVAILABLE, message, retry_after_ms=5000)
-        self.suspects = suspects  # the requests that had started, if this was one
+        self.suspects = suspects  # how many requests were running, or 0 if this one was not
 
 
 def overloaded(reason: str, retry_after_ms: float, cause: Cause = Cause.OVERLOADED) -> RequestError:
     message = f"{reason} Retry in {max(retry_after_ms / 1000, 0.1):,.1f} s."
     return RequestError(cause, message, retry_after_ms=retry_after_ms)
+
+
+def server_stopping() -> RequestError:
+    return RequestError(Cause.UNAVAILABLE, "The server is stopping.", retry_after_ms=1000)
 
 
 def one_line(error: BaseException) -> str:

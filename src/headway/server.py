@@ -1,4 +1,4 @@
-"""The front process from start to stop."""
+"""Starts and stops the front process."""
 
 import asyncio
 import errno
@@ -18,13 +18,15 @@ from types import FrameType
 import uvicorn
 
 from headway.api.app import create_app
+from headway.api.batches.lines import DialectLineExecutor
 from headway.api.connections import KEEP_ALIVE_S, MAX_CONNECTIONS, Connection, sweep
-from headway.api.lines import LineServer
+from headway.batches.service import BatchService
 from headway.config import Config
 from headway.errors import SetupError
 from headway.service.reloader import Reloader
-from headway.service.service import Gateway
+from headway.service.service import Service
 from headway.store.tenants import warn_of_keyless
+from headway.tasks.registry import TASKS
 
 log = logging.getLogger(__name__)
 
@@ -48,58 +50,59 @@ async def serve(config: Config, file: Path | None, reread: Callable[[], Config])
     listeners = [_listen(server.host, server.port, "--port")]
     if server.metrics_port is not None:
         listeners.append(_listen(server.host, server.metrics_port, "--metrics-port"))
-    gateway = Gateway(config)
-    reloader = Reloader(gateway, file, reread)
-    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloader.asked.set)
-    http = HttpServer(gateway, metrics_port=next((s.getsockname()[1] for s in listeners[1:]), None))
+    service = Service(config, TASKS)
+    batches = BatchService(server.state_dir / "batches", lambda name: service.tenants.quota(name))
+    reloader = Reloader(service, file, reread)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloader.requested.set)
+    http = HttpServer(service, batches, next((s.getsockname()[1] for s in listeners[1:]), None))
     serving = asyncio.create_task(http.serve(listeners))
     loaded = asyncio.Event()
-    duties = [
-        asyncio.create_task(_load_and_supervise(gateway, listeners, loaded)),
+    tasks = [
+        asyncio.create_task(_load_and_supervise(service, listeners, loaded)),
         asyncio.create_task(reloader.watch()),
-        asyncio.create_task(_run_batches(gateway, loaded)),
-        asyncio.create_task(gateway.telemetry.keep_writing()),
+        asyncio.create_task(_run_batches(service, batches, loaded)),
+        asyncio.create_task(service.telemetry.keep_writing()),
         asyncio.create_task(sweep(http.server_state.connections, server.receive_timeout_s)),
     ]
     try:
-        done, _ = await asyncio.wait([serving, *duties], return_when=asyncio.FIRST_COMPLETED)
+        done, _ = await asyncio.wait([serving, *tasks], return_when=asyncio.FIRST_COMPLETED)
         done.pop().result()
     finally:
         http.should_exit = True
         await serving
-        for duty in duties:
-            duty.cancel()
-        if cancelled := set(http.server_state.tasks):  # they have yet to say so
+        for task in tasks:
+            task.cancel()
+        if cancelled := set(http.server_state.tasks):  # they are still sending their errors
             await asyncio.wait(cancelled, timeout=1)
-        await gateway.close()
-        await gateway.telemetry.close()
+        await service.close()
+        await service.telemetry.close()
 
 
-async def _run_batches(gateway: Gateway, loaded: asyncio.Event) -> None:
-    await loaded.wait()  # or they would disturb the measuring of later models
-    await gateway.batches.run(LineServer(gateway))
+async def _run_batches(service: Service, batches: BatchService, loaded: asyncio.Event) -> None:
+    await loaded.wait()  # or they would disturb the calibration of later models
+    await batches.run(DialectLineExecutor(service))
 
 
 async def _load_and_supervise(
-    gateway: Gateway, listeners: list[socket.socket], loaded: asyncio.Event
+    service: Service, listeners: list[socket.socket], loaded: asyncio.Event
 ) -> None:
-    await gateway.load()
+    await service.load()
     gc.freeze()  # or every full collection walks all that start-up made
     loaded.set()
     for listener in listeners[1:]:
         log.info("metrics are on port %d", listener.getsockname()[1])
-    greeting = _greeting(gateway, listeners[0])
-    if gateway.config.server.log_format == "json":
+    greeting = _greeting(service, listeners[0])
+    if service.config.server.log_format == "json":
         log.info("%s", greeting.splitlines()[0])
     else:
         print(greeting, flush=True)
-    await gateway.pool.keep()
+    await service.pool.supervise()
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, gateway: Gateway, metrics_port: int | None) -> None:
+    def __init__(self, service: Service, batches: BatchService, metrics_port: int | None) -> None:
         settings = uvicorn.Config(
-            create_app(gateway, metrics_port),
+            create_app(service, batches, metrics_port),
             http=Connection,
             ws="none",
             lifespan="off",
@@ -109,19 +112,19 @@ class HttpServer(uvicorn.Server):
             server_header=False,
             backlog=BACKLOG,
             timeout_keep_alive=KEEP_ALIVE_S,
-            timeout_graceful_shutdown=gateway.config.server.drain_timeout_s,
+            timeout_graceful_shutdown=service.config.server.drain_timeout_s,
         )
         super().__init__(settings)
-        self._gateway = gateway
+        self._service = service
         # Having drained, uvicorn raises the signal again, which would otherwise kill the process.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self.handle_exit)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """After SIGTERM it goes on accepting, until a load balancer has seen `/health` fail."""
-        if sig == signal.SIGTERM and self._gateway.catalog.is_loaded:
-            self.config.timeout_lame_duck = self._gateway.config.server.drain_delay_s
-        self._gateway.is_stopping = True
+        """After SIGTERM, it keeps accepting until a load balancer has seen `/health` fail."""
+        if sig == signal.SIGTERM and self._service.catalog.is_loaded:
+            self.config.timeout_lame_duck = self._service.config.server.drain_delay_s
+        self._service.is_stopping = True
         super().handle_exit(sig, frame)
 
 
@@ -155,17 +158,17 @@ def _listen(host: str, port: int, flag: str) -> socket.socket:
         raise SetupError(f"cannot listen on {host} port {port}: {error}") from None
 
 
-def _greeting(gateway: Gateway, listener: socket.socket) -> str:
+def _greeting(service: Service, listener: socket.socket) -> str:
     host, port, *_ = listener.getsockname()
     address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     local = f"localhost:{port}" if host in ("0.0.0.0", "::") else address
-    names = [name for name, state in gateway.catalog.states.items() if state == "ready"]
-    name = min(names, key=lambda name: gateway.catalog.task_of(name) is None)
-    task = gateway.catalog.task_of(name)
-    key = ' -H "Authorization: Bearer $KEY"' if gateway.tenants.need_keys else ""
+    names = [name for name, state in service.catalog.states.items() if state == "ready"]
+    name = min(names, key=lambda name: service.catalog.kind_of(name) is None)
+    kind = service.catalog.kind_of(name)
+    key = ' -H "Authorization: Bearer $KEY"' if service.tenants.need_keys else ""
     asking = f"/v1/models{key}"
-    if task:
-        path, example = EXAMPLES[task]
+    if kind:
+        path, example = EXAMPLES[kind]
         body = shlex.quote(json.dumps({"model": name, **example}))
         asking = f"{path}{key} -H 'Content-Type: application/json' -d {body}"
     return f"Headway is ready at http://{address}\nTry: curl http://{local}{asking}"

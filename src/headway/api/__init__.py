@@ -1,1 +1,1 @@
-"""Wire formats. Each family of routes has its own shapes, and shares everything else."""
+"""The HTTP dialects. Each parses a request once, calls the service, and serializes."""

@@ -1,5 +1,6 @@
-"""The HTTP application: every family's routes, the probes and the OpenAPI description."""
+"""The HTTP application: every dialect's endpoints, the probes and the OpenAPI description."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 from fastapi import FastAPI, Request, Response
@@ -9,26 +10,36 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headway import __version__
 from headway.api import cohere, openai, tei
-from headway.api.description import describe
-from headway.api.encoding import json_response
-from headway.api.exchange import PATH_MODEL, request_id
+from headway.api.admin import admin_endpoints, json_response, metrics_response
+from headway.api.batches import ENDPOINTS as BATCH_ENDPOINTS
+from headway.api.endpoint import Endpoint
+from headway.api.http import PATH_MODEL, HttpContext, error_headers
 from headway.api.openai.errors import openai_error
-from headway.api.operating import metrics_response, operating_routes
-from headway.api.routes import Route, error_response
+from headway.api.openapi import describe
+from headway.batches.service import BatchService
 from headway.errors import Cause, RequestError, quoted
-from headway.service.service import Gateway
+from headway.service.service import Service
 
-ROUTES = {"OpenAI": openai.ROUTES, "TEI": tei.ROUTES, "Cohere and Jina": cohere.ROUTES}
+DIALECTS = {
+    "OpenAI": openai.ENDPOINTS + BATCH_ENDPOINTS,
+    "TEI": tei.ENDPOINTS,
+    "Cohere and Jina": cohere.ENDPOINTS,
+}
+ENDPOINTS = [endpoint for dialect in DIALECTS.values() for endpoint in dialect]
 MODEL_PREFIX = "/models/"
+MAX_LOGGED_PATH = 200
 
 
-def create_app(gateway: Gateway, metrics_port: int | None = None) -> ASGIApp:
+def create_app(service: Service, batches: BatchService, metrics_port: int | None = None) -> ASGIApp:
+    async def not_found(request: Request, error: HTTPException) -> Response:
+        return _no_such_endpoint(request, error, service, batches)
+
     app = FastAPI(
         title="Headway",
         version=__version__,
         redoc_url=None,
         telemetry={"tracing": False, "metrics": False, "logs": False},
-        exception_handlers={HTTPException: _no_such_route, RequestError: _refused},
+        exception_handlers={HTTPException: not_found, RequestError: _refused},
     )
     app.router.redirect_slashes = False
 
@@ -37,98 +48,108 @@ def create_app(gateway: Gateway, metrics_port: int | None = None) -> ASGIApp:
     @app.get("/", include_in_schema=False)
     async def health() -> Response:
         """200 while every required model has a worker that answers, and it is not stopping."""
-        body = {"status": "ok", "models": gateway.states}
-        if gateway.healthy:
+        body = {"status": "ok", "models": service.states}
+        if service.healthy:
             return json_response(body)
-        trouble = {"status": "stopping" if gateway.is_stopping else "unavailable"}
-        trouble |= {"error": "unhealthy", "error_type": "Unhealthy"}
-        return json_response(body | trouble, 503)
+        problem = {"status": "stopping" if service.is_stopping else "unavailable"}
+        problem |= {"error": "unhealthy", "error_type": "Unhealthy"}
+        return json_response(body | problem, 503)
 
     @app.get("/health/live", tags=["Operating"])
     async def live() -> Response:
         """200 for as long as the server answers at all."""
         return json_response({"status": "ok"})
 
-    app.include_router(operating_routes(gateway))
+    app.include_router(admin_endpoints(service))
     description = app.openapi()
-    describe(description, ROUTES)
+    describe(description, DIALECTS)
     app.openapi = lambda: description  # type: ignore[method-assign]
-    served: ASGIApp = _Router(app, gateway)
-    if origins := gateway.config.server.cors_origins:
+    served: ASGIApp = _Router(app, service, batches)
+    if origins := service.config.server.cors_origins:
         methods = ["GET", "POST", "DELETE"]
         served = CORSMiddleware(served, origins, methods, ["*"], expose_headers=["*"])
-    return served if metrics_port is None else _with_metrics_port(served, gateway, metrics_port)
+    return served if metrics_port is None else _with_metrics_port(served, service, metrics_port)
 
 
-def _with_metrics_port(rest: ASGIApp, gateway: Gateway, port: int) -> ASGIApp:
+def _with_metrics_port(rest: ASGIApp, service: Service, port: int) -> ASGIApp:
     """That port serves the metrics, to anyone, and nothing else."""
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["server"][1] != port:
             return await rest(scope, receive, send)
         is_asked = scope["path"] in ("/", "/metrics")
-        response = await metrics_response(gateway) if is_asked else Response(status_code=404)
+        response = await metrics_response(service) if is_asked else Response(status_code=404)
         return await response(scope, receive, send)
 
     return app
 
 
 @dataclass(frozen=True)
-class _Endpoint:
-    route: Route
-    gateway: Gateway
+class _EndpointApp:
+    endpoint: Endpoint
+    service: Service
+    batches: BatchService
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self.route.serve(Request(scope, receive), send, self.gateway)
+        endpoint, request = self.endpoint, Request(scope, receive)
+        http = HttpContext(request, self.service, self.batches, endpoint.path, endpoint.errors)
+        await endpoint.serve(http, send)
 
 
 class _Router:
-    """Takes `/models/NAME` off a path, and answers a family's routes by one look-up.
+    """Strips `/models/NAME` from a path, and finds a dialect's endpoint by one look-up.
 
-    They need nothing of FastAPI's, and on a small machine its layers cost the model time.
+    These endpoints need nothing from FastAPI, whose layers would take time from the model.
     """
 
-    def __init__(self, rest: FastAPI, gateway: Gateway) -> None:
-        self._rest, self._gateway = rest, gateway
-        routes = [route for family in ROUTES.values() for route in family]
-        self._routes = {(route.method, route.path): route for route in routes}
-        names = [*gateway.catalog.names, *gateway.catalog.routes]
+    def __init__(self, rest: FastAPI, service: Service, batches: BatchService) -> None:
+        self._rest = rest
+        self._apps = {(e.method, e.path): _EndpointApp(e, service, batches) for e in ENDPOINTS}
+        names = [*service.catalog.names, *service.catalog.routes]
         self._names = sorted(names, key=len, reverse=True)  # they may hold slashes
-        for route in routes:  # for paths with parameters, and for the answer to a wrong method
-            rest.router.add_route(route.path, _Endpoint(route, gateway), [route.method])  # type: ignore[arg-type]
+        for (method, path), app in self._apps.items():  # for path parameters, and for 405
+            rest.router.add_route(path, app, [method])  # type: ignore[arg-type]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["method"] == "HEAD":  # the server leaves the body out
             scope = {**scope, "method": "GET"}
         if scope["path"].startswith(MODEL_PREFIX):
             scope = self._without_model(scope)
-        route = self._routes.get((scope["method"], scope["path"]))
-        if route is None or "{" in route.path:
-            return await self._rest(scope, receive, send)
-        return await route.serve(Request(scope, receive), send, self._gateway)
+        app = None if "{" in scope["path"] else self._apps.get((scope["method"], scope["path"]))
+        await (app or self._rest)(scope, receive, send)
 
     def _without_model(self, scope: Scope) -> Scope:
         rest = scope["path"].removeprefix(MODEL_PREFIX)
         name = next((name for name in self._names if f"{rest}/".startswith(f"{name}/")), None)
-        if name is None:  # its route will say that there is no such model
-            paths = [path for _, path in self._routes if rest.endswith(path)]
+        if name is None:  # its endpoint will say that there is no such model
+            paths = [path for _, path in self._apps if rest.endswith(path)]
             name = rest.removesuffix(max(paths, key=len, default=""))
         return {**scope, "path": rest.removeprefix(name) or "/", PATH_MODEL: name}
 
 
 async def _refused(request: Request, error: RequestError) -> Response:
-    """On an operator's route."""
-    response = error_response(error, openai_error)
+    """For the operator's endpoints."""
+    status, body = openai_error(error)
+    response = json_response(body, status)
+    response.headers.update(error_headers(error))
     if error.cause is Cause.UNAUTHORIZED:
         response.headers["www-authenticate"] = 'Basic realm="Headway"'  # so that a browser asks
     return response
 
 
-async def _no_such_route(request: Request, error: HTTPException) -> Response:
-    cause = Cause.WRONG_METHOD if error.status_code == 405 else Cause.NO_ROUTE
+def _no_such_endpoint(
+    request: Request, refusal: HTTPException, service: Service, batches: BatchService
+) -> Response:
     path = request.scope["path"]
+    errors = next((each.errors for each in ENDPOINTS if each.path == path), openai_error)
+    http = HttpContext(request, service, batches, path[:MAX_LOGGED_PATH], errors)
+    with suppress(RequestError):
+        http.context.identify(http.identify())
+    cause = Cause.WRONG_METHOD if refusal.status_code == 405 else Cause.NO_ROUTE
     message = f"There is no route {request.method} {quoted(path)}. See /docs."
-    shapes = (route.errors for family in ROUTES.values() for route in family if route.path == path)
-    response = error_response(RequestError(cause, message), next(shapes, openai_error))
-    response.headers.update({**(error.headers or {}), "x-request-id": request_id(request)})
+    http.context.error = error = RequestError(cause, message)
+    status, body = errors(error)
+    http.close(status)
+    response = json_response(body, status)
+    response.headers.update({**(refusal.headers or {}), **http.headers})
     return response

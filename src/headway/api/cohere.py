@@ -1,21 +1,21 @@
-"""Reranking as Cohere and Jina offer it. One answer has the fields that clients of either read."""
+"""Cohere's and Jina's reranking. One response has the fields that the clients of both read."""
 
 import time
 from typing import Annotated, Any
 
 import msgspec
 import orjson
-from fastapi import Response
 from msgspec import Meta, Struct
 
-from headway.api import encoders
-from headway.api.choosing import offered
-from headway.api.encoding import json_array, json_response
-from headway.api.exchange import HttpContext
+from headway.api.call import ApiCall
+from headway.api.encoders import run_encoder
+from headway.api.endpoint import Endpoint
 from headway.api.openai.errors import KINDS
-from headway.api.routes import Route
+from headway.api.serialize import dumps, json_array
 from headway.errors import Cause, RequestError, quoted
 from headway.tasks.encode.inputs import EncodeOptions
+from headway.tasks.encode.outputs import best_first
+from headway.tasks.encode.requests import Rerank, check_count
 
 Count = Annotated[int, Meta(ge=1)]
 Document = str | dict[str, Any]
@@ -30,24 +30,27 @@ class DocumentsRequest(Struct):
     rank_fields: Annotated[list[str], Meta(max_length=64)] | None = None
     max_tokens_per_doc: Count | None = None
     raw_scores: bool | None = False  # Infinity's
-    truncate: bool | None = None  # as on TEI's routes
+    truncate: bool | None = None  # as on TEI's endpoints
 
 
 def cohere_error(error: RequestError) -> tuple[int, dict[str, object]]:
     return KINDS[error.cause][0], {"message": error.message, "detail": error.message}
 
 
-@offered("rerank")
-async def rerank(exchange: HttpContext) -> Response:
+async def rerank(call: ApiCall) -> bytes:
     """Scores documents against a query, best first."""
-    body = await exchange.read(DocumentsRequest)
+    body = call.body.parse(DocumentsRequest)
     if not body.query:
         raise RequestError(Cause.EMPTY, "The query is empty.")
-    exchange.gateway.check_count(len(body.documents))
+    check_count(call.context, len(body.documents))
     fields = list(dict.fromkeys(body.rank_fields or ["text"]))
     texts = [_text_of(document, fields) for document in body.documents]
-    reading = EncodeOptions(body.truncate, second_text_tokens=body.max_tokens_per_doc)
-    found = await encoders.rerank(exchange, body, texts, reading)
+    options = EncodeOptions(body.truncate, second_text_tokens=body.max_tokens_per_doc)
+    raw = bool(body.raw_scores)
+    request = Rerank(
+        model=body.model, query=body.query, texts=texts, options=options, raw_scores=raw
+    )
+    found, record = await run_encoder(call, request), call.context.record
 
     def result(index: int) -> dict[str, object]:
         document = body.documents[index]
@@ -55,25 +58,25 @@ async def rerank(exchange: HttpContext) -> Response:
         returned = {"document": _verbatim(whole)} if body.return_documents else {}
         return {"index": index, "relevance_score": found.scores[index], **returned}
 
-    version = "2" if exchange.request.scope["path"].startswith("/v2") else "1"
-    return json_response(
+    version = "2" if record.route.startswith("/v2") else "1"
+    return dumps(
         {
-            "id": exchange.headers["x-request-id"],
+            "id": record.id,
             "object": "rerank",
             "created": int(time.time()),
-            "model": found.model,
-            "results": await json_array(map(result, found.order[: body.top_n])),
-            "usage": {"prompt_tokens": found.tokens, "total_tokens": found.tokens},
+            "model": record.model,
+            "results": await json_array(map(result, best_first(found.ranking_key)[: body.top_n])),
+            "usage": {"prompt_tokens": found.usage.tokens, "total_tokens": found.usage.tokens},
             "meta": {
                 "api_version": {"version": version},
-                "tokens": {"input_tokens": found.tokens},
+                "tokens": {"input_tokens": found.usage.tokens},
             },
         }
     )
 
 
 def _verbatim(document: object) -> orjson.Fragment:
-    """Written by the library that read it, since orjson refuses integers past 64 bits."""
+    """Serialized by msgspec, which parsed it, since orjson refuses integers past 64 bits."""
     return orjson.Fragment(msgspec.json.encode(document))
 
 
@@ -86,7 +89,7 @@ def _text_of(document: Document, fields: list[str]) -> str:
     return "\n".join(document[name] for name in fields)
 
 
-ROUTES = [
-    Route("POST", path, rerank, cohere_error, DocumentsRequest)
+ENDPOINTS = [
+    Endpoint("POST", path, rerank, cohere_error, DocumentsRequest)
     for path in ("/v1/rerank", "/v2/rerank")
 ]

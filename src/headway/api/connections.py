@@ -1,4 +1,4 @@
-"""Limits on a connection, which apply before a request reaches a route and after it has left."""
+"""Limits on a connection, which apply before a request reaches its endpoint and afterwards."""
 
 import asyncio
 from collections.abc import Iterable
@@ -9,12 +9,12 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 MAX_CONNECTIONS = 20_000
 MAX_HEAD_BYTES = 64 * 1024
 KEEP_ALIVE_S = 75  # longer than load balancers' usual 60, so that they are the ones to close
-LINGER_S = 600  # for the last few kilobytes of an answer: a listener reads them as it plays
+LINGER_S = 600  # for the last few kilobytes of audio, which a listener reads as it plays
 MAX_PIPELINED = 256
 
 
-class Joining:
-    """A request's transport. The head of an answer of known length leaves with its body.
+class CoalescingTransport:
+    """Sends the head of a response of known length together with its body.
 
     Sent apart, they cost two system calls, and wake the client twice.
     """
@@ -66,18 +66,18 @@ class Connection(HttpToolsProtocol):
         self._head_bytes = None
         size = len(self.url) + sum([len(name) + len(value) for name, value in self.headers])
         if size > MAX_HEAD_BYTES or len(self.pipeline) >= MAX_PIPELINED:
-            raise ValueError("too much")  # the parser stops, and the answer is 400
+            raise ValueError("too much")  # the parser stops, and responds with 400
         super().on_headers_complete()
-        if self.cycle and self.scope["method"] != "HEAD":  # whose answer has no body to wait for
-            self.cycle.transport = cast(asyncio.Transport, Joining(self.transport))
+        if self.cycle and self.scope["method"] != "HEAD":  # its response has no body to wait for
+            self.cycle.transport = cast(asyncio.Transport, CoalescingTransport(self.transport))
 
-    def tick(self, receive_timeout_s: int) -> None:
+    def count_second(self, receive_timeout_s: int) -> None:
         in_request = self.cycle is not None and not self.cycle.response_complete
         if in_request and not self.transport.is_closing():
             self._waited_s = 0
             return
         self._waited_s += 1
-        if in_request:  # its answer was given up, and closing waits for a reader
+        if in_request:  # its response was abandoned, and closing waits for a reader
             limit_s = 1
         elif self._is_expecting:
             limit_s = receive_timeout_s
@@ -92,4 +92,4 @@ async def sweep(connections: Iterable[object], receive_timeout_s: int) -> NoRetu
         await asyncio.sleep(1)
         for connection in list(connections):
             if isinstance(connection, Connection):
-                connection.tick(receive_timeout_s)
+                connection.count_second(receive_timeout_s)

@@ -1,105 +1,107 @@
-"""A request in a scheduler's hands, as the front follows it. Times are `time.monotonic()`."""
+"""A handle to a request's jobs in a back end. Times are from `time.monotonic()`."""
 
 import asyncio
 from collections.abc import Callable, Iterable
 from math import inf
 from time import monotonic
+from typing import Generic, TypeVar
 
 from headway.errors import Cause, RequestError, overloaded
-from headway.scheduling import Event, Failed, Finished, Output, Rejected
+
+T = TypeVar("T")
 
 
-class RequestHandle:
-    """It must be closed."""
+class RequestHandle(Generic[T]):
+    """Collects the jobs' outputs and times. `close()` cancels the unfinished jobs."""
 
     def __init__(
-        self, jobs: range, drop: Callable[[Iterable[int]], None], *, streams: bool
+        self, jobs: range, cancel: Callable[[Iterable[int]], None], *, streams: bool
     ) -> None:
-        self.jobs, self.drop = jobs, drop
+        self.jobs, self.cancel = jobs, cancel
         self.on_close: list[Callable[[], object]] = []
-        self.submitted, self.ended = monotonic(), 0.0
         self.started: float | None = None
+        self.last_output = 0.0
         self.device_ms, self.padding = 0.0, 0
         self._ran_s = self._ran_until = 0.0
         self._timer: asyncio.TimerHandle | None = None
         self._streams = streams
-        self._missing = len(jobs)
-        self._outputs: list[tuple[int, bytes]] = []
+        self._unfinished = len(jobs)
+        self._outputs: list[tuple[int, T]] = []
         self._error: RequestError | None = None
-        self._news = asyncio.Event()
+        self._ready = asyncio.Event()
 
     @property
     def is_finished(self) -> bool:
-        return not self._missing
+        return not self._unfinished
 
-    async def take(self) -> list[tuple[int, bytes]]:
-        """Outputs with their jobs' indices: all at the end, or if it streams, those that came."""
-        await self._news.wait()
+    async def take(self) -> list[tuple[int, T]]:
+        """Waits for outputs, each with its job's index. Only a stream gives them before the end."""
+        await self._ready.wait()
         if self._error:
             raise self._error
-        self._news.clear()
+        self._ready.clear()
         outputs, self._outputs = self._outputs, []
         return outputs
 
-    def split(self) -> tuple[float, float]:
-        """The seconds since it started: in a batch, and waiting for its next."""
-        span_s = (monotonic() if self._missing else self.ended) - (self.started or inf)
+    def split_time(self) -> tuple[float, float]:
+        """Divides the seconds since the first job started: in a batch, and waiting for one."""
+        end = monotonic() if self._unfinished else self.last_output
+        span_s = end - (self.started or inf)
         ran_s = max(min(self._ran_s or span_s, span_s), 0)
         return ran_s, max(span_s - ran_s, 0)
 
-    def note_batch(self, ran_s: float, ended: float) -> None:
-        """Batches that run side by side count once."""
-        self._ran_s += min(ran_s, ended - self._ran_until)
+    def add_output(self, index: int, output: T) -> None:
+        self._outputs.append((index, output))
+        if self._streams:
+            self._wake()
+
+    def finish_job(self) -> None:
+        self._unfinished -= 1
+        if not self._unfinished:
+            self._wake()
+
+    def add_batch(self, ran_s: float, ended: float, device_ms: float) -> None:
+        """Time is counted by batch, so that jobs which end early or are cancelled count too."""
+        self._ran_s += min(ran_s, ended - self._ran_until)  # batches that overlap count once
         self._ran_until = ended
+        self.device_ms += device_ms
+        if self.started:  # a busy front hears of the start late
+            self.started = min(self.started, monotonic() - self._ran_s)
 
-    def record(self, event: Event) -> None:
-        index = event.job - self.jobs.start
-        if isinstance(event, Finished):
-            self.device_ms += event.device_ms
-            self.padding += event.padding
-            self._missing -= 1
-        if isinstance(event, Output | Finished):
-            self._outputs.append((index, event.output))
-            if self._streams or not self._missing:
-                self.ended = monotonic()
-                self._news.set()
-        elif isinstance(event, Rejected):
-            self.fail(queue_full(event.retry_after_ms))
-        elif isinstance(event, Failed):
-            message = f"The model failed on input {index}: {event.error}"
-            self.fail(RequestError(Cause.MODEL_FAILED, message))
-
-    def fail(self, error: RequestError) -> None:
-        self._error = self._error or error
-        self._news.set()
-
-    def close(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self.drop(self.jobs)
-        while self.on_close:
-            self.on_close.pop()()
-
-    def absorb(self, other: "RequestHandle") -> None:
-        """The work that was done for it elsewhere."""
+    def add_times(self, other: "RequestHandle[T]") -> None:
+        """Counts work that another worker did for this request."""
         self.started = self.started or other.started
         self.device_ms += other.device_ms
         self._ran_s += other._ran_s
 
     def must_start_within(self, timeout_ms: float) -> None:
-        """The timer is in the front, so that it is on time whatever the device does."""
+        """The timer runs in the front, so that it fires on time whatever the device does."""
         loop = asyncio.get_running_loop()
         self._timer = loop.call_later(timeout_ms / 1000, self._expire, timeout_ms)
 
+    def fail(self, error: RequestError) -> None:
+        self._error = self._error or error
+        self._ready.set()
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self.cancel(self.jobs)
+        while self.on_close:
+            self.on_close.pop()()
+
+    def _wake(self) -> None:
+        self.last_output = monotonic()
+        self._ready.set()
+
     def _expire(self, timeout_ms: float) -> None:
         if self.started is None:
-            self.fail(not_started(timeout_ms))
+            self.fail(queue_timeout(timeout_ms))
 
 
-def not_started(timeout_ms: float) -> RequestError:
-    return overloaded(
-        f"The request did not start within {timeout_ms:,.0f} ms.", timeout_ms, Cause.QUEUE_TIMEOUT
-    )
+def queue_timeout(timeout_ms: float) -> RequestError:
+    reason = f"The request did not start within {timeout_ms:,.0f} ms."
+    return overloaded(reason, timeout_ms, Cause.QUEUE_TIMEOUT)
 
 
 def queue_full(retry_after_ms: float) -> RequestError:

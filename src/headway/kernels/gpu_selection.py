@@ -12,7 +12,6 @@ from torch import Tensor
 from headway.errors import one_line
 from headway.kernels import plain
 from headway.kernels.operands import Activation, Heads, PagedBatch, Projection
-from headway.models.cuda_stream import upload
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +72,7 @@ def _decoder_pairs(heads: Heads, random: Random) -> Pairs:
         angles = random(len(qkv), heads.size // 2)
         rotation = torch.cat([angles.cos(), angles.sin()], dim=1)
         tiles, joined = gpu.paged_tiles(heads, starts, sizes, tables.tolist())
-        tiled = gpu.TiledBatch(upload(tiles, x.device), upload(joined, x.device), rotation)
+        tiled = gpu.TiledBatch(_indices(tiles, x), _indices(joined, x), rotation)
         step = PagedBatch(np.cumsum([0, *sizes]), np.array(starts), tables, rotation)
         yield ours(qkv, tiled), theirs(qkv, step)
 
@@ -83,8 +82,12 @@ def _encoder_pairs(heads: int, size: int, bias: bool, random: Random) -> Pairs:
 
     bounds, width = np.array([0, 3, 73]), heads * size
     qkv, relative = random(73, 3, heads, size), random(heads, 139) if bias else None
-    tiles = upload(gpu.packed_tiles(bounds), qkv.device)
+    tiles = _indices(gpu.packed_tiles(bounds), qkv)
     yield gpu.attention(qkv, tiles, relative), plain.attention(qkv, bounds, relative)
     x, residual = random(5, width), random(5, width)
     norm = plain.Norm(random(width), random(width), 1e-5)
     yield gpu.add_and_norm(x.clone(), residual, norm), norm(x + residual)
+
+
+def _indices(values: object, beside: Tensor) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32, device=beside.device)

@@ -1,6 +1,6 @@
-"""Headway inside a program of one's own."""
+"""Headway as a library: the service, called from the user's own process."""
 
 from headway.library.engine import Engine
-from headway.library.results import Completion, Error, Ranked
+from headway.library.results import Chunk, Completion, Error, Ranked, ToolCall
 
-__all__ = ["Completion", "Engine", "Error", "Ranked"]
+__all__ = ["Chunk", "Completion", "Engine", "Error", "Ranked", "ToolCall"]

@@ -1,29 +1,31 @@
-"""Checking what a program passes, since no wire format has done so."""
+"""Validates the arguments of an engine's calls."""
 
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from headway.errors import Cause, RequestError
 from headway.tasks.encode.inputs import Item
-from headway.tasks.speak.voices import MAX_INPUT_CHARS
+from headway.tasks.speak.request import AudioFormat, Speed
 
 T = TypeVar("T")
 
 
-class Spoken(Struct):
-    text: Annotated[str, Meta(max_length=MAX_INPUT_CHARS)]
-    format: Literal["wav", "pcm", "mp3", "opus", "aac", "flac"]
-    speed: Annotated[float, Meta(ge=0.25, le=4)]
+class SpeakArguments(Struct):
+    text: str
+    voice: str | None
+    format: AudioFormat
+    speed: Speed
 
 
-def checked(shape: type[T], **given: object) -> T:
-    """By way of JSON, so that what cannot be sent to a server is refused here too."""
+def checked(shape: type[T], given: Mapping[str, object]) -> tuple[T, dict[str, Any]]:
+    """Also returns the arguments as plain JSON values, which is what an upstream gets."""
     try:
-        return msgspec.json.decode(msgspec.json.encode(given, enc_hook=_plain), type=shape)
+        plain = msgspec.json.decode(msgspec.json.encode(given, enc_hook=_plain))
+        return msgspec.convert(plain, shape), plain
     except (TypeError, ValueError, RecursionError) as error:
         problem = str(error).replace("$.", "")
         raise RequestError(Cause.INVALID, f"An argument is not valid: {problem}.") from None
@@ -62,7 +64,7 @@ def items(given: str | Iterable[object]) -> list[Item]:
     return [item(f"Input {index}", each) for index, each in enumerate(_many(given))]
 
 
-def settled(given: object) -> object:
+def materialized(given: object) -> object:
     if isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping):
         return list(given)
     return given

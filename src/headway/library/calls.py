@@ -1,38 +1,41 @@
-"""An engine's calls, as they run on its own event loop."""
+"""An engine's calls. They run on the engine's own event loop."""
 
 import asyncio
-import secrets
-import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
-from dataclasses import replace
-from typing import Any, Literal, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from headway.errors import Cause, RequestError, quoted
-from headway.library import arguments, generating
-from headway.library.results import Completion, Ranked
-from headway.protocol.messages import Routing
-from headway.service.catalog import Catalog
+from headway.library import arguments
+from headway.library.generation import build_request, read_completion
+from headway.library.results import Chunk, Completion, Ranked
+from headway.scheduling import Tier
 from headway.service.context import RequestContext
-from headway.service.models import Model, Ready
-from headway.service.service import Gateway
-from headway.store.tenants import ANONYMOUS, PATIENT_MS
-from headway.tasks.encode import outputs
+from headway.service.request import ServiceRequest
+from headway.service.service import Service
+from headway.store.tenants import ANONYMOUS, UNLIMITED_QUEUE_MS, Caller
 from headway.tasks.encode.inputs import EncodeOptions, Item, length_of
-from headway.tasks.speak import voices
-from headway.telemetry.record import RequestRecord
+from headway.tasks.encode.local_requests import Classify
+from headway.tasks.encode.outputs import best_first
+from headway.tasks.encode.requests import Embed, Encoder, Rerank
+from headway.tasks.speak.request import AudioFormat, SpeechParams, Synthesize
+from headway.tasks.speak.wav import fill_in_sizes
 
 T = TypeVar("T")
+ItemT = TypeVar("ItemT", bound=Item)
+Identity = tuple[Caller, Tier]
 
 PART_INPUTS, PARTS_AHEAD = 512, 2  # so that one part is tokenized while another is computed
 
 
+@dataclass(frozen=True)
 class Calls:
-    def __init__(self, gateway: Gateway) -> None:
-        self._gateway = gateway
+    service: Service
+    on_chunk: Callable[[Chunk], None] | None = None  # if set, `generate` streams
 
     async def embed(
         self,
@@ -45,16 +48,26 @@ class Calls:
         tenant: str | None = None,
         tier: str | None = None,
     ) -> NDArray[np.float32]:
-        """A row for each text, or one vector for a string. A text too long for the model is cut."""
-        found = self._catalog(tenant, model).find(model, "embed")
-        size = outputs.checked_dimensions(found, arguments.count("dimensions", dimensions))
-        if normalize is None:
-            normalize = outputs.normalizes(found, is_cut=dimensions is not None)
-        reading = EncodeOptions(prompt_name=prompt_name)
-        raw = await self._run(found, arguments.texts(texts), reading, tenant, tier)
-        if not raw:
-            return np.empty((0, size), np.float32)
-        rows = np.require(outputs.vectors(raw, size, normalize=normalize), requirements="W")
+        """A row for each text, or one vector for a string. A text that is too long is truncated."""
+
+        def request(part: Sequence[str]) -> Embed:
+            return Embed(
+                model=model,
+                original={"input": part, **relayed},
+                items=part,
+                options=EncodeOptions(prompt_name=prompt_name),
+                dimensions=size,
+                normalize=normalize,
+            )
+
+        who, size = self._identify(model, tenant, tier), arguments.count("dimensions", dimensions)
+        relayed: dict[str, object] = {"dimensions": size, "prompt_name": prompt_name}
+        relayed["normalize"] = False if normalize is False else None  # True can be done here
+        _check_not_empty(items := arguments.texts(texts))
+        if not (parts := await self._in_parts(request, items, who)):
+            encoder = cast(Encoder, self.service.resolve(request([]), *who))
+            return np.empty((0, encoder.dimensions(size)), np.float32)
+        rows = np.concatenate([part.vectors for part in parts])
         return rows[0] if isinstance(texts, str) else rows
 
     async def rerank(
@@ -69,17 +82,21 @@ class Calls:
         tier: str | None = None,
     ) -> list[Ranked]:
         """Best first. Scores are from 0 to 1, unless they are raw."""
-        found, top_n = (
-            self._catalog(tenant, model).find(model, "rerank"),
-            arguments.count("top_n", top_n),
-        )
+
+        def request(part: Sequence[str]) -> Rerank:
+            original = {"query": query, "texts": part, "raw_scores": bool(raw_scores) or None}
+            return Rerank(
+                model=model, original=original, query=query, texts=part, raw_scores=raw_scores
+            )
+
+        who, top_n = self._identify(model, tenant, tier), arguments.count("top_n", top_n)
         query = arguments.text("The query", query, may_be_empty=False)
-        pairs = [(query, text) for text in arguments.texts(texts)]
-        if not (raw := await self._run(found, pairs, EncodeOptions(), tenant, tier)):
+        texts = arguments.texts(texts)
+        if not (parts := await self._in_parts(request, texts, who, are_scored=True)):
             return []
-        logits = outputs.logits(raw)
-        scores = logits if raw_scores else outputs.probabilities(logits, exclusive=False)
-        return [Ranked(at, float(scores[at, 0])) for at in outputs.best_first(logits[:, 0])[:top_n]]
+        scores = np.concatenate([part.scores for part in parts])
+        order = best_first(np.concatenate([part.ranking_key for part in parts]))
+        return [Ranked(at, float(scores[at])) for at in order[:top_n]]
 
     async def classify(
         self,
@@ -91,16 +108,19 @@ class Calls:
         tier: str | None = None,
     ) -> list[dict[str, float]]:
         """For each text or pair, every label with its score, best first."""
-        found = self._catalog(tenant, model).find(model, "classify", "rerank")
-        if not (
-            raw := await self._run(found, arguments.items(texts), EncodeOptions(), tenant, tier)
-        ):
-            return []
-        spec, logits = found.spec, outputs.logits(raw)
-        shares = outputs.probabilities(logits, exclusive=spec.exclusive_labels)
+
+        def request(part: Sequence[Item]) -> Classify:
+            activation: Literal["none"] | None = "none" if raw_scores else None
+            return Classify(
+                model=model, original={"inputs": part}, items=part, activation=activation
+            )
+
+        who, items = self._identify(model, tenant, tier), arguments.items(texts)
+        _check_not_empty(items)
         return [
-            {spec.labels[at]: float(row[at]) for at in outputs.best_first(order)}
-            for row, order in zip(logits if raw_scores else shares, logits, strict=True)
+            {label: float(score) for label, score in part.ranked(index)}
+            for part in await self._in_parts(request, items, who, are_scored=True)
+            for index in range(len(part.scores))
         ]
 
     async def generate(
@@ -114,14 +134,17 @@ class Calls:
         seed: int | None = None,
         stop: str | Sequence[str] = (),
         json_schema: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
         chat: bool = True,
         tenant: str | None = None,
         tier: str | None = None,
     ) -> Completion:
         """Answers a question or a list of messages. With `chat` off, it continues a text."""
-        found = self._catalog(tenant, model).find_generator(model)
-        asked = arguments.checked(
-            generating.Asked,
+        who = self._identify(model, tenant, tier)
+        request = build_request(
+            model,
+            stream=self.on_chunk is not None,
             prompt=prompt,
             max_tokens=max_tokens,
             temperature=temperature,
@@ -129,10 +152,13 @@ class Calls:
             seed=seed,
             stop=[stop] if isinstance(stop, str) else stop,
             json_schema=json_schema,
+            tools=tools or [],
+            tool_choice=tool_choice,
             chat=chat,
         )
-        with self._visit(found, tenant, tier) as visit:
-            return await generating.complete(self._gateway, visit, found, asked)
+        with self._open(who) as context:
+            context.record.stream = request.stream
+            return await read_completion(await self.service.run(request, context), self.on_chunk)
 
     async def speak(
         self,
@@ -140,100 +166,99 @@ class Calls:
         *,
         model: str | None = None,
         voice: str | None = None,
-        format: Literal["wav", "pcm", "mp3", "opus", "aac", "flac"] = "wav",
+        format: AudioFormat = "wav",
         speed: float = 1,
         tenant: str | None = None,
         tier: str | None = None,
     ) -> bytes:
-        """A whole audio file: mono, at 24 kHz."""
-        found, speaker = voices.choose(self._catalog(tenant, model), model, voice)
-        asked = arguments.checked(arguments.Spoken, text=text, format=format, speed=speed)
+        """A whole audio file. A local voice's is mono, at 24 kHz."""
+        who, audio = self._identify(model, tenant, tier), bytearray()
+        given = {"text": text, "voice": voice, "format": format, "speed": speed}
+        args, _ = arguments.checked(arguments.SpeakArguments, given)
+        original = {"input": args.text, "response_format": args.format, "speed": args.speed}
+        request = Synthesize(
+            model=model,
+            original=original | ({"voice": args.voice} if voice else {}),
+            text=args.text,
+            voice=args.voice,
+            params=SpeechParams(args.voice, args.format, args.speed),
+        )
+        with self._open(who) as context:
+            async for chunk in await self.service.run(request, context):
+                audio += chunk.data
+        fill_in_sizes(audio)
+        return bytes(audio)
 
-        from headway.tasks.speak.audio import with_wav_sizes
-        from headway.tasks.speak.synthesis import Delivery, Speech
-
-        delivery, audio = Delivery(speaker, asked.speed, asked.format), bytearray()
-        with (
-            self._visit(found, tenant, tier) as visit,
-            closing(Speech(self._gateway, found, visit, asked.text, delivery)) as speech,
-        ):
-            while more := await speech.next():
-                audio += more
-        return bytes(with_wav_sizes(audio) if format == "wav" else audio)
-
-    def _catalog(self, tenant: str | None, model: str | None) -> Catalog:
+    def _identify(self, model: str | None, tenant: str | None, tier: str | None) -> Identity:
+        """A program could only retry, so its calls wait unless their tier sets a limit."""
+        tenants, tiers = self.service.tenants, self.service.config.all_tiers
         arguments.text("The model", model or "")
         name = arguments.text("The tenant", tenant or ANONYMOUS)
-        if tenant and not self._gateway.tenants.exists(name):
+        if tenant and not tenants.exists(name):
             raise RequestError(Cause.INVALID, f"No tenant is named {quoted(name)}.")
-        return self._gateway.catalog.seen_by(self._gateway.tenants.named(name))
+        if tier is not None and tier not in tiers:
+            message = f"No tier is named {quoted(str(tier))}; there are {', '.join(tiers)}."
+            raise RequestError(Cause.INVALID, message)
+        given = (caller := tenants.named(name)).tier(tier)
+        return caller, replace(given, max_queue_ms=given.max_queue_ms or UNLIMITED_QUEUE_MS)
 
-    async def _run(
+    async def _in_parts(
         self,
-        model: Model,
-        items: Sequence[Item],
-        reading: EncodeOptions,
-        tenant: str | None,
-        tier: str | None,
-    ) -> list[bytes]:
-        async def run_parts() -> None:
-            for start in starts:
-                with self._visit(model, tenant, tier) as visit, _counting_from(start):
-                    outcome = await gateway.run(visit, model, items[start : start + size], reading)
-                raw[start : start + size] = outcome.outputs
+        request_for: Callable[[Sequence[ItemT]], ServiceRequest[Any, T]],
+        items: Sequence[ItemT],
+        who: Identity,
+        *,
+        are_scored: bool = False,
+    ) -> list[T]:
+        """Scores from two models cannot be compared, so scored parts follow the first part."""
 
-        for index, item in enumerate(items):
-            if not length_of(item):
-                raise RequestError(Cause.EMPTY, f"Input {index} is empty.")
-        gateway, raw = self._gateway, [b""] * len(items)
-        size = min(PART_INPUTS, gateway.config.server.max_inputs)
+        async def run_part(start: int, pinned: str | None = None) -> str:
+            request = request_for(items[start : start + size])
+            if pinned:
+                request.model, request.may_fall_back = pinned, False
+            with self._open(who, first_input=start) as context:
+                results[start] = await self.service.run(request, context)
+            return context.record.model
+
+        async def run_rest() -> None:
+            for start in starts:
+                await run_part(start, pinned)
+
+        if not items:
+            self.service.resolve(request_for(items), *who)  # a wrong model is still an error
+            return []
+        size, results = min(PART_INPUTS, self.service.config.server.max_inputs), dict[int, T]()
         starts = iter(range(0, len(items), size))
-        running = [asyncio.create_task(run_parts()) for _ in range(PARTS_AHEAD)]
+        pinned = await run_part(next(starts)) if are_scored else None
+        running = [asyncio.create_task(run_rest()) for _ in range(PARTS_AHEAD)]
         try:
             await asyncio.gather(*running)
         finally:
             for task in running:
                 task.cancel()
-        return raw
+        return [results[start] for start in sorted(results)]
 
     @contextmanager
-    def _visit(
-        self, model: Ready, tenant: str | None, tier: str | None
-    ) -> Iterator[RequestContext]:
-        """A program would only have to try again, so it waits unless its tier sets a limit."""
-        gateway = self._gateway
-        if tier is not None and tier not in (tiers := gateway.config.all_tiers):
-            message = f"No tier is named {quoted(str(tier))}; there are {', '.join(tiers)}."
-            raise RequestError(Cause.INVALID, message)
-        caller = gateway.tenants.named(tenant or ANONYMOUS)
-        given = caller.tier(tier)
-        given = replace(given, max_queue_ms=given.max_queue_ms or PATIENT_MS)
-        record = RequestRecord(
-            time=round(time.time(), 6), id=f"req_{secrets.token_hex(12)}", route="library"
-        )
-        record.model, record.task = model.name, model.spec.task
-        visit, status = gateway.visit(record), 0
+    def _open(self, who: Identity, first_input: int = 0) -> Iterator[RequestContext]:
+        context, status = self.service.open("library"), 0
         try:
-            gateway.begin_visit(visit, caller, given)
-            visit.direct(Routing(caller.tenant, given, model.name))
-            visit.note_read()
-            yield visit
+            with context.guard():
+                context.admit(*who)
+                yield context
             status = 200
         except RequestError as error:
-            visit.error = error
+            if first_input and error.cause is Cause.MODEL_FAILED:
+                error.message += f" (counting from input {first_input})"
             raise
         except asyncio.CancelledError:
-            visit.error = RequestError(Cause.HUNG_UP, "The call was cancelled.")
+            context.error = RequestError(Cause.HUNG_UP, "The call was cancelled.")
             raise
         finally:
-            gateway.end_visit(visit, status)
+            context.close(status)
 
 
-@contextmanager
-def _counting_from(start: int) -> Iterator[None]:
-    try:
-        yield
-    except RequestError as error:
-        if start and error.cause is Cause.MODEL_FAILED:
-            error.message += f" (counting from input {start})"
-        raise
+def _check_not_empty(items: Sequence[Item]) -> None:
+    """Before any part is computed, and with the index that the caller knows."""
+    for index, item in enumerate(items):
+        if not length_of(item):
+            raise RequestError(Cause.EMPTY, f"Input {index} is empty.")

@@ -1,6 +1,7 @@
-"""What an engine gives back."""
+"""What an engine returns and raises."""
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True, slots=True)
@@ -10,12 +11,40 @@ class Ranked:
 
 
 @dataclass(frozen=True, slots=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # JSON; it may be cut short if the finish reason is "length"
+
+
+@dataclass(frozen=True, slots=True)
 class Completion:
     text: str
-    finish_reason: str  # "stop" or "length"
+    finish_reason: str  # "stop", "length" or "tool_calls"
     prompt_tokens: int
     completion_tokens: int
     reasoning: str = ""  # of a model that thinks before it answers
+    tool_calls: tuple[ToolCall, ...] = ()
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's turn, to append to the conversation."""
+        calls = [
+            {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
+            for c in self.tool_calls
+        ]
+        return {"role": "assistant", "content": self.text} | (
+            {"tool_calls": calls} if calls else {}
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """A piece of a streamed answer. The last has no text, and carries the whole `Completion`."""
+
+    text: str = ""
+    reasoning: str = ""
+    completion: Completion | None = None
 
 
 class Error(Exception):

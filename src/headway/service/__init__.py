@@ -1,1 +1,1 @@
-"""The front's work that no wire format decides: who is asking, for which model, in what tokens."""
+"""The one pipeline that HTTP, batch jobs and `Engine` all call. It knows no transport."""

@@ -1,189 +1,290 @@
-"""One request from its arrival to its last byte: its limits, its deadline and its record."""
+"""One request from its arrival to its last byte: its tenant, limits, deadline and record."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+import logging
+import secrets
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from math import inf
+from operator import itemgetter
 from time import monotonic
+from typing import Any, TypeVar
 
+from headway.backends import Backend, WorkT
 from headway.backends.handle import RequestHandle
-from headway.backends.workers.backend import Dispatcher
+from headway.config.schema import ServerConfig
 from headway.errors import Cause, RequestError
 from headway.protocol.messages import Routing
 from headway.scheduling import Tier
-from headway.store.limits import SMALL_BYTES, Limits
+from headway.service.cache import Cache, CachePolicy
+from headway.service.catalog import Catalog
+from headway.service.model import Model
+from headway.service.preprocessor import INLINE_CHARS, Preprocessor
+from headway.service.timer import RequestTimer
+from headway.store.limits import SMALL_BYTES, Limits, SlotLimit
 from headway.store.tenants import Caller
 from headway.telemetry.record import RequestRecord
 from headway.telemetry.telemetry import Telemetry
 
-TURNED_AWAY = {Cause.OVERLOADED, Cause.QUEUE_TIMEOUT, Cause.TOKEN_RATE, Cause.UNAVAILABLE}
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+REFUNDED = {Cause.OVERLOADED, Cause.QUEUE_TIMEOUT, Cause.TOKEN_RATE, Cause.UNAVAILABLE}
+
+
+@dataclass(frozen=True)
+class SharedState:
+    """What all the requests of one service share."""
+
+    server: ServerConfig
+    catalog: Catalog
+    telemetry: Telemetry
+    limits: Limits = field(default_factory=Limits)
+    preprocessor: Preprocessor = field(default_factory=Preprocessor)
+    open_requests: dict["RequestContext", None] = field(default_factory=dict)  # oldest first
 
 
 class RequestContext:
-    route: Routing  # once it is directed
+    """It owns all the work and resources of its request, and `close` releases them."""
 
-    def __init__(
-        self, record: RequestRecord, dispatcher: Dispatcher, limits: Limits, telemetry: Telemetry
-    ) -> None:
-        self.record, self.dispatcher = record, dispatcher
-        self._limits, self._telemetry = limits, telemetry
-        self.error: RequestError | None = None  # what ended it
-        self.aborted: RequestError | None = None  # which no retry undoes
-        self.interrupt: Callable[[], None] | None = None  # whatever it does before it answers
-        self.has_fallback = False  # so that it would rather be refused than wait
-        self.calls: set[RequestHandle] = set()
-        self.began = monotonic()
-        self._caller: Caller | None = None
-        self._held = self._spent = 0
-        self._ran_s = self._waited_s = 0.0  # by its released calls, once they had started
-        self._timer: asyncio.TimerHandle | None = None
-        self._read = self._queued = self._started = self._first = self._last = 0.0
+    # Set by `admit`.
+    caller: Caller
+    catalog: Catalog  # as the caller sees it
+    tier: Tier
+    # Set by `use`, for each attempt.
+    model: Model | None = None
+    routing: Routing
+    cache: Cache | None = None
+
+    def __init__(self, shared: SharedState, route: str, id_: str | None = None) -> None:
+        self.shared, self.timer = shared, RequestTimer()
+        self.record = RequestRecord(time=round(time.time(), 6), id=id_ or new_id(), route=route)
+        self.cache_policy = CachePolicy()
+        self.error: RequestError | None = None  # what ended the request
+        self.aborted: RequestError | None = None  # an error that no retry undoes
+        self.has_fallback = False  # then the request is refused where it would otherwise wait
+        self.is_isolated = False  # then its jobs share no batch with other requests
+        # Lets a cached stream outlive its first client. It is given the function that closes.
+        self.on_close: Callable[[Callable[[], None]], None] | None = None
+        self.padding = 0  # tokens
+        self._handles: set[RequestHandle[Any]] = set()
+        self._cleanups: list[Callable[[], None]] = []
+        self._is_limited = self._is_timed = self._is_abortable = False
+        self._held_bytes = self._spent_tokens = 0
+        self._deadline: asyncio.TimerHandle | None = None
+        self._task: asyncio.Task[Any] | None = None  # while it is inside `guard`
+        self._interruption: RequestError | None = None
 
     @property
     def state(self) -> str:
-        if self._started or any(call.started for call in self.calls):
+        timer = self.timer
+        if timer.started or any(handle.started for handle in self._handles):
             return "running"
-        return "queued" if self._queued else "preparing" if self._read else "receiving"
+        return "queued" if timer.queued else "preparing" if timer.received else "receiving"
 
-    def enter(self, caller: Caller, tier: Tier, *, is_limited: bool) -> None:
-        self.record.tenant = caller.tenant.name
-        self._set_tier(tier)
+    def identify(self, caller: Caller) -> None:
+        self.caller, self.catalog = caller, self.shared.catalog.seen_by(caller)
+        self.record.tenant, self.tier = caller.tenant.name, caller.default_tier
+
+    def admit(self, caller: Caller, tier: Tier, *, is_limited: bool = True) -> None:
+        """Raises if the request is past one of its tenant's limits."""
+        self.identify(caller)
+        self.set_tier(tier)
         if is_limited:
-            self._limits.enter(caller)
-            self._caller = caller
+            self.shared.limits.enter(caller)
+        self._is_limited, self.shared.open_requests[self] = is_limited, None
+
+    def set_tier(self, tier: Tier) -> None:
+        self.tier, self.record.tier = tier, tier.name
+        self.record.target_ms = tier.first_output_ms if tier.first_output_ms < inf else None
+        self.cancel_deadline()
+        if tier.timeout_ms < inf:
+            late = RequestError(Cause.TIMEOUT, f"The request took over {tier.timeout_ms:,.0f} ms.")
+            left_s = self.timer.arrived + tier.timeout_ms / 1000 - monotonic()
+            self._deadline = asyncio.get_running_loop().call_later(max(left_s, 0), self.abort, late)
+
+    def cancel_deadline(self) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+
+    def mark_received(self) -> None:
+        """Latency targets count from here."""
+        self.timer.received = self.timer.received or monotonic()
+
+    def use(self, model: Model) -> None:
+        """Directs the request's work to a model."""
+        tenant, tier = self.caller.tenant, self.tier
+        if self.has_fallback:  # it waits no longer than its target
+            limit_ms = max(tier.first_output_ms, 2 * tier.window_ms)
+            if limit_ms < (tier.max_queue_ms or inf):
+                tier = replace(tier, max_queue_ms=limit_ms)
+        if self.is_isolated:
+            tenant = replace(tenant, isolation="request")
+        self.model, self.routing = model, Routing(tenant, tier, model.name)
+        self.record.model, self.record.task = model.name, model.kind
+
+    @contextmanager
+    def guard(self, *, is_abortable: bool = True) -> Iterator[None]:
+        """Lets `interrupt` end the block, and turns every failure in it into a `RequestError`."""
+        self._task, self._is_abortable = asyncio.current_task(), is_abortable
+        task, error = self._task, None
+        try:
+            yield
+        except RequestError as failure:
+            error = failure
+        except asyncio.CancelledError:
+            if not (task and self._interruption) or task.uncancel():
+                raise
+            error = self._interruption
+        except Exception:
+            log.exception("request %s hit a bug", self.record.id)
+            message = "The server failed. Its log has the details, under this request's id."
+            error = RequestError(Cause.INTERNAL, message)
+        finally:
+            self._task = self._interruption = task = None
+        if error:
+            self.error = error
+            try:
+                raise error.with_traceback(None) from None
+            finally:
+                del error  # a cycle through this frame would keep the request's text
+
+    def interrupt(self, error: RequestError) -> None:
+        """Makes the block inside `guard` raise the error."""
+        if self._task and not self._interruption:
+            self._interruption = error
+            self._task.cancel()
+
+    def abort(self, error: RequestError) -> None:
+        """Stops the request's work now. The client gets the error as soon as it can."""
+        self.error, self.aborted = self.error or error, error
+        for handle in self._handles:
+            handle.fail(error)
+            handle.close()
+        if self._is_abortable:
+            self.interrupt(error)
 
     def hold(self, size: int, *, may_refuse: bool) -> None:
-        """Counts bytes of its body or its answer, until it ends."""
-        if self._caller:
-            self._held += size
-            self._limits.hold(self._caller, size)
+        """Counts bytes of the body or the response against the tenant, until the request ends."""
+        if self._is_limited:
+            self._held_bytes += size
+            self.shared.limits.hold(self.caller, size)
             if may_refuse:
-                self._limits.check_memory(self._caller, self._held)
+                self.shared.limits.check_memory(self.caller, self._held_bytes)
 
-    def note_read(self) -> None:
-        self._read = monotonic()
+    def hold_response(self, size: int) -> None:
+        """A complete response is not late, however slowly its client reads it."""
+        self.cancel_deadline()
+        self.hold(size, may_refuse=size > SMALL_BYTES)
 
-    def direct(self, route: Routing) -> None:
-        self.route = route
-        self._set_tier(route.tier)
+    def take_slot(self, limit: SlotLimit) -> None:
+        self.defer(self.shared.limits.take_slot(self.caller.tenant.name, limit))
 
-    def charge(self, lengths: Sequence[int]) -> None:
-        """For inputs that are about to be queued. Only its first can be refused."""
-        if self._caller and not self._queued:
-            self._limits.check(self._caller, "tokens")
-        self._queued = self._queued or monotonic()
-        self.record.lengths += lengths
-        self._spend(sum(lengths))
+    def defer(self, cleanup: Callable[[], None]) -> None:
+        """Has `cleanup` called when this attempt ends."""
+        self._cleanups.append(cleanup)
 
-    def correct(self, lengths: list[int]) -> None:
+    async def preprocess(self, chars: int, steps: Sequence[Callable[[], T]]) -> list[T]:
+        """Runs steps that read `chars` characters in all: inline if that is few."""
+        if chars <= INLINE_CHARS:
+            return [step() for step in steps]
+        owner = (self.record.tenant, self.record.tier)
+        return await self.shared.preprocessor.run_in_thread(owner, steps)
+
+    def submit(self, backend: Backend[WorkT], work: WorkT) -> RequestHandle[Any]:
+        """Charges and queues work. The token limit can refuse only a request's first work."""
+        if self.aborted:
+            raise self.aborted
+        if self._is_limited and not self.timer.queued:
+            self.shared.limits.check(self.caller, "tokens")
+        self.timer.queued = self.timer.queued or monotonic()
+        self.record.lengths += work.lengths
+        self._spend(sum(work.lengths))
+        self._handles.add(handle := backend.submit(self.routing, work))
+        return handle
+
+    async def collect(self, handle: RequestHandle[T]) -> list[T]:
+        """Waits for each job's only output, and releases the handle."""
+        outputs = sorted(await handle.take(), key=itemgetter(0))
+        self.release(handle)
+        self.count_output(handle.last_output)
+        return [output for _, output in outputs]
+
+    def correct_lengths(self, lengths: list[int]) -> None:
         """For inputs that were charged by an estimate."""
         self._spend(sum(lengths) - sum(self.record.lengths))
         self.record.lengths = lengths
 
-    def start_over(self) -> None:
-        """After its worker was lost, or with another model. The time until then is queueing."""
-        self._spend(-self._spent)
-        record, self.error = self.record, self.aborted
-        record.lengths, record.output_tokens, record.audio_ms = [], 0, 0
-        self._queued = self._queued or monotonic()
-        self._started = self._first = self._last = self._ran_s = self._waited_s = 0
+    def count_output(self, at: float) -> None:
+        timer = self.timer
+        if not timer.first_output:
+            self.record.first_queue_ms = timer.queued_until(at, self._handles)
+        timer.first_output, timer.last_output = timer.first_output or at, at
 
-    def follow(self, call: RequestHandle) -> RequestHandle:
-        self.calls.add(call)
-        if self.aborted:
-            self.abort(self.aborted)
-        return call
-
-    async def take(self, call: RequestHandle) -> list[tuple[int, bytes]]:
-        try:
-            return await call.take()
-        except RequestError as error:
-            self.error = self.error or error
-            raise
-
-    def note_output(self, at: float) -> None:
-        if not self._first:
-            ran_s = self._ran_s + sum([call.split()[0] for call in self.calls])
-            self.record.first_queue_ms = round(1000 * max(at - self._queued - ran_s, 0), 3)
-        self._first, self._last = self._first or at, at
-
-    def note_tokens(self, tokens: int, answers: int, at: float) -> None:
-        """They came since the last were taken, for so many answers."""
-        gap_ms = 1000 * (at - self._last) / max(tokens / answers, 1) if self._last else None
-        self._telemetry.add_tokens(self.record, tokens, gap_ms, self.route.tier.gap_ms)
+    def count_tokens(self, tokens: int, sequences: int, at: float) -> None:
+        """Counts and charges the tokens that `sequences` sequences have made since the last."""
+        last = self.timer.last_output
+        gap_ms = 1000 * (at - last) / max(tokens / sequences, 1) if last else None
+        self.shared.telemetry.add_tokens(self.record, tokens, gap_ms, self.tier.gap_ms)
         self.record.output_tokens += tokens
         self._spend(tokens)
-        self.note_output(at)
+        self.count_output(at)
 
-    def release(self, call: RequestHandle) -> None:
-        if call in self.calls:
-            self.calls.remove(call)
-            call.close()
-            self.record.device_ms += call.device_ms
-            self._started = self._started or call.started or 0
-            ran_s, waited_s = call.split()
-            self._ran_s, self._waited_s = self._ran_s + ran_s, self._waited_s + waited_s
+    def release(self, handle: RequestHandle[Any]) -> None:
+        if handle in self._handles:
+            self._handles.remove(handle)
+            handle.close()
+            self.record.device_ms += handle.device_ms
+            self.padding += handle.padding
+            self.timer.add(handle)
 
-    def abort(self, error: RequestError) -> None:
-        """Its work stops now, and its client is told as soon as it can be."""
-        self.error, self.aborted = self.error or error, error
-        for call in self.calls:
-            call.fail(error)
-            call.close()
-        if interrupt := self.interrupt:
-            self.interrupt = None
-            interrupt()
+    def reset(self) -> None:
+        """Ends a failed attempt, and refunds its tokens."""
+        self._end_attempt()
+        self._spend(-self._spent_tokens)
+        self.timer.restart()
+        record, self.error, self.padding = self.record, self.aborted, 0
+        record.lengths, record.output_tokens, record.cached_tokens, record.audio_ms = [], 0, 0, 0
 
-    def note_answered(self, size: int) -> None:
-        """With a whole answer, which is not late however slowly it is read."""
-        if self._timer:
-            self._timer.cancel()
-        self.hold(size, may_refuse=size > SMALL_BYTES)
+    def finish_work(self) -> RequestRecord:
+        """Releases the work, and writes its times to the record. They never change again."""
+        self._end_attempt()
+        if not self._is_timed:
+            self._is_timed = True
+            self.timer.write(self.record)
+        return self.record
 
-    def end(self, status: int) -> None:
-        if self._timer:
-            self._timer.cancel()
-        for call in list(self.calls):
-            self.release(call)
-        if self._caller:
-            if not self._started:
-                self._spend(-self._spent)
-                if self.error and self.error.cause in TURNED_AWAY:
-                    self._limits.spend(self._caller, "requests", -1)
-            self._limits.leave(self._caller, self._held)
-        self._complete_record(status)
-        self._telemetry.add_request(self.record)
+    def close(self, status: int, *, is_recorded: bool = True) -> None:
+        if on_close := self.on_close:
+            self.on_close = None
+            return on_close(lambda: self.close(status))
+        shared, record = self.shared, self.finish_work()
+        self.cancel_deadline()
+        shared.open_requests.pop(self, None)
+        if self._is_limited:
+            if not record.started:
+                self._spend(-self._spent_tokens)
+                if self.error and self.error.cause in REFUNDED:
+                    shared.limits.spend(self.caller, "requests", -1)
+            shared.limits.leave(self.caller, self._held_bytes)
+        record.status, record.cause = status, self.error.cause.name.lower() if self.error else None
+        record.total_ms = round(1000 * (monotonic() - self.timer.arrived), 3)
+        self.error = self.aborted = None  # their tracebacks lead back here, and hold the text
+        return shared.telemetry.add_request(record) if is_recorded else None
 
-    def _set_tier(self, tier: Tier) -> None:
-        self.record.tier = tier.name
-        self.record.target_ms = tier.first_output_ms if tier.first_output_ms < inf else None
-        if self._timer:
-            self._timer.cancel()
-        if tier.timeout_ms < inf:
-            late = RequestError(Cause.TIMEOUT, f"The request took over {tier.timeout_ms:,.0f} ms.")
-            left_s = self.began + tier.timeout_ms / 1000 - monotonic()
-            self._timer = asyncio.get_running_loop().call_later(max(left_s, 0), self.abort, late)
+    def _end_attempt(self) -> None:
+        while self._handles:
+            self.release(next(iter(self._handles)))
+        while self._cleanups:
+            self._cleanups.pop()()
 
     def _spend(self, tokens: int) -> None:
-        self._spent += tokens
-        if self._caller and self._caller.config.tokens_per_minute:
-            self._limits.spend(self._caller, "tokens", tokens)
+        self._spent_tokens += tokens
+        if self._is_limited and self.caller.config.tokens_per_minute:
+            self.shared.limits.spend(self.caller, "tokens", tokens)
 
-    def _complete_record(self, status: int) -> None:
-        def between(start: float, end: float) -> float:
-            return round(1000 * max((end or now) - start, 0), 3) if start else 0
 
-        record, now = self.record, monotonic()
-        record.status, record.started = status, bool(self._started)
-        record.cause = self.error.cause.name.lower() if self.error else None
-        record.receive_ms = between(self.began, self._read)
-        record.tokenize_ms = between(self._read, self._queued)
-        # A speech's sentences overlap, so their times may add up to more than has passed.
-        since_ms = between(self._started, now)
-        record.model_ms = round(min(1000 * self._ran_s, since_ms), 3)
-        later_ms = min(1000 * self._waited_s, since_ms - record.model_ms)
-        record.queue_ms = round(between(self._queued, self._started) + later_ms, 3)
-        record.first_output_ms = between(self._read, self._first) if self._first else None
-        record.total_ms = between(self.began, now)
-        record.device_ms = round(record.device_ms, 3)
-        # Their tracebacks lead back here, and hold the request's text.
-        self.error = self.aborted = None
+def new_id() -> str:
+    return f"req_{secrets.token_hex(12)}"

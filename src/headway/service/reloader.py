@@ -1,4 +1,4 @@
-"""Taking up a changed configuration while the server runs."""
+"""Reloads the configuration file while the server runs."""
 
 import asyncio
 import logging
@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from headway.config import Config
 from headway.errors import SetupError, one_line
-from headway.service.service import Gateway
+from headway.service.service import Service
 from headway.store.tenants import warn_of_keyless
 
 log = logging.getLogger(__name__)
@@ -19,21 +19,21 @@ KEYS = {"api_keys", "admin_keys", "gateway_keys"}
 
 
 class Reloader:
-    def __init__(self, gateway: Gateway, file: Path | None, read: Callable[[], Config]) -> None:
-        self.asked = asyncio.Event()
-        self._gateway, self._file, self._read = gateway, file, read
-        self._wanted = gateway.config  # as last read, whether or not it was taken up
+    def __init__(self, service: Service, file: Path | None, read: Callable[[], Config]) -> None:
+        self.requested = asyncio.Event()
+        self._service, self._file, self._read = service, file, read
+        self._wanted = service.config  # as last read, even if it was refused
         self._loaded = self._stamps()
 
     async def watch(self) -> NoReturn:
-        """A file must hold still from one look to the next, in case it is being written."""
+        """A file must be unchanged between two polls, in case it is still being written."""
         seen = self._loaded
         while True:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self.asked.wait(), POLL_S)
+                await asyncio.wait_for(self.requested.wait(), POLL_S)
             before, seen = seen, self._stamps()
-            if self.asked.is_set() or self._loaded != seen == before:
-                self.asked.clear()
+            if self.requested.is_set() or self._loaded != seen == before:
+                self.requested.clear()
                 await self._reload()
                 self._loaded = {
                     path: seen.get(path, stamp) for path, stamp in self._stamps().items()
@@ -42,23 +42,23 @@ class Reloader:
     async def _reload(self) -> None:
         try:
             self._wanted = await asyncio.to_thread(self._read)
-            self._gateway.reconfigure(_merged(self._gateway.config, self._wanted))
+            self._service.reconfigure(_merged(self._service.config, self._wanted))
         except Exception as error:
-            self._gateway.reload_error = one_line(error)
+            self._service.reload_error = one_line(error)
             log.error("the old configuration stays in force: %s", one_line(error))
         else:
-            self._gateway.reload_error = None
+            self._service.reload_error = None
             warn_of_keyless(self._wanted)
             log.info("tenants, keys and tiers are reloaded")
 
     def _stamps(self) -> dict[Path, object]:
-        tenants = [*self._gateway.config.tenants.values(), *self._wanted.tenants.values()]
+        tenants = [*self._service.config.tenants.values(), *self._wanted.tenants.values()]
         paths = filter(None, [self._file, *(tenant.keys_file for tenant in tenants)])
         return {path: _stamp(path) for path in paths}
 
 
 def _stamp(path: Path) -> object:
-    """Through links, which is how Kubernetes swaps a file."""
+    """Follows symbolic links, which is how Kubernetes swaps a file."""
     with suppress(OSError):
         status = path.stat()
         return status.st_ino, status.st_mtime_ns, status.st_size

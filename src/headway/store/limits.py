@@ -1,22 +1,24 @@
-"""What each tenant has open and has lately used, against its limits. It outlasts a reload."""
+"""Each tenant's rate, concurrency and memory limits. Their state outlasts a reload."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from time import monotonic
+from typing import NamedTuple
 
 from headway.errors import Cause, overloaded
 from headway.store.tenants import Caller
 
 MINUTE_S = 60
 PAUSED_RETRY_MS, BUSY_RETRY_MS = 30_000, 1000
-# Of bodies and unsent answers. Past the second, only small ones are still taken.
+# Bytes of request bodies and unsent responses. Past MAX_BYTES, only small ones are accepted.
 MAX_TENANT_BYTES, MAX_BYTES, SMALL_BYTES = 256 * 2**20, 2**30, 2**16
 
 
 class TokenBucket:
-    """It holds a minute's worth, and refills evenly.
+    """Holds a minute's worth, and refills evenly.
 
-    Whoever has any left may take any amount, and go into debt. So nothing is refused for its size,
-    and the time to retry is known before the size is.
+    A bucket that is not empty may be overdrawn by any amount. So no request is refused for its
+    size, and Retry-After is known before the size is.
     """
 
     def __init__(self, per_minute: int) -> None:
@@ -37,22 +39,31 @@ class TokenBucket:
         self._spent = max(self.per_minute - self.left + amount, 0)
 
 
+class SlotLimit(NamedTuple):
+    """A fixed limit on how many of something may be open at once."""
+
+    what: str
+    per_tenant: int
+    total: int
+
+
 class Limits:
     def __init__(self) -> None:
         self.paused: set[str] = set()
         self._open: Counter[str] = Counter()
         self._held: Counter[str] = Counter()
         self._all_held = 0
-        self._allowances: dict[tuple[str, str], TokenBucket] = {}
+        self._slots: defaultdict[SlotLimit, Counter[str]] = defaultdict(Counter)
+        self._buckets: dict[tuple[str, str], TokenBucket] = {}
 
-    def allowances(self, caller: Caller) -> dict[str, TokenBucket]:
-        """Of requests and of tokens, where it has a limit."""
+    def buckets(self, caller: Caller) -> dict[str, TokenBucket]:
+        """The tenant's buckets of requests and of tokens, where it has such a limit."""
         config, found = caller.config, {}
         rates = {"requests": config.requests_per_minute, "tokens": config.tokens_per_minute}
         for kind, rate in rates.items():
             if rate:
                 key = (caller.tenant.name, kind)
-                found[kind] = self._allowances[key] = self._allowances.get(key) or TokenBucket(rate)
+                found[kind] = self._buckets[key] = self._buckets.get(key) or TokenBucket(rate)
                 found[kind].per_minute = rate
         return found
 
@@ -75,7 +86,7 @@ class Limits:
     def check(self, caller: Caller, *kinds: str) -> None:
         if caller.tenant.name in self.paused:
             raise overloaded("An operator has paused this tenant.", PAUSED_RETRY_MS, Cause.PAUSED)
-        own = self.allowances(caller)
+        own = self.buckets(caller)
         waits = [(own[kind].seconds_until(1), kind) for kind in kinds if kind in own]
         wait_s, kind = max(waits, default=(0, ""))
         if wait_s:
@@ -84,15 +95,27 @@ class Limits:
             raise overloaded(reason, 1000 * wait_s, cause)
 
     def spend(self, caller: Caller, kind: str, amount: int) -> None:
-        if allowance := self.allowances(caller).get(kind):
-            allowance.spend(amount)
+        if bucket := self.buckets(caller).get(kind):
+            bucket.spend(amount)
+
+    def take_slot(self, tenant: str, limit: SlotLimit) -> Callable[[], None]:
+        """Returns the function that frees the slot."""
+
+        def free() -> None:
+            self._slots[limit] -= Counter([tenant])
+
+        taken = self._slots[limit]
+        if taken[tenant] >= limit.per_tenant or taken.total() >= limit.total:
+            raise overloaded(f"Too many {limit.what} are open.", BUSY_RETRY_MS)
+        taken[tenant] += 1
+        return free
 
     def hold(self, caller: Caller, size: int) -> None:
         self._held[caller.tenant.name] += size
         self._all_held += size
 
     def check_memory(self, caller: Caller, own_bytes: int) -> None:
-        """A request's own bytes do not count against it."""
+        """A request's own bytes do not count against that request."""
         held = self._held[caller.tenant.name]
         is_full = self._all_held - own_bytes > MAX_BYTES and held > SMALL_BYTES
         if is_full or held - own_bytes > MAX_TENANT_BYTES:

@@ -1,4 +1,4 @@
-"""Who is asking, and in which tier."""
+"""Authentication: from an API key to a tenant and the tiers that it may use."""
 
 import hashlib
 import hmac
@@ -19,7 +19,7 @@ ANONYMOUS = "default"
 SERVICE_TIERS = {"priority": "interactive", "flex": "bulk"}  # OpenAI's names, to ours
 MAX_NAME_CHARS = 256
 INDEX_BYTES = 16
-PATIENT_MS = 86_400_000  # the queue limit of work that nobody waits for
+UNLIMITED_QUEUE_MS = 86_400_000  # the queue limit of batch jobs and library calls
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +34,7 @@ class Caller:
 
 
 class Keyring(Generic[T]):
-    """Half of a key's digest finds it, and the whole is compared in constant time."""
+    """Looks a key up by half of its digest, then compares the whole digest in constant time."""
 
     def __init__(self, owners: Iterable[tuple[str, T]]) -> None:
         digests = [(key_digest(key), owner) for key, owner in owners]
@@ -53,13 +53,15 @@ def warn_of_keyless(config: Config) -> None:
 
 
 class Tenants:
-    """As one configuration has them."""
+    """The tenants and keys of one configuration. A reload replaces the whole object."""
 
     def __init__(self, config: Config) -> None:
         server, self._tiers = config.server, config.all_tiers
-        self.need_keys = config.needs_keys
+        self.need_keys, self._default_quota = config.needs_keys, server.max_storage_bytes
         self.guards_admin = bool(self.need_keys or server.admin_keys)
-        self.batch_tier = replace(self._tiers["bulk"], max_queue_ms=PATIENT_MS, timeout_ms=inf)
+        self.batch_tier = replace(
+            self._tiers["bulk"], max_queue_ms=UNLIMITED_QUEUE_MS, timeout_ms=inf
+        )
         self._named = {name: self._caller(name, each) for name, each in config.tenants.items()}
         self._keys = Keyring(
             (key.key, self._caller(name, each, key.tier) if key.tier else self._named[name])
@@ -69,7 +71,7 @@ class Tenants:
         self._gateways = Keyring((key, True) for key in (*server.api_keys, *server.gateway_keys))
         self._has_gateways = bool(server.gateway_keys)
         self._admins = Keyring((key, True) for key in server.admin_keys or server.api_keys)
-        # Among configured tenants, one that only a header names gets no more than their defaults.
+        # Once tenants are configured, a tenant that only a header names gets the default settings.
         open_to_all = TenantConfig(tier="interactive", allowed_tiers=[*self._tiers])
         self._unlisted = self._caller(ANONYMOUS, TenantConfig() if config.tenants else open_to_all)
 
@@ -94,6 +96,11 @@ class Tenants:
         like = self._unlisted
         unlisted = Caller(Tenant(name), like.config, like.default_tier, like.allowed_tiers)
         return self._named.get(name, unlisted)
+
+    def quota(self, name: str) -> int:
+        """The bytes of files that a tenant may store."""
+        own = self.named(name).config.max_storage_bytes
+        return self._default_quota if own is None else own
 
     def is_admin(self, key: str | None) -> bool:
         return bool(key and self._admins.find(key))

@@ -66,7 +66,7 @@ class Telemetry:
     async def exposition(
         self, pool: WorkerPool, upstreams: Iterable[Upstream], open_requests: int
     ) -> bytes:
-        device, heartbeat = self._device, pool.pulse
+        device, heartbeat = self._device, pool.heartbeat
         recent = await asyncio.to_thread(self.recent.device, len(pool.workers))
         for gauge in (device.waiting, device.rate, device.kv_use):
             gauge.values = defaultdict(float, dict.fromkeys(gauge.values, 0))

@@ -3,16 +3,15 @@
 from base64 import b64encode
 from typing import Literal
 
-from fastapi import Response
 from msgspec import Struct
 
-from headway.api import encoders
-from headway.api.choosing import offered
-from headway.api.encoding import json_array, json_response
-from headway.api.exchange import HttpContext
+from headway.api.call import ApiCall
+from headway.api.encoders import run_encoder
 from headway.api.inputs import Inputs, items_of
+from headway.api.serialize import dumps, json_array
 from headway.protocol.inputs import Floats
 from headway.tasks.encode.inputs import EncodeOptions
+from headway.tasks.encode.requests import Embed
 
 
 class EmbeddingRequest(Struct):
@@ -22,23 +21,24 @@ class EmbeddingRequest(Struct):
     dimensions: int | None = None
     service_tier: str | None = None
     user: str | None = None
-    truncate: bool | None = None  # as on TEI's routes
+    truncate: bool | None = None  # as on TEI's endpoints
 
 
-@offered("embed")
-async def create_embeddings(exchange: HttpContext) -> Response:
-    """Embeds texts. One that is longer than the model reads is cut at the end."""
-    body = await exchange.read(EmbeddingRequest)
-    found = await encoders.embed(
-        exchange, body, items_of(body.input), EncodeOptions(body.truncate), None, body.service_tier
-    )
+async def create_embeddings(call: ApiCall) -> bytes:
+    """Embeds texts. A text that is too long for the model is truncated."""
+    body = call.body.parse(EmbeddingRequest)
+    items, options = items_of(body.input), EncodeOptions(body.truncate)
+    request = Embed(model=body.model, items=items, options=options, dimensions=body.dimensions)
+    vectors, (tokens, _) = await run_encoder(call, request, body.service_tier)
     as_base64 = body.encoding_format == "base64"
     data = await json_array(
         {"object": "embedding", "index": index, "embedding": _base64(row) if as_base64 else row}
-        for index, row in enumerate(found.rows)
+        for index, row in enumerate(vectors)
     )
-    usage = {"prompt_tokens": found.tokens, "total_tokens": found.tokens}
-    return json_response({"object": "list", "data": data, "model": found.model, "usage": usage})
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    return dumps(
+        {"object": "list", "data": data, "model": call.context.record.model, "usage": usage}
+    )
 
 
 def _base64(vector: Floats) -> str:

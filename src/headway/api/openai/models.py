@@ -1,25 +1,23 @@
 """`/v1/models`."""
 
-from fastapi import Response
-
-from headway.api.encoding import json_response
-from headway.api.exchange import HttpContext
+from headway.api.http import HttpContext
+from headway.api.serialize import dumps
 from headway.service.catalog import ANY_NAME, Catalog
 
 
-async def list_models(exchange: HttpContext) -> Response:
+async def list_models(http: HttpContext) -> bytes:
     """Lists every name that a request may give, aliases and routes included."""
-    catalog = exchange.catalog
+    catalog = http.context.catalog
     names = [alias for alias, name in catalog.names.items() if catalog.states[name] != "failed"]
     data = [_describe(name, catalog) for name in [*names, *catalog.routes] if name != ANY_NAME]
-    return json_response({"object": "list", "data": data})
+    return dumps({"object": "list", "data": data})
 
 
-async def retrieve_model(exchange: HttpContext) -> Response:
+async def retrieve_model(http: HttpContext) -> bytes:
     """Describes one model."""
-    catalog, name = exchange.catalog, exchange.request.path_params["model"]
+    catalog, name = http.context.catalog, http.request.path_params["model"]
     catalog.resolve(name)
-    return json_response(_describe(name, catalog))
+    return dumps(_describe(name, catalog))
 
 
 def _describe(name: str, catalog: Catalog) -> dict[str, object]:

@@ -1,22 +1,23 @@
 """The parameters that chat and plain completions share."""
 
-import json
-from typing import Annotated, TypeVar
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Meta, Struct
 
-from headway.api.exchange import HttpContext
+from headway.api.body import Body
 from headway.errors import Cause, RequestError, quoted
 from headway.protocol.generation import SamplingParams
-from headway.service.models import Generator
+from headway.service.request import check_field_count
+from headway.tasks.generate.messages import Chat
+from headway.tasks.generate.request import MAX_CHOICES, GenerateParams
 
-MAX_CHOICES = 128
 Count = Annotated[int, Meta(ge=1, le=2**31)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Stop = Annotated[str, Meta(max_length=1024)]
 
-# They do not change the answer.
+# These do not change the output.
 IGNORED = {
     *("user", "metadata", "store", "safety_identifier", "prediction"),
     *("prompt_cache_key", "prompt_cache_retention", "cache_prompt"),
@@ -44,6 +45,23 @@ class StreamOptions(Struct):
     include_usage: bool | None = None
 
 
+class JsonSchema(Struct):
+    schema: dict[str, Any] | None = None
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    def schema(self) -> dict[str, Any] | None:
+        if self.type != "json_schema":
+            return None if self.type == "text" else {"type": "object"}
+        if self.json_schema is None or self.json_schema.schema is None:
+            message = "response_format.json_schema.schema is missing."
+            raise RequestError(Cause.INVALID, message, param="response_format")
+        return self.json_schema.schema
+
+
 class Parameters(Struct, kw_only=True):
     model: str | None = None
     max_tokens: Count | None = None
@@ -64,40 +82,36 @@ class Parameters(Struct, kw_only=True):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     service_tier: str | None = None
+    response_format: ResponseFormat | None = None
 
-    @property
-    def stops(self) -> list[str]:
-        return list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or []))
-
-    def sampling(
-        self, model: Generator, logprobs: int | None, grammar: str | None
-    ) -> SamplingParams:
-        model.vocabulary.check(list(self.logit_bias or ()), "logit_bias")
-        shared = Parameters.__struct_fields__
-        given = {
-            name: getattr(self, name) for name in SamplingParams.__struct_fields__ if name in shared
-        }
+    def params(
+        self, prompt: Chat | Sequence[str | list[int]], max_tokens: int | None, logprobs: int | None
+    ) -> GenerateParams:
+        given = {name: getattr(self, name) for name in SAMPLING_FIELDS}
         given["seed"] = None if self.seed is None else self.seed % 2**64
-        return SamplingParams(
-            **{name: value for name, value in given.items() if value is not None},
-            stop_ids=frozenset(() if self.ignore_eos else model.spec.stop_ids),
-            logprobs=logprobs,
-            grammar=grammar,
+        sampling = {name: value for name, value in given.items() if value is not None}
+        return GenerateParams(
+            prompt=prompt,
+            sampling=SamplingParams(**sampling, logprobs=logprobs),
+            max_tokens=max_tokens,
+            stops=list(
+                filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or [])
+            ),
+            ignore_eos=bool(self.ignore_eos),
+            schema=self.response_format.schema() if self.response_format else None,
         )
 
 
+SAMPLING_FIELDS = {*Parameters.__struct_fields__} & {*SamplingParams.__struct_fields__}
 P = TypeVar("P", bound=Parameters)
 
 
-async def read_parameters(exchange: HttpContext, shape: type[P]) -> P:
-    """Refuses what it does not know, since ignoring that could change the answer in silence."""
-    for name, value in (await exchange.fields()).items():
-        if name in shape.__struct_fields__ or name in IGNORED:
-            continue
-        if len(value) > 100 or json.loads(bytes(value).decode(errors="replace")) not in (
-            None,
-            NEUTRAL.get(name),
-        ):
+def parse_strictly(body: Body, shape: type[P]) -> P:
+    """Refuses unknown parameters, since ignoring one could change the output in silence."""
+    check_field_count(body.fields)
+    for name, raw in body.fields.items():
+        is_known = name in shape.__struct_fields__ or name in IGNORED
+        if not is_known and (len(raw) > 100 or body.get(name) not in (None, NEUTRAL.get(name))):
             message = f"The parameter {quoted(name)} is not supported."
             raise RequestError(Cause.UNSUPPORTED, message, param=name[:100])
-    return await exchange.read(shape)
+    return body.parse(shape)

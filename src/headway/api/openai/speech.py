@@ -1,113 +1,106 @@
 """`/v1/audio/speech`, and the list of voices."""
 
 from base64 import b64encode
-from typing import TYPE_CHECKING, Annotated, Literal
+from collections.abc import AsyncIterator
+from time import monotonic
+from typing import Any, Literal
 
-from fastapi import Response
-from msgspec import Meta, Struct
+from msgspec import Struct
 
-from headway.api.caching import cached_speech
-from headway.api.choosing import offered
-from headway.api.encoding import json_response
-from headway.api.exchange import HttpContext
+from headway.api.call import ApiCall, ResponseBody, StreamedBody
 from headway.api.openai.errors import openai_error
-from headway.api.openai.relaying import relay_speech
-from headway.api.streams import EVENTS, Stream, event
-from headway.errors import Cause, RequestError
+from headway.api.serialize import EVENTS, dumps, event
+from headway.errors import RequestError
+from headway.service.request import OutputStream, upstream_only_if_refused
 from headway.tasks.speak import voices
-from headway.tasks.speak.voices import MAX_INPUT_CHARS
-
-if TYPE_CHECKING:
-    from headway.tasks.speak.synthesis import Speech
+from headway.tasks.speak.request import AudioChunk, AudioFormat, SpeechParams, Speed, Synthesize
 
 AUDIO_TOKEN_MS = 20
-MEDIA_TYPES = {
-    "mp3": "audio/mpeg",
-    "opus": "audio/ogg",
-    "aac": "audio/aac",
-    "flac": "audio/flac",
-    "wav": "audio/wav",
-    "pcm": "audio/pcm",
-}
+CHARS_PER_S, MAX_GRACE_S = 10, 600  # for an upstream's audio, whose length is unknown
+MEDIA_TYPES = {"mp3": "audio/mpeg", "opus": "audio/ogg"}  # the others are named for their format
 
 
 class CustomVoice(Struct):
     id: str
 
 
-class SpeechRequest(Struct):
+class RelayedSpeech(Struct):
+    """The fields that must be valid even for an upstream, which may accept more than we do."""
+
     input: str
     model: str | None = None
-    voice: str | CustomVoice | None = None
-    response_format: Literal["mp3", "opus", "aac", "flac", "wav", "pcm"] | None = None
-    speed: Annotated[float, Meta(ge=0.25, le=4)] | None = None
-    stream_format: Literal["audio", "sse"] | None = None
-    instructions: str | None = None  # as with tts-1, they have no effect; some clients always send
+    voice: Any = None
     service_tier: str | None = None
 
 
-@offered("speak", around=cached_speech)
-async def create_speech(exchange: HttpContext) -> Response:
-    """Speaks a text. The audio is sent as it is made."""
-    if upstream := exchange.upstream("speak"):
-        return await relay_speech(exchange, upstream)
-    body = await exchange.read(SpeechRequest)
-    voice = body.voice.id if isinstance(body.voice, CustomVoice) else body.voice
-    model, speaker = exchange.voice(body.model, voice)
-    if len(body.input) > MAX_INPUT_CHARS:
-        message = f"The input has {len(body.input):,} characters; it may have {MAX_INPUT_CHARS:,}."
-        raise RequestError(Cause.INVALID, message, param="input")
-
-    from headway.tasks.speak.synthesis import Delivery, Speech
-
-    exchange.route(model.name, body.service_tier)
-    exchange.visit.record.stream = True
-    kind = body.response_format or "mp3"
-    delivery = Delivery(speaker, body.speed or 1, kind)
-    speech = Speech(exchange.gateway, model, exchange.visit, body.input, delivery)
-    try:
-        # The status waits for the first audio, so that a refusal is still a 429.
-        first = await exchange.unless_hung_up(speech.next())
-    except BaseException:
-        speech.close()
-        raise
-
-    def patience_s() -> float:
-        """A listener need not read while it has something to play."""
-        return exchange.gateway.config.server.send_timeout_s + speech.lead_s
-
-    if body.stream_format == "sse":
-        return Stream(EVENTS, _delta(first), _Events(speech).more, speech.close, patience_s)
-    return Stream(MEDIA_TYPES[kind], first, speech.next, speech.close, patience_s)
+class SpeechRequest(RelayedSpeech):
+    voice: str | CustomVoice | None = None
+    response_format: AudioFormat | None = None
+    speed: Speed | None = None
+    stream_format: Literal["audio", "sse"] | None = None
+    instructions: str | None = None  # no effect, as with tts-1; some clients always send them
 
 
-async def list_voices(exchange: HttpContext) -> Response:
+async def create_speech(call: ApiCall) -> ResponseBody:
+    """Speaks a text. The audio is streamed as it is made."""
+
+    def parse() -> SpeechParams:
+        body = call.body.parse(SpeechRequest)
+        voice = body.voice.id if isinstance(body.voice, CustomVoice) else body.voice
+        return SpeechParams(voice, body.response_format or "mp3", body.speed or 1)
+
+    body, call.context.record.stream = call.body.parse(RelayedSpeech), True
+    voice, params = (
+        body.voice if isinstance(body.voice, str) else None,
+        upstream_only_if_refused(parse),
+    )
+    request = Synthesize(model=body.model, text=body.input, voice=voice, params=params)
+    audio = _AudioStream(stream := await call.run(request, body.service_tier))
+    if media_type := stream.first.media_type:
+        grace_s = min(len(body.input) / CHARS_PER_S, MAX_GRACE_S)
+        on_error = _error_event if EVENTS.startswith(media_type) else None
+        return StreamedBody(media_type, audio.raw(), on_error, lambda: grace_s)
+    if call.body.get("stream_format") == "sse":
+        return StreamedBody(EVENTS, audio.events(), _error_event, audio.unplayed_s)
+    format_ = call.body.get("response_format") or "mp3"
+    return StreamedBody(
+        MEDIA_TYPES.get(format_, f"audio/{format_}"), audio.raw(), None, audio.unplayed_s
+    )
+
+
+async def list_voices(call: ApiCall) -> ResponseBody:
     """Lists the names that `voice` may take, beside OpenAI's own."""
     listed = [
-        {"id": name, "name": name, "model": model.name, "language": model.spec.language}
-        for name, model in voices.listed(exchange.catalog)
+        {"id": name, "name": name, "model": model, "language": language}
+        for name, model, language in voices.listed(call.context.catalog)
     ]
-    return json_response({"voices": listed})
+    return dumps({"voices": listed})
 
 
-class _Events:
-    def __init__(self, speech: "Speech") -> None:
-        self._speech, self._ended = speech, False
+class _AudioStream:
+    def __init__(self, chunks: OutputStream[AudioChunk]) -> None:
+        self._chunks, self._plays_until = chunks, 0.0
+        self._input_tokens, self._duration_ms = 0, 0.0
 
-    async def more(self) -> bytes:
-        if self._ended:
-            return b""
-        try:
-            if audio := await self._speech.next():
-                return _delta(audio)
-        except RequestError as error:
-            self._ended = True
-            return event({"type": "error", **openai_error(error)[1]})
-        self._ended = True
-        read, spoken = self._speech.phonemes, round(self._speech.sent_ms / AUDIO_TOKEN_MS)
+    def unplayed_s(self) -> float:
+        """A listener need not read while it has audio to play."""
+        return max(self._plays_until - monotonic(), 0)
+
+    async def raw(self) -> AsyncIterator[bytes]:
+        async for chunk in self._chunks:
+            self._plays_until = max(self._plays_until, monotonic()) + chunk.duration_ms / 1000
+            self._input_tokens = chunk.input_tokens
+            self._duration_ms += chunk.duration_ms
+            yield chunk.data
+
+    async def events(self) -> AsyncIterator[bytes]:
+        async for data in self.raw():
+            if data:
+                yield event({"type": "speech.audio.delta", "audio": b64encode(data).decode()})
+        read, spoken = self._input_tokens, round(self._duration_ms / AUDIO_TOKEN_MS)
         usage = {"input_tokens": read, "output_tokens": spoken, "total_tokens": read + spoken}
-        return event({"type": "speech.audio.done", "usage": usage})
+        yield event({"type": "speech.audio.done", "usage": usage})
 
 
-def _delta(audio: bytes) -> bytes:
-    return event({"type": "speech.audio.delta", "audio": b64encode(audio).decode()})
+def _error_event(error: RequestError) -> bytes:
+    return event({"type": "error", **openai_error(error)[1]})

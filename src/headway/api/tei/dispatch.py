@@ -1,34 +1,27 @@
 """`POST /`, for clients that are given one URL and nothing else."""
 
-from fastapi import Response
-from msgspec import Raw, Struct
+from msgspec import Struct
 
-from headway.api.exchange import HttpContext
+from headway.api.call import ApiCall
 from headway.api.tei import embed, scores
-from headway.api.tei.wire import is_given
 from headway.checkpoints.encoder import ModelKind
 
 
-class Shape(Struct):
+class AnyRequest(Struct):
     model: str | None = None
-    query: Raw = Raw()
-    inputs: Raw = Raw()
-    parameters: Raw = Raw()
-    raw_scores: Raw = Raw()
 
 
-async def by_shape(exchange: HttpContext) -> Response:
+async def by_shape(call: ApiCall) -> bytes:
     """Reranks, compares, embeds or classifies: by the body's shape, and then by the model."""
-    shape = await exchange.read(Shape)
-    if is_given(shape.query):
-        return await scores.rerank(exchange)
-    if bytes(memoryview(shape.inputs)[:1]) == b"{":
-        return await embed.similarity(exchange)
+    body, catalog = call.body, call.context.catalog
+    if body.has("query"):
+        return await scores.rerank(call)
+    if isinstance(body.get("inputs"), dict):
+        return await embed.similarity(call)
     scoring: tuple[ModelKind, ...] = ("classify", "rerank")
     embedding: tuple[ModelKind, ...] = ("embed", "sparse")
-    wants_scores = is_given(shape.parameters) or is_given(shape.raw_scores)
-    tasks = scoring + embedding if wants_scores else embedding + scoring
+    wants_scores = body.has("parameters") or body.has("raw_scores")
+    kinds = scoring + embedding if wants_scores else embedding + scoring
+    name = catalog.choose(call.path_model or body.parse(AnyRequest).model, kinds)
     handlers = {"embed": embed.embed, "sparse": embed.embed_sparse}
-    name = exchange.catalog.choose(exchange.asked(shape.model), tasks)
-    task = exchange.catalog.task_of(name) or tasks[0]
-    return await handlers.get(task, scores.predict)(exchange)
+    return await handlers.get(catalog.kind_of(name) or kinds[0], scores.predict)(call)

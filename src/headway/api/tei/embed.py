@@ -1,16 +1,16 @@
 """`/embed`, `/embed_all`, `/embed_sparse` and `/similarity`."""
 
-from fastapi import Response
 from msgspec import Struct
 
-from headway.api import encoders
-from headway.api.choosing import offered
-from headway.api.encoding import json_array, json_response
-from headway.api.exchange import HttpContext
+from headway.api.call import ApiCall
+from headway.api.encoders import run_encoder
 from headway.api.inputs import Inputs, items_of
+from headway.api.serialize import dumps, json_array
 from headway.api.tei.wire import PromptOptions
 from headway.errors import Cause, RequestError
-from headway.tasks.encode.outputs import checked_dimensions, matrix, vectors
+from headway.protocol.inputs import Floats
+from headway.tasks.encode.local_requests import EmbedSparse, EmbedTokens
+from headway.tasks.encode.requests import Embed
 
 
 class InputsRequest(PromptOptions):
@@ -33,52 +33,52 @@ class SimilarityRequest(Struct):
     model: str | None = None
 
 
-@offered("embed")
-async def embed(exchange: HttpContext) -> Response:
+async def embed(call: ApiCall) -> bytes:
     """A list of vectors, even for one input."""
-    body = await exchange.read(EmbedRequest)
-    reading, normalize = body.reading(body.prompt_name), body.normalize is not False
-    found = await encoders.embed(exchange, body, items_of(body.inputs), reading, normalize)
-    return json_response(await json_array(found.rows))
+    body = call.body.parse(EmbedRequest)
+    request = Embed(
+        model=body.model,
+        items=items_of(body.inputs),
+        options=body.options(body.prompt_name),
+        dimensions=body.dimensions,
+        normalize=body.normalize is not False,
+    )
+    return dumps(await json_array((await run_encoder(call, request)).vectors))
 
 
-@offered("embed")
-async def embed_all(exchange: HttpContext) -> Response:
+async def embed_all(call: ApiCall) -> bytes:
     """The state of every token, with no pooling."""
-    body = await exchange.read(InputsRequest)
-    model = exchange.model(body.model, "embed")
-    if model.text.tokenizer is None:
-        raise RequestError(Cause.WRONG_MODEL, f"The model {model.name} gives no token states.")
-    reading = body.reading(body.prompt_name, per_token=True)
-    outcome = await encoders.run(exchange, model, items_of(body.inputs), reading)
-    states = map(matrix, outcome.outputs, outcome.lengths)
-    return json_response(await json_array(states))
+    body = call.body.parse(InputsRequest)
+    options = body.options(body.prompt_name, per_token=True)
+    request = EmbedTokens(model=body.model, items=items_of(body.inputs), options=options)
+    return dumps(await json_array((await run_encoder(call, request)).matrices))
 
 
-@offered("sparse")
-async def embed_sparse(exchange: HttpContext) -> Response:
+async def embed_sparse(call: ApiCall) -> bytes:
     """The weights that a SPLADE model gives to the terms of its vocabulary."""
-    body = await exchange.read(InputsRequest)
-    model = exchange.model(body.model, "sparse")
-    reading = body.reading(body.prompt_name)
-    outcome = await encoders.run(exchange, model, items_of(body.inputs), reading)
-    return json_response(await json_array(map(_terms, outcome.outputs)))
+    body = call.body.parse(InputsRequest)
+    options = body.options(body.prompt_name)
+    request = EmbedSparse(model=body.model, items=items_of(body.inputs), options=options)
+    return dumps(await json_array(map(_terms, (await run_encoder(call, request)).matrices)))
 
 
-@offered("embed")
-async def similarity(exchange: HttpContext) -> Response:
+async def similarity(call: ApiCall) -> bytes:
     """The cosine of each sentence with the source."""
-    body = await exchange.read(SimilarityRequest)
-    model = exchange.model(body.model, "embed")
+    body = call.body.parse(SimilarityRequest)
     if not body.inputs.sentences:
         raise RequestError(Cause.EMPTY, "`inputs.sentences` cannot be empty.")
-    options = body.parameters or PromptOptions()
-    texts = [body.inputs.source_sentence, *body.inputs.sentences]
-    outcome = await encoders.run(exchange, model, texts, options.reading(options.prompt_name))
-    rows = vectors(outcome.outputs, checked_dimensions(model, None), normalize=True)
-    return json_response((rows[1:] * rows[0]).sum(axis=1))
+    given, texts = body.parameters or PromptOptions(), body.inputs.sentences
+    request = Embed(
+        model=body.model,
+        items=[body.inputs.source_sentence, *texts],
+        options=given.options(given.prompt_name),
+        normalize=True,
+        # An upstream is asked to embed, so it must get the parameters as /embed takes them.
+        original={"inputs": call.body.fields["inputs"], **(call.body.get("parameters") or {})},
+    )
+    vectors = (await run_encoder(call, request)).vectors
+    return dumps((vectors[1:] * vectors[0]).sum(axis=1))
 
 
-def _terms(output: bytes) -> list[dict[str, object]]:
-    indices, values = matrix(output, 2) if output else ((), ())
-    return [{"index": int(i), "value": value} for i, value in zip(indices, values, strict=True)]
+def _terms(terms: Floats) -> list[dict[str, object]]:
+    return [{"index": int(index), "value": value} for index, value in zip(*terms, strict=True)]

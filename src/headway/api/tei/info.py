@@ -2,21 +2,20 @@
 
 import re
 
-from fastapi import Response
-
 from headway import __version__
-from headway.api.encoding import json_response
-from headway.api.exchange import HttpContext
+from headway.api.http import HttpContext
+from headway.api.serialize import dumps
 from headway.checkpoints.encoder import EncoderSpec
 from headway.scheduling.admission import MAX_JOBS
+from headway.tasks.encode.local_requests import Describe
 
 
-async def info(exchange: HttpContext) -> Response:
+async def info(http: HttpContext) -> bytes:
     """One model's description and limits. With several, name it: `?model=` or `/models/NAME/`."""
-    model = exchange.model(exchange.request.query_params.get("model"))
+    model = await http.run(Describe(model=http.request.query_params.get("model")))
     commit = re.search(r"/snapshots/([0-9a-f]{40})", model.spec.folder)
     source = model.config.source or model.name
-    return json_response(
+    return dumps(
         {
             "model_id": source.partition("@")[0] if commit else source,
             "model_sha": commit[1] if commit else None,
@@ -27,7 +26,7 @@ async def info(exchange: HttpContext) -> Response:
             "max_input_length": model.spec.max_length,
             "max_batch_tokens": model.loaded.plan.max_tokens,
             "max_batch_requests": model.loaded.plan.max_rows,
-            "max_client_batch_size": exchange.gateway.config.server.max_inputs,
+            "max_client_batch_size": http.service.config.server.max_inputs,
             "auto_truncate": model.config.truncate,
             "tokenization_workers": 1,
             "version": __version__,

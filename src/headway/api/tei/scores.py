@@ -2,29 +2,25 @@
 
 from typing import Annotated, Literal
 
-from fastapi import Response
-from msgspec import UNSET, Meta, Raw, Struct, UnsetType
+from msgspec import UNSET, Meta, Struct, UnsetType
 
-from headway.api import cohere, encoders
-from headway.api.choosing import offered
-from headway.api.encoding import json_array, json_response
-from headway.api.exchange import HttpContext
-from headway.api.tei.wire import Options, is_given
+from headway.api import cohere
+from headway.api.call import ApiCall
+from headway.api.encoders import run_encoder
+from headway.api.serialize import dumps, json_array
+from headway.api.tei.wire import TruncateOptions
 from headway.errors import Cause, RequestError
 from headway.tasks.encode.inputs import Item
-from headway.tasks.encode.outputs import best_first, logits, probabilities
+from headway.tasks.encode.local_requests import Classify
+from headway.tasks.encode.outputs import best_first
+from headway.tasks.encode.requests import Rerank
 
 
-class RerankRequest(Options):
+class RerankRequest(TruncateOptions):
     query: str
     texts: list[str]
     raw_scores: bool | None = False
     return_text: bool | None = False
-
-
-class RerankShape(Struct):
-    texts: Raw = Raw()
-    documents: Raw = Raw()
 
 
 class PipelineParameters(Struct):
@@ -34,60 +30,52 @@ class PipelineParameters(Struct):
     function_to_apply: Literal["sigmoid", "softmax", "none"] | None = None
 
 
-class PredictRequest(Options):
+class PredictRequest(TruncateOptions):
     inputs: str | list[str | list[str]]
     raw_scores: bool | None = False
     parameters: PipelineParameters | UnsetType | None = UNSET
 
 
-async def rerank(exchange: HttpContext) -> Response:
-    """Scores `texts` against a query, best first. With `documents`, it answers as Cohere does."""
-    shape = await exchange.read(RerankShape)
-    if is_given(shape.documents) and not is_given(shape.texts):
-        exchange.errors = cohere.cohere_error
-        return await cohere.rerank(exchange)
-    return await _rerank_texts(exchange)
-
-
-@offered("rerank")
-async def _rerank_texts(exchange: HttpContext) -> Response:
-    body = await exchange.read(RerankRequest)
-    found = await encoders.rerank(exchange, body, body.texts, body.reading())
+async def rerank(call: ApiCall) -> bytes:
+    """Scores `texts` against a query, best first. With `documents`, it responds as Cohere does."""
+    if call.body.has("documents") and not call.body.has("texts"):
+        call.errors = cohere.cohere_error
+        return await cohere.rerank(call)
+    body = call.body.parse(RerankRequest)
+    request = Rerank(
+        model=body.model,
+        query=body.query,
+        texts=body.texts,
+        options=body.options(),
+        raw_scores=bool(body.raw_scores),
+    )
+    result = await run_encoder(call, request)
     ranks = await json_array(
         {
             "index": at,
             **({"text": body.texts[at]} if body.return_text else {}),
-            "score": found.scores[at],
+            "score": result.scores[at],
         }
-        for at in found.order
+        for at in best_first(result.ranking_key)
     )
-    return json_response(ranks)
+    return dumps(ranks)
 
 
-@offered("classify", "rerank")
-async def predict(exchange: HttpContext) -> Response:
+async def predict(call: ApiCall) -> bytes:
     """Labels, best first. `["a", "b"]` is one pair; a batch is `[["a"], ["b"]]`."""
-    body = await exchange.read(PredictRequest)
-    model = exchange.model(body.model, "classify", "rerank")
-    items, is_batch = _sequences(body.inputs)
-    outcome = await encoders.run(exchange, model, items, body.reading())
-    asked = body.parameters or PipelineParameters()
-    scores = raw = logits(outcome.outputs)
-    if not body.raw_scores and asked.function_to_apply != "none":
-        function = asked.function_to_apply
-        exclusive = function == "softmax" if function else model.spec.exclusive_labels
-        scores = probabilities(raw, exclusive=exclusive)
+    body = call.body.parse(PredictRequest)
+    (items, is_batch), asked = _sequences(body.inputs), body.parameters or PipelineParameters()
+    activation = "none" if body.raw_scores else asked.function_to_apply
+    request = Classify(model=body.model, items=items, options=body.options(), activation=activation)
+    result = await run_encoder(call, request)
     predictions = (
-        [
-            {"score": row[at], "label": model.spec.labels[at]}
-            for at in best_first(raw_row)[: asked.top_k]
-        ]
-        for row, raw_row in zip(scores, raw, strict=True)
+        [{"score": score, "label": label} for label, score in result.ranked(index)[: asked.top_k]]
+        for index in range(len(items))
     )
     # A client that sends `parameters` follows Hugging Face's task schema, which always nests.
-    if is_batch or body.parameters:
-        return json_response(await json_array(predictions))
-    return json_response(next(predictions))
+    return dumps(
+        await json_array(predictions) if is_batch or body.parameters else next(predictions)
+    )
 
 
 def _sequences(inputs: str | list[str | list[str]]) -> tuple[list[Item], bool]:

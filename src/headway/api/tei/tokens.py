@@ -3,17 +3,13 @@
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
-from fastapi import Response
 from msgspec import Struct
 from tokenizers import Encoding
 
-from headway.api.encoding import json_array, json_response
-from headway.api.exchange import HttpContext
+from headway.api.call import ApiCall
 from headway.api.inputs import items_of
-from headway.errors import Cause, RequestError
-from headway.service.models import Model
-from headway.tasks.encode.inputs import Item
-from headway.tasks.encode.tokenizer import MAX_CHARS_READ, ModelTokenizer
+from headway.api.serialize import dumps, json_array
+from headway.tasks.encode.local_requests import Detokenize, Tokenize
 
 
 class TokenizeRequest(Struct):
@@ -29,42 +25,24 @@ class DecodeRequest(Struct):
     model: str | None = None
 
 
-async def tokenize(exchange: HttpContext) -> Response:
-    """Every token of each input, with its place in UTF-8 bytes. Nothing is truncated."""
-
-    def split(texts: Sequence[str]) -> list[tuple[str, Encoding]]:
-        return [(t, tokenizer.split(t, special_tokens=body.add_special_tokens)) for t in texts]
-
-    body = await exchange.read(TokenizeRequest)
-    model = exchange.model(body.model)
-    texts = [body.inputs] if isinstance(body.inputs, str) else body.inputs
-    tokenizer, prompt = _tokenizer_for(exchange, model, texts), model.text.prompt(body.prompt_name)
-    encodings = await exchange.gateway.in_turns(
-        exchange.caller.tenant, split, [prompt + text for text in texts]
+async def tokenize(call: ApiCall) -> bytes:
+    """Every token of each input, with its offsets in UTF-8 bytes. Nothing is truncated."""
+    body = call.body.parse(TokenizeRequest)
+    request = Tokenize(
+        model=body.model,
+        texts=[body.inputs] if isinstance(body.inputs, str) else body.inputs,
+        prompt_name=body.prompt_name,
+        special_tokens=body.add_special_tokens,
     )
-    return json_response([await json_array(_tokens(*encoded)) for encoded in encodings])
+    return dumps([await json_array(_tokens(*encoded)) for encoded in await call.run(request)])
 
 
-async def decode(exchange: HttpContext) -> Response:
+async def decode(call: ApiCall) -> bytes:
     """A list of texts, even for one list of ids."""
-
-    def join(lists: Sequence[list[int]]) -> list[str]:
-        return [tokenizer.join(ids, special_tokens=not body.skip_special_tokens) for ids in lists]
-
-    body = await exchange.read(DecodeRequest)
+    body = call.body.parse(DecodeRequest)
     lists = [ids for ids in items_of(body.ids) if isinstance(ids, list)]
-    tokenizer = _tokenizer_for(exchange, exchange.model(body.model), lists)
-    return json_response(await exchange.gateway.in_turns(exchange.caller.tenant, join, lists))
-
-
-def _tokenizer_for(exchange: HttpContext, model: Model, items: Sequence[Item]) -> ModelTokenizer:
-    exchange.gateway.check(items)
-    if sum(map(len, items)) > MAX_CHARS_READ:
-        message = f"One request may hold {MAX_CHARS_READ:,} characters or ids."
-        raise RequestError(Cause.INVALID, message)
-    if model.text.tokenizer is None:
-        raise RequestError(Cause.WRONG_MODEL, f"The model {model.name} has no tokenizer.")
-    return model.text.tokenizer
+    request = Detokenize(model=body.model, lists=lists, special_tokens=not body.skip_special_tokens)
+    return dumps(await call.run(request))
 
 
 def _tokens(text: str, encoding: Encoding) -> Iterator[dict[str, object]]:

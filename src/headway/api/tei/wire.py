@@ -1,8 +1,8 @@
-"""What TEI's routes share."""
+"""The errors and options that TEI's endpoints share."""
 
 from typing import Literal
 
-from msgspec import Raw, Struct
+from msgspec import Struct
 
 from headway.api.openai.errors import openai_error
 from headway.errors import Cause, RequestError
@@ -26,21 +26,17 @@ def tei_error(error: RequestError) -> tuple[int, dict[str, object]]:
     return status, {"error": error.message, "error_type": kind}
 
 
-def is_given(field: Raw) -> bool:
-    return bool(field) and bytes(memoryview(field)[:4]) != b"null"
-
-
-class Options(Struct, kw_only=True):
+class TruncateOptions(Struct, kw_only=True):
     model: str | None = None
     truncate: bool | None = None
     truncation_direction: Literal["left", "right", "Left", "Right"] | None = None
 
-    def reading(self, prompt_name: str | None = None, *, per_token: bool = False) -> EncodeOptions:
+    def options(self, prompt_name: str | None = None, *, per_token: bool = False) -> EncodeOptions:
         keep_end = self.truncation_direction in ("left", "Left")
         return EncodeOptions(
             self.truncate, keep_end, prompt_name, own_ids=True, per_token=per_token
         )
 
 
-class PromptOptions(Options, kw_only=True):
+class PromptOptions(TruncateOptions, kw_only=True):
     prompt_name: str | None = None

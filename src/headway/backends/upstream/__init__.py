@@ -1,1 +1,1 @@
-"""Models that other servers run. Their queue is here, so that tiers and shares still hold."""
+"""Models that other servers run. The queue is in the front, so tiers and shares still hold."""

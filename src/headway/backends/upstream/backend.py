@@ -1,4 +1,4 @@
-"""A model that other servers run: its queue, and keeping track of which of them are up."""
+"""The back end of a model that other servers run: its queue, and the servers' health checks."""
 
 import asyncio
 import logging
@@ -8,33 +8,44 @@ from typing import NoReturn
 
 from headway.backends.upstream.errors import UpstreamError
 from headway.backends.upstream.probe import probe
-from headway.backends.upstream.queue import Queue
-from headway.backends.upstream.server import Server
+from headway.backends.upstream.queue import UpstreamQueue
+from headway.backends.upstream.request import UpstreamHandle, UpstreamWork
+from headway.backends.upstream.server import UpstreamServer
 from headway.checkpoints.encoder import ModelKind
 from headway.config import ModelConfig
 from headway.errors import Cause
+from headway.protocol.messages import Routing
 from headway.scheduling import Tier
 
 log = logging.getLogger(__name__)
 
-PROBE_S, QUIET_S = 1, 5  # a server that is up is asked only once it has been quiet for so long
+PROBE_S, QUIET_S = 1, 5  # a server that is up is probed only after being idle for so long
 
 
 class Upstream:
     def __init__(self, name: str, config: ModelConfig) -> None:
         self.name, self.config = name, config
-        self.task: ModelKind | None = config.task  # TEI tells its own
-        self.servers = [Server(name, url, config) for url in dict.fromkeys(config.upstream)]
-        self.queue = Queue(name, config, self.servers)
+        self.kind: ModelKind | None = config.task  # TEI reports its own
+        self.servers = [UpstreamServer(name, url, config) for url in dict.fromkeys(config.upstream)]
+        self.queue = UpstreamQueue(name, config, self.servers)
         self._watches: list[asyncio.Task[NoReturn]] = []
 
     @property
-    def is_up(self) -> bool:
-        return any(server.is_up for server in self.servers)
+    def state(self) -> str:
+        return "ready" if any(server.is_up for server in self.servers) else "down"
 
     @property
     def is_tei(self) -> bool:
-        return any(server.dialect.is_tei for server in self.servers)
+        return any(server.api.is_tei for server in self.servers)
+
+    def lanes(self, tier: str) -> int:
+        return self.queue.lanes
+
+    def submit(self, routing: Routing, work: UpstreamWork) -> UpstreamHandle:
+        return self.queue.submit(routing, work)
+
+    async def wait_until_ready(self, tier: str) -> None:
+        """An upstream's queue retries its own calls, so no work is ever lost here."""
 
     def set_tiers(self, tiers: Mapping[str, Tier]) -> None:
         self.queue.interactive_weight = tiers["interactive"].weight
@@ -54,18 +65,18 @@ class Upstream:
         for server in self.servers if self._watches else ():
             await server.close()
 
-    async def _watch(self, server: Server) -> NoReturn:
+    async def _watch(self, server: UpstreamServer) -> NoReturn:
         probed = monotonic()
         while True:
             await asyncio.sleep(PROBE_S)
             now = monotonic()
-            is_quiet = now > max(probed, server.answered_at) + QUIET_S
-            is_unresponsive = now < server.rests_until and server.rests_for is Cause.UNAVAILABLE
-            if is_quiet or is_unresponsive or not server.is_up:
+            is_quiet = now > max(probed, server.succeeded_at) + QUIET_S
+            is_failing = now < server.backoff_until and server.backoff_cause is Cause.UNAVAILABLE
+            if is_quiet or is_failing or not server.is_up:
                 await self._probe(server)
                 probed = monotonic()
 
-    async def _probe(self, server: Server) -> None:
+    async def _probe(self, server: UpstreamServer) -> None:
         try:
             found = await probe(server, self.name, self.config.upstream_model)
         except UpstreamError:
@@ -73,8 +84,8 @@ class Upstream:
         except TimeoutError:
             server.mark_up(server.is_up and server.in_flight > 0)  # it may only be busy
         else:
-            if not server.is_up:  # a probe may be turned away too, so what was found stands
-                server.dialect, self.task = found.dialect, self.task or found.task
+            if not server.is_up:  # later probes may be refused, so the first result is kept
+                server.api, self.kind = found.api, self.kind or found.kind
                 self.queue.limit_inputs(found.max_inputs or self.config.max_batch_size)
             server.mark_up(True)
-        self.queue.review()
+        self.queue.on_health_change()

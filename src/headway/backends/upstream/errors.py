@@ -1,4 +1,4 @@
-"""What a server's refusals and failures mean."""
+"""Classifies the errors of an upstream server."""
 
 import re
 import time
@@ -18,7 +18,7 @@ TOO_LONG = re.compile(
     r"|must have less than|string_too_long",  # TEI, Infinity
     re.IGNORECASE,
 )
-LACKING = re.compile(
+NOT_SUPPORTED = re.compile(
     r"unsupported|not[ _]support|only supported|enable-auto-tool-choice|requires --jinja"
     r"|unrecognized request argument|unknown_parameter|extra_forbidden|is not a multimodal model",
     re.IGNORECASE,
@@ -27,20 +27,20 @@ LLAMA_CPP_REFUSAL = re.compile("too large to process|requires --jinja|input is n
 
 
 class ErrorKind(Enum):
-    REFUSED = auto()  # the request is to blame
-    TOO_LARGE = auto()  # a part of it might do
+    REFUSED = auto()  # the request is invalid
+    TOO_LARGE = auto()  # a smaller call may succeed
     BUSY = auto()
     DOWN = auto()
-    FAILED = auto()  # either may be to blame
+    FAILED = auto()  # the cause may be the server or the request
     STALLED = auto()
 
 
 class UpstreamError(Exception):
-    """Its text ends the sentence "The upstream of MODEL …", which a client may read."""
+    """The text completes the sentence "The upstream of MODEL …", which a client may read."""
 
-    def __init__(self, trouble: ErrorKind, cause: Cause, what: str, rest_s: float = 0) -> None:
+    def __init__(self, kind: ErrorKind, cause: Cause, what: str, retry_after_s: float = 0) -> None:
         super().__init__(what)
-        self.trouble, self.cause, self.rest_s = trouble, cause, rest_s
+        self.kind, self.cause, self.retry_after_s = kind, cause, retry_after_s
         self.param: str | None = None
 
 
@@ -57,7 +57,7 @@ def unreachable() -> UpstreamError:
 
 
 def of_reply(status: int, headers: Mapping[str, str], body: bytes) -> UpstreamError:
-    """Only a refusal's words are passed on: a failure's may tell of other tenants, or of a key."""
+    """Passes on only a refusal's message. A failure's may reveal other tenants' text, or a key."""
     if status == 429:
         return UpstreamError(
             ErrorKind.BUSY, Cause.OVERLOADED, "is overloaded.", retry_after_s(headers)
@@ -69,22 +69,22 @@ def of_reply(status: int, headers: Mapping[str, str], body: bytes) -> UpstreamEr
         return failed(f"does not accept its upstream_key (status {status})")
     if status in (404, 405) or status < 400:
         return failed(f"has no such route or model (status {status})")
-    message, codes, param = _words(body)
+    message, codes, param = _parse_body(body)
     if status >= 500 and status != 501 and not LLAMA_CPP_REFUSAL.search(message):
         return failed(f"failed (status {status})")
     if TOO_LONG.search(f"{message} {codes}"):
-        trouble, cause = ErrorKind.REFUSED, Cause.PAST_CONTEXT
-    elif status == 501 or LACKING.search(f"{message} {codes}"):
-        trouble, cause = ErrorKind.REFUSED, Cause.UNSUPPORTED
+        kind, cause = ErrorKind.REFUSED, Cause.PAST_CONTEXT
+    elif status == 501 or NOT_SUPPORTED.search(f"{message} {codes}"):
+        kind, cause = ErrorKind.REFUSED, Cause.UNSUPPORTED
     elif status == 413 or "maximum allowed batch size" in message:
-        trouble, cause = ErrorKind.TOO_LARGE, Cause.TOO_LARGE
+        kind, cause = ErrorKind.TOO_LARGE, Cause.TOO_LARGE
     elif status in (400, 422):
-        trouble, cause = ErrorKind.REFUSED, Cause.INVALID
+        kind, cause = ErrorKind.REFUSED, Cause.INVALID
     else:
         return failed(f"failed (status {status})")
-    fault = UpstreamError(trouble, cause, f"refused the request: {message or f'status {status}'}")
-    fault.param = param
-    return fault
+    error = UpstreamError(kind, cause, f"refused the request: {message or f'status {status}'}")
+    error.param = param
+    return error
 
 
 def of_event(data: bytes) -> UpstreamError:
@@ -93,8 +93,8 @@ def of_event(data: bytes) -> UpstreamError:
     return of_reply(int(code[1]) if code else 500, {}, data)
 
 
-def _words(body: bytes) -> tuple[str, str, str | None]:
-    """The message, the codes and the parameter, in any server's shape."""
+def _parse_body(body: bytes) -> tuple[str, str, str | None]:
+    """Finds the message, the codes and the parameter in any server's error body."""
     try:
         found = msgspec.json.decode(body)
     except (ValueError, RecursionError):

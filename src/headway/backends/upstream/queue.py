@@ -1,121 +1,126 @@
-"""An upstream's queue: the scheduler, with a lane for each call that may be out."""
+"""An upstream's queue: a scheduler with one lane for each call that may be in flight."""
 
 import asyncio
 import logging
 import secrets
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import astuple, dataclass, replace
 from math import inf
 from time import monotonic
 
-from headway.backends.upstream import costs, errors
+from headway.backends.handle import queue_full
+from headway.backends.upstream import errors
 from headway.backends.upstream.errors import ErrorKind, UpstreamError
-from headway.backends.upstream.request import Order, Part, Trip
-from headway.backends.upstream.server import TRIAL_S, Server
+from headway.backends.upstream.request import UpstreamHandle, UpstreamJob, UpstreamWork
+from headway.backends.upstream.server import TRIAL_S, UpstreamServer
 from headway.config import ModelConfig
 from headway.errors import Cause, RequestError
-from headway.scheduling import Batch, Event, Job, Result, Scheduler, Tier
+from headway.protocol.messages import Routing
+from headway.scheduling import Batch, Event, Job, ModelPlan, Rejected, Result, Scheduler, Tier
 from headway.scheduling.admission import queue_timeout_ms
 
 log = logging.getLogger(__name__)
 
-MAX_TRIES, MAX_FAILURES = 8, 2  # of a job: turned away; and failed in a call of its request alone
+MAX_REFUSALS, MAX_FAILURES = 8, 2  # of a job; failures count only in calls that are not shared
 DOWN_RETRY_MS = 2000
-# An answer's length cannot be foreseen, so a call pays a little as it leaves, and more with time.
+# An output's length is unknown, so a call is charged a little when sent, and more as time passes.
 ADVANCE_MS, ACCRUE_EVERY_S = 100, 0.05
+EARLY_CALLS = 16
 
 
 @dataclass(eq=False, slots=True)
-class Flight:
-    """A batch that is out."""
+class UpstreamCall:
+    """A batch that is in flight."""
 
     batch: Batch
-    parts: list[Part]
-    server: Server
+    jobs: list[UpstreamJob]
+    server: UpstreamServer
     is_interactive: bool
     began: float
-    wanted: int  # jobs that someone still waits for
-    task: "asyncio.Task[list[bytes]]"
+    wanted: int  # jobs that are not cancelled
+    task: "asyncio.Task[Sequence[object]]"
 
 
-class Queue:
-    def __init__(self, name: str, config: ModelConfig, servers: Sequence[Server]) -> None:
-        self.plans, self.lanes = costs.plans(config), config.max_in_flight * len(servers)
-        self.interactive_weight = inf  # tiers of this weight may use the reserved room
+class UpstreamQueue:
+    def __init__(self, name: str, config: ModelConfig, servers: Sequence[UpstreamServer]) -> None:
+        self.plans: dict[str, ModelPlan] = {}  # by kind of model
+        self.lanes = config.max_in_flight * len(servers)
+        self.interactive_weight = inf  # tiers of this weight may use the reserved slots
         self._name, self._config, self._servers = name, config, servers
         most, reserved = config.max_in_flight, config.reserved_in_flight
         self._unreserved = most - (min(-(-most // 4), most - 1) if reserved is None else reserved)
         self._scheduler = Scheduler(self.lanes, ADVANCE_MS)
-        for plan in self.plans.values():
-            self._scheduler.add_model(plan)
-        self._parts: dict[int, Part] = {}  # by job, while someone waits for it
-        self._flights: dict[int, Flight] = {}  # by job
-        self._others_out: Counter[Server] = Counter()  # calls that are not interactive
-        self._answered: Counter[str] = Counter()
+        self._jobs: dict[int, UpstreamJob] = {}  # those that are not finished or cancelled
+        self._calls: dict[int, UpstreamCall] = {}  # by job
+        self._unreserved_calls: Counter[UpstreamServer] = Counter()
+        self._completed: Counter[str] = Counter()
         self._next_id, self._accrued_at = 0, 0.0
 
     def waiting(self) -> dict[str, int]:
         return self._scheduler.waiting()
 
+    def set_plan(self, plan: ModelPlan) -> None:
+        self.plans[plan.name] = plan
+        self._scheduler.add_model(plan)
+
     def limit_inputs(self, most: int) -> None:
-        for name, plan in self.plans.items():
-            self.plans[name] = replace(plan, max_rows=min(plan.max_rows, most))
-            self._scheduler.add_model(self.plans[name])
+        for plan in self.plans.values():
+            self.set_plan(replace(plan, max_rows=min(plan.max_rows, most)))
 
-    def submit(self, order: Order, headers: Mapping[str, str]) -> Trip:
-        route, errands, items, _, sizes, _ = order
-        tier, plan = route.tier, self.plans[errands[0].task]
-        timeout_ms = queue_timeout_ms(tier, plan.request_ms(sizes))
-        ids = range(self._next_id, self._next_id + len(items))
-        self._next_id, trip = ids.stop, Trip(ids, self._drop, order, headers, timeout_ms)
-        if obstacle := self._obstacle(trip):
-            raise obstacle
+    def submit(self, routing: Routing, work: UpstreamWork) -> UpstreamHandle:
+        tenant, tier, plan = routing.tenant, routing.tier, work.plan
+        timeout_ms = queue_timeout_ms(tier, plan.request_ms(work.sizes))
+        ids = range(self._next_id, self._next_id + len(work.jobs))
+        self._next_id, handle = ids.stop, UpstreamHandle(ids, self._cancel, work, timeout_ms)
+        if error := self._unavailable(handle):
+            raise error
         jobs = []
-        for index, (id_, errand) in enumerate(zip(ids, errands, strict=True)):
-            self._parts[id_] = Part(trip, errand, index, items[index])
-            jobs.append(Job(id_, route.tenant, tier, plan.name, sizes[index], group=errand))
+        for index, (id_, (operation, payload)) in enumerate(zip(ids, work.jobs, strict=True)):
+            self._jobs[id_] = UpstreamJob(handle, operation, index, payload)
+            jobs.append(Job(id_, tenant, tier, plan.name, work.sizes[index], group=operation))
         self._report(self._scheduler.submit(jobs, _now_ms()))
-        trip.must_start_within(timeout_ms)
-        self._pump_in(tier.window_ms / 1000)
-        return trip
+        handle.must_start_within(timeout_ms)
+        self._dispatch_now_and_in(tier.window_ms / 1000)
+        return handle
 
-    def review(self) -> None:
-        """After a server has come, gone or been rested."""
-        if not any(server.is_up and server.rests_until <= monotonic() for server in self._servers):
-            waiting = {p.trip for id_, p in self._parts.items() if id_ not in self._flights}
-            for trip in waiting:
-                if obstacle := self._obstacle(trip):
-                    trip.fail(obstacle)
-                    trip.close()
-        self._pump()
+    def on_health_change(self) -> None:
+        """Fails the requests that have nothing left to wait for, and sends what can be sent."""
+        if not any(each.is_up and each.backoff_until <= monotonic() for each in self._servers):
+            waiting = {job.handle for id_, job in self._jobs.items() if id_ not in self._calls}
+            for handle in waiting:
+                if error := self._unavailable(handle):
+                    handle.fail(error)
+                    handle.close()
+        self._dispatch()
 
-    def _obstacle(self, trip: Trip) -> RequestError | None:
-        """Why it is no use for this request to wait."""
+    def _unavailable(self, handle: UpstreamHandle) -> RequestError | None:
+        """The error for a request that no server will take in time."""
         now, up = monotonic(), [server for server in self._servers if server.is_up]
         if not up:
-            return self._error(errors.unreachable(), DOWN_RETRY_MS)
-        soonest = min(up, key=lambda server: server.rests_until)
-        can_wait = not trip.has_fallback and (trip.sent or soonest.rests_until < trip.deadline)
-        if soonest.rests_until <= now or can_wait:
+            return self._request_error(errors.unreachable(), DOWN_RETRY_MS)
+        soonest = min(up, key=lambda server: server.backoff_until)
+        is_in_time = handle.sent or soonest.backoff_until < handle.start_deadline
+        if soonest.backoff_until <= now or (is_in_time and not handle.has_fallback):
             return None
-        what = "is overloaded." if soonest.rests_for is Cause.OVERLOADED else "is failing."
-        fault = UpstreamError(ErrorKind.BUSY, soonest.rests_for, what)
-        return self._error(fault, 1000 * (soonest.rests_until - now))
+        what = "is overloaded." if soonest.backoff_cause is Cause.OVERLOADED else "is failing."
+        error = UpstreamError(ErrorKind.BUSY, soonest.backoff_cause, what)
+        return self._request_error(error, 1000 * (soonest.backoff_until - now))
 
-    def _pump_in(self, seconds: float) -> None:
+    def _dispatch_now_and_in(self, seconds: float) -> None:
         if seconds > 0:
             # The loop's clock counts whole ms, so a timer may be early by one.
-            asyncio.get_running_loop().call_later(seconds + 0.002, self._pump)
-        self._pump()
+            asyncio.get_running_loop().call_later(seconds + 0.002, self._dispatch)
+        self._dispatch()
 
-    def _pump(self) -> None:
+    def _dispatch(self) -> None:
         if (now := monotonic()) > self._accrued_at + ACCRUE_EVERY_S:
             self._scheduler.accrue(1000 * now)
             self._accrued_at = now
-        while len(self._scheduler) > len(self._flights):
-            free = sorted((s for s in self._servers if s.room(now)), key=lambda s: s.in_flight)
-            open_to_all = [s for s in free if self._others_out[s] < self._unreserved]
+        while len(self._scheduler) > len(self._calls):
+            free = [server for server in self._servers if server.free_slots(now)]
+            free.sort(key=lambda server: server.in_flight)
+            open_to_all = [s for s in free if self._unreserved_calls[s] < self._unreserved]
             if open_to_all:
                 batch = self._scheduler.next_batch(1000 * now)
             elif free:
@@ -128,101 +133,125 @@ class Queue:
     def _is_interactive(self, tier: Tier) -> bool:
         return tier.weight >= self.interactive_weight
 
-    def _send(self, batch: Batch, server: Server, is_interactive: bool) -> None:
-        jobs = [job for job, _, _ in batch.slices]
-        parts = [self._parts[job.id] for job in jobs]
-        trips = Counter(part.trip for part in parts)
-        for trip, count in trips.items():
-            trip.note_sent(count)
-        own = parts[0].trip.headers if len(trips) == 1 else {}
-        # vLLM knows a call by this, and a request may have several out.
-        id_ = f"{own.get('x-request-id', 'merged')}-{secrets.token_hex(6)}"
-        headers = {**own, "x-request-id": id_, "x-headway-tier": jobs[0].tier.name}
-        task = asyncio.create_task(parts[0].errand.run(server, parts, headers))
-        flight = Flight(batch, parts, server, is_interactive, monotonic(), len(jobs), task)
-        self._flights |= {job.id: flight for job in jobs}
-        server.in_flight, server.sent_at = server.in_flight + 1, flight.began
-        self._others_out[server] += not is_interactive
-        task.add_done_callback(lambda _: self._land(flight))
+    def _send(self, batch: Batch, server: UpstreamServer, is_interactive: bool) -> None:
+        ids = [job.id for job, _, _ in batch.slices]
+        jobs, tier = [self._jobs[id_] for id_ in ids], batch.slices[0].job.tier
+        handles = Counter(job.handle for job in jobs)
+        for handle, count in handles.items():
+            handle.count_sent(count)
+        own = jobs[0].handle.headers if len(handles) == 1 else {}
+        # vLLM identifies a call by this header, and one request may have several calls in flight.
+        call_id = f"{own.get('x-request-id', 'merged')}-{secrets.token_hex(6)}"
+        headers = {**own, "x-request-id": call_id, "x-headway-tier": tier.name}
+        task = asyncio.create_task(jobs[0].operation.call(server, jobs, headers))
+        call = UpstreamCall(batch, jobs, server, is_interactive, monotonic(), len(jobs), task)
+        self._calls |= dict.fromkeys(ids, call)
+        server.in_flight, server.sent_at = server.in_flight + 1, call.began
+        self._unreserved_calls[server] += not is_interactive
+        task.add_done_callback(lambda _: self._on_call_done(call))
 
-    def _land(self, flight: Flight) -> None:
-        batch, server, now = flight.batch, flight.server, monotonic()
+    def _on_call_done(self, call: UpstreamCall) -> None:
+        batch, server, now = call.batch, call.server, monotonic()
         server.in_flight -= 1
-        self._others_out[server] -= not flight.is_interactive
+        self._unreserved_calls[server] -= not call.is_interactive
         for job, _, _ in batch.slices:
-            del self._flights[job.id]
+            del self._calls[job.id]
         tenant = batch.slices[0].job.tenant.name
-        if flight.task.cancelled():
+        if call.task.cancelled():
             self._scheduler.put_back(batch, 1000 * now)
-        elif (error := flight.task.exception()) is None:
-            server.note(None, tenant)
-            self._finish(flight, now)
+        elif (error := call.task.exception()) is None:
+            server.record_outcome(None, tenant)
+            self._complete(call, now)
         else:
             if not isinstance(error, UpstreamError):
                 log.error("a call to the upstream of %s hit a bug", self._name, exc_info=error)
                 error = errors.failed("could not be called")
-            server.note(error, tenant)
-            self._retry_or_fail(flight, error)
+            server.record_outcome(error, tenant)
+            self._retry_or_fail(call, error)
             self._scheduler.put_back(batch, 1000 * now)
-            self.review()
-        self._pump_in(server.rests_until - now)
-        if server.rests_until > now:
-            self._pump_in(server.rests_until + TRIAL_S - now)
+            self.on_health_change()
+        self._dispatch_now_and_in(server.backoff_until - now)
+        if server.backoff_until > now:
+            self._dispatch_now_and_in(server.backoff_until + TRIAL_S - now)
 
-    def _finish(self, flight: Flight, now: float) -> None:
-        batch, took_s = flight.batch, now - flight.began
-        self._answered[batch.model] += 1
-        cost = self.plans[batch.model].cost
-        costs.rescale(cost, batch, 1000 * took_s, self._answered[batch.model])
-        for trip in {part.trip for part in flight.parts}:
-            trip.note_batch(took_s, now)
-        results = list(map(Result, flight.task.result()))
-        self._report(self._scheduler.complete(batch, results, 1000 * now))
+    def _complete(self, call: UpstreamCall, now: float) -> None:
+        self._rescale_cost(call.batch, 1000 * (now - call.began))
+        self._add_time(call, {job.handle for job in call.jobs})
+        for job, output in zip(call.jobs, call.task.result(), strict=False):
+            job.handle.add_output(job.index, output)
+        self._report(self._scheduler.complete(call.batch, [Result()] * len(call.jobs), 1000 * now))
 
-    def _retry_or_fail(self, flight: Flight, fault: UpstreamError) -> None:
-        """No request is blamed, or told the server's words, for a call that it shared."""
-        parts, trouble = flight.parts, fault.trouble
-        is_shared = len({part.trip for part in parts}) > 1
-        is_halved = trouble is ErrorKind.TOO_LARGE and len(parts) > 1 and not is_shared
-        hopeless = set()
-        for at, (part, (job, _, _)) in enumerate(zip(parts, flight.batch.slices, strict=True)):
-            part.trip.note_sent(-1)
-            if trouble in (ErrorKind.BUSY, ErrorKind.DOWN):
-                part.tries += 1
+    def _add_time(self, call: UpstreamCall, handles: set[UpstreamHandle]) -> None:
+        """Each request gets its tokens' share of the call's time so far."""
+        now = monotonic()
+        tokens: Counter[UpstreamHandle] = Counter()
+        for job, (_, _, size) in zip(call.jobs, call.batch.slices, strict=True):
+            tokens[job.handle] += size
+        token_ms = 1000 * (now - call.began) / self.lanes / tokens.total()
+        for handle in handles:
+            handle.add_batch(now - call.began, now, tokens[handle] * token_ms)
+
+    def _rescale_cost(self, batch: Batch, measured_ms: float) -> None:
+        """A guessed cost may be wrong a hundredfold, which the scheduler is slow to learn."""
+        self._completed[batch.model] += 1
+        if (calls := self._completed[batch.model]) <= EARLY_CALLS:
+            cost = self.plans[batch.model].cost
+            ratio = max(measured_ms, 0.1) / cost.predict_ms(batch.tokens, batch.attention)
+            scaled = [term * ratio ** (1 / (calls + 1)) for term in astuple(cost)]
+            cost.fixed_ms, cost.token_ms, cost.pair_ms = scaled
+
+    def _retry_or_fail(self, call: UpstreamCall, error: UpstreamError) -> None:
+        """A shared call that fails is split, so no request gets an error that another caused."""
+        jobs, kind = call.jobs, error.kind
+        is_shared = len({job.handle for job in jobs}) > 1
+        is_halved = kind is ErrorKind.TOO_LARGE and len(jobs) > 1 and not is_shared
+        is_transient = kind in (ErrorKind.BUSY, ErrorKind.DOWN)
+        failed = set()
+        for at, (job, (scheduled, _, _)) in enumerate(zip(jobs, call.batch.slices, strict=True)):
+            job.handle.count_sent(-1)
+            if is_transient:
+                job.refusals += 1
             elif is_shared or is_halved:
-                half = (parts[0], 2 * at // len(parts))
-                job.group = (part.errand, half if is_halved else part.trip)
+                half = (jobs[0], 2 * at // len(jobs))
+                scheduled.group = (job.operation, half if is_halved else job.handle)
             else:
-                part.failures += 1 if trouble is ErrorKind.FAILED else MAX_FAILURES
-            trip = part.trip
-            if trip.has_output or part.tries >= MAX_TRIES or part.failures >= MAX_FAILURES:
-                hopeless.add(trip)
-        is_passing = trouble in (ErrorKind.BUSY, ErrorKind.DOWN)
-        retry_ms = 1000 * max(flight.server.rests_until - monotonic(), 1) if is_passing else None
-        for trip in hopeless:
-            if trouble in (ErrorKind.FAILED, ErrorKind.STALLED):  # a refusal costs no tokens
-                trip.started = trip.started or flight.began
-            trip.fail(self._error(fault, retry_ms))
-            trip.close()
+                job.failures += 1 if kind is ErrorKind.FAILED else MAX_FAILURES
+            if (
+                job.handle.has_output
+                or job.refusals >= MAX_REFUSALS
+                or job.failures >= MAX_FAILURES
+            ):
+                failed.add(job.handle)
+        wait_ms = 1000 * max(call.server.backoff_until - monotonic(), 1) if is_transient else None
+        for handle in failed:
+            if kind in (ErrorKind.FAILED, ErrorKind.STALLED):  # a refusal costs no tokens
+                handle.started = handle.started or call.began
+                self._add_time(call, {handle})
+            handle.fail(self._request_error(error, wait_ms))
+            handle.close()
 
-    def _error(self, fault: UpstreamError, retry_after_ms: float | None) -> RequestError:
-        message = f"The upstream of {self._name} {fault}"
+    def _request_error(self, error: UpstreamError, retry_after_ms: float | None) -> RequestError:
+        message = f"The upstream of {self._name} {error}"
         if key := self._config.upstream_key:
             message = message.replace(key, "(hidden)")
-        return RequestError(fault.cause, message, param=fault.param, retry_after_ms=retry_after_ms)
+        return RequestError(error.cause, message, param=error.param, retry_after_ms=retry_after_ms)
 
     def _report(self, events: Iterable[Event]) -> None:
         for event in events:
-            if part := self._parts.pop(event.job, None):
-                part.trip.record(event)
+            if job := self._jobs.pop(event.job, None):
+                if isinstance(event, Rejected):
+                    job.handle.fail(queue_full(event.retry_after_ms))
+                else:
+                    job.handle.finish_job()
 
-    def _drop(self, jobs: Iterable[int]) -> None:
-        if dropped := [job for job in jobs if self._parts.pop(job, None)]:
-            self._scheduler.cancel(dropped, _now_ms())
-        for flight in filter(None, map(self._flights.get, dropped)):
-            flight.wanted -= 1
-            if not flight.wanted:
-                flight.task.cancel()
+    def _cancel(self, ids: Iterable[int]) -> None:
+        if cancelled := {id_: job for id_ in ids if (job := self._jobs.pop(id_, None))}:
+            self._scheduler.cancel([*cancelled], _now_ms())
+        for call, count in Counter(filter(None, map(self._calls.get, cancelled))).items():
+            self._add_time(call, {job.handle for job in cancelled.values()})
+            call.wanted -= count
+            if not call.wanted:
+                call.task.cancel()
 
 
 def _now_ms() -> float:

@@ -1,96 +1,79 @@
-"""A request on its way to an upstream, and what it is sent as."""
+"""A request in an upstream's queue, and the operation that sends its jobs to a server."""
 
 import asyncio
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from time import monotonic
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from headway.backends.handle import RequestHandle
-from headway.backends.upstream.server import Server
-from headway.checkpoints.encoder import ModelKind
-from headway.protocol.messages import Routing
-from headway.scheduling import Output
+from headway.backends.upstream.server import UpstreamServer
+from headway.scheduling import ModelPlan
 
-MAX_UNREAD_BYTES = 4 * 2**20  # past this, the upstream waits for the client
+MAX_UNREAD_BYTES = 4 * 2**20  # of a stream; past this, the upstream waits for the client
 
 
 @dataclass(slots=True)
-class Usage:
-    """As far as the upstream has told it."""
-
-    lengths: list[int]
-    output_tokens: int = 0
-    cached_tokens: int = 0
-
-
-class Order(NamedTuple):
-    """A request, with a job for each item."""
-
-    route: Routing
-    errands: Sequence["Errand"]
-    items: Sequence[object]
+class UpstreamWork:
+    plan: ModelPlan
+    jobs: Sequence[tuple["Operation", object]]  # each with its payload
     lengths: list[int]  # estimates
-    sizes: list[int]  # what they are priced by, which for generation counts the answer too
+    sizes: list[int]  # the tokens that each job is priced by, which may count its output too
+    headers: Mapping[str, str]  # sent only with a call that no other request shares
     has_fallback: bool
+    streams: bool = False
 
 
-class Trip(RequestHandle):
+class UpstreamHandle(RequestHandle[Any]):
     def __init__(
         self,
         jobs: range,
-        drop: Callable[[Iterable[int]], None],
-        order: Order,
-        headers: Mapping[str, str],
+        cancel: Callable[[Iterable[int]], None],
+        work: UpstreamWork,
         timeout_ms: float,
     ) -> None:
-        super().__init__(jobs, drop, streams=order.errands[0].task in ("generate", "speak"))
-        self.usage, self.media_type = Usage(list(order.lengths)), ""
-        self.headers = headers  # for a call that it has to itself
-        self.has_fallback, self.has_output = order.has_fallback, False
-        self.deadline = self.submitted + timeout_ms / 1000  # for its start
-        self.sent = 0  # jobs that are out, or done
-        self._unread, self._is_read = 0, asyncio.Event()
+        super().__init__(jobs, cancel, streams=work.streams)
+        self.lengths = list(work.lengths)  # corrected as the server reports them
+        self.headers, self.has_fallback, self.has_output = work.headers, work.has_fallback, False
+        self.start_deadline = monotonic() + timeout_ms / 1000
+        self.sent = 0  # jobs that are in flight, or done
+        self._unread_bytes, self._is_read = 0, asyncio.Event()
 
-    async def give(self, output: bytes) -> None:
+    async def put(self, output: object, size: int) -> None:
+        """Adds to a stream, and waits if the client is far behind."""
         self.has_output = True
-        self.record(Output(self.jobs.start, output))
-        self._unread += len(output)
-        if self._unread > MAX_UNREAD_BYTES:
+        self.add_output(0, output)
+        self._unread_bytes += size
+        if self._unread_bytes > MAX_UNREAD_BYTES:
             self._is_read.clear()
             await self._is_read.wait()
 
-    async def take(self) -> list[tuple[int, bytes]]:
+    async def take(self) -> list[tuple[int, Any]]:
         outputs = await super().take()
-        self._unread = 0
+        self._unread_bytes = 0
         self._is_read.set()
         return outputs
 
-    def note_sent(self, jobs: int) -> None:
-        """With all of them sent back, it has not started after all."""
+    def count_sent(self, jobs: int) -> None:
+        """A request whose jobs are all back in the queue counts as not started."""
         self.sent += jobs
         self.started = (self.started or monotonic()) if self.sent else None
 
 
 @dataclass(eq=False, slots=True)
-class Part:
-    """One job's payload."""
-
-    trip: Trip
-    errand: "Errand"
+class UpstreamJob:
+    handle: UpstreamHandle
+    operation: "Operation"
     index: int
-    item: Any = field(repr=False)
-    tries: int = 0
+    payload: Any = field(repr=False)
+    refusals: int = 0
     failures: int = 0
 
 
-class Errand(Hashable, Protocol):
-    """Jobs whose errands are equal may go in one call."""
+class Operation(Hashable, Protocol):
+    """One kind of HTTP call. Jobs whose operations are equal may share a call."""
 
-    @property
-    def task(self) -> ModelKind: ...
-
-    async def run(
-        self, server: Server, parts: Sequence[Part], headers: Mapping[str, str]
-    ) -> list[bytes]:
-        """One output for each part."""
+    async def call(
+        self, server: UpstreamServer, jobs: Sequence[UpstreamJob], headers: Mapping[str, str]
+    ) -> Sequence[object]:
+        """Returns one output for each job, or none if it has streamed them with `put`."""

@@ -1,6 +1,7 @@
-"""The front's end of a worker, whichever process that is at the moment."""
+"""The front's client of one worker. It outlasts restarts of the worker's process."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from time import monotonic
@@ -8,48 +9,50 @@ from typing import Literal, Protocol
 
 from msgspec import structs
 
-from headway.backends.handle import RequestHandle
+from headway.backends.handle import RequestHandle, queue_full
 from headway.backends.workers.link import Launcher, Link
 from headway.config import WorkerConfig
-from headway.errors import SetupError, WorkerLost, overloaded
+from headway.errors import Cause, RequestError, SetupError, WorkerLost, overloaded
 from headway.protocol import messages
 from headway.protocol.messages import BatchStats, Command, Heartbeat, Loaded, Reply, Report
-from headway.scheduling import Output
+from headway.scheduling import Event, Failed, Finished, Output, Rejected
 from headway.scheduling.placement import Assignment
 from headway.scheduling.worker_load import WorkerLoad
 
 MAX_UNSENT_BYTES = 256 * 1024 * 1024
 
-State = Literal["starting", "ready", "doubtful"]  # in doubt, it has not answered lately
-Question = messages.Load | messages.Probe | messages.ImportBlocks
+State = Literal["starting", "ready", "doubtful"]  # a doubtful worker has missed several pings
+Rpc = messages.Load | messages.Probe | messages.ImportBlocks  # the commands that get a reply
 
 
-class Watcher(Protocol):
+class WorkerListener(Protocol):
     def on_batch(self, worker: "WorkerClient", batch: BatchStats) -> None: ...
     def on_change(self) -> None: ...
 
 
 @dataclass(eq=False, slots=True)
-class Sent:
-    """The jobs of a call that one worker has."""
+class Submission:
+    """The jobs of one request that were sent to one worker."""
 
-    call: RequestHandle
-    booking: Assignment | None
+    handle: RequestHandle[bytes]
+    assignment: Assignment | None
     on_pages: Callable[[messages.KVBlocks], None] | None = None
 
 
 class WorkerClient:
-    def __init__(self, name: str, config: WorkerConfig, seat: Launcher, watcher: Watcher) -> None:
-        self.name, self.config, self.seat, self._watcher = name, config, seat, watcher
-        self.site = WorkerLoad(config.role, config.tiers, config.min_prompt_tokens)
+    def __init__(
+        self, name: str, config: WorkerConfig, launcher: Launcher, listener: WorkerListener
+    ) -> None:
+        self.name, self.config, self.launcher, self._listener = name, config, launcher, listener
+        self.load = WorkerLoad(config.role, config.tiers, config.min_prompt_tokens)
         self.state: State = "starting"
         self.is_draining, self.restarts, self.computed_tokens = False, 0, 0
-        self.pulse, self.unanswered = Heartbeat(), 0  # pings
+        self.heartbeat, self.missed_pings = Heartbeat(), 0
         self.setup: messages.Setup | None = None
-        self.loads: list[messages.Load] = []
+        self.models: list[messages.Load] = []
         self._link: Link | None = None
-        self._sent: dict[int, Sent] = {}  # by job
-        self._questions: dict[int, tuple[Question, asyncio.Future[Reply]]] = {}
+        self._submissions: dict[int, Submission] = {}  # by job
+        self._rpcs: dict[int, tuple[Rpc, asyncio.Future[Reply]]] = {}
 
     @property
     def link(self) -> Link:
@@ -58,18 +61,18 @@ class WorkerClient:
 
     def set_state(self, state: State) -> None:
         if state != self.state:
-            self.state, self.site.is_unresponsive = state, state == "doubtful"
-            self._watcher.on_change()
+            self.state, self.load.is_unresponsive = state, state == "doubtful"
+            self._listener.on_change()
 
     async def start(self) -> None:
-        """A new process, with every model that the last one had."""
-        self._link = await self.seat.connect()
+        """Starts a new process, and loads every model that the last one had."""
+        self._link = await self.launcher.connect()
         self.listening = asyncio.create_task(self._listen())  # done when that process is gone
-        self.site.forget()
+        self.load.forget()
         if self.setup:
             self.link.send(self.setup)
-        for order in self.loads:
-            await self._load(order)
+        for command in self.models:
+            await self._load_model(command)
         if not self.link.is_open:
             raise WorkerLost
         self.set_state("ready")
@@ -80,55 +83,55 @@ class WorkerClient:
             await asyncio.wait([self.listening])
 
     def ping(self) -> None:
-        self.unanswered += 1
+        self.missed_pings += 1
         self.link.send(messages.Ping())
 
     def set_up(self, setup: messages.Setup) -> None:
         self.setup = setup
         self.link.send(setup)
 
-    async def load(self, order: messages.Load) -> Loaded:
-        loaded = await self._load(order)
-        self.loads.append(structs.replace(order, copies=1))
+    async def load_model(self, command: messages.Load) -> Loaded:
+        loaded = await self._load_model(command)
+        self.models.append(structs.replace(command, copies=1))
         return loaded
 
-    def send(self, order: Command, jobs: range, sent: Sent) -> None:
+    def send(self, command: Command, jobs: range, submission: Submission) -> None:
         self.check()
-        self.link.send(order)
-        self._sent.update(dict.fromkeys(jobs, sent))
+        self.link.send(command)
+        self._submissions.update(dict.fromkeys(jobs, submission))
 
     def drop(self, jobs: Iterable[int]) -> None:
-        self.cancel([job for job in jobs if self._sent.pop(job, None)])
+        self.cancel([job for job in jobs if self._submissions.pop(job, None)])
 
     def cancel(self, ids: list[int]) -> None:
         if ids and self.state != "starting":
             self.link.send(messages.Cancel(ids))
 
-    def hand_back(self, has_another: Callable[[str, str], bool]) -> None:
-        """What it has not begun runs again, if another worker has that model and tier."""
-        for sent in set(self._sent.values()):
-            booking = sent.booking
-            if booking and not booking.has_started:
-                ask = booking.request
-                if has_another(ask.model, ask.tier.name):
-                    sent.call.fail(WorkerLost())
-        for asked, answer in self._questions.values():
-            if not isinstance(asked, messages.Probe) or answer.done():
+    def fail_over(self, has_another: Callable[[str, str], bool]) -> None:
+        """Has unstarted requests retried, if another worker serves their model and tier."""
+        for submission in set(self._submissions.values()):
+            assignment = submission.assignment
+            if assignment and not assignment.has_started:
+                request = assignment.request
+                if has_another(request.model, request.tier.name):
+                    submission.handle.fail(WorkerLost())
+        for rpc, reply in self._rpcs.values():
+            if not isinstance(rpc, messages.Probe) or reply.done():
                 continue
-            if has_another(asked.routing.model, asked.routing.tier.name):
-                answer.set_exception(WorkerLost())
+            if has_another(rpc.routing.model, rpc.routing.tier.name):
+                reply.set_exception(WorkerLost())
 
-    async def ask(self, question: Question) -> Reply:
+    async def call(self, rpc: Rpc) -> Reply:
         if not self.link.is_open:
             raise WorkerLost
-        answer: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
-        self._questions[question.id] = question, answer
+        reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+        self._rpcs[rpc.id] = rpc, reply
         try:
-            self.link.send(question)
-            return await answer
+            self.link.send(rpc)
+            return await reply
         finally:
-            answer.cancel()
-            del self._questions[question.id]
+            reply.cancel()
+            del self._rpcs[rpc.id]
 
     def check(self) -> None:
         if self.state == "starting":
@@ -136,19 +139,19 @@ class WorkerClient:
         if self.link.unsent_bytes > MAX_UNSENT_BYTES:
             raise overloaded("The worker is not keeping up.", 1000)
 
-    async def _load(self, order: messages.Load) -> Loaded:
+    async def _load_model(self, command: messages.Load) -> Loaded:
         try:
-            answer = await self.ask(order)
+            reply = await self.call(command)
         except WorkerLost:
             status = await self.link.stop()
             fate = "was lost" if status is None else f"stopped with status {status}"
             raise SetupError(f"the worker process {fate}") from None
-        if isinstance(answer, messages.LoadFailed):
-            raise SetupError(answer.reason)
-        assert isinstance(answer, Loaded)
-        self.site.lanes, self.site.plans[order.model] = answer.lanes, answer.plan
-        self._watcher.on_change()
-        return answer
+        if isinstance(reply, messages.LoadFailed):
+            raise SetupError(reply.reason)
+        assert isinstance(reply, Loaded)
+        self.load.lanes, self.load.plans[command.model] = reply.lanes, reply.plan
+        self._listener.on_change()
+        return reply
 
     async def _listen(self) -> None:
         try:
@@ -157,42 +160,59 @@ class WorkerClient:
                     self._receive(report)
         finally:
             self.set_state("starting")
-            self.pulse, self.unanswered = Heartbeat(), 0
-            calls, self._sent = {sent.call for sent in self._sent.values()}, {}
-            started = sum(call.started is not None for call in calls)
-            for call in sorted(calls, key=lambda call: call.jobs.start):
-                call.fail(WorkerLost(suspects=started if call.started else 0))
-            for _, answer in self._questions.values():
-                if not answer.done():
-                    answer.set_exception(WorkerLost())
+            self.heartbeat, self.missed_pings = Heartbeat(), 0
+            handles, self._submissions = {each.handle for each in self._submissions.values()}, {}
+            started = sum(handle.started is not None for handle in handles)
+            for handle in sorted(handles, key=lambda handle: handle.jobs.start):
+                handle.fail(WorkerLost(suspects=started if handle.started else 0))
+            for _, reply in self._rpcs.values():
+                if not reply.done():
+                    reply.set_exception(WorkerLost())
 
     def _receive(self, report: Report) -> None:
-        if isinstance(report, BatchStats):
-            for each in self._concerned(report.jobs):
-                each.call.note_batch(report.ran_ms / 1000, report.ended_ms / 1000)
-            self.computed_tokens += report.tokens
-            self._watcher.on_batch(self, report)
+        if isinstance(report, Event):
+            if submission := self._submissions.get(report.job):
+                self._on_event(submission, report)
+        elif isinstance(report, BatchStats):
+            self._on_batch(report)
         elif isinstance(report, Heartbeat):
-            self.pulse, self.unanswered = report, 0
+            self.heartbeat, self.missed_pings = report, 0
         elif isinstance(report, messages.Started):
-            for each in self._concerned(report.jobs):
-                each.call.started = each.call.started or monotonic()
-                if each.booking:
-                    each.booking.start()
+            for each in set(filter(None, map(self._submissions.get, report.jobs))):
+                each.handle.started = each.handle.started or monotonic()
+                if each.assignment:
+                    each.assignment.start()
         elif isinstance(report, Reply):
-            _, answer = self._questions.get(report.id, (None, None))
-            if answer is not None and not answer.done():
-                answer.set_result(report)
-        elif sent := self._sent.get(report.job):
-            if isinstance(report, messages.KVBlocks):
-                assert sent.on_pages
-                return sent.on_pages(report)
-            sent.call.record(report)
-            if sent.booking:
-                sent.booking.count_output()
-            if not isinstance(report, Output):
-                del self._sent[report.job]
-        return None
+            _, reply = self._rpcs.get(report.id, (None, None))
+            if reply is not None and not reply.done():
+                reply.set_result(report)
+        elif (submission := self._submissions.get(report.job)) and submission.on_pages:
+            submission.on_pages(report)
 
-    def _concerned(self, jobs: list[int]) -> set[Sent]:
-        return set(filter(None, map(self._sent.get, jobs)))
+    def _on_batch(self, batch: BatchStats) -> None:
+        device_ms: defaultdict[RequestHandle[bytes], float] = defaultdict(float)
+        for job, ms in zip(batch.jobs, batch.job_ms, strict=True):
+            if submission := self._submissions.get(job):
+                device_ms[submission.handle] += ms
+        for handle, ms in device_ms.items():
+            handle.add_batch(batch.ran_ms / 1000, batch.ended_ms / 1000, ms)
+        self.computed_tokens += batch.tokens
+        self._listener.on_batch(self, batch)
+
+    def _on_event(self, submission: Submission, event: Event) -> None:
+        handle, index = submission.handle, event.job - submission.handle.jobs.start
+        if submission.assignment:
+            submission.assignment.count_output()
+        if isinstance(event, Output):
+            handle.add_output(index, event.output)
+            return
+        del self._submissions[event.job]
+        if isinstance(event, Finished):
+            handle.padding += event.padding
+            handle.add_output(index, event.output)
+            handle.finish_job()
+        elif isinstance(event, Rejected):
+            handle.fail(queue_full(event.retry_after_ms))
+        elif isinstance(event, Failed):
+            message = f"The model failed on input {index}: {event.error}"
+            handle.fail(RequestError(Cause.MODEL_FAILED, message))

@@ -1,4 +1,4 @@
-"""Workers as Ray actors. Ray finds them a place, starts them again, and carries their messages."""
+"""Workers as Ray actors. Ray places them, restarts them, and carries their messages."""
 
 import asyncio
 import logging
@@ -36,7 +36,7 @@ from headway.worker.actor import Actor
 
 log = logging.getLogger(__name__)
 
-RETRY_S, PATIENCE_S = 0.5, 20
+RETRY_S, WARN_AFTER_S = 0.5, 20
 
 
 async def join(config: ClusterConfig) -> Callable[[WorkerConfig], Launcher]:
@@ -53,7 +53,7 @@ async def join(config: ClusterConfig) -> Callable[[WorkerConfig], Launcher]:
 
 
 def resources(config: WorkerConfig, nodes: list[dict[str, float]]) -> tuple[int, int]:
-    """CPUs and GPUs. By default: a GPU with its part of a node, or else the smallest node."""
+    """A worker's CPUs and GPUs: by default a GPU and its share of a node, or a whole node."""
     with_gpus = [node for node in nodes if node.get("GPU")]
     gpus = int(bool(with_gpus) if config.device == "auto" else config.device != "cpu")
     offers = [n.get("CPU", 0) / (n["GPU"] if gpus else 1) for n in (with_gpus if gpus else nodes)]
@@ -66,23 +66,25 @@ class RayLauncher:
         self._actor: Any = None
 
     async def connect(self) -> Link:
-        """An actor serves one link. One that has had another is ended, and Ray starts it afresh."""
+        """An actor serves only one link, so an actor that was used before is restarted."""
         while True:
             self._actor = actor = self._actor or self._create()
             session = secrets.token_hex(8)
             try:
-                if await self._patiently(actor.open.remote(session, self._cpus, self._gpus)):
+                if await self._wait_for_resources(
+                    actor.open.remote(session, self._cpus, self._gpus)
+                ):
                     return RayLink(actor, session)
                 ray.kill(actor, no_restart=False)
             except ActorDiedError as error:
-                self.vacate()
+                self.release()
                 if error.actor_init_failed:
                     raise SetupError(f"Ray could not start a worker: {one_line(error)}") from None
             except RayError:
-                pass  # it is between nodes
+                pass  # the actor is moving to another node
             await asyncio.sleep(RETRY_S)
 
-    def vacate(self) -> None:
+    def release(self) -> None:
         if self._actor:
             ray.kill(self._actor)
         self._actor = None
@@ -93,15 +95,15 @@ class RayLauncher:
         actors = remote(max_restarts=-1, concurrency_groups=groups)(Actor)
         return actors.options(num_cpus=self._cpus, num_gpus=self._gpus).remote()
 
-    async def _patiently(self, answer: Any) -> Any:
+    async def _wait_for_resources(self, answer: Any) -> Any:
         waiting = asyncio.ensure_future(answer)
-        if not (await asyncio.wait([waiting], timeout=PATIENCE_S))[0]:
+        if not (await asyncio.wait([waiting], timeout=WARN_AFTER_S))[0]:
             log.warning("waiting for Ray to find %d CPUs and %d GPUs", self._cpus, self._gpus)
         return await waiting
 
 
 class RayLink:
-    """Ray keeps no order among an actor's threads, so orders go one call at a time, in bundles."""
+    """An actor's threads may reorder calls, so only one batch of commands is sent at a time."""
 
     def __init__(self, actor: Any, session: str) -> None:
         self.is_open, self.unsent_bytes = True, 0
@@ -115,15 +117,15 @@ class RayLink:
     def has_exited(self) -> bool:
         return not self.is_open
 
-    def send(self, order: Command) -> None:
+    def send(self, command: Command) -> None:
         if not self.is_open:
             return
-        if isinstance(order, ImportBlocks):  # in a list, the reference is passed on as it is
-            bare = structs.replace(order, pages=structs.replace(order.pages, data=b""))
+        if isinstance(command, ImportBlocks):  # in a list, the reference is passed on as it is
+            bare = structs.replace(command, pages=structs.replace(command.pages, data=b""))
             adopt = self._actor.adopt.options(concurrency_group="pages")
-            adopt.remote(self._session, msgpack.encode(bare), [order.pages.data])
+            adopt.remote(self._session, msgpack.encode(bare), [command.pages.data])
             return
-        self._unsent.append(msgpack.encode(order))
+        self._unsent.append(msgpack.encode(command))
         self.unsent_bytes += len(self._unsent[-1])
         self._sending = self._sending or asyncio.create_task(self._flush())
 
@@ -161,14 +163,14 @@ class RayLink:
                 is_ours = False
                 async for item in stream.remote(self._session):
                     (body, pages), is_ours = await item, True
-                    self._inbox.put_nowait([_localized(r, pages) for r in decode_reports(body)])
+                    self._inbox.put_nowait([_to_local(r, pages) for r in decode_reports(body)])
         except RayError:
             pass
         finally:
             self._close()
 
 
-def _localized(report: Report, references: list[Any]) -> Report:
+def _to_local(report: Report, references: list[Any]) -> Report:
     if isinstance(report, KVBlocks):
         return structs.replace(report, data=references[report.data])
     if isinstance(report, BatchStats):  # its times are by another machine's clock

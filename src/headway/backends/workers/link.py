@@ -1,4 +1,4 @@
-"""The link to one worker; and for a worker on this machine, the socket that it is."""
+"""The link that carries messages to one worker. On one machine it is a socket pair."""
 
 import asyncio
 import os
@@ -16,20 +16,20 @@ PROGRAM = ("-m", "headway.worker.process")
 EXIT_WAIT_S = 2
 
 
-class Host(Protocol):
-    """What a worker runs in."""
+class WorkerHost(Protocol):
+    """The process or thread that a worker runs in."""
 
     @property
     def has_exited(self) -> bool: ...
 
     async def end(self, wait_s: float) -> int:
-        """After its socket is closed. Returns an exit status."""
+        """Call it after the worker's socket is closed. Returns an exit status."""
 
 
-Launch = Callable[[socket.socket], Awaitable[Host]]  # it takes the socket over
+Launch = Callable[[socket.socket], Awaitable[WorkerHost]]  # the host owns the socket from then on
 
 
-class Process:
+class WorkerProcess:
     def __init__(self, process: asyncio.subprocess.Process) -> None:
         self._process = process
 
@@ -38,7 +38,7 @@ class Process:
         with end:
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", *PROGRAM, str(end.fileno())),
-                stdin=asyncio.subprocess.PIPE,  # it closes when this process ends
+                stdin=asyncio.subprocess.PIPE,  # the worker exits when this pipe closes
                 pass_fds=[end.fileno()],
                 start_new_session=True,  # Ctrl-C is for the front, which drains
             )
@@ -49,7 +49,7 @@ class Process:
         return self._process.returncode is not None
 
     async def end(self, wait_s: float) -> int:
-        """With all that it has started."""
+        """Also kills the processes that the worker started."""
         with suppress(TimeoutError):
             await asyncio.wait_for(self._process.wait(), wait_s)
         with suppress(ProcessLookupError, PermissionError):
@@ -67,22 +67,22 @@ class Link(Protocol):
     @property
     def unsent_bytes(self) -> int: ...
 
-    def send(self, order: Command) -> None:
+    def send(self, command: Command) -> None:
         """Never waits, so that a worker which has stopped reading holds up no timer."""
 
     def reports(self) -> AsyncIterator[list[Report]]:
-        """Until the worker is gone."""
+        """Yields the worker's messages until the worker is gone."""
 
     async def stop(self, wait_s: float = EXIT_WAIT_S) -> int | None:
         """Returns an exit status, if there is one."""
 
 
 class Launcher(Protocol):
-    """Where a worker is started, and started again."""
+    """Starts and restarts one worker."""
 
     async def connect(self) -> Link: ...
 
-    def vacate(self) -> None: ...
+    def release(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -94,13 +94,13 @@ class LocalLauncher:
         host = await self.launch(theirs)
         return SocketLink(host, *await asyncio.open_unix_connection(sock=ours, limit=1 << 20))
 
-    def vacate(self) -> None:
+    def release(self) -> None:
         pass
 
 
 class SocketLink:
     def __init__(
-        self, host: Host, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+        self, host: WorkerHost, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         self._host, self._reader, self._writer = host, reader, writer
 
@@ -110,16 +110,16 @@ class SocketLink:
 
     @property
     def has_exited(self) -> bool:
-        """Its socket may still be open, in a process that it forked."""
+        """The worker's socket may still be open, in a process that the worker forked."""
         return self._host.has_exited
 
     @property
     def unsent_bytes(self) -> int:
         return self._writer.transport.get_write_buffer_size()
 
-    def send(self, order: Command) -> None:
+    def send(self, command: Command) -> None:
         if self.is_open:
-            self._writer.write(frame(order))
+            self._writer.write(frame(command))
 
     async def reports(self) -> AsyncIterator[list[Report]]:
         try:

@@ -1,4 +1,4 @@
-"""Keeping a worker alive."""
+"""Health checks and restarts of one worker."""
 
 import asyncio
 import logging
@@ -10,9 +10,9 @@ from headway.errors import SetupError, WorkerLost, one_line
 log = logging.getLogger(__name__)
 
 PING_S = 1
-DOUBTFUL_PINGS = 5  # unanswered, after which it no longer counts as healthy
-DOUBTFUL_PART = 0.25  # of the time-out, for a batch that makes no progress
-LONGEST_BACKOFF_S = 30
+DOUBTFUL_PINGS = 5  # missed in a row, after which a worker no longer counts as healthy
+DOUBTFUL_FRACTION = 0.25  # of the time-out, for a batch that makes no progress
+MAX_BACKOFF_S = 30
 
 
 async def supervise(worker: WorkerClient) -> NoReturn:
@@ -26,23 +26,25 @@ async def supervise(worker: WorkerClient) -> NoReturn:
         fate = f"made no progress for {hang_timeout_s} s" if hung else fate
         log.error("the worker %s %s; starting another", worker.name, fate)
         worker.restarts += 1
-        await keep_starting(worker)
+        await start_with_backoff(worker)
         log.info("the worker %s is ready again", worker.name)
 
 
-async def _watch(worker: WorkerClient, most_pings: int) -> bool:
-    """Returns whether it hung. Pings are counted and not timed, since the front may stall too."""
+async def _watch(worker: WorkerClient, max_pings: int) -> bool:
+    """Returns whether the worker hung. Pings are counted, not timed: the front may stall too."""
     while not worker.listening.done() and not worker.link.has_exited:
-        if max(worker.unanswered, worker.pulse.stuck) > most_pings:
+        if max(worker.missed_pings, worker.heartbeat.stuck) > max_pings:
             return True
-        is_stuck = worker.pulse.stuck > max(DOUBTFUL_PINGS, DOUBTFUL_PART * most_pings)
-        worker.set_state("doubtful" if is_stuck or worker.unanswered >= DOUBTFUL_PINGS else "ready")
+        is_stuck = worker.heartbeat.stuck > max(DOUBTFUL_PINGS, DOUBTFUL_FRACTION * max_pings)
+        worker.set_state(
+            "doubtful" if is_stuck or worker.missed_pings >= DOUBTFUL_PINGS else "ready"
+        )
         worker.ping()
         await asyncio.wait([worker.listening], timeout=PING_S)
     return False
 
 
-async def keep_starting(worker: WorkerClient) -> None:
+async def start_with_backoff(worker: WorkerClient) -> None:
     backoff_s = 1
     while True:
         try:
@@ -53,4 +55,4 @@ async def keep_starting(worker: WorkerClient) -> None:
             )
         await worker.stop()
         await asyncio.sleep(backoff_s)
-        backoff_s = min(2 * backoff_s, LONGEST_BACKOFF_S)
+        backoff_s = min(2 * backoff_s, MAX_BACKOFF_S)

@@ -1,1 +1,1 @@
-"""Encode."""
+"""Encoders: embeddings, reranking and classification."""

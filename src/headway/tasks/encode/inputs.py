@@ -1,4 +1,4 @@
-"""From what a request holds to a model's inputs."""
+"""Turns texts, pairs and token ids into an encoder's inputs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ Item = str | Pair | Ids
 
 @dataclass(frozen=True, slots=True)
 class EncodeOptions:
-    """How a request wants its items read."""
+    """How a request's items are tokenized and truncated."""
 
     truncate: bool | None = None  # None: as the model is configured
     keep_end: bool = False
@@ -25,6 +25,9 @@ class EncodeOptions:
     own_ids: bool = False  # ids are known to be in the model's vocabulary
     per_token: bool = False
     second_text_tokens: int | None = None  # a limit on the second text of a pair
+
+
+DEFAULT_OPTIONS = EncodeOptions()
 
 
 def length_of(item: Item) -> int:
@@ -39,7 +42,7 @@ class InputProcessor:
         self._ids = IdReader(config)
 
     def estimate(self, item: Item) -> int:
-        """About how many tokens an item will come to, without tokenizing it."""
+        """Estimates an item's tokens without tokenizing it."""
         tokens = len(item) if isinstance(item, list) else length_of(item) // CHARS_PER_TOKEN
         return min(tokens + 2, self._spec.max_length)
 
@@ -49,54 +52,59 @@ class InputProcessor:
             raise RequestError(Cause.INVALID, message, param="prompt_name")
         return self._default_prompt if name is None else self._spec.prompts[name]
 
-    def encode(self, items: Sequence[Item], reading: EncodeOptions) -> list[Input]:
-        prompt = self.prompt(reading.prompt_name)
-        cuts = self._config.truncate if reading.truncate is None else reading.truncate
-        items = self._ids.read(items, reading)
+    def encode(self, items: Sequence[Item], options: EncodeOptions) -> list[Input]:
+        prompt = self.prompt(options.prompt_name)
+        truncates = self._config.truncate if options.truncate is None else options.truncate
+        items = self._ids.read(items, options)
         if self.tokenizer is None:
-            return [self._as_text(item, prompt, cuts, reading) for item in items]
-        return [self._as_ids(self.tokenizer, item, prompt, cuts, reading) for item in items]
+            return [self._as_text(item, prompt, truncates, options) for item in items]
+        return [self._as_ids(self.tokenizer, item, prompt, truncates, options) for item in items]
 
     def _as_ids(
-        self, tokenizer: ModelTokenizer, item: Item, prompt: str, cuts: bool, reading: EncodeOptions
+        self,
+        tokenizer: ModelTokenizer,
+        item: Item,
+        prompt: str,
+        truncates: bool,
+        options: EncodeOptions,
     ) -> Input:
-        def read(text: str, whole: bool = not cuts) -> Ids:
-            return tokenizer.read(text, from_end=reading.keep_end, whole=whole)
+        def read(text: str, whole: bool = not truncates) -> Ids:
+            return tokenizer.read(text, from_end=options.keep_end, whole=whole)
 
         if isinstance(item, str):
             texts = [read(prompt + item)]
         elif isinstance(item, tuple):
             # If neither text is short, an odd token goes to the one that is longer in full.
-            whole = not cuts or min(map(len, item)) > self._spec.max_length
+            whole = not truncates or min(map(len, item)) > self._spec.max_length
             texts = [read(prompt + item[0], whole), read(item[1], whole)]
-            texts[1] = texts[1][: reading.second_text_tokens]
+            texts[1] = texts[1][: options.second_text_tokens]
         else:
             texts = [read(prompt) + tokenizer.bare(item)]
         template = tokenizer.pair if len(texts) == 2 else tokenizer.single
         given = template.size + sum(map(len, texts))
         if given > self._spec.max_length:
-            if not cuts:
+            if not truncates:
                 raise self._too_long(given)
             room = self._spec.max_length - template.size
-            texts = truncate(texts, room, from_end=reading.keep_end)
+            texts = truncate(texts, room, from_end=options.keep_end)
         ids = template.fill(texts)
         if not ids:
-            raise RequestError(Cause.EMPTY, "An input holds nothing that the model can read.")
+            raise RequestError(Cause.EMPTY, "An input has no tokens.")
         first = (
             len(ids) if template.first_segment is None else template.first_segment + len(texts[0])
         )
         unpooled = 0
-        if prompt and not self._spec.pools_prompt and not (reading.keep_end and given > len(ids)):
+        if prompt and not self._spec.pools_prompt and not (options.keep_end and given > len(ids)):
             unpooled = min(len(template.gaps[0]) + len(read(prompt)), len(ids) - 1)
-        return Input(len(ids), pack_ids(ids), len(ids) - first, unpooled, reading.per_token)
+        return Input(len(ids), pack_ids(ids), len(ids) - first, unpooled, options.per_token)
 
-    def _as_text(self, item: Item, prompt: str, cuts: bool, reading: EncodeOptions) -> Input:
+    def _as_text(self, item: Item, prompt: str, truncates: bool, options: EncodeOptions) -> Input:
         """For a runner that does its own tokenizing and truncating."""
         if isinstance(item, list):
             raise RequestError(Cause.INVALID, "This model takes text, not ids.", param="input")
-        if isinstance(item, tuple) and reading.second_text_tokens:
-            item = (item[0], item[1][: reading.second_text_tokens * CHARS_PER_TOKEN])
-        if not cuts and length_of(item) // CHARS_PER_TOKEN > self._spec.max_length:
+        if isinstance(item, tuple) and options.second_text_tokens:
+            item = (item[0], item[1][: options.second_text_tokens * CHARS_PER_TOKEN])
+        if not truncates and length_of(item) // CHARS_PER_TOKEN > self._spec.max_length:
             raise self._too_long(length_of(item) // CHARS_PER_TOKEN)
         if length_of(item) > MAX_CHARS_READ:
             message = f"An input to this model may have {MAX_CHARS_READ:,} characters."
@@ -111,14 +119,14 @@ class InputProcessor:
 
 
 class IdReader:
-    """Ids in another vocabulary than the model's are turned back into text."""
+    """Decodes token ids to text, unless they are in the model's own vocabulary."""
 
     def __init__(self, config: ModelConfig) -> None:
         self._are_own = config.token_ids == "model"
         self._foreign = _foreign_vocabulary(config.token_ids)
 
-    def read(self, items: Sequence[Item], reading: EncodeOptions) -> Sequence[Item]:
-        if reading.own_ids or self._are_own:
+    def read(self, items: Sequence[Item], options: EncodeOptions) -> Sequence[Item]:
+        if options.own_ids or self._are_own:
             return items
         return [self._text_of(item) if isinstance(item, list) else item for item in items]
 

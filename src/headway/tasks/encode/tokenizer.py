@@ -1,4 +1,4 @@
-"""From text to a model's token ids, and back."""
+"""An encoder's tokenizer."""
 
 from dataclasses import dataclass
 from itertools import groupby
@@ -16,7 +16,7 @@ CUT_MARGIN = 128  # tokens next to a cut, which may differ from those of the who
 
 
 @dataclass(frozen=True)
-class Template:
+class SpecialTokens:
     """The special tokens before, between and after one text or two."""
 
     gaps: list[Ids]
@@ -51,19 +51,19 @@ class ModelTokenizer:
             raise SetupError(f"a length of {spec.max_length} tokens leaves no room for text")
 
     def read(self, text: str, *, from_end: bool = False, whole: bool = False) -> Ids:
-        """Of a long text it reads only as much as it takes to fill the model, unless `whole`."""
+        """Tokenizes only enough of a long text to fill the model, unless `whole` is set."""
         enough = self._spec.max_length + CUT_MARGIN
         chars = MAX_CHARS_READ if whole else 2 * CHARS_PER_TOKEN * enough
         while True:
             part = text[-chars:] if from_end else text[:chars]
-            # Unlike `encode`, this lets go of the GIL.
+            # Unlike `encode`, this releases the GIL.
             [encoding] = self._tokenizer.encode_batch_fast([part], add_special_tokens=False)
             if chars >= min(len(text), MAX_CHARS_READ) or len(encoding) > enough:
                 return self.checked(encoding.ids)
             chars = min(8 * chars, MAX_CHARS_READ)
 
     def bare(self, ids: Ids) -> Ids:
-        """A client's ids, less any special tokens around them: those are added either way."""
+        """Strips the special tokens around a client's ids, since they are always added."""
         opening, closing = self.single.gaps
         if ids[: len(opening)] == opening:
             ids = ids[len(opening) :]
@@ -87,7 +87,7 @@ class ModelTokenizer:
 
 
 def truncate(texts: list[Ids], room: int, *, from_end: bool) -> list[Ids]:
-    """Of a pair, the longer text is cut first, and neither below half of the room."""
+    """Truncates a pair's longer text first, and neither text to less than half of the room."""
     lengths = [room]
     if len(texts) == 2:
         first_is_longer = len(texts[0]) > len(texts[1])
@@ -99,8 +99,8 @@ def truncate(texts: list[Ids], room: int, *, from_end: bool) -> list[Ids]:
     ]
 
 
-def _template(probe: Encoding) -> Template:
-    """Reads the template off an encoding, so that every kind of post-processor is covered."""
+def _template(probe: Encoding) -> SpecialTokens:
+    """Finds the special tokens in an encoding, which works for every kind of post-processor."""
     gaps: list[Ids] = [[]]
     first_segment = 0
     tokens = zip(probe.sequence_ids, probe.ids, probe.type_ids, strict=True)
@@ -111,4 +111,4 @@ def _template(probe: Encoding) -> Template:
         for _, token, segment in run:
             gaps[-1].append(token)
             first_segment += segment == 0
-    return Template(gaps, first_segment if 1 in probe.type_ids else None)
+    return SpecialTokens(gaps, first_segment if 1 in probe.type_ids else None)

@@ -1,164 +1,123 @@
-"""Embedding and reranking at an upstream, in OpenAI's and Jina's words or in TEI's."""
+"""An embedding model or a reranker that an upstream runs."""
 
-from base64 import b64decode
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from itertools import accumulate, pairwise
-from operator import attrgetter
-from typing import Annotated, Any, ClassVar, TypeVar
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
-import msgspec
-import numpy as np
-from msgspec import Meta, Raw, Struct
+from msgspec import json
 
-from headway.backends.upstream.errors import malformed
-from headway.backends.upstream.request import Part
-from headway.backends.upstream.server import Server, read
+from headway.backends.upstream.backend import Upstream
+from headway.backends.upstream.request import Operation
 from headway.checkpoints.encoder import ModelKind
+from headway.errors import Cause, RequestError
+from headway.protocol.inputs import CHARS_PER_TOKEN
+from headway.scheduling import CostModel, ModelPlan
+from headway.service.context import RequestContext
+from headway.service.item_cache import Vector
+from headway.service.model import UpstreamModel
+from headway.service.relay import relay
+from headway.service.request import ServiceRequest
+from headway.tasks.encode.chunks import map_chunks
+from headway.tasks.encode.inputs import EncodeOptions, IdReader, Item
+from headway.tasks.encode.operations import EmbedOperation, ExtraFields, RerankOperation
+from headway.tasks.encode.outputs import logits, vectors
+from headway.tasks.encode.requests import (
+    Embed,
+    Embeddings,
+    Relevance,
+    Rerank,
+    check_dimensions,
+    encode_items,
+)
 
-Options = tuple[tuple[str, bytes], ...]  # a request's other fields, each as its JSON
-Tokens = Annotated[int, Meta(ge=0, le=2**31)]
-T = TypeVar("T")
-
-
-class Counts(Struct):
-    prompt_tokens: Tokens | None = None
-    total_tokens: Tokens | None = None
-
-
-class Row(Struct):
-    index: int
-
-
-class Vector(Row):
-    embedding: str | list[float]
-
-
-class Vectors(Struct):
-    data: list[Vector]
-    usage: Counts | None = None
-
-
-class Rank(Row):
-    relevance_score: float
-
-
-class Ranks(Struct):
-    results: list[Rank]
-    usage: Counts | None = None
+BATCH_TOKENS = 2048
+# Any other field is sent to the upstream, and only requests with equal fields share a call.
+OWN_FIELDS = (
+    *("model", "user", "service_tier", "input", "inputs", "encoding_format"),
+    *("query", "texts", "documents", "top_n", "return_documents", "return_text", "rank_fields"),
+)
+MAX_EXTRA_BYTES = 65_536  # they are sent with every call that a request is divided into
 
 
-class TeiRank(Row):
-    score: float
+class UpstreamEncoder(UpstreamModel):
+    def __init__(self, kind: ModelKind, upstream: Upstream) -> None:
+        config, cost = upstream.config, CostModel(10, 0.1, 1e-6)
+        limits = (config.max_batch_tokens or BATCH_TOKENS, config.max_batch_size)
+        # Few length buckets: lengths are estimates, and a call costs more than a local batch.
+        buckets: dict[str, Any] = {"padded": True, "bands": 1} if kind == "embed" else {}
+        super().__init__(kind, upstream, ModelPlan(kind, cost, *limits, **buckets))
+        self._ids = IdReader(config)
+
+    def dimensions(self, asked: int | None) -> int:
+        if asked is not None and asked < 1:
+            raise RequestError(Cause.INVALID, "dimensions must be at least 1.", param="dimensions")
+        return asked or 0
+
+    async def embed(self, request: Embed, context: RequestContext) -> Embeddings:
+        asked, extra = self.dimensions(request.dimensions), _extra_fields(request)
+        compute = partial(self._embed, context, request.options, extra)
+        encoded = await encode_items(context, request.items, (extra, request.options), compute)
+        width, *others = {len(output) // 4 for output in encoded.outputs}
+        if others:
+            message = f"The upstream of {self.name} gave vectors of different lengths."
+            raise RequestError(Cause.UPSTREAM_FAILED, message)
+        check_dimensions(request.dimensions, width)
+        normalize = self.config.normalize if request.normalize is None else request.normalize
+        if normalize is None:  # some servers ignore `dimensions`
+            normalize = 0 < asked < width
+        rows = vectors(encoded.outputs, asked or width, normalize=normalize)
+        return Embeddings(rows, encoded.usage)
+
+    async def rerank(self, request: Rerank, context: RequestContext) -> Relevance:
+        async def compute(_: object) -> list[Vector]:
+            query_tokens = _estimate(request.query)
+            lengths = [query_tokens + _estimate(text) for text in request.texts]
+            return await self._run(context, [(operation, text) for text in request.texts], lengths)
+
+        operation = RerankOperation(_extra_fields(request), request.query)
+        encoded = await encode_items(context, request.pairs, None, compute)
+        scores = logits(encoded.outputs)[:, 0]
+        return Relevance(scores, scores, encoded.usage)
+
+    async def _embed(
+        self,
+        context: RequestContext,
+        options: EncodeOptions,
+        extra: ExtraFields,
+        items: Sequence[Item],
+    ) -> list[Vector]:
+        if (options.prompt_name or options.keep_end) and not self.backend.is_tei:
+            param = "prompt_name" if options.prompt_name else "truncation_direction"
+            message = f"The upstream of {self.name} is not TEI, and has no {param}."
+            raise RequestError(Cause.UNSUPPORTED, message, param=param)
+        if any(isinstance(item, list) for item in items):
+            items = await map_chunks(context, partial(self._ids.read, options=options), items)
+        if (prompt := self.config.default_prompt) and not options.prompt_name:
+            items = [prompt + item if isinstance(item, str) else item for item in items]
+        operations = {has_ids: EmbedOperation(extra, has_ids) for has_ids in (False, True)}
+        jobs = [(operations[isinstance(item, list)], item) for item in items]
+        return await self._run(context, jobs, list(map(_estimate, items)))
+
+    async def _run(
+        self, context: RequestContext, jobs: Sequence[tuple[Operation, object]], lengths: list[int]
+    ) -> list[Vector]:
+        handle = relay(context, self, jobs, lengths)
+        outputs = await context.collect(handle)
+        context.correct_lengths(handle.lengths)
+        return list(zip(outputs, handle.lengths, strict=True))
 
 
-RowT = TypeVar("RowT", bound=Row)
+def _estimate(item: Item) -> int:
+    """Counts bytes, since a character of several bytes takes more tokens too."""
+    if isinstance(item, list):
+        return len(item)
+    texts = [item] if isinstance(item, str) else item
+    return sum(len(text.encode()) for text in texts) // CHARS_PER_TOKEN + 2
 
 
-@dataclass(frozen=True)
-class Embedding:
-    options: Options
-    has_ids: bool  # servers take a list of texts or a list of ids, and no mixture
-    task: ClassVar[ModelKind] = "embed"
-
-    async def run(
-        self, server: Server, parts: Sequence[Part], headers: Mapping[str, str]
-    ) -> list[bytes]:
-        call, items = _Call(server, parts, self.options, headers), [part.item for part in parts]
-        rows: Sequence[str | list[float]]
-        if server.dialect.is_tei:
-            rows = await call.post("/embed", list[list[float]], inputs=items)
-        else:
-            reply = await call.post("/embeddings", Vectors, input=items, encoding_format="base64")
-            rows = [row.embedding for row in _in_order(reply.data)]
-            call.count(reply.usage)
-        return call.outputs(rows)
-
-
-@dataclass(frozen=True)
-class Ranking:
-    options: Options
-    query: str
-    task: ClassVar[ModelKind] = "rerank"
-
-    async def run(
-        self, server: Server, parts: Sequence[Part], headers: Mapping[str, str]
-    ) -> list[bytes]:
-        call, texts = _Call(server, parts, self.options, headers), [part.item for part in parts]
-        if server.dialect.is_tei:
-            ranks = await call.post("/rerank", list[TeiRank], query=self.query, texts=texts)
-            return call.outputs([[rank.score] for rank in _in_order(ranks)])
-        reply = await call.post(
-            "/rerank", Ranks, query=self.query, documents=texts, top_n=len(texts)
-        )
-        call.count(reply.usage)
-        return call.outputs([[rank.relevance_score] for rank in _in_order(reply.results)])
-
-
-class _Call:
-    def __init__(
-        self, server: Server, parts: Sequence[Part], options: Options, headers: Mapping[str, str]
-    ) -> None:
-        self._server, self._parts, self._options, self._headers = server, parts, options, headers
-        self._tokens = 0
-
-    async def post(self, path: str, shape: type[T], **fields: Any) -> T:
-        own = fields | {"model": self._server.dialect.model}
-        others = {name: Raw(value) for name, value in self._options}
-        async with self._server.post(path, joined(others, own), self._headers) as reply:
-            body, told = await read(reply), reply.headers.get("x-compute-tokens", "")
-        self._tokens = int(told) if told.isascii() and told.isdigit() and len(told) < 10 else 0
-        return decoded(body, shape)
-
-    def count(self, usage: Counts | None) -> None:
-        self._tokens = (usage and (usage.prompt_tokens or usage.total_tokens)) or self._tokens
-
-    def outputs(self, rows: Sequence[str | list[float]]) -> list[bytes]:
-        if len(rows) != len(self._parts):
-            raise malformed(f"it has {len(rows)} results for {len(self._parts)} inputs")
-        outputs = list(map(_floats, rows))
-        if len(set(map(len, outputs))) > 1 or not outputs[0] or len(outputs[0]) % 4:
-            raise malformed("its vectors are empty, or differ in length")
-        if not np.isfinite(np.frombuffer(b"".join(outputs), np.float32)).all():
-            raise malformed("it holds a number that is not finite")
-        self._apportion()
-        return outputs
-
-    def _apportion(self) -> None:
-        """A server counts a whole call's tokens, so each input gets a part, by its estimate."""
-        sums = [0, *accumulate(part.trip.usage.lengths[part.index] for part in self._parts)]
-        edges = pairwise(round(each * self._tokens / sums[-1]) for each in sums)
-        for part, (start, end) in zip(self._parts, edges, strict=True) if self._tokens else ():
-            part.trip.usage.lengths[part.index] = end - start
-
-
-def joined(others: Mapping[str, Raw], own: Mapping[str, object]) -> bytes:
-    """Servers in Go read `Model` as `model`, by which a tenant could name any that they have."""
-    kept = {name: value for name, value in others.items() if name.casefold() not in own}
-    return msgspec.json.encode({**kept, **own})
-
-
-def decoded(body: bytes, shape: type[T]) -> T:
-    try:
-        return msgspec.json.decode(body, type=shape)
-    except msgspec.ValidationError as error:
-        raise malformed(str(error)[:200]) from None
-    except (ValueError, RecursionError):
-        raise malformed("it is not JSON") from None
-
-
-def _in_order(rows: list[RowT]) -> list[RowT]:
-    rows = sorted(rows, key=attrgetter("index"))
-    if any(row.index != at for at, row in enumerate(rows)):
-        raise malformed("its results skip or repeat an index")
-    return rows
-
-
-def _floats(row: str | list[float]) -> bytes:
-    if isinstance(row, list):
-        with np.errstate(over="ignore"):
-            return np.array(row, np.float32).tobytes()
-    try:
-        return b64decode(row, validate=True)
-    except ValueError:
-        raise malformed("a vector is not base64") from None
+def _extra_fields(request: ServiceRequest[Any, Any]) -> ExtraFields:
+    given = [(name, json.encode(v)) for name, v in request.fields_except(*OWN_FIELDS).items()]
+    if sum(len(name) + len(value) for name, value in given) > MAX_EXTRA_BYTES:
+        message = f"The fields beside the inputs may hold {MAX_EXTRA_BYTES:,} bytes."
+        raise RequestError(Cause.INVALID, message)
+    return tuple(sorted(field for field in given if field[1] != b"null"))

@@ -1,1 +1,1 @@
-"""Text into a decoder and out of it: templates, grammars, stops, reasoning and tool calls."""
+"""Text generation: templates, grammars, stop strings, reasoning and tool calls."""

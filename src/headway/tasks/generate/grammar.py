@@ -1,4 +1,4 @@
-"""What an answer may be, in llguidance's Lark."""
+"""Builds the grammar that constrains an output, in llguidance's Lark syntax."""
 
 import json
 from typing import Any
@@ -18,22 +18,22 @@ NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-def is_needed(schema: Schema | None, toolbox: ToolSet | None) -> bool:
-    strict = toolbox and (toolbox.required or any(f.get("strict") for f in toolbox.functions))
+def needs_grammar(schema: Schema | None, tools: ToolSet | None) -> bool:
+    strict = tools and (tools.required or any(f.get("strict") for f in tools.functions))
     return schema is not None or bool(strict)
 
 
 def grammar_for(
-    vocabulary: Vocabulary, schema: Schema | None, toolbox: ToolSet | None, thinking: Thinking
+    vocabulary: Vocabulary, schema: Schema | None, tools: ToolSet | None, thinking: Thinking
 ) -> str:
-    """`schema` is that of an answer which calls no tool."""
-    rules = _Rules(vocabulary)
+    """`schema` applies to an output that calls no tool."""
+    rules = _LarkRules(vocabulary)
     thought = f"{rules.text_until(END_THINK)} /\\n{{0,2}}/" if thinking != Thinking.NO else ""
     if thinking == Thinking.MAYBE:
         thought = f"({rules.marker(THINK)} {thought})?"
-    param = "tools" if toolbox and (toolbox.required or schema is None) else "response_format"
+    param = "tools" if tools and (tools.required or schema is None) else "response_format"
     try:
-        grammar = rules.written(f"{thought} ({_answer(rules, schema, toolbox)})")
+        grammar = rules.source(f"{thought} ({_answer(rules, schema, tools)})")
     except RecursionError:
         raise RequestError(Cause.INVALID, "A schema is nested too deeply.", param=param) from None
     if len(grammar) > MAX_CHARS:
@@ -51,33 +51,33 @@ def unusable(problem: str, param: str | None = None) -> RequestError:
     return RequestError(Cause.INVALID, f"A schema cannot be used: {problem}", param=param)
 
 
-def _answer(rules: "_Rules", schema: Schema | None, toolbox: ToolSet | None) -> str:
-    if toolbox is None:
+def _answer(rules: "_LarkRules", schema: Schema | None, tools: ToolSet | None) -> str:
+    if tools is None:
         return rules.json(schema or {})
-    opening, closing = toolbox.format.opening, toolbox.format.closing
-    call = rules.add(" | ".join(_call(rules, each, toolbox) for each in toolbox.functions))
+    opening, closing = tools.format.opening, tools.format.closing
+    call = rules.add(" | ".join(_call(rules, each, tools) for each in tools.functions))
     if not opening:
         calls, free = call, f"{call} | /\\s*[^{{\\s](.|\\n)*/"
     else:
         rest = rules.add(f'"\\n" {call} "\\n" {rules.marker(closing)}')
         one = f"{rules.marker(opening)} {rest}"
-        calls = f'{one} ("\\n" {one})*' if toolbox.parallel else one
+        calls = f'{one} ("\\n" {one})*' if tools.parallel else one
         free = f"({rules.text_until(opening)} {rest})* TEXT"
-    if toolbox.required:
+    if tools.required:
         return calls
     return free if schema is None else f"{calls} | {rules.json(schema)}"
 
 
-def _call(rules: "_Rules", function: Schema, toolbox: ToolSet) -> str:
-    head = f'{{"name": {json.dumps(function["name"])}, "{toolbox.format.arguments_key}": '
+def _call(rules: "_LarkRules", function: Schema, tools: ToolSet) -> str:
+    head = f'{{"name": {json.dumps(function["name"])}, "{tools.format.arguments_key}": '
     parameters = {"type": "object"} | (function.get("parameters") or NO_PARAMETERS)
     if parameters["type"] != "object":
         raise unusable("a function's parameters must be an object", "tools")
     return f'{json.dumps(head)} {rules.json(parameters)} "}}"'
 
 
-class _Rules:
-    """Each method returns an expression, and keeps the rules that it needs."""
+class _LarkRules:
+    """Each method returns an expression, and adds the rules that the expression needs."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
@@ -99,8 +99,8 @@ class _Rules:
         return json.dumps(text) if id_ is None else f"<[{id_}]>"
 
     def text_until(self, marker: str) -> str:
-        spelled = self._vocabulary.reserved_id(marker) is None
-        return self.add(f"TEXT {self.marker(marker)}", "[lazy]" if spelled else "")
+        is_plain_text = self._vocabulary.reserved_id(marker) is None
+        return self.add(f"TEXT {self.marker(marker)}", "[lazy]" if is_plain_text else "")
 
-    def written(self, start: str) -> str:
+    def source(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._lines])

@@ -1,10 +1,11 @@
-"""Telling an answer's reasoning, content and tool calls apart, as it arrives."""
+"""Splits a streamed output into reasoning, content and tool calls."""
 
 import json
 import re
+import secrets
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
+from headway.tasks.generate.outputs import Delta, ToolCallDelta
 from headway.tasks.generate.stops import safe_end
 from headway.tasks.generate.template import END_THINK, THINK, Thinking
 from headway.tasks.generate.tools import ToolSet
@@ -14,85 +15,71 @@ CALL_HEAD = re.compile(
 )
 
 
-@dataclass(slots=True)
-class ToolCallDelta:
-    index: int
-    name: str | None  # only in a call's first part
-    arguments: str
-
-
-@dataclass(slots=True)
-class ParsedText:
-    content: str = ""
-    reasoning: str = ""
-    calls: list[ToolCallDelta] = field(default_factory=list)
-
-
-State = Callable[[], "State | None"]  # takes what it can, and names the next state or waits
+ParserState = Callable[[], "ParserState | None"]  # returns None to wait for more text
 
 
 class OutputParser:
-    """What looks like a call and turns out to be none is given back as content."""
+    """A state machine. Text that only looks like a tool call is returned as content."""
 
-    def __init__(self, thinking: Thinking = Thinking.NO, toolbox: ToolSet | None = None) -> None:
+    def __init__(self, thinking: Thinking = Thinking.NO, tools: ToolSet | None = None) -> None:
         self.calls = 0
-        self.is_done = False  # it has made the one call that it may
-        self._toolbox = toolbox
-        self._opening = toolbox.format.opening if toolbox else ""
-        self._text, self._last, self._parts = "", False, ParsedText()
+        self.is_done = False  # the model has made the only call that it may
+        self._tools = tools
+        self._opening = tools.format.opening if tools else ""
+        self._text, self._last, self._delta = "", False, Delta()
         self._lead = ""  # what stood between the content and a call
         self._object = _ObjectEnd()
         first = {Thinking.MAYBE: self._before_reasoning, Thinking.ALREADY: self._into_reasoning}
-        self._state: State = first.get(thinking, self._into_content)
+        self._state: ParserState = first.get(thinking, self._into_content)
 
     @property
     def has_whole_calls(self) -> bool:
         return self.calls > 0 and self._state != self._arguments
 
-    def feed(self, text: str, *, last: bool) -> ParsedText:
-        self._text, self._last, self._parts = self._text + text, last, ParsedText()
+    def feed(self, text: str, *, last: bool) -> Delta:
+        self._text, self._last, self._delta = self._text + text, last, Delta()
         while not self.is_done and (following := self._state()):
             self._state = following
-        return self._parts
+        return self._delta
 
-    def _before_reasoning(self) -> State | None:
+    def _before_reasoning(self) -> ParserState | None:
         text = self._text.lstrip()
         if text.startswith(THINK):
             self._text = text.removeprefix(THINK)
             return self._into_reasoning
         return None if THINK.startswith(text) and not self._last else self._into_content
 
-    def _into_reasoning(self) -> State | None:
+    def _into_reasoning(self) -> ParserState | None:
         return self._skip("", self._reasoning)
 
-    def _reasoning(self) -> State | None:
+    def _reasoning(self) -> ParserState | None:
         text, found = self._until(END_THINK)
-        self._parts.reasoning += text
+        self._delta.reasoning += text
         return self._between if found else None
 
-    def _between(self) -> State | None:
+    def _between(self) -> ParserState | None:
         return self._skip(";" if self.calls else "", self._into_content)
 
-    def _into_content(self) -> State | None:
-        if not self._toolbox or self._opening:
+    def _into_content(self) -> ParserState | None:
+        if not self._tools or self._opening:
             return self._content
         if not self._text.strip() and not self._last:
             return None
         return self._call if self._text.lstrip().startswith("{") else self._content
 
-    def _content(self) -> State | None:
+    def _content(self) -> ParserState | None:
         if not self._opening:
-            self._parts.content += self._text
+            self._delta.content += self._text
             self._text = ""
             return None
         before = self._text
         text, found = self._until(self._opening)
-        self._parts.content += text
+        self._delta.content += text
         self._lead = before[len(text) : len(before) - len(self._text)]
         return self._call if found else None
 
-    def _call(self) -> State | None:
-        """A call whose name comes first is streamed. Any other is read once it is whole."""
+    def _call(self) -> ParserState | None:
+        """A call that starts with its name is streamed. Any other is parsed when complete."""
         head = CALL_HEAD.match(self._text)
         if head and self._may_call(head[1]):
             self._text, self._object = self._text[head.end() :], _ObjectEnd()
@@ -106,28 +93,28 @@ class OutputParser:
         if end is not None and self._take_whole_call(self._text[:end]):
             self._text = self._text[end - 1 :]  # its closing brace is skipped next
             return self._after_call
-        self._parts.content += self._lead
+        self._delta.content += self._lead
         return self._content
 
-    def _arguments(self) -> State | None:
+    def _arguments(self) -> ParserState | None:
         end = self._object.find(self._text)
         text, self._text = self._text[:end], self._text[end:] if end else ""
         self._object.seen = 0
         if text:
-            self._parts.calls.append(ToolCallDelta(self.calls - 1, None, text))
+            self._delta.calls.append(ToolCallDelta(self.calls - 1, text))
         return None if end is None else self._after_call
 
-    def _after_call(self) -> State | None:
-        assert self._toolbox
-        self.is_done, self._object = not self._toolbox.parallel, _ObjectEnd()
+    def _after_call(self) -> ParserState | None:
+        assert self._tools
+        self.is_done, self._object = not self._tools.parallel, _ObjectEnd()
         self._text = self._text.lstrip()
         if self._text[:1] not in ("", ",", "}"):  # the model forgot the call's own brace
             return self._closing
         return self._closing if "}" in self._text and self._until("}")[1] else None
 
-    def _closing(self) -> State | None:
-        assert self._toolbox
-        text, closing = self._text.lstrip(), self._toolbox.format.closing
+    def _closing(self) -> ParserState | None:
+        assert self._tools
+        text, closing = self._text.lstrip(), self._tools.format.closing
         if closing.startswith(text) and closing != text:
             return None
         self._text = text.removeprefix(closing)
@@ -147,20 +134,21 @@ class OutputParser:
         return True
 
     def _may_call(self, name: str) -> bool:
-        """With no marker, only a known name tells a call from an answer in JSON."""
-        assert self._toolbox
-        return bool(self._opening) or any(f["name"] == name for f in self._toolbox.functions)
+        """Without a marker, only a known name distinguishes a call from JSON content."""
+        assert self._tools
+        return bool(self._opening) or any(f["name"] == name for f in self._tools.functions)
 
     def _begin_call(self, name: str, arguments: str) -> None:
-        self._parts.calls.append(ToolCallDelta(self.calls, name, arguments))
+        id_ = f"call_{secrets.token_hex(12)}"
+        self._delta.calls.append(ToolCallDelta(self.calls, arguments, name, id_))
         self.calls += 1
 
-    def _skip(self, separator: str, following: State) -> State | None:
+    def _skip(self, separator: str, following: ParserState) -> ParserState | None:
         self._text = self._text.lstrip(" \t\r\n" + separator)
         return following if self._text else None
 
     def _until(self, marker: str) -> tuple[str, bool]:
-        """Takes the text before a marker, less the white space that leads up to it."""
+        """Consumes the text before a marker, and strips its trailing white space."""
         text, found, rest = self._text.partition(marker)
         if found:
             self._text = rest

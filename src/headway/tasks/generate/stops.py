@@ -1,10 +1,10 @@
-"""Cutting a growing text at a stop string."""
+"""Finds stop strings in a text that arrives in pieces."""
 
 from collections.abc import Sequence
 
 
 class StopMatcher:
-    """Lets text through as soon as it cannot be the start of a stop string."""
+    """Holds text back while it could be the start of a stop string."""
 
     def __init__(self, strings: Sequence[str]) -> None:
         self._strings = strings
@@ -24,7 +24,7 @@ class StopMatcher:
 
 
 def safe_end(text: str, marker: str) -> int:
-    """Where the longest end of `text` begins that could still grow into `marker`."""
+    """The start of the longest suffix of `text` that is a prefix of `marker`."""
     at = text.find(marker[0], max(len(text) - len(marker) + 1, 0))
     while at >= 0 and not marker.startswith(text[at:]):
         at = text.find(marker[0], at + 1)

@@ -1,4 +1,4 @@
-"""From messages to a prompt, by the checkpoint's template, rendered as transformers renders it."""
+"""Renders a checkpoint's chat template, exactly as transformers does."""
 
 import json
 import re
@@ -46,7 +46,7 @@ class ChatTemplate:
             message = f"chat_template_kwargs cannot set {quoted(name)}."
             raise RequestError(Cause.INVALID, message, param="chat_template_kwargs")
         try:
-            values = self._vocabulary.as_text(options | ours)
+            values = self._vocabulary.escape(options | ours)
             if not self._native:
                 values["messages"] = in_plain_messages(values["messages"], values["tools"])
                 values["tools"] = None

@@ -1,4 +1,4 @@
-"""How models write tool calls, and how one whose template knows no tools is told of them."""
+"""The formats of tool calls, and a prompt for models whose template has no tools."""
 
 import json
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ LLAMA = ToolCallFormat("", "", "parameters")
 
 @dataclass(frozen=True)
 class ToolSet:
-    """What one request lets the model call."""
+    """The tools that one request lets the model call."""
 
     functions: list[dict[str, Any]]  # as OpenAI describes them
     format: ToolCallFormat
@@ -40,7 +40,7 @@ def in_plain_messages(messages: list[Message], tools: list[dict[str, Any]]) -> l
     before = None
     for message in messages:
         role, lines = message["role"], [message["content"]]
-        lines += [_written(call["function"]) for call in message.get("tool_calls", ())]
+        lines += [_format_call(call["function"]) for call in message.get("tool_calls", ())]
         if role == "tool":
             role, lines = "user", ["<tool_response>", *lines, "</tool_response>"]
         if "tool" in (message["role"], before) and plain and plain[-1]["role"] == role == "user":
@@ -50,11 +50,11 @@ def in_plain_messages(messages: list[Message], tools: list[dict[str, Any]]) -> l
         plain.append(rest | {"role": role, "content": "\n".join(filter(None, lines))})
     if tools:  # in the first message whatever its role, since not every template has a system
         listed = [json.dumps(tool["function"], ensure_ascii=False) for tool in tools]
-        example = _written({"name": "its name", "arguments": {"parameter": "value"}})
+        example = _format_call({"name": "its name", "arguments": {"parameter": "value"}})
         lines = ["You can call these functions:", *listed, "To call one, write:", example]
         plain[0]["content"] = "\n".join([*lines, "", plain[0]["content"]])
     return plain
 
 
-def _written(function: dict[str, Any]) -> str:
+def _format_call(function: dict[str, Any]) -> str:
     return "\n".join([QWEN.opening, json.dumps(function, ensure_ascii=False), QWEN.closing])

@@ -1,4 +1,4 @@
-"""A decoder's tokens."""
+"""A decoder's tokenizer, with the checks against its context length."""
 
 import re
 from typing import Any
@@ -9,7 +9,7 @@ from headway.checkpoints.decoder import DecoderSpec
 from headway.errors import Cause, RequestError
 from headway.protocol.generation import Prompt, guide_tokenizer
 
-SEAM = "\ufdd0"  # a noncharacter. No token is read across it
+SEPARATOR = "\ufdd0"  # a noncharacter. No token spans it
 FIRST_READ = 8  # characters for each token of the context; more only if those turn out to fit
 MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 
@@ -24,28 +24,28 @@ class Vocabulary:
         added = tokenizer.get_added_tokens_decoder()
         self._added = {id_: token.content.encode() for id_, token in added.items()}
         control = {i: t.content for i, t in added.items() if t.special and t.content not in MARKERS}
-        self._silent = control.keys() | spec.stop_ids
+        self._hidden = control.keys() | spec.stop_ids
         names = sorted((name for name in control.values() if len(name) > 1), key=len, reverse=True)
         self._control = re.compile("|".join(map(re.escape, names)) or "(?!)")
         # SentencePiece puts a space before the first word, and its decoder takes it off again.
         word = tokenizer.encode("a a", add_special_tokens=False).ids[-1]
-        self.opens_with_space = self.spelling(word).startswith(b" ") and not tokenizer.decode(
+        self.opens_with_space = self.token_bytes(word).startswith(b" ") and not tokenizer.decode(
             [word]
         ).startswith(" ")
 
-    def as_text(self, value: Any) -> Any:
-        """Any JSON value, with its strings made so that none can pass for a control token."""
+    def escape(self, value: Any) -> Any:
+        """Breaks up control tokens in a JSON value's strings, so that they stay text."""
         if isinstance(value, str):
-            return self._control.sub(lambda found: f"{found[0][0]}{SEAM}{found[0][1:]}", value)
+            return self._control.sub(lambda found: f"{found[0][0]}{SEPARATOR}{found[0][1:]}", value)
         if isinstance(value, dict):
-            return {self.as_text(key): self.as_text(item) for key, item in value.items()}
-        return [self.as_text(item) for item in value] if isinstance(value, list) else value
+            return {self.escape(key): self.escape(item) for key, item in value.items()}
+        return [self.escape(item) for item in value] if isinstance(value, list) else value
 
     def encode(self, text: str, *, special_tokens: bool, param: str) -> list[int]:
-        """Of a text far past the context it reads only enough to tell."""
+        """Stops tokenizing as soon as the text is known to exceed the context."""
         chars = FIRST_READ * self._context
         while True:
-            parts = [text[:chars]] if special_tokens else text[:chars].split(SEAM)
+            parts = [text[:chars]] if special_tokens else text[:chars].split(SEPARATOR)
             encodings = self._tokenizer.encode_batch_fast(parts, add_special_tokens=special_tokens)
             ids = [id_ for encoding in encodings for id_ in encoding.ids]
             if chars >= len(text):
@@ -72,25 +72,25 @@ class Vocabulary:
             message = f"Token ids must be from 0 to {self._size - 1} for this model."
             raise RequestError(Cause.INVALID, message, param=param)
 
-    def spelling(self, id_: int) -> bytes:
+    def token_bytes(self, id_: int) -> bytes:
         if id_ in self._added:
             return self._added[id_]
         return b"" if self.guide.is_special_token(id_) else self.guide.decode_bytes([id_])
 
     def name(self, id_: int) -> str:
         """For logprobs. Part of a character is written as OpenAI writes it."""
-        spelling = self.spelling(id_)
+        token_bytes = self.token_bytes(id_)
         try:
-            return spelling.decode()
+            return token_bytes.decode()
         except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token_bytes)
 
     def text(self, id_: int) -> bytes:
-        """What a token adds to an answer."""
-        return b"" if id_ in self._silent else self.spelling(id_)
+        """The bytes that a token adds to the output."""
+        return b"" if id_ in self._hidden else self.token_bytes(id_)
 
     def reserved_id(self, marker: str) -> int | None:
-        """Its id, if it is a token that a grammar cannot spell out."""
+        """The marker's id, if it is a special token, which a grammar cannot match as text."""
         id_: int | None = self._tokenizer.token_to_id(marker)
         return id_ if id_ is not None and self.guide.is_special_token(id_) else None
 

@@ -1,1 +1,1 @@
-"""Text in and audio out. Its modules need the speech extra, so they are imported late."""
+"""Text to speech. Modules that need the speech extra are imported when a voice loads."""

@@ -1,7 +1,6 @@
-"""Encoding audio as it is made."""
+"""A streaming audio encoder."""
 
 import gc
-import struct
 import weakref
 from contextlib import suppress
 from fractions import Fraction
@@ -11,9 +10,8 @@ import av
 import numpy as np
 
 from headway.protocol.inputs import Floats
+from headway.tasks.speak.wav import RATE, wav_header
 
-RATE = 24_000
-UNKNOWN_SIZE = 0xFFFFFFFF  # in a WAV header: players read on until the stream ends
 SLOWEST_TEMPO, FASTEST_TEMPO = 0.5, 2  # of one atempo filter; past 2 it skips samples
 TEMPO_STEP = 1024  # samples; atempo holds back as much as it was last given
 
@@ -44,22 +42,22 @@ CODECS = {
 
 
 class _Sink(bytearray):
-    """A file that cannot seek, so that no container tries to mend its header."""
+    """A file that cannot seek, so that no container tries to rewrite its header."""
 
     def write(self, data: bytes) -> int:
         self.extend(data)
         return len(data)
 
 
-class Encoder:
-    """Takes a voice's samples to the speed asked for, to 24 kHz, and into a format."""
+class AudioEncoder:
+    """Changes a voice's samples to the requested speed, resamples to 24 kHz, and encodes."""
 
     def __init__(self, kind: str, rate: int, speed: float) -> None:
-        self._rate, self._speed, self._taken, self._given = rate, speed, 0, 0
-        self._written = _Sink(_wav_header() if kind == "wav" else b"")
+        self._rate, self._speed, self._samples_in, self._samples_out = rate, speed, 0, 0
+        self._written = _Sink(wav_header() if kind == "wav" else b"")
         self._codec = codec = CODECS.get(kind)
         self._filters = _filters(rate, speed)
-        weakref.finalize(self, _take_apart, self._filters)
+        weakref.finalize(self, _break_cycles, self._filters)
         if codec:
             options = {"flush_packets": "1", **codec.container_options}
             self._file = av.open(self._written, "w", codec.container, container_options=options)
@@ -67,7 +65,7 @@ class Encoder:
             weakref.finalize(self, self._file.close)
             stream = self._file.add_stream(codec.name, RATE, codec.options, layout="mono")
             assert isinstance(stream, av.AudioStream)
-            weakref.finalize(self, _take_apart, stream.codec_context)
+            weakref.finalize(self, _break_cycles, stream.codec_context)
             self._stream, stream.format = stream, av.AudioFormat(codec.samples)
 
     def encode(self, samples: Floats) -> bytes:
@@ -75,9 +73,9 @@ class Encoder:
         return self._take_written()
 
     def finish(self) -> bytes:
-        """Silence pushes out what the filters hold, and the cut makes the speed exact."""
-        owed = round(self._taken / self._rate / self._speed * RATE) - self._given
-        self._write(self._filtered(np.zeros(self._rate // 2, np.float32))[: max(owed, 0)])
+        """Flushes the filters with silence, and trims that so that the speed is exact."""
+        missing = round(self._samples_in / self._rate / self._speed * RATE) - self._samples_out
+        self._write(self._filtered(np.zeros(self._rate // 2, np.float32))[: max(missing, 0)])
         if self._codec:
             self._file.mux(self._stream.encode(None))
             self._file.close()
@@ -87,20 +85,20 @@ class Encoder:
         step = len(samples) if self._speed == 1 else TEMPO_STEP
         parts = [np.empty(0, np.float32)]
         for start in range(0, len(samples), step):
-            frame = _frame(samples[start : start + step], self._rate, self._taken + start)
+            frame = _frame(samples[start : start + step], self._rate, self._samples_in + start)
             self._filters.push(frame)
             with suppress(BlockingIOError):
                 while isinstance(filtered := self._filters.pull(), av.AudioFrame):
                     parts.append(filtered.to_ndarray()[0])
-        self._taken += len(samples)
+        self._samples_in += len(samples)
         return np.concatenate(parts)
 
     def _write(self, samples: Floats) -> None:
         if not self._codec:
             self._written.extend((samples.clip(-1, 1) * 32767).round().astype("<i2").data)
         elif len(samples):
-            self._file.mux(self._stream.encode(_frame(samples, RATE, self._given)))
-        self._given += len(samples)
+            self._file.mux(self._stream.encode(_frame(samples, RATE, self._samples_out)))
+        self._samples_out += len(samples)
 
     def _take_written(self) -> bytes:
         written = bytes(self._written)
@@ -115,7 +113,7 @@ def _frame(samples: Floats, rate: int, start: int) -> av.AudioFrame:
 
 
 def _filters(rate: int, speed: float) -> av.filter.Graph:
-    """Speed is a change of tempo: a voice asked to hurry drops sounds, and is harder to follow."""
+    """Speed is a change of tempo: a voice that is run faster drops sounds."""
     graph = av.filter.Graph()
     graph.threads = 1
     source = graph.add_abuffer(None, rate, "flt", "mono", time_base=Fraction(1, rate))
@@ -126,23 +124,10 @@ def _filters(rate: int, speed: float) -> av.filter.Graph:
     return graph
 
 
-def _take_apart(owner: av.filter.Graph | av.AudioResampler | av.CodecContext) -> None:
+def _break_cycles(owner: av.filter.Graph | av.AudioResampler | av.CodecContext) -> None:
     """A graph has no `close`, and is in a cycle with its filters, which keep their frames."""
     for part in gc.get_referents(owner):
         if isinstance(part, av.filter.Graph | av.AudioResampler):
-            _take_apart(part)
+            _break_cycles(part)
         elif isinstance(owner, av.filter.Graph) and isinstance(part, dict | list):
             part.clear()
-
-
-def with_wav_sizes(whole: bytearray) -> bytearray:
-    for end in (8, len(_wav_header())):  # each size counts what follows it
-        struct.pack_into("<I", whole, end - 4, min(len(whole) - end, UNKNOWN_SIZE))
-    return whole
-
-
-def _wav_header() -> bytes:
-    """Sixteen-bit mono, in the 44 bytes that the simplest readers take for granted."""
-    shape = struct.pack("<IHHIIHH", 16, 1, 1, RATE, 2 * RATE, 2, 16)
-    size = struct.pack("<I", UNKNOWN_SIZE)
-    return b"RIFF" + size + b"WAVEfmt " + shape + b"data" + size

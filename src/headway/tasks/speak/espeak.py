@@ -1,6 +1,6 @@
 """Piper's phonemizer in a process of its own, since some texts crash eSpeak.
 
-It reads a line of JSON, answers with one, and ends when its input does.
+It reads a line of JSON, replies with one, and ends when its input does.
 """
 
 import json
@@ -35,16 +35,16 @@ class Espeak:
                 self._stop()
             for _ in range(2):  # the last process may have ended through no fault of this text
                 with suppress(BrokenPipeError, json.JSONDecodeError):
-                    answer = self._ask(json.dumps([str(settings_file), text]))
+                    reply = self._call(json.dumps([str(settings_file), text]))
                     break
                 self._stop()
             else:
-                answer = "it crashed"
-        if isinstance(answer, str):
-            raise RequestError(Cause.MODEL_FAILED, f"eSpeak could not read the text: {answer}.")
-        return answer
+                reply = "it crashed"
+        if isinstance(reply, str):
+            raise RequestError(Cause.MODEL_FAILED, f"eSpeak could not read the text: {reply}.")
+        return reply
 
-    def _ask(self, line: str) -> list[list[str]] | str:
+    def _call(self, line: str) -> list[list[str]] | str:
         self._process = process = self._process or subprocess.Popen(
             [sys.executable, "-P", "-m", __name__],
             stdin=subprocess.PIPE,
@@ -55,8 +55,8 @@ class Espeak:
         assert process.stdout
         process.stdin.write(f"{line}\n".encode())
         process.stdin.flush()
-        answer: list[list[str]] | str = json.loads(process.stdout.readline())
-        return answer
+        reply: list[list[str]] | str = json.loads(process.stdout.readline())
+        return reply
 
     def _stop(self) -> None:
         if self._process:
@@ -72,17 +72,17 @@ def piper_for(settings_file: Path) -> PiperVoice:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the front drains first
-    answers = os.fdopen(os.dup(1), "w")
+    replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # eSpeak prints
     voice = cache(piper_for)
     for line in sys.stdin:
         settings_file, text = json.loads(line)
         signal.setitimer(signal.ITIMER_PROF, HANG_S)  # of processor time; its signal is fatal
         try:
-            answer: object = voice(Path(settings_file)).phonemize(text)
+            reply: object = voice(Path(settings_file)).phonemize(text)
         except Exception as error:
-            answer = str(error)
-        print(json.dumps(answer), file=answers, flush=True)
+            reply = str(error)
+        print(json.dumps(reply), file=replies, flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Keeping a stream's loudness steady without seeing it whole."""
+"""Streaming loudness normalization."""
 
 from math import exp, sqrt
 
@@ -15,7 +15,7 @@ KNEE, CEILING = 0.7, 0.85  # lossy codecs overshoot a little
 
 
 class Loudness:
-    """It starts from the voice's usual level, and slowly follows the speaker's own."""
+    """The gain starts from the voice's usual level, and slowly adapts to the speaker's."""
 
     def __init__(self, usual_level: float) -> None:
         self._usual = usual_level
@@ -34,7 +34,7 @@ class Loudness:
 
 
 def _limited(samples: Floats) -> Floats:
-    """Bends the rare peak that passes the knee."""
+    """A soft limiter, for the rare peak above the knee."""
     loud = np.flatnonzero(np.abs(samples) > KNEE)
     peaks, room = samples[loud], CEILING - KNEE
     samples[loud] = np.copysign(KNEE + room * np.tanh((np.abs(peaks) - KNEE) / room), peaks)

@@ -1,4 +1,4 @@
-"""Cutting a text of any length into short passages, each read when its turn comes."""
+"""Splits a text of any length into short passages, lazily, and strips its markup."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -9,7 +9,7 @@ from markdown_it.token import Token
 from headway.tasks.speak.english import in_words
 
 PART_CHARS = 2000  # the most that is worked on at a time
-WRAPPED_CHARS = 50  # a line this long was probably broken for want of room
+WRAPPED_CHARS = 50  # a line this long was probably wrapped
 BREAKS = [  # best first
     re.compile(pattern)
     for pattern in (
@@ -39,7 +39,7 @@ MARKDOWN.disable(["code", "html_block", "reference"])
 
 
 def passages(text: str, *, english: bool) -> Iterator[str]:
-    """Gives something, if only an empty string, for every part that it has worked on."""
+    """Yields at least an empty string for every part, so that the caller can let others run."""
     for part in _parts(text):
         if not english:
             yield part
@@ -62,7 +62,7 @@ def _parts(text: str) -> Iterator[str]:
 
 
 def _lines(tokens: list[Token]) -> Iterator[str]:
-    """The text without its markup, wherever a reader would pause."""
+    """The text without its markup, split wherever a reader would pause."""
     number = ""
     cells: list[str] | None = None
     for token in tokens:

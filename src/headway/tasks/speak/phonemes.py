@@ -1,4 +1,4 @@
-"""From a text to the ids of its sentences."""
+"""Turns a text into its sentences' phoneme ids."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -26,8 +26,8 @@ class Phonemizer:
         except RequestError:
             raise SetupError(f"eSpeak has no language {quoted(language)}") from None
 
-    def sentences(self, text: str, most_ids: Callable[[], int]) -> Iterator[list[int]]:
-        """Gives an empty one after each bit of work, so that its caller can let others run."""
+    def sentences(self, text: str, max_ids: Callable[[], int]) -> Iterator[list[int]]:
+        """Yields an empty list after each passage, so that the caller can let others run."""
         for passage in passages(text, english=self._english):
             # To Piper, double brackets hold phonemes, and a NUL ends the text.
             plain = passage.replace("[", " ").replace("\0", " ")
@@ -35,7 +35,7 @@ class Phonemizer:
             for sentence in (each for part in parts for each in ESPEAK.phonemize(self._file, part)):
                 phonemes = [each for each in sentence if each in self._known]
                 while any(map(str.isalpha, phonemes)):
-                    end = _first_part(phonemes, most_ids() // IDS_PER_PHONEME - 2)
+                    end = _first_part(phonemes, max_ids() // IDS_PER_PHONEME - 2)
                     yield self._piper.phonemes_to_ids(phonemes[:end])
                     phonemes = phonemes[end:]
             yield []

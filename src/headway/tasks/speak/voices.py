@@ -1,80 +1,94 @@
-"""Which model and speaker a request means by its `voice`."""
+"""Finds the model and the speaker that a request's `voice` names."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from headway.checkpoints.voice import VoiceSpec
 from headway.errors import Cause, RequestError, SetupError, quoted
 from headway.service.catalog import Catalog
-from headway.service.models import Speaker
 
 DEFAULT = "default"
-MAX_INPUT_CHARS = 1_000_000
-OPENAI_MODELS = ("tts-1", "gpt-4o-mini-tts")  # how their names begin
+OPENAI_MODEL_PREFIXES = ("tts-1", "gpt-4o-mini-tts")
 OPENAI_VOICES = {
     *("alloy", "ash", "ballad", "cedar", "coral", "echo", "fable"),
     *("marin", "nova", "onyx", "sage", "shimmer", "verse"),
 }
 
 
-class Choice(NamedTuple):
-    model: Speaker
-    speaker: int
+class Speaker(NamedTuple):
+    model: str
+    id: int
 
 
-def meant(catalog: Catalog, model: str | None) -> str | None:
-    """OpenAI's names stand for the default model, unless something here has one."""
-    is_ours = model in catalog.names or model in catalog.routes
-    return None if model and not is_ours and model.startswith(OPENAI_MODELS) else model
-
-
-def choose(catalog: Catalog, model: str | None, voice: str | None) -> Choice:
-    model, voice = meant(catalog, model), voice or DEFAULT
+def choose_model(catalog: Catalog, asked: str | None, voice: str | None) -> str:
+    """OpenAI's model names mean the default. If no default can serve, the voice may name one."""
+    is_served = asked in catalog.names or asked in catalog.routes
+    if asked and (is_served or not asked.startswith(OPENAI_MODEL_PREFIXES)):
+        return catalog.choose(asked, ["speak"])
     try:
-        asked = catalog.find_speaker(model)
+        name = catalog.choose(None, ["speak"])
     except RequestError:
-        if model or not (elsewhere := _served(catalog, voice)):
-            raise
-        return elsewhere
-    mapped = asked.config.voices
-    if voice not in mapped and voice not in asked.spec.speakers and voice in OPENAI_VOICES:
+        if speaker := _qualified(catalog, voice or DEFAULT):
+            return speaker.model
+        raise
+    speaker = None if catalog.states[name] == "ready" else _qualified(catalog, voice or DEFAULT)
+    return speaker.model if speaker else name
+
+
+def choose_speaker(catalog: Catalog, model: str, voice: str | None) -> Speaker:
+    """The speaker may belong to another model than the one that was asked for."""
+    voice, mapped = voice or DEFAULT, catalog.configs[model].voices
+    if voice in OPENAI_VOICES - mapped.keys() and voice not in _spec(catalog, model).speakers:
         voice = DEFAULT
-    if found := _named(catalog, asked, mapped.get(voice, voice)):
-        return found
+    if speaker := _named(catalog, model, mapped.get(voice, voice)):
+        return speaker
     message = f"There is no voice {quoted(voice)}. GET /v1/audio/voices lists them."
     raise RequestError(Cause.INVALID, message, param="voice")
 
 
-def listed(catalog: Catalog) -> Iterator[tuple[str, Speaker]]:
-    """Every voice, by a name that finds it with the model beside it."""
-    for model in catalog.speakers:
-        names = [model.spec.name, *(f"{model.spec.name}/{each}" for each in model.spec.speakers)]
-        yield from ((name, model) for name in (*names, *model.config.voices))
+def listed(catalog: Catalog) -> Iterator[tuple[str, str, str]]:
+    """Each voice's name, model and language."""
+    for model, spec in _specs(catalog).items():
+        names = [spec.name, *(f"{spec.name}/{each}" for each in spec.speakers)]
+        yield from (
+            (name, model, spec.language) for name in (*names, *catalog.configs[model].voices)
+        )
 
 
 def check(catalog: Catalog) -> None:
-    for model in catalog.speakers:
-        for name, target in model.config.voices.items():
+    for model in _specs(catalog):
+        for name, target in catalog.configs[model].voices.items():
             if target not in catalog.names and not _named(catalog, model, target):
                 problem = f"{quoted(target)} is neither one of its speakers nor a voice served here"
-                raise SetupError(f"models.{model.name}.voices.{name}: {problem}")
+                raise SetupError(f"models.{model}.voices.{name}: {problem}")
 
 
-def _named(catalog: Catalog, asked: Speaker, voice: str) -> Choice | None:
-    if voice in asked.spec.speakers:
-        return Choice(asked, asked.spec.speakers[voice])
-    if voice == DEFAULT:
-        return Choice(asked, asked.spec.default_speaker)
-    return _served(catalog, voice, asked)
+def _named(catalog: Catalog, model: str, voice: str) -> Speaker | None:
+    spec = _spec(catalog, model)
+    if voice in spec.speakers or voice == DEFAULT:
+        return Speaker(model, spec.speakers.get(voice, spec.default_speaker))
+    return _qualified(catalog, voice, model)
 
 
-def _served(catalog: Catalog, voice: str, *preferred: Speaker) -> Choice | None:
-    """`voice` is a model's name or its file's, alone or with a slash and a speaker."""
+def _qualified(catalog: Catalog, voice: str, *preferred: str) -> Speaker | None:
+    """`voice` is the name of a model or of its file, and may end with a slash and a speaker."""
+    specs = _specs(catalog)
     for name, speaker in ((voice, ""), voice.rpartition("/")[::2]):
         if name in catalog.names and name not in catalog.upstreams:
-            models = [catalog.find_speaker(name)]
+            models = [catalog.names[name]]
         else:
-            models = [each for each in (*preferred, *catalog.speakers) if each.spec.name == name]
-        if models and (not speaker or speaker in models[0].spec.speakers):
-            spec = models[0].spec
-            return Choice(models[0], spec.speakers.get(speaker, spec.default_speaker))
+            models = [model for model in (*preferred, *specs) if specs[model].name == name]
+        if models and (not speaker or speaker in _spec(catalog, models[0]).speakers):
+            spec = _spec(catalog, models[0])
+            return Speaker(models[0], spec.speakers.get(speaker, spec.default_speaker))
     return None
+
+
+def _specs(catalog: Catalog) -> dict[str, VoiceSpec]:
+    specs = ((model.name, model.loaded.spec) for model in catalog.local_models)
+    return {name: spec for name, spec in specs if isinstance(spec, VoiceSpec)}
+
+
+def _spec(catalog: Catalog, model: str) -> VoiceSpec:
+    catalog.get(model, ["speak"], is_local=True)  # raises, with the reason, unless it is ready
+    return _specs(catalog)[model]

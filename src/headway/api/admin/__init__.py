@@ -1,0 +1,216 @@
+"""The operator's endpoints: metrics, the dashboard, and `/admin`."""
+
+import asyncio
+import base64
+import re
+from contextlib import suppress
+from importlib.resources import files
+from ipaddress import ip_address
+from time import monotonic
+from urllib.parse import urlsplit
+
+from fastapi import APIRouter, Depends, Request, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from headway.api.http import credentials
+from headway.api.serialize import dumps
+from headway.backends.workers.client import WorkerClient
+from headway.checkpoints.voice import VoiceSpec
+from headway.config import Config
+from headway.errors import Cause, RequestError, quoted
+from headway.service.context import RequestContext
+from headway.service.service import Service
+from headway.telemetry.profile import Profile
+
+MAX_LISTED = 1000
+HIDDEN = "(hidden)"
+PAGE = files(__name__).joinpath("dashboard.html").read_bytes()
+PAGE_POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
+    "connect-src 'self'; img-src data:; frame-ancestors 'none'"
+)
+
+
+def admin_endpoints(service: Service) -> APIRouter:
+    async def guard(request: Request) -> None:
+        _check_access(service, request)
+
+    router = APIRouter(tags=["Operating"], dependencies=[Depends(guard)])
+
+    @router.get("/metrics")
+    async def metrics() -> Response:
+        """For Prometheus."""
+        return await metrics_response(service)
+
+    @router.get("/dashboard")
+    async def dashboard() -> Response:
+        """A live page."""
+        return Response(PAGE, 200, {"content-security-policy": PAGE_POLICY}, "text/html")
+
+    @router.get("/dashboard/state", include_in_schema=False)
+    async def dashboard_state() -> Response:
+        recent, tiers = service.telemetry.recent, service.config.all_tiers
+        workers = len(service.pool.workers)
+        state = await asyncio.to_thread(
+            lambda: recent.device(workers) | {"flows": recent.flows(tiers)}
+        )
+        state["open"], state["healthy"] = len(service.open_requests), service.healthy
+        queues = [upstream.queue.waiting() for upstream in service.catalog.upstreams.values()]
+        state["waiting"] = sum(sum(q.values()) for q in [service.pool.heartbeat.waiting, *queues])
+        return json_response(state | {"lanes": service.pool.lanes})
+
+    @router.get("/admin/queue")
+    async def list_queue(tenant: str | None = None) -> Response:
+        """Open requests, the oldest first."""
+        contexts = [each for each in service.open_requests if tenant in (None, each.record.tenant)]
+        listed = [_described(context) for context in contexts[:MAX_LISTED]]
+        paused = sorted(service.limits.paused)
+        return json_response({"open": len(contexts), "requests": listed, "paused": paused})
+
+    @router.delete("/admin/requests/{id:path}")
+    async def cancel_request(id: str, tenant: str | None = None) -> Response:
+        """Clients may choose their ids, so several may match. `tenant` narrows them."""
+        own = [each for each in service.open_requests if tenant in (None, each.record.tenant)]
+        if not (cancelled := _cancel([each for each in own if each.record.id == id])):
+            raise RequestError(Cause.NO_ROUTE, f"No open request has the id {quoted(id)}.")
+        return json_response({"cancelled": cancelled})
+
+    @router.post("/admin/tenants/{name:path}/pause")
+    async def pause_tenant(name: str, cancel: bool = False) -> Response:
+        """Refuses the tenant's new requests. With `cancel`, ends its open ones too."""
+        config = service.config
+        if config.tenants and not config.server.gateway_keys and name not in config.tenants:
+            raise RequestError(Cause.NO_ROUTE, f"There is no tenant {quoted(name)}.")
+        service.limits.paused.add(name)
+        cancelled = _cancel(
+            [c for c in service.open_requests if cancel and c.record.tenant == name]
+        )
+        return json_response({"paused": sorted(service.limits.paused), "cancelled": cancelled})
+
+    @router.post("/admin/tenants/{name:path}/resume")
+    async def resume_tenant(name: str) -> Response:
+        """Ends a pause."""
+        service.limits.paused.discard(name)
+        return json_response({"paused": sorted(service.limits.paused)})
+
+    @router.get("/admin/workers")
+    async def list_workers() -> Response:
+        """Each worker's state and load."""
+        return json_response({"workers": [*map(_worker, service.pool.workers.values())]})
+
+    @router.get("/admin/config")
+    async def show_config() -> Response:
+        """The configuration in force, without its secrets, and why the last reload failed."""
+        return json_response(
+            _without_secrets(service.config) | {"reload_error": service.reload_error}
+        )
+
+    @router.get("/admin/profile")
+    async def export_profile() -> Response:
+        """What batches have cost here, for `headway simulate` and `headway advise`."""
+        profile = await asyncio.to_thread(_profile, service)
+        return Response(profile.encoded(), media_type="application/json")
+
+    return router
+
+
+def json_response(content: object, status: int = 200) -> Response:
+    return Response(dumps(content), status, media_type="application/json")
+
+
+async def metrics_response(service: Service) -> Response:
+    upstreams = service.catalog.upstreams.values()
+    content = await service.telemetry.exposition(
+        service.pool, upstreams, len(service.open_requests)
+    )
+    return Response(content, headers={"content-type": CONTENT_TYPE_PLAIN_0_0_4})
+
+
+def _profile(service: Service) -> Profile:
+    fit, fitted = service.telemetry.profiler.profile, {}
+    for model in (models := service.catalog.local_models):
+        if not isinstance(spec := model.loaded.spec, VoiceSpec):
+            source = model.config.source or model.name
+            fitted[model.name] = fit(model.name, source, model.loaded, spec.max_length)
+    if not fitted:
+        raise RequestError(Cause.NOT_FOUND, "No encoder or text generator is ready.")
+    device = next(model.loaded.device for model in models if model.name in fitted)
+    return Profile(device=device, lanes=max(model.loaded.lanes for model in models), models=fitted)
+
+
+def _check_access(service: Service, request: Request) -> None:
+    if service.tenants.guards_admin:
+        key = credentials(request.headers.get("authorization"), "bearer")
+        # A browser sends Basic by itself, whichever page asks, so that may only read.
+        if request.method == "GET" and (
+            basic := credentials(request.headers.get("authorization"), "basic")
+        ):
+            with suppress(ValueError):
+                key = base64.b64decode(basic).decode().partition(":")[2]
+        if not service.tenants.is_admin(key):
+            message = "This needs one of server.admin_keys: as a bearer key, or as the password."
+            raise RequestError(Cause.UNAUTHORIZED, message)
+    elif request.scope["path"].startswith("/admin") and not _is_local(request):
+        raise RequestError(Cause.FORBIDDEN, "Set server.admin_keys to use /admin from elsewhere.")
+
+
+def _is_local(request: Request) -> bool:
+    """From this machine, and neither through a proxy nor from another site's page."""
+    headers, origin = request.headers, request.headers.get("origin")
+    with suppress(ValueError):
+        if origin and urlsplit(origin).netloc != headers.get("host"):
+            return False
+        is_proxied = "x-forwarded-for" in headers or "forwarded" in headers
+        return not is_proxied and bool(
+            request.client and ip_address(request.client.host).is_loopback
+        )
+    return False
+
+
+def _described(context: RequestContext) -> dict[str, object]:
+    record = context.record
+    return {
+        **{key: getattr(record, key) for key in ("id", "tenant", "tier", "model", "route")},
+        "state": context.state,
+        "age_ms": round(1000 * (monotonic() - context.timer.arrived)),
+        "inputs": len(record.lengths),
+        "input_tokens": sum(record.lengths),
+        "output_tokens": record.output_tokens,
+    }
+
+
+def _worker(worker: WorkerClient) -> dict[str, object]:
+    load = worker.load
+    return {
+        "name": worker.name,
+        "state": "draining" if worker.is_draining else worker.state,
+        "role": load.role,
+        "models": [*load.plans],
+        "requests": sum(flow.assignments for flow in load.flows.values()),
+        "wait_ms": round(load.wait_ms),
+        "computed_tokens": worker.computed_tokens,
+        "kv_cache_use": worker.heartbeat.kv_use,
+        "restarts": worker.restarts,
+    }
+
+
+def _cancel(contexts: list[RequestContext]) -> int:
+    for context in contexts:
+        context.abort(RequestError(Cause.CANCELLED, "An operator cancelled the request."))
+    return len(contexts)
+
+
+def _without_secrets(config: Config) -> dict[str, object]:
+    shown = config.model_dump(mode="json")
+    server = shown["server"]
+    for name in ("api_keys", "admin_keys", "gateway_keys"):
+        server[name] = [HIDDEN] * len(server[name])
+    if server["otlp_endpoint"]:
+        server["otlp_endpoint"] = re.sub(
+            r"(?<=//).*(?=@)|(?<=\?).*", HIDDEN, server["otlp_endpoint"]
+        )
+    for key in (key for tenant in shown["tenants"].values() for key in tenant["keys"]):
+        key["key"] = HIDDEN
+    for model in shown["models"].values():
+        model["upstream_key"] = model["upstream_key"] and HIDDEN
+    return shown | {"tiers": config.all_tiers}

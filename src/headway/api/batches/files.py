@@ -1,0 +1,97 @@
+"""`/v1/files`."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from msgspec import structs
+
+from headway.api.batches.pages import asked_page, page_response, whole_number
+from headway.api.batches.uploads import FORM_BYTES, Form
+from headway.api.call import StreamedBody
+from headway.api.endpoint import PART_BYTES
+from headway.api.http import HttpContext
+from headway.api.serialize import dumps
+from headway.batches.disk import fault
+from headway.batches.files import MAX_FILE_BYTES, Files
+from headway.errors import Cause, RequestError
+from headway.store.limits import SlotLimit
+from headway.store.records import KEPT_S, FileRecord
+
+MAX_LISTED = 10_000
+TRANSFERS = SlotLimit("uploads and downloads", per_tenant=64, total=512)
+ANCHOR, SECONDS = "expires_after[anchor]", "expires_after[seconds]"
+
+
+async def create_file(http: HttpContext) -> bytes:
+    """Takes a batch's input, as a multipart form with the fields `file` and `purpose`."""
+    files, request = await _files(http), http.request
+    http.context.take_slot(TRANSFERS)
+    with files.upload(http.tenant) as upload:
+        form = Form(request.headers.get("content-type", ""), upload.write)
+        upload.check_room(max(http.declared_size - FORM_BYTES, 0))
+        await http.receive(form.take, MAX_FILE_BYTES + FORM_BYTES)
+        fields = form.fields()
+        if form.filename is None:
+            raise RequestError(Cause.INVALID, "The form has no field named file.", param="file")
+        if fields.get("purpose") != "batch":
+            raise RequestError(Cause.INVALID, "purpose must be 'batch'.", param="purpose")
+        if fields.get(ANCHOR, "created_at") != "created_at":
+            raise RequestError(Cause.INVALID, f"{ANCHOR} must be 'created_at'.", param=ANCHOR)
+        kept_s = whole_number(fields.get(SECONDS, str(KEPT_S)), KEPT_S, SECONDS)
+        return dumps(_described(await upload.keep(form.filename, kept_s)))
+
+
+async def list_files(http: HttpContext) -> bytes:
+    """The tenant's files, newest first. Takes `after`, `limit`, `order` and `purpose`."""
+    files, query = await _files(http), http.request.query_params
+    after, limit = asked_page(http, MAX_LISTED, MAX_LISTED)
+    if (order := query.get("order", "desc")) not in ("asc", "desc"):
+        raise RequestError(Cause.INVALID, "order must be 'asc' or 'desc'.", param="order")
+    purpose = query.get("purpose") or None
+    found = await files.page(http.tenant, purpose, after, limit + 1, rising=order == "asc")
+    return await page_response(list(map(_described, found)), limit)
+
+
+async def retrieve_file(http: HttpContext) -> bytes:
+    """Describes one file."""
+    _, file = await _named(http)
+    return dumps(_described(file))
+
+
+async def delete_file(http: HttpContext) -> bytes:
+    """A batch job that is reading the file continues."""
+    files, file = await _named(http)
+    await files.delete(file)
+    return dumps({"id": file.id, "object": "file", "deleted": True})
+
+
+async def download_file(http: HttpContext) -> StreamedBody:
+    """The file's content."""
+
+    async def parts() -> AsyncIterator[bytes]:
+        try:
+            while part := await asyncio.to_thread(content.read, PART_BYTES):
+                yield part
+        except OSError as error:
+            raise fault(error) from None
+
+    files, file = await _named(http)
+    http.context.take_slot(TRANSFERS)
+    content = await files.open(file)
+    http.context.defer(content.close)
+    http.headers |= {"content-length": str(file.bytes), "x-content-type-options": "nosniff"}
+    return StreamedBody("application/octet-stream", parts())
+
+
+async def _files(http: HttpContext) -> Files:
+    return (await http.batches.jobs()).files
+
+
+async def _named(http: HttpContext) -> tuple[Files, FileRecord]:
+    files = await _files(http)
+    return files, await files.find(http.tenant, http.request.path_params["file_id"])
+
+
+def _described(file: FileRecord) -> dict[str, object]:
+    shown = {k: v for k, v in structs.asdict(file).items() if k not in ("tenant", "blob")}
+    return {"object": "file", "status": "processed", "status_details": None} | shown

@@ -1,0 +1,68 @@
+"""Runs a batch job's lines through the dialects' handlers, so that the results are the same."""
+
+from functools import partial
+
+from msgspec import Raw
+
+from headway.api.batches.jobs import LINE_HANDLERS
+from headway.api.body import Body
+from headway.api.call import ApiCall, ResponseBody
+from headway.batches.feeder import LineOutcome
+from headway.batches.journal import LineResponse, LineResult
+from headway.batches.lines import RequestLine
+from headway.errors import Cause, RequestError
+from headway.service.model import Model
+from headway.service.service import Service
+from headway.store.records import BatchRecord
+
+BATCHES_AHEAD = 4  # for each lane: one runs, and the others are spread over length buckets
+STEPS_AHEAD, MIN_LINES = 2, 4
+# Not the line's fault. Even its model or its tenant may be back after a restart or a reload.
+TEMPORARY = {Cause.OVERLOADED, Cause.QUEUE_TIMEOUT, Cause.PAUSED, Cause.UNAVAILABLE}
+TEMPORARY |= {Cause.UNKNOWN_MODEL, Cause.UNAUTHORIZED}
+
+
+class DialectLineExecutor:
+    """Lines always run in the bulk tier, and outside their tenant's rate limits."""
+
+    def __init__(self, service: Service) -> None:
+        self._service, self.most_bytes = service, service.config.server.max_body_bytes
+
+    def resolve(self, tenant: str, model: str) -> str:
+        service = self._service
+        return service.catalog.seen_by(service.tenants.named(tenant)).resolve(model)
+
+    async def answer(self, batch: BatchRecord, line: RequestLine) -> LineOutcome:
+        service = self._service
+        context = service.open(batch.endpoint, f"{batch.id}:{line.number}")
+        call = ApiCall(service, context, LINE_HANDLERS[batch.endpoint][1])
+        status, body = await call.respond(partial(self._handle, call, batch, line))
+        error, record = context.error, context.record
+        context.close(status)
+        is_paused = batch.tenant in service.limits.paused
+        if error and (error.cause in TEMPORARY or (error.cause is Cause.CANCELLED and is_paused)):
+            raise error
+        assert isinstance(body, bytes)  # lines that stream are refused with their file
+        result = LineResult.of(line, LineResponse(status, record.id, Raw(body)))
+        model = context.model if record.lengths else None
+        return LineOutcome(result, _concurrency(model, record.lengths) if model else None)
+
+    async def _handle(self, call: ApiCall, batch: BatchRecord, line: RequestLine) -> ResponseBody:
+        tenants = self._service.tenants
+        if not tenants.exists(batch.tenant):
+            raise RequestError(Cause.UNAUTHORIZED, "The tenant is no longer configured.")
+        caller = tenants.named(batch.tenant)
+        call.context.admit(caller, tenants.batch_tier, is_limited=False)
+        self._service.limits.check(caller)
+        call.body, call.is_tier_fixed = Body(line.body), True
+        return await LINE_HANDLERS[batch.endpoint][0](call)
+
+
+def _concurrency(model: Model, lengths: list[int]) -> int:
+    """How many requests like this one keep the device full."""
+    plan, rows = model.plan, len(lengths)
+    if plan.divisible:
+        per_lane = STEPS_AHEAD * min(plan.cost.tokens_within(plan.step_ms), plan.max_rows) / rows
+    else:
+        per_lane = BATCHES_AHEAD * min(plan.max_tokens / sum(lengths), plan.max_rows / rows)
+    return max(round(per_lane * model.backend.lanes("bulk")), MIN_LINES)

@@ -1,0 +1,76 @@
+"""A streaming parser for a multipart form, which writes its one file to disk."""
+
+from collections.abc import Awaitable, Callable
+
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import MultipartParser, parse_options_header
+
+from headway.errors import Cause, RequestError
+
+FORM_BYTES = 64 * 1024  # beside the file
+MAX_PARTS, MAX_FILENAME_CHARS = 16, 512
+
+
+class Form:
+    def __init__(self, content_type: str, write: Callable[[bytes], Awaitable[None]]) -> None:
+        self.filename: str | None = None
+        self._fields: dict[str, bytearray] = {}
+        self._write, self._unwritten = write, bytearray()
+        self._part, self._head = bytearray(), bytearray()
+        self._parts, self._other_bytes, self._is_whole = 0, 0, False
+        kind, options = parse_options_header(content_type)
+        if kind.lower() != b"multipart/form-data" or not options.get(b"boundary"):
+            raise _malformed("it must be multipart/form-data, with the fields file and purpose")
+        try:
+            self._parser = MultipartParser(
+                options[b"boundary"],
+                {
+                    "on_header_field": self._on_head,
+                    "on_header_value": self._on_head,
+                    "on_header_end": lambda: self._head.extend(b"\n"),
+                    "on_headers_finished": self._on_part,
+                    "on_part_data": lambda data, start, end: self._part.extend(data[start:end]),
+                    "on_end": lambda: setattr(self, "_is_whole", True),
+                },
+            )
+        except FormParserError as error:
+            raise _malformed(str(error)) from None
+
+    async def take(self, chunk: bytes) -> None:
+        try:
+            self._parser.write(chunk)
+        except FormParserError as error:
+            raise _malformed(str(error)) from None
+        self._other_bytes += len(chunk) - len(self._unwritten)
+        if self._other_bytes > FORM_BYTES:
+            raise _malformed(f"beside a field named file, it may have {FORM_BYTES:,} bytes")
+        if data := bytes(self._unwritten):
+            self._unwritten.clear()
+            await self._write(data)
+
+    def fields(self) -> dict[str, str]:
+        """Call it once the whole body has been read."""
+        if not self._is_whole:
+            raise _malformed("it is cut short")
+        return {name: value.decode(errors="replace") for name, value in self._fields.items()}
+
+    def _on_head(self, data: bytes, start: int, end: int) -> None:
+        self._head += data[start:end]
+
+    def _on_part(self) -> None:
+        prefix, headers, self._head = b"content-disposition", self._head.split(b"\n"), bytearray()
+        disposition = next((h for h in headers if h.lower().startswith(prefix)), b"")
+        _, options = parse_options_header(bytes(disposition[len(prefix) :]))
+        name = options.get(b"name", b"").decode(errors="replace")
+        self._parts += 1
+        if self._parts > MAX_PARTS or (name == "file" and self.filename is not None):
+            raise _malformed(f"it may have one file, and {MAX_PARTS} fields")
+        if name == "file":
+            given = options.get(b"filename", b"").decode(errors="replace")
+            self.filename, self._part = given[:MAX_FILENAME_CHARS] or "upload", self._unwritten
+        else:
+            self._part = self._fields[name] = bytearray()
+
+
+def _malformed(problem: str) -> RequestError:
+    return RequestError(Cause.MALFORMED, f"The form is not valid: {problem}.")

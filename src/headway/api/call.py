@@ -1,0 +1,65 @@
+"""What a dialect's handler gets and returns. A batch job's lines use it without HTTP."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from headway.api.body import Body
+from headway.api.serialize import dumps
+from headway.errors import RequestError, server_stopping
+from headway.service.context import RequestContext
+from headway.service.request import ServiceRequest
+from headway.service.service import Service
+from headway.store.tenants import SERVICE_TIERS
+
+T = TypeVar("T")
+ErrorFormat = Callable[[RequestError], tuple[int, Mapping[str, object]]]  # its status and body
+
+
+@dataclass
+class StreamedBody:
+    media_type: str
+    chunks: AsyncIterator[bytes]
+    # The last bytes of a stream that fails. Without them, the HTTP response is left unfinished.
+    on_error: Callable[[RequestError], bytes] | None = None
+    grace_s: Callable[[], float] = lambda: 0  # how much longer than usual the client may not read
+
+
+ResponseBody = bytes | StreamedBody  # bytes are JSON
+
+
+class ApiCall:
+    body = Body(b"{}")  # until it has been read
+
+    def __init__(self, service: Service, context: RequestContext, errors: ErrorFormat) -> None:
+        self.service, self.context, self.errors = service, context, errors
+        self.headers: dict[str, str] = {}  # of the response
+        self.path_model: str | None = None  # it overrides the body's
+        self.is_tier_fixed = False
+
+    async def run(self, request: ServiceRequest[Any, T], service_tier: str | None = None) -> T:
+        context = self.context
+        request.model = self.path_model or request.model
+        request.original, request.size = request.original or self.body.fields, self.body.size
+        if service_tier in SERVICE_TIERS and not self.is_tier_fixed:
+            context.set_tier(context.caller.tier(SERVICE_TIERS[service_tier]))
+        return await self.service.run(request, context)
+
+    async def respond(
+        self, handle: Callable[[], Awaitable[ResponseBody]]
+    ) -> tuple[int, ResponseBody]:
+        """Runs a handler, and turns any failure into the dialect's error."""
+        context = self.context
+        try:
+            with context.guard():
+                response = await handle()
+                if isinstance(response, bytes):
+                    context.hold_response(len(response))
+                return 200, response
+        except RequestError as error:
+            status, body = self.errors(error)
+        except asyncio.CancelledError:  # the time to drain has run out
+            context.error = server_stopping()
+            status, body = self.errors(context.error)
+        return status, dumps(body)

@@ -1,0 +1,114 @@
+"""Serves one HTTP request: admit it, call its handler, send the response, and record it."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from time import monotonic
+
+from starlette.types import Message, Send
+
+from headway.api.call import ErrorFormat, ResponseBody, StreamedBody
+from headway.api.http import MIN_BYTES_PER_S, HttpContext, error_headers
+from headway.errors import Cause, RequestError, server_stopping
+
+PART_BYTES = 256 * 1024
+STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}  # or nginx buffers it
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    method: str
+    path: str
+    handler: Callable[[HttpContext], Awaitable[ResponseBody]]
+    errors: ErrorFormat
+    body: type | None = None  # of its JSON, if it takes any
+
+    async def serve(self, http: HttpContext, send: Send) -> None:
+        status = 500
+        try:
+            status, response = await http.respond(partial(self._handle, http))
+            if isinstance(response, bytes):
+                await _send_whole(http, send, status, response)
+            else:
+                http.headers |= {"content-type": response.media_type, **STREAM_HEADERS}
+                await _send_stream(http, send, status, response, is_abortable=False)
+        finally:
+            http.close(status)
+
+    async def _handle(self, http: HttpContext) -> ResponseBody:
+        http.admit()
+        if self.body:
+            await http.read_body()
+            http.watch_for_disconnect()
+        return await self.handler(http)
+
+
+async def _send_whole(http: HttpContext, send: Send, status: int, body: bytes) -> None:
+    context, headers = http.context, http.headers
+    if status != 200 and context.error:
+        headers |= error_headers(context.error)
+    elif (record := context.finish_work()).started:
+        headers["x-queue-time"] = str(round(record.queue_ms))
+        headers["x-inference-time"] = str(round(record.model_ms))
+    total_ms = str(round(1000 * (monotonic() - context.timer.arrived)))
+    headers["x-total-time"] = headers["x-compute-time"] = total_ms
+    headers["content-length"], headers["content-type"] = str(len(body)), "application/json"
+    if len(body) > PART_BYTES:
+        return await _send_stream(http, send, status, _in_parts(body), is_abortable=True)
+    await send(_start(http, status))
+    return await send({"type": "http.response.body", "body": body})
+
+
+def _in_parts(body: bytes) -> StreamedBody:
+    """A large response is sent as its client reads, so that a slow reader can be dropped."""
+
+    began, sent = monotonic(), 0
+
+    async def parts() -> AsyncIterator[bytes]:
+        nonlocal sent
+        while sent < len(body):
+            sent += PART_BYTES
+            yield body[sent - PART_BYTES : sent]
+
+    def grace_s() -> float:
+        return min(began + sent / MIN_BYTES_PER_S - monotonic(), 0)
+
+    return StreamedBody("application/json", parts(), grace_s=grace_s)
+
+
+async def _send_stream(
+    http: HttpContext, send: Send, status: int, stream: StreamedBody, *, is_abortable: bool
+) -> None:
+    """A stream that is not abortable gets an abort from its model, so its error comes in order."""
+
+    async def put(message: Message) -> None:
+        try:
+            async with asyncio.timeout(timeout_s + stream.grace_s()):
+                await send(message)
+        except TimeoutError:
+            raise RequestError(Cause.SLOW_CLIENT, "The client stopped reading.") from None
+
+    context, timeout_s = http.context, http.service.config.server.send_timeout_s
+    http.watch_for_disconnect()
+    try:
+        with context.guard(is_abortable=is_abortable):
+            await put(_start(http, status))
+            async for chunk in stream.chunks:
+                if chunk:
+                    await put({"type": "http.response.body", "body": chunk, "more_body": True})
+            return await put({"type": "http.response.body"})
+    except RequestError:
+        pass  # the guard has kept it
+    except asyncio.CancelledError:  # the time to drain has run out
+        context.error = server_stopping()
+    error = context.error
+    if error and stream.on_error and error.cause not in (Cause.HUNG_UP, Cause.SLOW_CLIENT):
+        with suppress(RequestError):
+            await put({"type": "http.response.body", "body": stream.on_error(error)})
+    return None
+
+
+def _start(http: HttpContext, status: int) -> Message:
+    return {"type": "http.response.start", "status": status, "headers": http.response_headers()}

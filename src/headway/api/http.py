@@ -1,0 +1,177 @@
+"""The HTTP side of a request: its credentials, its body as it arrives, and its headers."""
+
+import asyncio
+import codecs
+import math
+import re
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from urllib.parse import quote
+
+from starlette.requests import ClientDisconnect, Request
+
+from headway.api.body import Body
+from headway.api.call import ApiCall, ErrorFormat
+from headway.batches.service import BatchService
+from headway.errors import Cause, RequestError
+from headway.service.cache import CachePolicy
+from headway.service.service import Service
+from headway.store.limits import TokenBucket
+from headway.store.tenants import Caller
+
+PATH_MODEL = "headway.model"  # in the scope of a request under /models/NAME/
+REQUEST_ID = re.compile(r"[\w.:/=+-]{1,200}", re.ASCII)
+TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
+MIN_BYTES_PER_S = 16_384  # every so many bytes earn a client another second, to send or to read
+
+
+class HttpContext(ApiCall):
+    def __init__(
+        self,
+        request: Request,
+        service: Service,
+        batches: BatchService,
+        path: str,
+        errors: ErrorFormat,
+    ) -> None:
+        # Reversed, so that the first of repeated headers wins.
+        self._given = {
+            k.decode("latin-1"): v.decode("latin-1") for k, v in request.headers.raw[::-1]
+        }
+        id_, parent = self._given.get("x-request-id", ""), self._given.get("traceparent", "")
+        context = service.open(path, id_ if REQUEST_ID.fullmatch(id_) else None)
+        super().__init__(service, context, errors)
+        self.request, self.batches = request, batches
+        self.path_model, self.headers["x-request-id"] = (
+            request.scope.get(PATH_MODEL),
+            context.record.id,
+        )
+        if TRACEPARENT.fullmatch(parent):
+            context.record.traceparent = self.headers["traceparent"] = parent
+        self._buckets: dict[str, TokenBucket] = {}
+        self._watcher: asyncio.Task[None] | None = None
+
+    @property
+    def tenant(self) -> str:
+        return self.context.record.tenant
+
+    def identify(self) -> Caller:
+        key = credentials(self._given.get("authorization"), "bearer")
+        if name := self._given.get("x-headway-tenant", ""):
+            with suppress(
+                UnicodeError
+            ):  # headers are read as Latin-1, and most clients write UTF-8
+                name = name.encode("latin-1").decode()
+        return self.service.tenants.identify(key, name)
+
+    def admit(self) -> None:
+        """Runs before the body is read, so that a refusal is quick. Only a POST is limited."""
+        caller, context = self.identify(), self.context
+        self._buckets = self.service.limits.buckets(caller)
+        if self.request.method != "POST":
+            return context.identify(caller)
+        tier = self._given.get("x-headway-tier")
+        self.is_tier_fixed = bool(tier)
+        if control := self._given.get("cache-control", "").lower():
+            writes = "no-store" not in control
+            context.cache_policy = CachePolicy(writes and "no-cache" not in control, writes)
+        return context.admit(caller, caller.tier(tier))
+
+    async def read_body(self) -> None:
+        """Reads JSON whatever the content type says, since curl's default is a form."""
+
+        async def take(chunk: bytes) -> None:
+            data.extend(chunk)
+            self.context.hold(len(chunk), may_refuse=bool(chunk))
+
+        data = bytearray()
+        await self.receive(take, self.service.config.server.max_body_bytes)
+        self.context.mark_received()
+        self.body = Body(bytes(data).removeprefix(codecs.BOM_UTF8))
+
+    @property
+    def declared_size(self) -> int:
+        return int(self._given.get("content-length", 0))
+
+    async def receive(self, take: Callable[[bytes], Awaitable[None]], max_bytes: int) -> None:
+        _check_size(self.declared_size, max_bytes)
+        loop, timeout_s = asyncio.get_running_loop(), self.service.config.server.receive_timeout_s
+        began, size = loop.time(), 0
+        try:
+            async with asyncio.timeout(timeout_s) as deadline:
+                async for chunk in self.request.stream():
+                    _check_size(size := size + len(chunk), max_bytes)
+                    await take(chunk)
+                    if size > MIN_BYTES_PER_S:
+                        earned = min(began + size / MIN_BYTES_PER_S, loop.time())
+                        deadline.reschedule(earned + timeout_s)
+        except TimeoutError:
+            raise RequestError(Cause.SLOW_CLIENT, "The body came too slowly.") from None
+        except ClientDisconnect:
+            raise _disconnected() from None
+
+    def watch_for_disconnect(self) -> None:
+        """Call it only once nothing else will read the request."""
+
+        async def watch() -> None:
+            while (await self.request.receive())["type"] != "http.disconnect":
+                pass  # a GET's empty body comes first
+            self.context.interrupt(_disconnected())
+
+        self._watcher = self._watcher or asyncio.create_task(watch())
+
+    def response_headers(self) -> list[tuple[bytes, bytes]]:
+        headers, record = self.headers, self.context.record
+        if record.model:
+            headers["x-headway-model"] = quote(record.model, safe="/@:")
+        if record.model and record.tier:
+            headers["x-headway-tier"] = record.tier
+        if record.cache:
+            headers["x-headway-cache"] = record.cache
+        for kind, bucket in self._buckets.items():
+            headers[f"x-ratelimit-limit-{kind}"] = str(bucket.per_minute)
+            headers[f"x-ratelimit-remaining-{kind}"] = str(max(int(bucket.left), 0))
+            headers[f"x-ratelimit-reset-{kind}"] = _duration(
+                bucket.seconds_until(bucket.per_minute)
+            )
+        return [(name.encode(), value.encode()) for name, value in headers.items()]
+
+    def close(self, status: int) -> None:
+        if self._watcher:
+            self._watcher.cancel()
+            self._watcher = None  # or the cycle through its frame would keep the body
+        self.context.close(status, is_recorded=self.request.method == "POST")
+
+
+def credentials(authorization: str | None, scheme: str) -> str | None:
+    given, _, secret = (authorization or "").partition(" ")
+    return secret.strip() if given.lower() == scheme else None
+
+
+def error_headers(error: RequestError) -> dict[str, str]:
+    headers = {}
+    if error.retry_after_ms is not None:
+        headers["retry-after"] = str(math.ceil(error.retry_after_ms / 1000))
+        headers["retry-after-ms"] = str(math.ceil(error.retry_after_ms))
+    if error.cause is Cause.UNAUTHORIZED:
+        headers["www-authenticate"] = "Bearer"
+    if error.cause in (Cause.MODEL_FAILED, Cause.CONFLICT, Cause.STORAGE):
+        headers["x-should-retry"] = "false"  # OpenAI's clients would, at 409 and any 5xx
+    if error.cause is Cause.SLOW_CLIENT:
+        headers["connection"] = "close"
+    return headers
+
+
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise RequestError(Cause.TOO_LARGE, f"The body is larger than {limit:,} bytes.")
+
+
+def _disconnected() -> RequestError:
+    return RequestError(Cause.HUNG_UP, "The client hung up.")
+
+
+def _duration(seconds: float) -> str:
+    """As OpenAI writes it: 20ms, 1.5s, 6m0s."""
+    minutes, ms = divmod(round(1000 * seconds), 60_000)
+    return f"{minutes}m{ms / 1000:g}s" if minutes else f"{ms}ms" if ms < 1000 else f"{ms / 1000:g}s"

@@ -1,0 +1,116 @@
+"""What chat and plain completions share: calling the service, and writing JSON or events."""
+
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from headway.api.call import ApiCall, ResponseBody, StreamedBody
+from headway.api.openai.errors import openai_error
+from headway.api.serialize import EVENTS, dumps, event, json_array
+from headway.errors import RequestError
+from headway.service.request import OutputStream, upstream_only_if_refused
+from headway.tasks.generate.outputs import Delta, GenerateOutput, GenerationInfo, TokenUsage
+from headway.tasks.generate.request import Complete, GenerateParams
+from headway.tasks.generate.vocabulary import Vocabulary
+
+Json = dict[str, object]
+DONE = b"data: [DONE]\n\n"
+
+
+class RelayedGeneration(Struct):
+    """The fields that must be valid even for an upstream, which may accept more than we do."""
+
+    model: str | None = None
+    service_tier: str | None = None
+    stream: bool | None = None
+    stream_options: dict[str, Any] | None = None
+    prompt: Any = None
+    n: int | None = None
+    best_of: float | None = None
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+
+
+class ChoiceFormat(Protocol):
+    """How an endpoint writes the choices of one request."""
+
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def whole(self, delta: Delta, vocabulary: Vocabulary) -> Json: ...
+    def chunks(self, delta: Delta, vocabulary: Vocabulary) -> list[Json]: ...
+
+
+async def generate(
+    call: ApiCall,
+    parse: Callable[[], GenerateParams],
+    choices: ChoiceFormat,
+    messages: Sequence[Any] | None = None,
+) -> ResponseBody:
+    body = call.body.parse(RelayedGeneration)
+    prompts = body.prompt if isinstance(body.prompt, list) else []
+    count = len(prompts) if prompts and not isinstance(prompts[0], int) else 1
+    request = Complete(
+        model=body.model,
+        params=upstream_only_if_refused(parse),
+        stream=bool(body.stream),
+        messages=messages,
+        choices=count * max(body.n or 1, int(body.best_of or 1)),
+        max_tokens=body.max_completion_tokens or body.max_tokens,
+        stream_options=body.stream_options or {},
+    )
+    call.context.record.stream = request.stream
+    outputs = await call.run(request, body.service_tier)
+    if not request.stream:
+        return await _whole(outputs.first, choices)
+    with_usage = request.stream_options.get("include_usage") is True
+    return StreamedBody(EVENTS, _events(outputs, choices, with_usage=with_usage), _error_event)
+
+
+async def _whole(output: GenerateOutput, choices: ChoiceFormat) -> bytes:
+    if not ((info := output.info) and output.usage):
+        return output.original[0]
+    written = await json_array(choices.whole(delta, info.vocabulary) for delta in output.deltas)
+    head = _head(info, choices.id_prefix, choices.whole_object)
+    return dumps(head | {"choices": written, "usage": _usage(output.usage)})
+
+
+async def _events(
+    outputs: OutputStream[GenerateOutput], choices: ChoiceFormat, *, with_usage: bool
+) -> AsyncIterator[bytes]:
+    if (info := outputs.first.info) is None:
+        async for output in outputs:
+            yield b"".join([b"data: %b\n\n" % each for each in output.original])
+    else:
+        head = _head(info, choices.id_prefix, choices.chunk_object)
+        head |= {"usage": None} if with_usage else {}
+        async for output in outputs:
+            chunks = [c for delta in output.deltas for c in choices.chunks(delta, info.vocabulary)]
+            yield b"".join([event(head | {"choices": [chunk]}) for chunk in chunks])
+            if with_usage and output.usage:
+                yield event(head | {"choices": [], "usage": _usage(output.usage)})
+    yield DONE
+
+
+def _error_event(error: RequestError) -> bytes:
+    return event(openai_error(error)[1]) + DONE
+
+
+def _head(info: GenerationInfo, prefix: str, kind: str) -> Json:
+    return {
+        "id": f"{prefix}-{info.id}",
+        "object": kind,
+        "created": info.created,
+        "model": info.model,
+    }
+
+
+def _usage(usage: TokenUsage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }

@@ -1,0 +1,43 @@
+"""The OpenAPI description of endpoints that parse their own bodies."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from headway.api.endpoint import Endpoint
+
+
+def describe(description: dict[str, Any], dialects: Mapping[str, Sequence[Endpoint]]) -> None:
+    """Adds the endpoints to FastAPI's description of the rest."""
+    endpoints = [
+        (dialect, endpoint) for dialect, members in dialects.items() for endpoint in members
+    ]
+    schemas, components = msgspec.json.schema_components(
+        [endpoint.body for _, endpoint in endpoints], ref_template="#/components/schemas/{name}"
+    )
+    bearer = {"bearer": {"type": "http", "scheme": "bearer"}}
+    components |= description.get("components", {}).get("schemas", {})
+    description["components"] = {"schemas": components, "securitySchemes": bearer}
+    description["security"] = [{"bearer": []}, {}]
+    for (dialect, endpoint), schema in zip(endpoints, schemas, strict=True):
+        path = endpoint.path.replace(":path", "")
+        operation: dict[str, Any] = {
+            "tags": [dialect],
+            "summary": endpoint.handler.__doc__,
+            "parameters": [
+                {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+                for name in re.findall(r"{(\w+)}", path)
+            ],
+            "responses": {
+                "200": {"description": "The result."},
+                "default": {
+                    "description": f"An error, in the shape that {dialect} clients expect."
+                },
+            },
+        }
+        if endpoint.body is not None:
+            content = {"application/json": {"schema": schema}}
+            operation["requestBody"] = {"required": True, "content": content}
+        description["paths"].setdefault(path, {})[endpoint.method.lower()] = operation

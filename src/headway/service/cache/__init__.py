@@ -1,1 +1,0 @@
-"""Answers that are kept, for the tenant that asked and nobody else."""

@@ -1,0 +1,34 @@
+"""Divides a tokenizer's work into chunks, so that tenants take turns at it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import TypeVar
+
+from headway.service.context import RequestContext
+from headway.tasks.encode.inputs import Item, length_of
+
+T = TypeVar("T")
+ItemT = TypeVar("ItemT", bound=Item)
+
+CHUNK_CHARS = 16_000
+ITEM_CHARS = 50  # the overhead of one input, in characters that would take as long
+
+
+def work_chars(items: Sequence[Item]) -> int:
+    return sum(map(length_of, items)) + ITEM_CHARS * len(items)
+
+
+async def map_chunks(
+    context: RequestContext, work: Callable[[Sequence[ItemT]], Sequence[T]], items: Sequence[ItemT]
+) -> list[T]:
+    steps = [partial(work, chunk) for chunk in _chunks(items)]
+    return [each for chunk in await context.preprocess(work_chars(items), steps) for each in chunk]
+
+
+def _chunks(items: Sequence[ItemT]) -> Iterator[Sequence[ItemT]]:
+    start = size = 0
+    for end, item in enumerate(items, 1):
+        size += length_of(item) + ITEM_CHARS
+        if size >= CHUNK_CHARS or end == len(items):
+            yield items[start:end]
+            start, size = end, 0

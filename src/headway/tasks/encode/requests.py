@@ -1,0 +1,113 @@
+"""The requests that any encoder can serve, local or upstream, and their results."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from headway.errors import Cause, RequestError
+from headway.protocol.inputs import Floats
+from headway.service.context import RequestContext
+from headway.service.item_cache import Vector, cached_items
+from headway.service.request import ServiceRequest
+from headway.tasks.encode.inputs import DEFAULT_OPTIONS, EncodeOptions, Item, length_of
+
+
+class InputUsage(NamedTuple):
+    tokens: int
+    characters: int
+
+
+class EncoderOutputs(NamedTuple):
+    outputs: list[bytes]  # float32, one for each input
+    lengths: list[int]
+    usage: InputUsage
+
+
+class Embeddings(NamedTuple):
+    vectors: Floats
+    usage: InputUsage
+
+
+class Relevance(NamedTuple):
+    scores: Floats
+    ranking_key: Floats  # the logits where they are known, since a sigmoid saturates
+    usage: InputUsage
+
+
+class Encoder(Protocol):
+    def dimensions(self, asked: int | None) -> int:
+        """The length of the vectors that a request would get, or 0 if that is not known."""
+
+    async def embed(self, request: "Embed", context: RequestContext) -> Embeddings: ...
+    async def rerank(self, request: "Rerank", context: RequestContext) -> Relevance: ...
+
+
+@dataclass(kw_only=True)
+class Embed(ServiceRequest[Encoder, Embeddings]):
+    kinds = ("embed",)
+
+    items: Sequence[Item]
+    options: EncodeOptions = DEFAULT_OPTIONS
+    dimensions: int | None = None
+    normalize: bool | None = None  # None: as the model is configured
+
+    async def run(self, model: Encoder, context: RequestContext) -> Embeddings:
+        return await model.embed(self, context)
+
+
+@dataclass(kw_only=True)
+class Rerank(ServiceRequest[Encoder, Relevance]):
+    kinds = ("rerank",)
+
+    query: str
+    texts: Sequence[str]
+    options: EncodeOptions = DEFAULT_OPTIONS
+    raw_scores: bool = False
+
+    @property
+    def pairs(self) -> list[Item]:
+        return [(self.query, text) for text in self.texts]
+
+    async def run(self, model: Encoder, context: RequestContext) -> Relevance:
+        check_count(context, len(self.texts))  # before the pairs are built
+        return await model.rerank(self, context)
+
+
+async def encode_items(
+    context: RequestContext,
+    items: Sequence[Item],
+    options: object,  # all else that the outputs depend on
+    compute: Callable[[Sequence[Item]], Awaitable[Sequence[Vector]]],
+) -> EncoderOutputs:
+    """Checks the items, and computes those that the model's cache does not have."""
+    characters, cache = check_items(context, items), context.cache
+    found = await (
+        cached_items(cache, context, items, options, compute) if cache else compute(items)
+    )
+    lengths = [tokens for _, tokens in found]
+    usage = InputUsage(sum(lengths), characters)
+    return EncoderOutputs([output for output, _ in found], lengths, usage)
+
+
+def check_items(context: RequestContext, items: Sequence[Item]) -> int:
+    """Returns their total length."""
+    check_count(context, len(items))
+    lengths = list(map(length_of, items))
+    if 0 in lengths:
+        raise RequestError(Cause.EMPTY, f"Input {lengths.index(0)} is empty.", param="input")
+    return sum(lengths)
+
+
+def check_count(context: RequestContext, inputs: int) -> None:
+    limit = context.shared.server.max_inputs
+    if not inputs:
+        raise RequestError(Cause.EMPTY, "There are no inputs.", param="input")
+    if inputs > limit:
+        message = f"There are {inputs:,} inputs; one request may have {limit:,}."
+        raise RequestError(Cause.INVALID, message, param="input")
+
+
+def check_dimensions(asked: int | None, most: int) -> None:
+    if asked is not None and not 1 <= asked <= most:
+        message = f"dimensions must be from 1 to {most} for this model."
+        raise RequestError(Cause.INVALID, message, param="dimensions")

@@ -1,0 +1,149 @@
+"""A text generator that runs on local workers."""
+
+import secrets
+import time
+from array import array
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from itertools import accumulate
+
+from msgspec import structs
+
+from headway.backends.handle import RequestHandle
+from headway.backends.workers.backend import WorkerBackend, WorkerWork, placement_request
+from headway.checkpoints.decoder import DecoderSpec
+from headway.config import ModelConfig
+from headway.protocol.generation import Prompt, cache_owner, decode_token
+from headway.protocol.messages import Generate, Routing
+from headway.scheduling import Tier
+from headway.scheduling.blocks import BLOCK
+from headway.scheduling.steps import MIN_STEP_COST
+from headway.scheduling.worker_load import HASH_STRIDE, PlacementRequest
+from headway.service.context import RequestContext
+from headway.service.model import LocalModel
+from headway.service.request import OutputStream, local_params
+from headway.tasks.generate.grammar import unusable
+from headway.tasks.generate.messages import Chat
+from headway.tasks.generate.output_processor import OutputProcessor
+from headway.tasks.generate.outputs import GenerateOutput, GenerationInfo, TokenUsage, merge_deltas
+from headway.tasks.generate.parser import OutputParser
+from headway.tasks.generate.prompts import PromptProcessor
+from headway.tasks.generate.request import Complete
+
+
+class LocalGenerator(LocalModel):
+    def __init__(self, config: ModelConfig, backend: WorkerBackend, tokenizer: str | None) -> None:
+        super().__init__(config, backend)
+        assert isinstance(self.loaded.spec, DecoderSpec)
+        self.spec = self.loaded.spec
+        self._prompts = PromptProcessor(self.name, self.spec, tokenizer or "")
+
+    def describe(self) -> str:
+        loaded, token_ms = self.loaded, self.plan.cost.predict_ms(1, 1)
+        return (
+            f"({loaded.device}; {loaded.dtype}), a context of {self.spec.max_length:,} tokens, a "
+            f"KV cache of {self.plan.blocks * BLOCK:,}, a token in about {token_ms:.0f} ms"
+        )
+
+    def warnings(self, tiers: Mapping[str, Tier]) -> Iterator[str]:
+        for tier in tiers.values():
+            yield from self._slow_first_output(tier, self.spec.max_length)
+            if MIN_STEP_COST * self.plan.cost.fixed_ms > tier.gap_ms:
+                yield (
+                    f"{self.name} cannot meet the {tier.name} tier's target of "
+                    f"{tier.gap_ms:,.0f} ms between tokens on this device under load"
+                )
+
+    async def generate(
+        self, request: Complete, context: RequestContext
+    ) -> OutputStream[GenerateOutput]:
+        params, vocabulary = local_params(request.params), self._prompts.vocabulary
+        prompts, thinking, tools, grammar = await self._prompts.prepare(
+            context, params, request.size
+        )
+        vocabulary.check(list(params.sampling.logit_bias), "logit_bias")
+        stop_ids = frozenset(() if params.ignore_eos else self.spec.stop_ids)
+        sampling = structs.replace(params.sampling, stop_ids=stop_ids, grammar=grammar)
+        is_chat = isinstance(params.prompt, Chat)
+        choices = [
+            OutputProcessor(
+                index, vocabulary, params.stops, OutputParser(thinking, tools), opens_text=is_chat
+            )
+            for index in range(len(prompts) * sampling.n)
+        ]
+        lengths, max_tokens = [len(prompt.ids) for prompt in prompts], prompts[0].max_tokens
+        work = WorkerWork(
+            lengths,
+            self._placement(context.routing, prompts, sampling.n),
+            lambda first_job, routing, _: Generate(first_job, routing, prompts, sampling),
+            self.backend.queue_timeout_ms(context.routing.tier, lengths, max_tokens),
+            streams=True,
+        )
+        handle = context.submit(self.backend, work)
+        info = GenerationInfo(secrets.token_hex(12), int(time.time()), self.name, vocabulary)
+        outputs = _outputs(context, handle, choices, sampling.n, info)
+        if request.stream:
+            return await OutputStream.start(outputs)
+        return OutputStream(await _merged(outputs, keep_tokens=sampling.logprobs is not None))
+
+    def _placement(self, routing: Routing, prompts: list[Prompt], n: int) -> PlacementRequest:
+        lengths, pool = [len(prompt.ids) for prompt in prompts], self.backend.pool
+        by_job = [length for length in lengths for _ in range(n)]
+        request = placement_request(routing, by_job, prompts[0].max_tokens)
+        if len(prompts) > 1:  # they stay together, and are prefilled where they decode
+            best = pool.placement.best(request)
+            return request._replace(
+                work_ms=best.plans[self.name].request_ms(lengths) if best else 0
+            )
+        owner = cache_owner(self.config.prefix_cache, routing.tenant)
+        if owner is None or len(pool.workers) == 1:
+            return request
+        return request._replace(prefix_hashes=_prefix_hashes(prompts[0].ids, owner))
+
+
+async def _outputs(
+    context: RequestContext,
+    handle: RequestHandle[bytes],
+    choices: Sequence[OutputProcessor],
+    n: int,
+    info: GenerationInfo,
+) -> AsyncIterator[GenerateOutput]:
+    def count_cached() -> None:
+        record.cached_tokens = sum(choice.cached for choice in choices[::n])
+
+    record, running = context.record, len(choices)
+    context.defer(count_cached)  # also if the client hangs up
+    while running:
+        deltas, sequences, usage = [], running, None
+        for index, output in await handle.take():
+            if (choice := choices[index]).finish:  # the worker had not yet heard of its stop string
+                continue
+            if (token := decode_token(output)).error is not None:
+                raise unusable(token.error)
+            deltas.append(choice.take(token))
+            if choice.finish:
+                running -= 1
+                handle.cancel([handle.jobs[index]])
+        if deltas:
+            context.count_tokens(len(deltas), sequences, handle.last_output)
+            if not running:
+                context.release(handle)
+                count_cached()
+                usage = TokenUsage(sum(record.lengths), record.output_tokens, record.cached_tokens)
+            yield GenerateOutput(deltas, usage, info)
+
+
+async def _merged(outputs: AsyncIterator[GenerateOutput], *, keep_tokens: bool) -> GenerateOutput:
+    by_choice = defaultdict(list)
+    async for last in outputs:
+        for delta in last.deltas:
+            by_choice[delta.index].append(delta)
+    deltas = [merge_deltas(by_choice[at], keep_tokens=keep_tokens) for at in sorted(by_choice)]
+    return GenerateOutput(deltas, last.usage, last.info)
+
+
+def _prefix_hashes(ids: list[int], owner: str) -> list[int]:
+    """A weak hash is enough, since a collision only sends a request to the wrong worker."""
+    packed, size = array("i", ids[:-1]).tobytes(), 4 * HASH_STRIDE
+    strides = (packed[at : at + size] for at in range(0, len(packed) - size + 1, size))
+    return [*accumulate(strides, lambda prefix, new: hash((prefix, new)), initial=hash(owner))][1:]

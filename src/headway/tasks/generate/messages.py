@@ -1,0 +1,125 @@
+"""A chat's messages and tools, as OpenAI defines them, and what a template gets for each."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, json, to_builtins
+
+from headway.errors import Cause, RequestError, quoted
+from headway.tasks.generate.tools import LLAMA, ToolCallFormat, ToolSet
+
+MAX_MESSAGES, MAX_TOOLS = 4096, 512
+
+
+class ContentPart(Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+
+class FunctionCall(Struct):
+    name: str
+    arguments: str | dict[str, Any] = "{}"
+
+
+class PastToolCall(Struct):
+    function: FunctionCall
+    id: str | None = None
+
+
+class ChatMessage(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[ContentPart] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[PastToolCall] | None = None
+    tool_call_id: str | None = None
+    refusal: str | None = None
+    function_call: None = None  # so that the deprecated form is refused, not ignored
+
+    def for_template(self) -> dict[str, Any]:
+        """Omits empty keys, since templates test whether a key is present."""
+        if self.content is None and self.role != "assistant":
+            raise RequestError(
+                Cause.INVALID, f"A {self.role} message has no content.", param="messages"
+            )
+        content = self.content or self.refusal or ""
+        optional = {
+            "name": self.name,
+            "reasoning_content": self.reasoning_content,
+            "tool_calls": [_call(call) for call in self.tool_calls or ()],
+            "tool_call_id": self.tool_call_id,
+        }
+        return {
+            "role": "system" if self.role == "developer" else self.role,
+            "content": content if isinstance(content, str) else "\n".join(map(_text, content)),
+        } | {key: value for key, value in optional.items() if value}
+
+
+class Function(Struct, omit_defaults=True):
+    name: Annotated[str, Meta(pattern=r"^[\w.:-]{1,128}(?![\s\S])")]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(Struct):
+    type: Literal["function"]
+    function: Function
+
+    def for_template(self) -> dict[str, Any]:
+        described: dict[str, Any] = to_builtins(self)
+        return described
+
+
+ToolChoice = Literal["none", "auto", "required"] | Tool
+
+
+@dataclass
+class Chat:
+    messages: Sequence[ChatMessage]
+    tools: Sequence[Tool] = ()
+    tool_choice: ToolChoice | None = None
+    parallel_tool_calls: bool = True
+    template_options: dict[str, Any] = field(default_factory=dict)
+
+    def tool_set(self, call_format: ToolCallFormat) -> ToolSet | None:
+        choice = self.tool_choice
+        functions = [tool.for_template()["function"] for tool in self.tools]
+        if isinstance(choice, Tool):
+            named = [each for each in functions if each["name"] == choice.function.name]
+            if not named:
+                message = (
+                    f"tool_choice names {quoted(choice.function.name)}, which is not in tools."
+                )
+                raise RequestError(Cause.INVALID, message, param="tool_choice")
+            return ToolSet(named, call_format, required=True, parallel=False)
+        if choice == "required" and not functions:
+            raise RequestError(Cause.INVALID, "tool_choice needs tools.", param="tool_choice")
+        if choice == "none" or not functions:
+            return None
+        # Llama's templates refuse a turn with several calls, so it could not be sent back.
+        parallel = self.parallel_tool_calls and call_format != LLAMA
+        return ToolSet(functions, call_format, choice == "required", parallel)
+
+
+def _text(part: ContentPart) -> str:
+    if part.type not in ("text", "refusal"):
+        message = f"A content part of type {quoted(part.type)} is not supported; only text is."
+        raise RequestError(Cause.UNSUPPORTED, message, param="messages")
+    text = part.text if part.type == "text" else part.refusal
+    if text is None:
+        raise RequestError(Cause.INVALID, f"A content part has no {part.type}.", param="messages")
+    return text
+
+
+def _call(call: PastToolCall) -> dict[str, Any]:
+    """OpenAI sends arguments as a string, and templates write them from an object."""
+    arguments = call.function.arguments
+    if isinstance(arguments, str):
+        with suppress(ValueError, RecursionError):
+            arguments = json.decode(arguments or "{}")
+    function = {"name": call.function.name, "arguments": arguments}
+    return {"id": call.id, "type": "function", "function": function}

@@ -1,0 +1,123 @@
+"""The HTTP call that generates text at an upstream, in OpenAI's API."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import aiohttp
+from msgspec import Raw, Struct, json
+
+from headway.backends.upstream import errors
+from headway.backends.upstream.request import UpstreamHandle, UpstreamJob
+from headway.backends.upstream.server import UpstreamServer, read
+from headway.backends.upstream.wire import UpstreamUsage, decode_response, encode_request
+from headway.sse import EventTooLarge, read_events
+from headway.tasks.generate.outputs import Delta, ToolCallDelta
+
+
+class UpstreamChoice(Struct):
+    """Servers differ, so a field of an unexpected type is relayed, and otherwise ignored."""
+
+    index: Any = 0
+    finish_reason: Any = None
+    text: Any = None
+    message: Any = None
+    delta: dict[str, Any] | None = None
+
+    @property
+    def has_token(self) -> bool:
+        return bool(self.text or any(v for key, v in (self.delta or {}).items() if key != "role"))
+
+    def as_delta(self) -> Delta:
+        given = self.delta or _typed(self.message, dict)
+        reasoning = given.get("reasoning_content") or given.get("reasoning")
+        return Delta(
+            _typed(self.index, int),
+            _typed(self.text or given.get("content"), str),
+            _typed(reasoning, str),
+            [_call(*each) for each in enumerate(_typed(given.get("tool_calls"), list))],
+            finish=_typed(self.finish_reason, str) or None,
+        )
+
+
+class UpstreamCompletion(Struct):
+    """A whole response, or one event of a stream."""
+
+    choices: list[UpstreamChoice] | None = None
+    usage: UpstreamUsage | None = None
+    error: Any = None
+    object: Any = None
+
+
+class UpstreamChunk(NamedTuple):
+    data: bytes  # the JSON to relay, if any
+    deltas: list[Delta]
+    tokens: int  # an estimate: one for each choice with output
+    usage: UpstreamUsage | None
+
+
+@dataclass(frozen=True)
+class GenerateOperation:
+    path: str
+    model: str  # the name that responses must give
+    streams: bool
+    wants_usage: bool
+
+    async def call(
+        self, server: UpstreamServer, jobs: Sequence[UpstreamJob], headers: Mapping[str, str]
+    ) -> list[UpstreamChunk]:
+        [job] = jobs
+        body = encode_request(job.payload, {"model": server.api.model})
+        async with server.post(self.path, body, headers) as response:
+            if self.streams:
+                try:
+                    await self._stream(response, job.handle)
+                except EventTooLarge as error:
+                    raise errors.malformed(str(error)) from None
+                return []
+            whole = self._parse(await read(response))
+        if not whole.deltas:
+            raise errors.malformed("it has no choices")
+        return [whole]
+
+    async def _stream(self, response: aiohttp.ClientResponse, handle: UpstreamHandle) -> None:
+        """The opening event is held until a token comes, so that a fallback is still possible."""
+        held: list[UpstreamChunk] = []
+        is_finished = False
+        async with aclosing(read_events(response)) as events:
+            async for data in events:
+                if data == b"[DONE]":
+                    is_finished = is_finished or handle.has_output
+                    await read(response, 0, truncate=True)  # so that the connection is reused
+                    break
+                held.append(chunk := self._parse(data))
+                is_finished = is_finished or any(delta.finish for delta in chunk.deltas)
+                if chunk.tokens or is_finished or handle.has_output or len(held) > 1:
+                    while held:
+                        await handle.put(held[0], len(held.pop(0).data))
+        if not is_finished:
+            raise errors.failed("broke off its answer")
+
+    def _parse(self, data: bytes) -> UpstreamChunk:
+        parsed = decode_response(data, UpstreamCompletion)
+        if parsed.error or parsed.object == "error":
+            raise errors.of_event(data)
+        choices = parsed.choices or []
+        is_relayed = choices or self.wants_usage or not parsed.usage
+        renamed = json.encode(decode_response(data, dict[str, Raw]) | {"model": self.model})
+        deltas, tokens = [each.as_delta() for each in choices], sum(c.has_token for c in choices)
+        return UpstreamChunk(renamed if is_relayed else b"", deltas, tokens, parsed.usage)
+
+
+def _call(position: int, given: object) -> ToolCallDelta:
+    call = _typed(given, dict)
+    function = _typed(call.get("function"), dict)
+    name, id_ = _typed(function.get("name"), str) or None, _typed(call.get("id"), str) or None
+    arguments = function.get("arguments") or ""
+    text = arguments if isinstance(arguments, str) else json.encode(arguments).decode()
+    return ToolCallDelta(_typed(call.get("index", position), int), text, name, id_)
+
+
+def _typed(value: object, kind: type[Any]) -> Any:
+    return value if isinstance(value, kind) else kind()

@@ -1,0 +1,87 @@
+"""What a text generator streams."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from headway.protocol.generation import Token
+from headway.tasks.generate.vocabulary import Vocabulary
+
+OBJECT_BYTES = 200  # about what Python spends on each
+
+
+@dataclass(slots=True)
+class ToolCallDelta:
+    index: int
+    arguments: str
+    # Only in a call's first delta:
+    name: str | None = None
+    id: str | None = None
+
+
+@dataclass(slots=True)
+class Delta:
+    """New output of one choice."""
+
+    index: int = 0
+    content: str = ""
+    reasoning: str = ""
+    calls: list[ToolCallDelta] = field(default_factory=list)
+    tokens: list[tuple[int, Token]] = field(default_factory=list)  # each with its text's offset
+    finish: str | None = None
+
+    @property
+    def size(self) -> int:
+        objects = 2 + len(self.calls) + sum([1 + len(t.top_logprobs) for _, t in self.tokens])
+        text = len(self.content) + len(self.reasoning) + sum([len(c.arguments) for c in self.calls])
+        return OBJECT_BYTES * objects + text
+
+
+class TokenUsage(NamedTuple):
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+
+
+class GenerationInfo(NamedTuple):
+    """A cached result keeps its own, so that it is replayed exactly."""
+
+    id: str
+    created: int
+    model: str
+    vocabulary: Vocabulary
+
+
+@dataclass(slots=True)
+class GenerateOutput:
+    """One step's output, or for a request that does not stream, one delta for each choice."""
+
+    deltas: list[Delta]
+    usage: TokenUsage | None  # only in the last
+    info: GenerationInfo | None = None  # only from a local model
+    # An upstream's own JSON objects, which may hold more than the deltas do.
+    original: Sequence[bytes] = ()
+
+    @property
+    def size(self) -> int:
+        return sum([delta.size for delta in self.deltas]) + sum(map(len, self.original))
+
+
+def merge_deltas(deltas: Sequence[Delta], *, keep_tokens: bool = False) -> Delta:
+    """Joins the deltas of one choice."""
+    return Delta(
+        deltas[0].index,
+        "".join([delta.content for delta in deltas]),
+        "".join([delta.reasoning for delta in deltas]),
+        merge_calls(call for delta in deltas for call in delta.calls),
+        [token for delta in deltas for token in delta.tokens] if keep_tokens else [],
+        next(filter(None, (delta.finish for delta in reversed(deltas))), None),
+    )
+
+
+def merge_calls(deltas: Iterable[ToolCallDelta]) -> list[ToolCallDelta]:
+    calls: dict[int, ToolCallDelta] = {}
+    for each in deltas:
+        call = calls.setdefault(each.index, ToolCallDelta(each.index, "", each.name, each.id))
+        call.arguments += each.arguments
+    return list(calls.values())

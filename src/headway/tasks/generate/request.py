@@ -1,0 +1,80 @@
+"""A request to generate text."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from msgspec import json
+
+from headway.config import CacheConfig
+from headway.protocol.generation import SamplingParams
+from headway.service.cache import digest
+from headway.service.catalog import Catalog
+from headway.service.context import RequestContext
+from headway.service.request import CacheKey, OutputStream, StreamRequest, UpstreamOnly
+from headway.tasks.encode.inputs import EncodeOptions
+from headway.tasks.encode.requests import Embed
+from headway.tasks.generate.messages import Chat
+from headway.tasks.generate.outputs import GenerateOutput
+
+MAX_CHOICES = 128  # prompts × n
+MAX_CACHED_BYTES, MAX_QUESTION_CHARS = 2**20, 1000
+MAX_UPSTREAM_QUESTION_BYTES = 250  # it may truncate in silence, just where two questions differ
+
+
+@dataclass(kw_only=True)
+class GenerateParams:
+    prompt: Chat | Sequence[str | list[int]]
+    sampling: SamplingParams
+    max_tokens: int | None = None  # None: until the context is full
+    stops: Sequence[str] = ()
+    ignore_eos: bool = False
+    schema: dict[str, Any] | None = None  # of the JSON to write
+
+
+class TextGenerator(Protocol):
+    async def generate(
+        self, request: "Complete", context: RequestContext
+    ) -> OutputStream[GenerateOutput]: ...
+
+
+@dataclass(kw_only=True)
+class Complete(StreamRequest[TextGenerator, GenerateOutput]):
+    """`original` must be in OpenAI's format."""
+
+    kinds = ("generate",)
+
+    params: GenerateParams | UpstreamOnly
+    stream: bool
+    # The parts of `original` that an upstream's queue and the cache need:
+    messages: Sequence[Any] | None  # None unless it is a chat
+    choices: int = 1
+    max_tokens: int | None = None
+    stream_options: Mapping[str, Any] = field(default_factory=dict)
+
+    async def run(
+        self, model: TextGenerator, context: RequestContext
+    ) -> OutputStream[GenerateOutput]:
+        return await model.generate(self, context)
+
+    def cache_key(self, config: CacheConfig, catalog: Catalog) -> CacheKey | None:
+        """Two requests match only if everything but the last message's text is equal."""
+        match self.messages if self.size <= MAX_CACHED_BYTES else None:
+            case [*history, {"role": "user", "content": str(question), **rest}]:
+                pass
+            case [*history, {"role": "user", "content": [{"text": str(question)}], **rest}]:
+                pass
+            case _:
+                return None
+        earlier = json.encode([history, rest], order="sorted")
+        group = digest(self.cached_fields("messages"), earlier)
+        exact, embedder = digest(group, question), catalog.names.get(config.embed_with or "")
+        if embedder is None or len(question) > MAX_QUESTION_CHARS:
+            return CacheKey(exact)
+        is_upstream = embedder in catalog.upstreams
+        if is_upstream and len(question.encode()) > MAX_UPSTREAM_QUESTION_BYTES:
+            return CacheKey(exact)
+        options = EncodeOptions(truncate=False)
+        embed = Embed(model=embedder, items=[question], options=options, normalize=True)
+        embed.may_fall_back = False
+        return CacheKey(exact, group, embed)

@@ -1,0 +1,181 @@
+"""One request's speech: its sentences go to one worker, and their audio is encoded in order."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from math import inf
+from time import monotonic
+from typing import Self
+
+import numpy as np
+
+from headway.backends.handle import RequestHandle
+from headway.backends.workers.backend import WorkerBackend, WorkerWork, placement_request
+from headway.checkpoints.voice import VoiceSpec
+from headway.errors import Cause, RequestError
+from headway.protocol.inputs import Floats
+from headway.protocol.messages import Speak
+from headway.protocol.speech import MAX_IDS, AudioWindow, Sentence, decode_window
+from headway.scheduling import Playback
+from headway.scheduling.admission import queue_timeout_ms
+from headway.service.context import RequestContext
+from headway.store.limits import SlotLimit
+from headway.tasks.speak.audio import AudioEncoder
+from headway.tasks.speak.loudness import Loudness
+from headway.tasks.speak.phonemes import Phonemizer
+from headway.tasks.speak.request import AudioChunk, SpeechParams
+
+# Each holds its text, and a few sentences of audio.
+OPEN_SESSIONS = SlotLimit("speech requests", per_tenant=1024, total=4096)
+IDS_PER_CHAR, CHARS_PER_DIGIT = 2, 6
+MIN_IDS = 160  # a sentence of about 80 characters is never divided
+SLACK_USED = 0.5  # of the time until a sentence is due, by the text encoder
+MAX_RESERVED_MS = 10_000  # of a session's work, which is spread over its playback
+PHONEMIZER_THREAD = ThreadPoolExecutor(1, "reader")  # sessions take turns, a passage at a time
+
+RunningSentence = tuple[RequestHandle[bytes], list[AudioWindow]]  # with its unread windows
+
+
+class SpeechPipeline:
+    """What the sessions of one voice share."""
+
+    def __init__(self, backend: WorkerBackend, spec: VoiceSpec) -> None:
+        self.backend, self.spec, self.phonemizer = backend, spec, Phonemizer(spec)
+
+    def start(
+        self, context: RequestContext, text: str, speaker: int, params: SpeechParams
+    ) -> "SpeechSession":
+        context.take_slot(OPEN_SESSIONS)
+        return SpeechSession(self, context, text, speaker, params)
+
+
+class SpeechSession:
+    """An async iterator of encoded audio. It starts at once, and ends with its context.
+
+    Each sentence is a job. Only a few are in flight, and the next waits until the client has read
+    one, so memory does not grow with the text.
+    """
+
+    def __init__(
+        self,
+        voice: SpeechPipeline,
+        context: RequestContext,
+        text: str,
+        speaker: int,
+        params: SpeechParams,
+    ) -> None:
+        self._voice, self._context, self._speaker, self._params = voice, context, speaker, params
+        backend, routing = voice.backend, context.routing
+        chars = len(text) + CHARS_PER_DIGIT * sum(map(str.isdigit, text[:1000]))
+        self._audio_ms = chars * IDS_PER_CHAR * voice.spec.ms_per_id  # an estimate, at speed 1
+        request = placement_request(routing, [1])
+        best = backend.pool.placement.best(request)
+        work_ms = self._audio_ms * best.plans[routing.model].play_cost if best else 0
+        self._reserved = backend.reserve(request._replace(work_ms=min(work_ms, MAX_RESERVED_MS)))
+        length_ms = self._audio_ms / params.speed
+        self._playback = Playback(backend.pool.new_id(), routing.model, length_ms, params.speed)
+        self._loudness = Loudness(voice.spec.level)
+        self._encoder: AudioEncoder | None = None
+        self._next_sentence_ms = self._sent_ms = self._playback_began = 0.0
+        self._input_tokens, self._has_ended, self._has_audio = 0, False, asyncio.Event()
+        self._sentences: asyncio.Queue[RunningSentence | Exception | None]
+        self._sentences = asyncio.Queue(backend.loaded.lanes)
+        self._current: RunningSentence | None = None
+        self._producer = asyncio.create_task(self._submit_sentences(text))
+        context.defer(self._close)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> AudioChunk:
+        if self._has_ended:
+            raise StopAsyncIteration
+        encoded, asked, before_ms = b"", monotonic(), self._sent_ms
+        buffered_s = self._sent_ms / 1000 - (asked - self._playback_began)
+        while not encoded and not self._has_ended:
+            samples = await self._next_samples()
+            self._has_audio.set()
+            self._has_ended = samples is None
+            encoded = await asyncio.to_thread(self._encode, samples)
+        now, record = monotonic(), self._context.record
+        # If the buffer was already empty when the client asked, the client was the late one.
+        if record.target_ms and not self._has_ended and 0 < buffered_s < now - asked:
+            record.underruns += 1
+            self._playback_began += now - asked - buffered_s
+        self._playback_began = self._playback_began or now
+        record.audio_ms = round(self._sent_ms, 1)
+        self._context.count_output(now)
+        return AudioChunk(encoded, self._sent_ms - before_ms, self._input_tokens)
+
+    def _close(self) -> None:
+        self._producer.cancel()
+        del self._producer  # its error's traceback refers to this, and would keep the audio alive
+        self._encoder = None
+        self._voice.backend.release(self._reserved, [self._playback.id])
+
+    async def _submit_sentences(self, text: str) -> None:
+        try:
+            sentences = self._voice.phonemizer.sentences(text, self._max_ids)
+            run = partial(asyncio.get_running_loop().run_in_executor, PHONEMIZER_THREAD)
+            while (ids := await run(next, sentences, None)) is not None:
+                if ids:
+                    await self._submit(ids)
+            if not self._input_tokens:
+                raise RequestError(Cause.EMPTY, "There is nothing to speak.", param="input")
+        except Exception as error:
+            await self._sentences.put(error)
+        else:
+            await self._sentences.put(None)
+
+    async def _submit(self, ids: list[int]) -> None:
+        """Returns once the sentence's length is known, and with it the next one's deadline."""
+        backend, at_ms = self._voice.backend, self._next_sentence_ms
+        sentence = Sentence(ids, self._speaker, self._params.speed, at_ms)
+        alone_ms = self._audio_ms * backend.loaded.plan.play_cost / backend.loaded.lanes
+        work = WorkerWork(
+            [len(ids)],
+            self._reserved,
+            lambda job, routing, _: Speak(job, routing, self._playback, sentence),
+            None if at_ms else queue_timeout_ms(self._context.routing.tier, alone_ms),
+            streams=True,
+        )
+        handle = self._context.submit(backend, work)
+        self._input_tokens += len(ids)
+        windows = await _take_windows(handle)
+        self._next_sentence_ms += windows[0].left_ms
+        await self._sentences.put((handle, windows))
+        await self._has_audio.wait()
+
+    def _max_ids(self) -> int:
+        """A sentence that is too long to be ready in time is divided at a pause."""
+        if (target_ms := self._context.tier.first_output_ms) == inf:
+            return MAX_IDS
+        slack_ms = SLACK_USED * (self._next_sentence_ms or target_ms)
+        most = int(self._voice.backend.loaded.plan.cost.tokens_within(slack_ms))
+        return min(max(most, MIN_IDS), MAX_IDS)
+
+    async def _next_samples(self) -> Floats | None:
+        following = self._current or await self._sentences.get()
+        if following is None:
+            return None
+        if isinstance(following, Exception):
+            raise following
+        handle, windows = following
+        if not any(window.samples for window in windows):
+            windows = await _take_windows(handle)
+        self._current = (handle, []) if windows[-1].left_ms else None
+        if self._current is None:
+            self._context.release(handle)
+        return np.frombuffer(b"".join([window.samples for window in windows]), np.float32)
+
+    def _encode(self, samples: Floats | None) -> bytes:
+        rate, (_, format_, speed) = self._voice.spec.sample_rate, self._params
+        self._encoder = encoder = self._encoder or AudioEncoder(format_, rate, speed)
+        if samples is None:
+            return encoder.finish()
+        self._sent_ms += 1000 * len(samples) / rate / speed
+        return encoder.encode(self._loudness(samples))
+
+
+async def _take_windows(handle: RequestHandle[bytes]) -> list[AudioWindow]:
+    return [decode_window(output) for _, output in await handle.take()]
