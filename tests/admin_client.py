@@ -4,6 +4,7 @@ import json
 import socket
 from contextlib import contextmanager
 from pathlib import Path
+from uuid import uuid4
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -80,13 +81,16 @@ class AdminClient:
         """
 
         def queued():
-            return sum(r["id"] == "together" and r["state"] == "queued" for r in self.queue())
+            return sum(r["id"] in ids and r["state"] == "queued" for r in self.queue())
 
-        before, headers = len(self.batches()), headers | {"x_request_id": "together"}
+        before, ids = len(self.batches()), [uuid4().hex for _ in requests]
         with self.holding():
             held = pool.submit(self.post, requests[0][0], "hold")
             eventually(lambda: len(self.batches()) > before)
-            sent = [pool.submit(self.post, *each, **headers) for each in requests]
+            sent = [
+                pool.submit(self.post, *each, x_request_id=id_, **headers)
+                for each, id_ in zip(requests, ids, strict=True)
+            ]
             eventually(lambda: queued() == len(sent))
         assert held.result().status_code == 200
         return [each.result() for each in sent], self.batches()[before + 1 :]

@@ -10,8 +10,8 @@ from safetensors.torch import save_file
 
 from headway.checkpoints.encoder import EncoderSpec
 from headway.kernels import KernelBackend, cpu_selection, gpu_selection, plain
-from headway.models.cuda_stream import upload
 from headway.kernels.operands import Activation, Heads, PagedBatch, Projection, Quantized
+from headway.models.cuda_stream import upload
 from headway.models.decoder.llama import Llama
 from headway.models.encoder.bert import BERT, Bert
 from headway.models.encoder.packed_batch import PackedBatch

@@ -10,6 +10,7 @@ import httpx
 import psutil
 import pytest
 
+from headway.api.admin import MAX_LISTED
 from headway.tasks.speak.session import OPEN_SESSIONS
 from tests.server_process import TIMEOUT_S, command, count_queued, eventually, frozen, run_server
 from tests.voices import STORY, save_voice
@@ -147,7 +148,10 @@ def test_a_tenant_s_open_speech_requests_are_limited(server):
     with frozen(server.worker), ExitStack() as connections:
         for _ in range(OPEN_SESSIONS.per_tenant):
             connections.enter_context(socket.create_connection(address)).sendall(request)
-        eventually(lambda: count_queued(server) == OPEN_SESSIONS.per_tenant)
+        eventually(lambda: count_queued(server) == MAX_LISTED)
+        eventually(
+            lambda: server.http.get("/admin/queue").json()["open"] == OPEN_SESSIONS.per_tenant
+        )
         assert "Too many speech requests" in ask("a").json()["error"]["message"]
     eventually(lambda: ask("a").status_code == 200)
 

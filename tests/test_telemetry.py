@@ -124,9 +124,9 @@ def test_queue_time_and_model_time_are_separate_for_each_tenant(server):
 def test_queue_time_includes_waits_between_batches_and_waits_that_time_out(server):
     with ThreadPoolExecutor() as pool:
         with server.holding():
-            # The worker gets both at once, so `held` starts 300 ms into `long`, which takes 1 s.
+            # The worker gets both at once, so `held` starts 300 ms into `long`, which takes 720.
             with frozen(server.worker):
-                long = pool.submit(server.post, "b", ["slow"] * 50, x_headway_tier="single")
+                long = pool.submit(server.post, "b", ["slow"] * 36, x_headway_tier="single")
                 held = pool.submit(server.post, "a", "hold", x_headway_tier="delayed")
                 eventually(lambda: count_queued(server) == 2)
             eventually(lambda: server.batches()[-2:] == [["slow"], ["hold"]])

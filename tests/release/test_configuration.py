@@ -93,7 +93,8 @@ def in_force(folder, url, *arguments, env, config=None):
             return httpx.get(f"{url}/admin/config", headers={"authorization": "Bearer key"})
 
     env = {"HEADWAY_PORT": "", "HF_HUB_OFFLINE": "1"} | env
-    with run_server(folder, *arguments, config=config, env=env, wait=False, cwd=ROOT) as server:
+    options = {"config": config, "env": env, "wait": False, "cwd": ROOT, "patient": False}
+    with run_server(folder, *arguments, **options) as server:
         return eventually(ask, 60).raise_for_status().json()
 
 
