@@ -133,7 +133,11 @@ def test_an_interrupted_run_resumes_and_shows_its_progress(tmp_path, source, how
     with mock(lambda n, _: n == 4 and go.wait(400) and None) as (url, seen):
         arguments = ["embed", str(source), "-o", str(out), "--url", url, "--concurrency", "1"]
         first = subprocess.Popen(
-            [HEADWAY, *arguments], stderr=child_end, env=os.environ | {"TERM": "xterm"}
+            [HEADWAY, *arguments],
+            stderr=child_end,
+            env=os.environ | {"TERM": "xterm"},
+            # A shell's background job ignores SIGINT, and so would its children.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
         try:
             eventually(lambda: len(seen) == 4 and "64 of 100 rows" in shown())

@@ -140,6 +140,9 @@ def test_a_tenant_s_open_speech_requests_are_limited(server):
     def ask(tenant):
         return server.http.post(PATH, json={"input": "Hi."}, headers={"x-headway-tenant": tenant})
 
+    def count_open():
+        return server.http.get("/admin/queue").json()["open"]
+
     content = b'{"input": "Hi.", "service_tier": "flex"}'
     head = b"POST /v1/audio/speech HTTP/1.1\r\nhost: x\r\nx-headway-tenant: a\r\n"
     request = head + b"content-length: %d\r\n\r\n%b" % (len(content), content)
