@@ -152,9 +152,7 @@ def test_a_tenant_s_open_speech_requests_are_limited(server):
         for _ in range(OPEN_SESSIONS.per_tenant):
             connections.enter_context(socket.create_connection(address)).sendall(request)
         eventually(lambda: count_queued(server) == MAX_LISTED)
-        eventually(
-            lambda: server.http.get("/admin/queue").json()["open"] == OPEN_SESSIONS.per_tenant
-        )
+        eventually(lambda: count_open() == OPEN_SESSIONS.per_tenant)
         assert "Too many speech requests" in ask("a").json()["error"]["message"]
     eventually(lambda: ask("a").status_code == 200)
 

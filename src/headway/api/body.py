@@ -1,8 +1,8 @@
 """A request's JSON body."""
 
 import re
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
 import msgspec
 from msgspec import Raw, Struct, json
@@ -11,6 +11,7 @@ from headway.errors import Cause, RequestError
 
 T = TypeVar("T")
 StructT = TypeVar("StructT", bound=Struct)
+Inputs = str | list[str | int | list[int]]  # texts, or lists of token ids
 
 _split = json.Decoder(dict[str, Raw]).decode
 
@@ -39,6 +40,20 @@ class Body:
             raise _invalid(error, field[1] if field else None) from None
 
 
+def items_of(
+    given: Inputs | list[int | list[int]], param: str = "input"
+) -> Sequence[str | list[int]]:
+    if isinstance(given, str):
+        return [given]
+    kinds = set(map(type, given))
+    if kinds == {int}:
+        return [cast(list[int], given)]
+    if int in kinds:
+        message = "A list of inputs must hold only strings and lists of ids, or only ids."
+        raise RequestError(Cause.INVALID, message, param=param)
+    return cast(list[str | list[int]], given)
+
+
 def _decode(decode: Callable[[Any], T], data: bytes | Raw, field: str | None = None) -> T:
     try:
         return decode(data)
@@ -57,6 +72,5 @@ def _decode(decode: Callable[[Any], T], data: bytes | Raw, field: str | None = N
 
 
 def _invalid(error: Exception, field: str | None) -> RequestError:
-    return RequestError(
-        Cause.INVALID, f"The request is not valid: {str(error)[:300]}.", param=field
-    )
+    message = f"The request is not valid: {str(error)[:300]}."
+    return RequestError(Cause.INVALID, message, param=field)

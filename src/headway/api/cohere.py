@@ -46,10 +46,7 @@ async def rerank(call: ApiCall) -> bytes:
     fields = list(dict.fromkeys(body.rank_fields or ["text"]))
     texts = [_text_of(document, fields) for document in body.documents]
     options = EncodeOptions(body.truncate, second_text_tokens=body.max_tokens_per_doc)
-    raw = bool(body.raw_scores)
-    request = Rerank(
-        model=body.model, query=body.query, texts=texts, options=options, raw_scores=raw
-    )
+    request = Rerank(body.query, texts, options, bool(body.raw_scores), model=body.model)
     found, record = await run_encoder(call, request), call.context.record
 
     def result(index: int) -> dict[str, object]:

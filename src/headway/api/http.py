@@ -34,18 +34,13 @@ class HttpContext(ApiCall):
         path: str,
         errors: ErrorFormat,
     ) -> None:
-        # Reversed, so that the first of repeated headers wins.
-        self._given = {
-            k.decode("latin-1"): v.decode("latin-1") for k, v in request.headers.raw[::-1]
-        }
+        self._given = dict(reversed(request.headers.items()))  # the first of repeated ones wins
         id_, parent = self._given.get("x-request-id", ""), self._given.get("traceparent", "")
         context = service.open(path, id_ if REQUEST_ID.fullmatch(id_) else None)
         super().__init__(service, context, errors)
         self.request, self.batches = request, batches
-        self.path_model, self.headers["x-request-id"] = (
-            request.scope.get(PATH_MODEL),
-            context.record.id,
-        )
+        self.path_model = request.scope.get(PATH_MODEL)
+        self.headers["x-request-id"] = context.record.id
         if TRACEPARENT.fullmatch(parent):
             context.record.traceparent = self.headers["traceparent"] = parent
         self._buckets: dict[str, TokenBucket] = {}
@@ -58,9 +53,7 @@ class HttpContext(ApiCall):
     def identify(self) -> Caller:
         key = credentials(self._given.get("authorization"), "bearer")
         if name := self._given.get("x-headway-tenant", ""):
-            with suppress(
-                UnicodeError
-            ):  # headers are read as Latin-1, and most clients write UTF-8
+            with suppress(UnicodeError):  # headers are read as Latin-1, but clients write UTF-8
                 name = name.encode("latin-1").decode()
         return self.service.tenants.identify(key, name)
 
@@ -131,9 +124,8 @@ class HttpContext(ApiCall):
         for kind, bucket in self._buckets.items():
             headers[f"x-ratelimit-limit-{kind}"] = str(bucket.per_minute)
             headers[f"x-ratelimit-remaining-{kind}"] = str(max(int(bucket.left), 0))
-            headers[f"x-ratelimit-reset-{kind}"] = _duration(
-                bucket.seconds_until(bucket.per_minute)
-            )
+            refill_s = bucket.seconds_until(bucket.per_minute)
+            headers[f"x-ratelimit-reset-{kind}"] = _duration(refill_s)
         return [(name.encode(), value.encode()) for name, value in headers.items()]
 
     def close(self, status: int) -> None:

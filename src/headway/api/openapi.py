@@ -11,12 +11,9 @@ from headway.api.endpoint import Endpoint
 
 def describe(description: dict[str, Any], dialects: Mapping[str, Sequence[Endpoint]]) -> None:
     """Adds the endpoints to FastAPI's description of the rest."""
-    endpoints = [
-        (dialect, endpoint) for dialect, members in dialects.items() for endpoint in members
-    ]
-    schemas, components = msgspec.json.schema_components(
-        [endpoint.body for _, endpoint in endpoints], ref_template="#/components/schemas/{name}"
-    )
+    endpoints = [(dialect, each) for dialect, members in dialects.items() for each in members]
+    bodies, template = [each.body for _, each in endpoints], "#/components/schemas/{name}"
+    schemas, components = msgspec.json.schema_components(bodies, ref_template=template)
     bearer = {"bearer": {"type": "http", "scheme": "bearer"}}
     components |= description.get("components", {}).get("schemas", {})
     description["components"] = {"schemas": components, "securitySchemes": bearer}
@@ -32,9 +29,7 @@ def describe(description: dict[str, Any], dialects: Mapping[str, Sequence[Endpoi
             ],
             "responses": {
                 "200": {"description": "The result."},
-                "default": {
-                    "description": f"An error, in the shape that {dialect} clients expect."
-                },
+                "default": {"description": f"An error, as {dialect} clients expect it."},
             },
         }
         if endpoint.body is not None:

@@ -26,9 +26,9 @@ RunLine = Callable[[RequestLine], Awaitable[LineOutcome]]
 class LineFeeder:
     """Lines are sorted by length, so each result predicts the cost of the next lines."""
 
-    def __init__(self, spans: Iterable[LineSpan], read: ReadLines, answer: RunLine) -> None:
+    def __init__(self, spans: Iterable[LineSpan], read: ReadLines, run_line: RunLine) -> None:
         self.blocked_by: RequestError | None = None  # once set, no more lines are started
-        self._waiting, self._read, self._answer = deque(spans), read, answer
+        self._waiting, self._read, self._run_line = deque(spans), read, run_line
         self._in_flight: dict[asyncio.Future[LineOutcome], LineSpan] = {}
         self._ended: asyncio.Queue[asyncio.Future[LineOutcome]] = asyncio.Queue()
         self._concurrency, self._bytes = INITIAL_IN_FLIGHT, 0
@@ -56,7 +56,7 @@ class LineFeeder:
             taken.append(self._waiting.popleft())
             self._bytes += taken[-1].size
         for span, line in zip(taken, await self._read(taken) if taken else (), strict=True):
-            task = asyncio.ensure_future(self._answer(line))
+            task = asyncio.ensure_future(self._run_line(line))
             task.add_done_callback(self._ended.put_nowait)
             self._in_flight[task] = span
 

@@ -45,10 +45,10 @@ Slot = Callable[[], AbstractAsyncContextManager[object]]
 class LineExecutor(Protocol):
     """What a job needs from the server: resolving model names and running lines."""
 
-    most_bytes: int  # of one request
+    max_request_bytes: int  # of one request
 
     def resolve(self, tenant: str, model: str) -> str: ...
-    async def answer(self, batch: BatchRecord, line: RequestLine) -> LineOutcome: ...
+    async def run_line(self, batch: BatchRecord, line: RequestLine) -> LineOutcome: ...
 
 
 class BatchJob:
@@ -75,13 +75,13 @@ class BatchJob:
         if self._deadline and not self._deadline.expired():
             self._deadline.reschedule(0)
 
-    async def run(self, server: LineExecutor, slot: Slot) -> None:
+    async def run(self, executor: LineExecutor, slot: Slot) -> None:
         """Returns when the batch has ended. If this task is cancelled, a restart resumes it."""
         try:
             if not self._batch.tally.total:
-                await self._validate(server)
+                await self._validate(executor)
             if self._batch.status == "in_progress":
-                await self._run_until_deadline(server, slot)
+                await self._run_until_deadline(executor, slot)
             if not self._batch.has_ended:
                 await self._fail_remaining_lines()
         except Exception:
@@ -96,9 +96,13 @@ class BatchJob:
         self._disk.used[self._batch.tenant] += size - self._charged_bytes
         self._charged_bytes = size
 
-    async def _validate(self, server: LineExecutor) -> None:
+    async def _validate(self, executor: LineExecutor) -> None:
         batch = self._batch
-        arguments = (batch.endpoint, server.most_bytes, partial(server.resolve, batch.tenant))
+        arguments = (
+            batch.endpoint,
+            executor.max_request_bytes,
+            partial(executor.resolve, batch.tenant),
+        )
         report = await self._disk.scan(batch.tenant, lines.validate, self._input, *arguments)
         reserved_bytes = report.id_bytes + report.total * ERROR_BYTES
         try:
@@ -114,12 +118,12 @@ class BatchJob:
         start = partial(self._transition, "in_progress", model=model, reserved_bytes=reserved_bytes)
         await self._retry(partial(start, tally=BatchCounts(report.total)))
 
-    async def _run_until_deadline(self, server: LineExecutor, slot: Slot) -> None:
+    async def _run_until_deadline(self, executor: LineExecutor, slot: Slot) -> None:
         problem = None
         try:
             async with asyncio.timeout(self._batch.expires_at - time.time()) as deadline:
                 self._deadline = deadline
-                while wait_s := await self._run_lines(server, slot):
+                while wait_s := await self._run_lines(executor, slot):
                     await asyncio.sleep(wait_s)
         except TimeoutError:
             problem = EXPIRED
@@ -129,12 +133,12 @@ class BatchJob:
             self._deadline = self._blocked_by = None
         await self._finalize(problem if len(self.journal.done) < self._batch.tally.total else None)
 
-    async def _run_lines(self, server: LineExecutor, slot: Slot) -> float:
+    async def _run_lines(self, executor: LineExecutor, slot: Slot) -> float:
         """Runs the remaining lines. If they are blocked, returns the seconds until a retry."""
         async with slot():
             began, spans = time.monotonic(), await self._remaining()
             wait_s = max(RETRY_SCANS * (time.monotonic() - began), RETRY_S)
-            feeder = LineFeeder(spans, self._read, partial(server.answer, self._batch))
+            feeder = LineFeeder(spans, self._read, partial(executor.run_line, self._batch))
             with closing(feeder):
                 while feeder:
                     self._disk.check_quota(self._batch.tenant)

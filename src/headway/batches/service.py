@@ -66,11 +66,11 @@ class BatchJobs:
             raise RequestError(Cause.CONFLICT, message)
         return batch
 
-    async def run(self, server: LineExecutor) -> None:
+    async def run(self, executor: LineExecutor) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._sweep())
             while True:
-                tasks.create_task(self._run(await self._unstarted.get(), server))
+                tasks.create_task(self._run(await self._unstarted.get(), executor))
 
     async def _create(self, batch: BatchRecord) -> None:
         self._counts[batch.tenant] += 1
@@ -90,9 +90,9 @@ class BatchJobs:
         # The batch has ended since `stored` was read.
         return await self._disk.run(self._store.batch, stored.tenant, stored.id) or stored
 
-    async def _run(self, job: BatchJob, server: LineExecutor) -> None:
+    async def _run(self, job: BatchJob, executor: LineExecutor) -> None:
         batch = job.batch
-        await job.run(server, partial(self._slot, batch.tenant))
+        await job.run(executor, partial(self._slot, batch.tenant))
         del self._unfinished[batch.id]
         self._counts -= Counter([batch.tenant])
 
@@ -126,7 +126,7 @@ class BatchService:
             self._opening = asyncio.create_task(self._open())
         return await asyncio.shield(self._opening)
 
-    async def run(self, server: LineExecutor) -> None:
+    async def run(self, executor: LineExecutor) -> None:
         """Runs the folder's jobs, as soon as no other server holds its lock."""
         while self._jobs is None:
             with suppress(RequestError, OSError):
@@ -134,7 +134,7 @@ class BatchService:
                     await self.jobs()
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._opened.wait(), OPEN_RETRY_S)
-        await self._jobs.run(server)
+        await self._jobs.run(executor)
 
     async def _open(self) -> BatchJobs:
         try:

@@ -51,14 +51,8 @@ class Calls:
         """A row for each text, or one vector for a string. A text that is too long is truncated."""
 
         def request(part: Sequence[str]) -> Embed:
-            return Embed(
-                model=model,
-                original={"input": part, **relayed},
-                items=part,
-                options=EncodeOptions(prompt_name=prompt_name),
-                dimensions=size,
-                normalize=normalize,
-            )
+            options, original = EncodeOptions(prompt_name=prompt_name), {"input": part, **relayed}
+            return Embed(part, options, size, normalize, model=model, original=original)
 
         who, size = self._identify(model, tenant, tier), arguments.count("dimensions", dimensions)
         relayed: dict[str, object] = {"dimensions": size, "prompt_name": prompt_name}
@@ -85,9 +79,7 @@ class Calls:
 
         def request(part: Sequence[str]) -> Rerank:
             original = {"query": query, "texts": part, "raw_scores": bool(raw_scores) or None}
-            return Rerank(
-                model=model, original=original, query=query, texts=part, raw_scores=raw_scores
-            )
+            return Rerank(query, part, raw_scores=raw_scores, model=model, original=original)
 
         who, top_n = self._identify(model, tenant, tier), arguments.count("top_n", top_n)
         query = arguments.text("The query", query, may_be_empty=False)
@@ -111,9 +103,7 @@ class Calls:
 
         def request(part: Sequence[Item]) -> Classify:
             activation: Literal["none"] | None = "none" if raw_scores else None
-            return Classify(
-                model=model, original={"inputs": part}, items=part, activation=activation
-            )
+            return Classify(part, activation=activation, model=model, original={"inputs": part})
 
         who, items = self._identify(model, tenant, tier), arguments.items(texts)
         _check_not_empty(items)
@@ -176,13 +166,9 @@ class Calls:
         given = {"text": text, "voice": voice, "format": format, "speed": speed}
         args, _ = arguments.checked(arguments.SpeakArguments, given)
         original = {"input": args.text, "response_format": args.format, "speed": args.speed}
-        request = Synthesize(
-            model=model,
-            original=original | ({"voice": args.voice} if voice else {}),
-            text=args.text,
-            voice=args.voice,
-            params=SpeechParams(args.voice, args.format, args.speed),
-        )
+        original |= {"voice": args.voice} if voice else {}
+        params = SpeechParams(args.voice, args.format, args.speed)
+        request = Synthesize(args.text, args.voice, params, model=model, original=original)
         with self._open(who) as context:
             async for chunk in await self.service.run(request, context):
                 audio += chunk.data

@@ -29,10 +29,8 @@ def _bound(
     on_chunk: Callable[[Chunk], None] | None = None,
 ) -> Callable[[Calls], Coroutine[Any, Any, T]]:
     """An iterable is read on the caller's thread: it may be slow, or belong to that thread."""
-    given, named = (
-        list(map(materialized, given)),
-        {name: materialized(v) for name, v in named.items()},
-    )
+    given = list(map(materialized, given))
+    named = {name: materialized(value) for name, value in named.items()}
     return lambda calls: call(Calls(calls.service, on_chunk), *given, **named)
 
 
@@ -157,8 +155,7 @@ class Engine:
 def _configure(sources: Sequence[Source], config: Source | Mapping[str, Any] | None) -> Config:
     given = read_config(Path(config)) if isinstance(config, str | os.PathLike) else config or {}
     file = build_config(dict(given), all_models=False).model_dump(exclude_unset=True)
-    names = [os.fspath(source) for source in sources] or (
-        [] if file.get("models") else [DEFAULT_MODEL]
-    )
+    default = [] if file.get("models") else [DEFAULT_MODEL]
+    names = [os.fspath(source) for source in sources] or default
     models = {name: {"source": name} for name in names} | file.get("models", {})
     return build_config(file | {"models": models})

@@ -11,14 +11,7 @@ from headway.library.results import Chunk, Completion, ToolCall
 from headway.protocol.generation import SamplingParams
 from headway.service.preprocessor import UNKNOWN_SIZE
 from headway.service.request import OutputStream
-from headway.tasks.generate.messages import (
-    MAX_MESSAGES,
-    MAX_TOOLS,
-    Chat,
-    ChatMessage,
-    Tool,
-    ToolChoice,
-)
+from headway.tasks.generate.messages import MAX_MESSAGES, Chat, ChatMessage, ToolChoice, Tools
 from headway.tasks.generate.outputs import Delta, GenerateOutput, merge_deltas
 from headway.tasks.generate.request import Complete, GenerateParams
 
@@ -35,7 +28,7 @@ class GenerateArguments(Struct):
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None
     stop: Annotated[list[Annotated[str, Meta(min_length=1, max_length=1024)]], Meta(max_length=64)]
     json_schema: dict[str, Any] | None
-    tools: Annotated[list[Tool], Meta(max_length=MAX_TOOLS)]
+    tools: Tools
     tool_choice: ToolChoice | None
     chat: bool
 

@@ -33,9 +33,8 @@ class Completion:
             {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
             for c in self.tool_calls
         ]
-        return {"role": "assistant", "content": self.text} | (
-            {"tool_calls": calls} if calls else {}
-        )
+        called = {"tool_calls": calls} if calls else {}
+        return {"role": "assistant", "content": self.text, **called}
 
 
 @dataclass(frozen=True, slots=True)

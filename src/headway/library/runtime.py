@@ -33,9 +33,8 @@ class EngineRuntime:
 
     def submit(self, call: Callable[[Calls], Awaitable[T]]) -> Future[T]:
         if os.getpid() != self._pid:
-            raise Error(
-                "An engine cannot be used after a fork. Start one in this process.", "closed"
-            )
+            message = "An engine cannot be used after a fork. Start one in this process."
+            raise Error(message, "closed")
         with self._lock:
             if self._is_closed:
                 raise _closed()
@@ -77,9 +76,9 @@ class EngineRuntime:
             try:
                 await service.load()
                 self.started.set_result(Calls(service))
-                await (
-                    service.telemetry.keep_writing() if self._keeps_records else asyncio.Future()
-                )
+                if self._keeps_records:
+                    await service.telemetry.keep_writing()
+                await asyncio.Future()  # until the engine is closed
             finally:
                 await service.close()
                 if self._keeps_records:

@@ -84,11 +84,8 @@ class Cache:
             return
         partition = self._partitions.get(tenant) or TenantCache(tenant, next(self._serials))
         entry = CacheEntry(partition, key, group, value, size, monotonic() + self.config.max_age_s)
-        self._partitions[tenant], partition.entries[key], self._by_age[entry] = (
-            partition,
-            entry,
-            None,
-        )
+        self._partitions[tenant] = partition
+        partition.entries[key], self._by_age[entry] = entry, None
         if group:
             partition.groups.setdefault(group, {})[entry] = None
         self._resize(partition, size)

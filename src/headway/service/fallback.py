@@ -8,15 +8,14 @@ from headway.errors import Cause, RequestError
 from headway.service.context import RequestContext
 
 T = TypeVar("T")
+RunOn = Callable[[str], Awaitable[T]]  # given a model's name
 
 SLOW = {Cause.OVERLOADED, Cause.QUEUE_TIMEOUT}
 UNFIT = {Cause.PAST_CONTEXT, Cause.UNSUPPORTED, Cause.WRONG_MODEL, Cause.TOO_LARGE}
 BROKEN = {Cause.UNAVAILABLE, Cause.MODEL_FAILED, Cause.UPSTREAM_FAILED, Cause.TIMEOUT}
 
 
-async def with_fallback(
-    context: RequestContext, models: list[str], run_on: Callable[[str], Awaitable[T]]
-) -> T:
+async def with_fallback(context: RequestContext, models: list[str], run_on: RunOn[T]) -> T:
     """If every model fails, the request waits for one that was skipped only for being slow."""
     record, errors, tried = context.record, dict[str, RequestError](), {}
     for name in models:
@@ -41,13 +40,7 @@ async def with_fallback(
     raise errors[reported]
 
 
-async def _attempt(
-    context: RequestContext,
-    name: str,
-    run_on: Callable[[str], Awaitable[T]],
-    *,
-    has_fallback: bool,
-) -> T:
+async def _attempt(context: RequestContext, name: str, run_on: RunOn[T], has_fallback: bool) -> T:
     context.has_fallback, context.record.cache = has_fallback, None
     after_ms = context.catalog.configs[name].fallback_after_ms if has_fallback else None
     if after_ms is None:

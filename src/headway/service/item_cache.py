@@ -14,13 +14,14 @@ Vector = tuple[bytes, int]  # a model's output for one input, and that input's t
 
 
 async def cached_items(
-    cache: Cache,
     context: RequestContext,
     items: Sequence[T],
     options: object,
     compute: Callable[[Sequence[T]], Awaitable[Sequence[Vector]]],
-) -> list[Vector]:
+) -> Sequence[Vector]:
     """Computes only the inputs that are neither cached nor in flight in the same tier."""
+    if (cache := context.cache) is None:
+        return await compute(items)
     policy, tenant, tier = context.cache_policy, context.record.tenant, context.record.tier
     salt = digest(options)
     keys = [digest(salt, item) for item in items]

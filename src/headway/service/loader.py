@@ -37,9 +37,8 @@ class CatalogLoader:
         self.catalog = Catalog(config, traits)
         relayed = {kind: t for t in tasks for kind in t.kinds if traits[kind].is_relayed}
         for name, upstream in self.catalog.upstreams.items():
-            self.catalog.models[name] = {
-                k: task.upstream(k, upstream) for k, task in relayed.items()
-            }
+            for kind, task in relayed.items():
+                self.catalog.models[name][kind] = task.upstream(kind, upstream)
 
     async def load(self) -> None:
         """Local models load in turn, so that none disturbs another's calibration."""

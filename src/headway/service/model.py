@@ -23,21 +23,16 @@ class KindTraits:
     is_relayed: bool = True  # whether an upstream can serve it
 
 
+@dataclass(eq=False)
 class Model:
     """Each task has a subclass for local workers, and one for upstreams."""
 
+    name: str
+    kind: ModelKind
+    config: ModelConfig
+    backend: Backend[Any]
+    plan: ModelPlan
     device: str | None = None  # unknown for an upstream
-
-    def __init__(
-        self,
-        name: str,
-        kind: ModelKind,
-        config: ModelConfig,
-        backend: Backend[Any],
-        plan: ModelPlan,
-    ) -> None:
-        self.name, self.kind, self.config = name, kind, config
-        self.backend, self.plan = backend, plan
 
 
 class LocalModel(Model, ABC):
@@ -45,8 +40,8 @@ class LocalModel(Model, ABC):
 
     def __init__(self, config: ModelConfig, backend: WorkerBackend) -> None:
         self.loaded = loaded = backend.loaded
-        self.device = loaded.device
         super().__init__(backend.model, loaded.spec.task, config, backend, loaded.plan)
+        self.device = loaded.device
 
     @abstractmethod
     def describe(self) -> str:

@@ -35,9 +35,7 @@ class Reloader:
             if self.requested.is_set() or self._loaded != seen == before:
                 self.requested.clear()
                 await self._reload()
-                self._loaded = {
-                    path: seen.get(path, stamp) for path, stamp in self._stamps().items()
-                }
+                self._loaded = {path: seen.get(path, now) for path, now in self._stamps().items()}
 
     async def _reload(self) -> None:
         try:

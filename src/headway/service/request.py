@@ -43,9 +43,8 @@ class ServiceRequest(ABC, Generic[ModelT, ResultT]):
 
     def estimate_tokens(self) -> int:
         """From the size of the inputs' JSON, without images."""
-        inputs = (
-            json.encode(self.original[name]) for name in INPUT_FIELDS if name in self.original
-        )
+        fields = self.original
+        inputs = (json.encode(fields[name]) for name in INPUT_FIELDS if name in fields)
         return sum(len(INLINE_FILE.sub(b"", each)) for each in inputs) // CHARS_PER_TOKEN + 1
 
     def fields_except(self, *names: str) -> dict[str, Any]:

@@ -35,6 +35,9 @@ def admin_endpoints(service: Service) -> APIRouter:
     async def guard(request: Request) -> None:
         _check_access(service, request)
 
+    def open_requests(tenant: str | None) -> list[RequestContext]:
+        return [each for each in service.open_requests if tenant in (None, each.record.tenant)]
+
     router = APIRouter(tags=["Operating"], dependencies=[Depends(guard)])
 
     @router.get("/metrics")
@@ -50,10 +53,8 @@ def admin_endpoints(service: Service) -> APIRouter:
     @router.get("/dashboard/state", include_in_schema=False)
     async def dashboard_state() -> Response:
         recent, tiers = service.telemetry.recent, service.config.all_tiers
-        workers = len(service.pool.workers)
-        state = await asyncio.to_thread(
-            lambda: recent.device(workers) | {"flows": recent.flows(tiers)}
-        )
+        state = await asyncio.to_thread(recent.device, len(service.pool.workers))
+        state["flows"] = await asyncio.to_thread(recent.flows, tiers)
         state["open"], state["healthy"] = len(service.open_requests), service.healthy
         queues = [upstream.queue.waiting() for upstream in service.catalog.upstreams.values()]
         state["waiting"] = sum(sum(q.values()) for q in [service.pool.heartbeat.waiting, *queues])
@@ -62,7 +63,7 @@ def admin_endpoints(service: Service) -> APIRouter:
     @router.get("/admin/queue")
     async def list_queue(tenant: str | None = None) -> Response:
         """Open requests, the oldest first."""
-        contexts = [each for each in service.open_requests if tenant in (None, each.record.tenant)]
+        contexts = open_requests(tenant)
         listed = [_described(context) for context in contexts[:MAX_LISTED]]
         paused = sorted(service.limits.paused)
         return json_response({"open": len(contexts), "requests": listed, "paused": paused})
@@ -70,8 +71,7 @@ def admin_endpoints(service: Service) -> APIRouter:
     @router.delete("/admin/requests/{id:path}")
     async def cancel_request(id: str, tenant: str | None = None) -> Response:
         """Clients may choose their ids, so several may match. `tenant` narrows them."""
-        own = [each for each in service.open_requests if tenant in (None, each.record.tenant)]
-        if not (cancelled := _cancel([each for each in own if each.record.id == id])):
+        if not (cancelled := _cancel([c for c in open_requests(tenant) if c.record.id == id])):
             raise RequestError(Cause.NO_ROUTE, f"No open request has the id {quoted(id)}.")
         return json_response({"cancelled": cancelled})
 
@@ -82,9 +82,7 @@ def admin_endpoints(service: Service) -> APIRouter:
         if config.tenants and not config.server.gateway_keys and name not in config.tenants:
             raise RequestError(Cause.NO_ROUTE, f"There is no tenant {quoted(name)}.")
         service.limits.paused.add(name)
-        cancelled = _cancel(
-            [c for c in service.open_requests if cancel and c.record.tenant == name]
-        )
+        cancelled = _cancel(open_requests(name)) if cancel else 0
         return json_response({"paused": sorted(service.limits.paused), "cancelled": cancelled})
 
     @router.post("/admin/tenants/{name:path}/resume")
@@ -101,9 +99,8 @@ def admin_endpoints(service: Service) -> APIRouter:
     @router.get("/admin/config")
     async def show_config() -> Response:
         """The configuration in force, without its secrets, and why the last reload failed."""
-        return json_response(
-            _without_secrets(service.config) | {"reload_error": service.reload_error}
-        )
+        shown = _without_secrets(service.config)
+        return json_response(shown | {"reload_error": service.reload_error})
 
     @router.get("/admin/profile")
     async def export_profile() -> Response:
@@ -119,10 +116,8 @@ def json_response(content: object, status: int = 200) -> Response:
 
 
 async def metrics_response(service: Service) -> Response:
-    upstreams = service.catalog.upstreams.values()
-    content = await service.telemetry.exposition(
-        service.pool, upstreams, len(service.open_requests)
-    )
+    upstreams, requests = service.catalog.upstreams.values(), len(service.open_requests)
+    content = await service.telemetry.exposition(service.pool, upstreams, requests)
     return Response(content, headers={"content-type": CONTENT_TYPE_PLAIN_0_0_4})
 
 
@@ -140,11 +135,10 @@ def _profile(service: Service) -> Profile:
 
 def _check_access(service: Service, request: Request) -> None:
     if service.tenants.guards_admin:
-        key = credentials(request.headers.get("authorization"), "bearer")
+        authorization = request.headers.get("authorization")
+        key = credentials(authorization, "bearer")
         # A browser sends Basic by itself, whichever page asks, so that may only read.
-        if request.method == "GET" and (
-            basic := credentials(request.headers.get("authorization"), "basic")
-        ):
+        if request.method == "GET" and (basic := credentials(authorization, "basic")):
             with suppress(ValueError):
                 key = base64.b64decode(basic).decode().partition(":")[2]
         if not service.tenants.is_admin(key):
@@ -157,13 +151,10 @@ def _check_access(service: Service, request: Request) -> None:
 def _is_local(request: Request) -> bool:
     """From this machine, and neither through a proxy nor from another site's page."""
     headers, origin = request.headers, request.headers.get("origin")
-    with suppress(ValueError):
-        if origin and urlsplit(origin).netloc != headers.get("host"):
-            return False
-        is_proxied = "x-forwarded-for" in headers or "forwarded" in headers
-        return not is_proxied and bool(
-            request.client and ip_address(request.client.host).is_loopback
-        )
+    if request.client and not ("x-forwarded-for" in headers or "forwarded" in headers):
+        with suppress(ValueError):
+            is_own_page = not origin or urlsplit(origin).netloc == headers.get("host")
+            return is_own_page and ip_address(request.client.host).is_loopback
     return False
 
 
@@ -205,10 +196,8 @@ def _without_secrets(config: Config) -> dict[str, object]:
     server = shown["server"]
     for name in ("api_keys", "admin_keys", "gateway_keys"):
         server[name] = [HIDDEN] * len(server[name])
-    if server["otlp_endpoint"]:
-        server["otlp_endpoint"] = re.sub(
-            r"(?<=//).*(?=@)|(?<=\?).*", HIDDEN, server["otlp_endpoint"]
-        )
+    if url := server["otlp_endpoint"]:
+        server["otlp_endpoint"] = re.sub(r"(?<=//).*(?=@)|(?<=\?).*", HIDDEN, url)
     for key in (key for tenant in shown["tenants"].values() for key in tenant["keys"]):
         key["key"] = HIDDEN
     for model in shown["models"].values():

@@ -26,13 +26,13 @@ class DialectLineExecutor:
     """Lines always run in the bulk tier, and outside their tenant's rate limits."""
 
     def __init__(self, service: Service) -> None:
-        self._service, self.most_bytes = service, service.config.server.max_body_bytes
+        self._service, self.max_request_bytes = service, service.config.server.max_body_bytes
 
     def resolve(self, tenant: str, model: str) -> str:
         service = self._service
         return service.catalog.seen_by(service.tenants.named(tenant)).resolve(model)
 
-    async def answer(self, batch: BatchRecord, line: RequestLine) -> LineOutcome:
+    async def run_line(self, batch: BatchRecord, line: RequestLine) -> LineOutcome:
         service = self._service
         context = service.open(batch.endpoint, f"{batch.id}:{line.number}")
         call = ApiCall(service, context, LINE_HANDLERS[batch.endpoint][1])

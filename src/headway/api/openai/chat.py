@@ -11,25 +11,18 @@ from headway.api.call import ApiCall, ResponseBody
 from headway.api.openai.generation import Json, generate
 from headway.api.openai.parameters import Count, Parameters, parse_strictly
 from headway.errors import Cause, RequestError
-from headway.tasks.generate.messages import (
-    MAX_MESSAGES,
-    MAX_TOOLS,
-    Chat,
-    ChatMessage,
-    Tool,
-    ToolChoice,
-)
+from headway.tasks.generate.messages import Chat, Messages, ToolChoice, Tools
 from headway.tasks.generate.outputs import Delta, ToolCallDelta, merge_calls
 from headway.tasks.generate.request import GenerateParams
 from headway.tasks.generate.vocabulary import Vocabulary
 
 
 class ChatRequest(Parameters):
-    messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
+    messages: Messages
     max_completion_tokens: Count | None = None
     logprobs: bool | None = None
     top_logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
-    tools: Annotated[list[Tool], Meta(max_length=MAX_TOOLS)] | None = None
+    tools: Tools | None = None
     tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
@@ -61,10 +54,8 @@ class _ChatChoices:
         self._with_logprobs, self._started = bool(body.get("logprobs")), set[int]()
 
     def whole(self, delta: Delta, vocabulary: Vocabulary) -> Json:
-        message: Json = {
-            "role": "assistant",
-            "content": delta.content or (None if delta.calls else ""),
-        }
+        content = delta.content or (None if delta.calls else "")
+        message: Json = {"role": "assistant", "content": content}
         if delta.reasoning:
             message["reasoning_content"] = delta.reasoning
         if delta.calls:
@@ -78,13 +69,9 @@ class _ChatChoices:
         if delta.index not in self._started:
             self._started.add(delta.index)
             chunks.append(_choice(delta, "delta", {"role": "assistant", "content": ""}))
-        given = {
-            "content": delta.content,
-            "reasoning_content": delta.reasoning,
-            "tool_calls": [
-                {"index": call.index} | _call(call) for call in merge_calls(delta.calls)
-            ],
-        }
+        calls = [{"index": call.index} | _call(call) for call in merge_calls(delta.calls)]
+        given: Json = {"content": delta.content, "reasoning_content": delta.reasoning}
+        given |= {"tool_calls": calls}
         change: Json = {key: value for key, value in given.items() if value}
         if change or (delta.tokens and self._with_logprobs):
             chunks.append(_choice(delta, "delta", change, self._logprobs(delta, vocabulary)))

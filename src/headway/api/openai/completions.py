@@ -5,9 +5,8 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from headway.api.body import Body
+from headway.api.body import Body, Inputs, items_of
 from headway.api.call import ApiCall, ResponseBody
-from headway.api.inputs import Inputs, items_of
 from headway.api.openai.generation import Json, generate
 from headway.api.openai.parameters import Parameters, parse_strictly
 from headway.errors import Cause, RequestError

@@ -5,9 +5,9 @@ from typing import Literal
 
 from msgspec import Struct
 
+from headway.api.body import Inputs, items_of
 from headway.api.call import ApiCall
 from headway.api.encoders import run_encoder
-from headway.api.inputs import Inputs, items_of
 from headway.api.serialize import dumps, json_array
 from headway.protocol.inputs import Floats
 from headway.tasks.encode.inputs import EncodeOptions
@@ -28,17 +28,15 @@ async def create_embeddings(call: ApiCall) -> bytes:
     """Embeds texts. A text that is too long for the model is truncated."""
     body = call.body.parse(EmbeddingRequest)
     items, options = items_of(body.input), EncodeOptions(body.truncate)
-    request = Embed(model=body.model, items=items, options=options, dimensions=body.dimensions)
+    request = Embed(items, options, body.dimensions, model=body.model)
     vectors, (tokens, _) = await run_encoder(call, request, body.service_tier)
     as_base64 = body.encoding_format == "base64"
     data = await json_array(
         {"object": "embedding", "index": index, "embedding": _base64(row) if as_base64 else row}
         for index, row in enumerate(vectors)
     )
-    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    return dumps(
-        {"object": "list", "data": data, "model": call.context.record.model, "usage": usage}
-    )
+    model, usage = call.context.record.model, {"prompt_tokens": tokens, "total_tokens": tokens}
+    return dumps({"object": "list", "data": data, "model": model, "usage": usage})
 
 
 def _base64(vector: Floats) -> str:

@@ -99,12 +99,8 @@ def _error_event(error: RequestError) -> bytes:
 
 
 def _head(info: GenerationInfo, prefix: str, kind: str) -> Json:
-    return {
-        "id": f"{prefix}-{info.id}",
-        "object": kind,
-        "created": info.created,
-        "model": info.model,
-    }
+    id_ = f"{prefix}-{info.id}"
+    return {"id": id_, "object": kind, "created": info.created, "model": info.model}
 
 
 def _usage(usage: TokenUsage) -> Json:

@@ -15,6 +15,7 @@ from headway.tasks.generate.request import MAX_CHOICES, GenerateParams
 Count = Annotated[int, Meta(ge=1, le=2**31)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Bias = Annotated[float, Meta(ge=-100, le=100)]
 Stop = Annotated[str, Meta(max_length=1024)]
 
 # These do not change the output.
@@ -73,9 +74,7 @@ class Parameters(Struct, kw_only=True):
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     repetition_penalty: Annotated[float, Meta(ge=0.1, le=10)] | None = None
-    logit_bias: (
-        Annotated[dict[int, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=1024)] | None
-    ) = None
+    logit_bias: Annotated[dict[int, Bias], Meta(max_length=1024)] | None = None
     seed: int | None = None
     stop: Stop | Annotated[list[Stop], Meta(max_length=64)] | None = None
     ignore_eos: bool | None = None
@@ -90,13 +89,12 @@ class Parameters(Struct, kw_only=True):
         given = {name: getattr(self, name) for name in SAMPLING_FIELDS}
         given["seed"] = None if self.seed is None else self.seed % 2**64
         sampling = {name: value for name, value in given.items() if value is not None}
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
         return GenerateParams(
             prompt=prompt,
             sampling=SamplingParams(**sampling, logprobs=logprobs),
             max_tokens=max_tokens,
-            stops=list(
-                filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or [])
-            ),
+            stops=list(filter(None, stops)),
             ignore_eos=bool(self.ignore_eos),
             schema=self.response_format.schema() if self.response_format else None,
         )

@@ -50,11 +50,8 @@ async def create_speech(call: ApiCall) -> ResponseBody:
         return SpeechParams(voice, body.response_format or "mp3", body.speed or 1)
 
     body, call.context.record.stream = call.body.parse(RelayedSpeech), True
-    voice, params = (
-        body.voice if isinstance(body.voice, str) else None,
-        upstream_only_if_refused(parse),
-    )
-    request = Synthesize(model=body.model, text=body.input, voice=voice, params=params)
+    voice = body.voice if isinstance(body.voice, str) else None
+    request = Synthesize(body.input, voice, upstream_only_if_refused(parse), model=body.model)
     audio = _AudioStream(stream := await call.run(request, body.service_tier))
     if media_type := stream.first.media_type:
         grace_s = min(len(body.input) / CHARS_PER_S, MAX_GRACE_S)
@@ -63,9 +60,8 @@ async def create_speech(call: ApiCall) -> ResponseBody:
     if call.body.get("stream_format") == "sse":
         return StreamedBody(EVENTS, audio.events(), _error_event, audio.unplayed_s)
     format_ = call.body.get("response_format") or "mp3"
-    return StreamedBody(
-        MEDIA_TYPES.get(format_, f"audio/{format_}"), audio.raw(), None, audio.unplayed_s
-    )
+    media_type = MEDIA_TYPES.get(format_, f"audio/{format_}")
+    return StreamedBody(media_type, audio.raw(), None, audio.unplayed_s)
 
 
 async def list_voices(call: ApiCall) -> ResponseBody:

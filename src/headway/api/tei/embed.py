@@ -2,9 +2,9 @@
 
 from msgspec import Struct
 
+from headway.api.body import Inputs, items_of
 from headway.api.call import ApiCall
 from headway.api.encoders import run_encoder
-from headway.api.inputs import Inputs, items_of
 from headway.api.serialize import dumps, json_array
 from headway.api.tei.wire import PromptOptions
 from headway.errors import Cause, RequestError
@@ -36,13 +36,8 @@ class SimilarityRequest(Struct):
 async def embed(call: ApiCall) -> bytes:
     """A list of vectors, even for one input."""
     body = call.body.parse(EmbedRequest)
-    request = Embed(
-        model=body.model,
-        items=items_of(body.inputs),
-        options=body.options(body.prompt_name),
-        dimensions=body.dimensions,
-        normalize=body.normalize is not False,
-    )
+    items, options = items_of(body.inputs), body.options(body.prompt_name)
+    request = Embed(items, options, body.dimensions, body.normalize is not False, model=body.model)
     return dumps(await json_array((await run_encoder(call, request)).vectors))
 
 
@@ -50,15 +45,14 @@ async def embed_all(call: ApiCall) -> bytes:
     """The state of every token, with no pooling."""
     body = call.body.parse(InputsRequest)
     options = body.options(body.prompt_name, per_token=True)
-    request = EmbedTokens(model=body.model, items=items_of(body.inputs), options=options)
+    request = EmbedTokens(items_of(body.inputs), options, model=body.model)
     return dumps(await json_array((await run_encoder(call, request)).matrices))
 
 
 async def embed_sparse(call: ApiCall) -> bytes:
     """The weights that a SPLADE model gives to the terms of its vocabulary."""
     body = call.body.parse(InputsRequest)
-    options = body.options(body.prompt_name)
-    request = EmbedSparse(model=body.model, items=items_of(body.inputs), options=options)
+    request = EmbedSparse(items_of(body.inputs), body.options(body.prompt_name), model=body.model)
     return dumps(await json_array(map(_terms, (await run_encoder(call, request)).matrices)))
 
 
@@ -67,15 +61,11 @@ async def similarity(call: ApiCall) -> bytes:
     body = call.body.parse(SimilarityRequest)
     if not body.inputs.sentences:
         raise RequestError(Cause.EMPTY, "`inputs.sentences` cannot be empty.")
-    given, texts = body.parameters or PromptOptions(), body.inputs.sentences
-    request = Embed(
-        model=body.model,
-        items=[body.inputs.source_sentence, *texts],
-        options=given.options(given.prompt_name),
-        normalize=True,
-        # An upstream is asked to embed, so it must get the parameters as /embed takes them.
-        original={"inputs": call.body.fields["inputs"], **(call.body.get("parameters") or {})},
-    )
+    given = body.parameters or PromptOptions()
+    texts = [body.inputs.source_sentence, *body.inputs.sentences]
+    request = Embed(texts, given.options(given.prompt_name), normalize=True, model=body.model)
+    # An upstream is asked to embed, so it must get the parameters as /embed takes them.
+    request.original = {"inputs": call.body.fields["inputs"], **(call.body.get("parameters") or {})}
     vectors = (await run_encoder(call, request)).vectors
     return dumps((vectors[1:] * vectors[0]).sum(axis=1))
 

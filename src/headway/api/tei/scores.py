@@ -42,23 +42,15 @@ async def rerank(call: ApiCall) -> bytes:
         call.errors = cohere.cohere_error
         return await cohere.rerank(call)
     body = call.body.parse(RerankRequest)
-    request = Rerank(
-        model=body.model,
-        query=body.query,
-        texts=body.texts,
-        options=body.options(),
-        raw_scores=bool(body.raw_scores),
-    )
+    raw = bool(body.raw_scores)
+    request = Rerank(body.query, body.texts, body.options(), raw, model=body.model)
     result = await run_encoder(call, request)
-    ranks = await json_array(
-        {
-            "index": at,
-            **({"text": body.texts[at]} if body.return_text else {}),
-            "score": result.scores[at],
-        }
-        for at in best_first(result.ranking_key)
-    )
-    return dumps(ranks)
+
+    def rank(at: int) -> dict[str, object]:
+        text = {"text": body.texts[at]} if body.return_text else {}
+        return {"index": at, **text, "score": result.scores[at]}
+
+    return dumps(await json_array(map(rank, best_first(result.ranking_key))))
 
 
 async def predict(call: ApiCall) -> bytes:
@@ -66,16 +58,15 @@ async def predict(call: ApiCall) -> bytes:
     body = call.body.parse(PredictRequest)
     (items, is_batch), asked = _sequences(body.inputs), body.parameters or PipelineParameters()
     activation = "none" if body.raw_scores else asked.function_to_apply
-    request = Classify(model=body.model, items=items, options=body.options(), activation=activation)
+    request = Classify(items, body.options(), activation, model=body.model)
     result = await run_encoder(call, request)
     predictions = (
         [{"score": score, "label": label} for label, score in result.ranked(index)[: asked.top_k]]
         for index in range(len(items))
     )
     # A client that sends `parameters` follows Hugging Face's task schema, which always nests.
-    return dumps(
-        await json_array(predictions) if is_batch or body.parameters else next(predictions)
-    )
+    is_nested = is_batch or body.parameters
+    return dumps(await json_array(predictions) if is_nested else next(predictions))
 
 
 def _sequences(inputs: str | list[str | list[str]]) -> tuple[list[Item], bool]:

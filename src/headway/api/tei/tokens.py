@@ -6,8 +6,8 @@ from itertools import accumulate
 from msgspec import Struct
 from tokenizers import Encoding
 
+from headway.api.body import items_of
 from headway.api.call import ApiCall
-from headway.api.inputs import items_of
 from headway.api.serialize import dumps, json_array
 from headway.tasks.encode.local_requests import Detokenize, Tokenize
 
@@ -28,12 +28,8 @@ class DecodeRequest(Struct):
 async def tokenize(call: ApiCall) -> bytes:
     """Every token of each input, with its offsets in UTF-8 bytes. Nothing is truncated."""
     body = call.body.parse(TokenizeRequest)
-    request = Tokenize(
-        model=body.model,
-        texts=[body.inputs] if isinstance(body.inputs, str) else body.inputs,
-        prompt_name=body.prompt_name,
-        special_tokens=body.add_special_tokens,
-    )
+    texts = [body.inputs] if isinstance(body.inputs, str) else body.inputs
+    request = Tokenize(texts, body.prompt_name, body.add_special_tokens, model=body.model)
     return dumps([await json_array(_tokens(*encoded)) for encoded in await call.run(request)])
 
 
@@ -41,7 +37,7 @@ async def decode(call: ApiCall) -> bytes:
     """A list of texts, even for one list of ids."""
     body = call.body.parse(DecodeRequest)
     lists = [ids for ids in items_of(body.ids) if isinstance(ids, list)]
-    request = Detokenize(model=body.model, lists=lists, special_tokens=not body.skip_special_tokens)
+    request = Detokenize(lists, special_tokens=not body.skip_special_tokens, model=body.model)
     return dumps(await call.run(request))
 
 

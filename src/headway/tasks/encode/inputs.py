@@ -55,19 +55,14 @@ class InputProcessor:
     def encode(self, items: Sequence[Item], options: EncodeOptions) -> list[Input]:
         prompt = self.prompt(options.prompt_name)
         truncates = self._config.truncate if options.truncate is None else options.truncate
+        convert = self._as_ids if self.tokenizer else self._as_text
         items = self._ids.read(items, options)
-        if self.tokenizer is None:
-            return [self._as_text(item, prompt, truncates, options) for item in items]
-        return [self._as_ids(self.tokenizer, item, prompt, truncates, options) for item in items]
+        return [convert(item, prompt, truncates, options) for item in items]
 
-    def _as_ids(
-        self,
-        tokenizer: ModelTokenizer,
-        item: Item,
-        prompt: str,
-        truncates: bool,
-        options: EncodeOptions,
-    ) -> Input:
+    def _as_ids(self, item: Item, prompt: str, truncates: bool, options: EncodeOptions) -> Input:
+        assert self.tokenizer
+        tokenizer = self.tokenizer
+
         def read(text: str, whole: bool = not truncates) -> Ids:
             return tokenizer.read(text, from_end=options.keep_end, whole=whole)
 
@@ -90,9 +85,8 @@ class InputProcessor:
         ids = template.fill(texts)
         if not ids:
             raise RequestError(Cause.EMPTY, "An input has no tokens.")
-        first = (
-            len(ids) if template.first_segment is None else template.first_segment + len(texts[0])
-        )
+        leading = template.first_segment
+        first = len(ids) if leading is None else leading + len(texts[0])
         unpooled = 0
         if prompt and not self._spec.pools_prompt and not (options.keep_end and given > len(ids)):
             unpooled = min(len(template.gaps[0]) + len(read(prompt)), len(ids) - 1)

@@ -37,7 +37,7 @@ class Predictions(NamedTuple):
         return [(self.labels[at], self.scores[index, at]) for at in best_first(self.logits[index])]
 
 
-@dataclass(kw_only=True)
+@dataclass
 class LocalEncode(ServiceRequest[LocalEncoder, T]):
     is_local = True
 
@@ -67,7 +67,7 @@ class EmbedSparse(LocalEncode[Matrices]):
         return Matrices([matrix(output, 2) for output in outputs], usage)
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Classify(LocalEncode[Predictions]):
     kinds = ("classify", "rerank")
 
@@ -95,7 +95,7 @@ class Describe(AnyEncoderRequest[LocalEncoder]):
         return model
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Tokenize(AnyEncoderRequest[list[tuple[str, Encoding]]]):
     texts: Sequence[str]
     prompt_name: str | None
@@ -110,7 +110,7 @@ class Tokenize(AnyEncoderRequest[list[tuple[str, Encoding]]]):
         return await map_chunks(context, split, [prompt + text for text in self.texts])
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Detokenize(AnyEncoderRequest[list[str]]):
     lists: Sequence[Ids]
     special_tokens: bool

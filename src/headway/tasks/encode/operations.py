@@ -1,5 +1,6 @@
 """The HTTP calls that embed and rerank at an upstream, in OpenAI's and Jina's API or in TEI's."""
 
+import re
 from base64 import b64decode
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -88,33 +89,28 @@ class RerankOperation:
         return call.outputs([[rank.relevance_score] for rank in _in_order(response.results)])
 
 
+@dataclass
 class _EncoderCall:
-    def __init__(
-        self,
-        server: UpstreamServer,
-        jobs: Sequence[UpstreamJob],
-        extra: ExtraFields,
-        headers: Mapping[str, str],
-    ) -> None:
-        self._server, self._jobs, self._extra, self._headers = server, jobs, extra, headers
-        self._tokens = 0
+    server: UpstreamServer
+    jobs: Sequence[UpstreamJob]
+    extra: ExtraFields
+    headers: Mapping[str, str]
+    tokens: int = 0
 
     async def post(self, path: str, shape: type[T], **fields: Any) -> T:
-        own = fields | {"model": self._server.api.model}
-        others = {name: Raw(value) for name, value in self._extra}
-        async with self._server.post(path, encode_request(others, own), self._headers) as response:
+        own = fields | {"model": self.server.api.model}
+        others = {name: Raw(value) for name, value in self.extra}
+        async with self.server.post(path, encode_request(others, own), self.headers) as response:
             body, reported = await read(response), response.headers.get("x-compute-tokens", "")
-        self._tokens = (
-            int(reported) if reported.isascii() and reported.isdigit() and len(reported) < 10 else 0
-        )
+        self.tokens = int(reported) if re.fullmatch("[0-9]{1,9}", reported) else 0
         return decode_response(body, shape)
 
     def count(self, usage: UpstreamUsage | None) -> None:
-        self._tokens = (usage and (usage.prompt_tokens or usage.total_tokens)) or self._tokens
+        self.tokens = (usage and (usage.prompt_tokens or usage.total_tokens)) or self.tokens
 
     def outputs(self, rows: Sequence[str | list[float]]) -> list[bytes]:
-        if len(rows) != len(self._jobs):
-            raise malformed(f"it has {len(rows)} results for {len(self._jobs)} inputs")
+        if len(rows) != len(self.jobs):
+            raise malformed(f"it has {len(rows)} results for {len(self.jobs)} inputs")
         outputs = list(map(_floats, rows))
         if len(set(map(len, outputs))) > 1 or not outputs[0] or len(outputs[0]) % 4:
             raise malformed("its vectors are empty, or differ in length")
@@ -125,9 +121,9 @@ class _EncoderCall:
 
     def _apportion(self) -> None:
         """Divides the call's token count among its inputs, in proportion to their estimates."""
-        sums = [0, *accumulate(job.handle.lengths[job.index] for job in self._jobs)]
-        edges = pairwise(round(each * self._tokens / sums[-1]) for each in sums)
-        for job, (start, end) in zip(self._jobs, edges, strict=True) if self._tokens else ():
+        sums = [0, *accumulate(job.handle.lengths[job.index] for job in self.jobs)]
+        edges = pairwise(round(each * self.tokens / sums[-1]) for each in sums)
+        for job, (start, end) in zip(self.jobs, edges, strict=True) if self.tokens else ():
             job.handle.lengths[job.index] = end - start
 
 

@@ -42,7 +42,7 @@ class Encoder(Protocol):
     async def rerank(self, request: "Rerank", context: RequestContext) -> Relevance: ...
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Embed(ServiceRequest[Encoder, Embeddings]):
     kinds = ("embed",)
 
@@ -55,7 +55,7 @@ class Embed(ServiceRequest[Encoder, Embeddings]):
         return await model.embed(self, context)
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Rerank(ServiceRequest[Encoder, Relevance]):
     kinds = ("rerank",)
 
@@ -80,10 +80,8 @@ async def encode_items(
     compute: Callable[[Sequence[Item]], Awaitable[Sequence[Vector]]],
 ) -> EncoderOutputs:
     """Checks the items, and computes those that the model's cache does not have."""
-    characters, cache = check_items(context, items), context.cache
-    found = await (
-        cached_items(cache, context, items, options, compute) if cache else compute(items)
-    )
+    characters = check_items(context, items)
+    found = await cached_items(context, items, options, compute)
     lengths = [tokens for _, tokens in found]
     usage = InputUsage(sum(lengths), characters)
     return EncoderOutputs([output for output, _ in found], lengths, usage)

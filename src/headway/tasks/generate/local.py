@@ -58,9 +58,8 @@ class LocalGenerator(LocalModel):
         self, request: Complete, context: RequestContext
     ) -> OutputStream[GenerateOutput]:
         params, vocabulary = local_params(request.params), self._prompts.vocabulary
-        prompts, thinking, tools, grammar = await self._prompts.prepare(
-            context, params, request.size
-        )
+        prepared = await self._prompts.prepare(context, params, request.size)
+        prompts, thinking, tools, grammar = prepared
         vocabulary.check(list(params.sampling.logit_bias), "logit_bias")
         stop_ids = frozenset(() if params.ignore_eos else self.spec.stop_ids)
         sampling = structs.replace(params.sampling, stop_ids=stop_ids, grammar=grammar)
@@ -92,9 +91,8 @@ class LocalGenerator(LocalModel):
         request = placement_request(routing, by_job, prompts[0].max_tokens)
         if len(prompts) > 1:  # they stay together, and are prefilled where they decode
             best = pool.placement.best(request)
-            return request._replace(
-                work_ms=best.plans[self.name].request_ms(lengths) if best else 0
-            )
+            work_ms = best.plans[self.name].request_ms(lengths) if best else 0
+            return request._replace(work_ms=work_ms)
         owner = cache_owner(self.config.prefix_cache, routing.tenant)
         if owner is None or len(pool.workers) == 1:
             return request

@@ -42,9 +42,8 @@ class ChatMessage(Struct):
     def for_template(self) -> dict[str, Any]:
         """Omits empty keys, since templates test whether a key is present."""
         if self.content is None and self.role != "assistant":
-            raise RequestError(
-                Cause.INVALID, f"A {self.role} message has no content.", param="messages"
-            )
+            message = f"A {self.role} message has no content."
+            raise RequestError(Cause.INVALID, message, param="messages")
         content = self.content or self.refusal or ""
         optional = {
             "name": self.name,
@@ -74,6 +73,8 @@ class Tool(Struct):
         return described
 
 
+Messages = Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
+Tools = Annotated[list[Tool], Meta(max_length=MAX_TOOLS)]
 ToolChoice = Literal["none", "auto", "required"] | Tool
 
 
@@ -89,11 +90,9 @@ class Chat:
         choice = self.tool_choice
         functions = [tool.for_template()["function"] for tool in self.tools]
         if isinstance(choice, Tool):
-            named = [each for each in functions if each["name"] == choice.function.name]
-            if not named:
-                message = (
-                    f"tool_choice names {quoted(choice.function.name)}, which is not in tools."
-                )
+            name = choice.function.name
+            if not (named := [each for each in functions if each["name"] == name]):
+                message = f"tool_choice names {quoted(name)}, which is not in tools."
                 raise RequestError(Cause.INVALID, message, param="tool_choice")
             return ToolSet(named, call_format, required=True, parallel=False)
         if choice == "required" and not functions:

@@ -75,6 +75,5 @@ class Complete(StreamRequest[TextGenerator, GenerateOutput]):
         if is_upstream and len(question.encode()) > MAX_UPSTREAM_QUESTION_BYTES:
             return CacheKey(exact)
         options = EncodeOptions(truncate=False)
-        embed = Embed(model=embedder, items=[question], options=options, normalize=True)
-        embed.may_fall_back = False
+        embed = Embed([question], options, normalize=True, model=embedder, may_fall_back=False)
         return CacheKey(exact, group, embed)

@@ -35,13 +35,10 @@ class UpstreamGenerator(UpstreamModel):
         path = "/completions" if request.messages is None else "/chat/completions"
         wants_usage = options.get("include_usage") is True
         jobs = [(GenerateOperation(path, self.name, request.stream, wants_usage), fields)]
-        expected = min(
-            max(request.max_tokens or 0, 0) or TYPICAL_OUTPUT_TOKENS, TYPICAL_OUTPUT_TOKENS
-        )
-        lengths, output_size = [request.estimate_tokens()], OUTPUT_TOKEN_COST * expected
-        handle = relay(
-            context, self, jobs, lengths, output_size=output_size, streams=request.stream
-        )
+        most = request.max_tokens or 0
+        expected = most if 0 < most < TYPICAL_OUTPUT_TOKENS else TYPICAL_OUTPUT_TOKENS
+        lengths, size = [request.estimate_tokens()], OUTPUT_TOKEN_COST * expected
+        handle = relay(context, self, jobs, lengths, output_size=size, streams=request.stream)
         outputs = _outputs(context, handle)
         if request.stream:
             return await OutputStream.start(outputs)

@@ -29,9 +29,8 @@ class Vocabulary:
         self._control = re.compile("|".join(map(re.escape, names)) or "(?!)")
         # SentencePiece puts a space before the first word, and its decoder takes it off again.
         word = tokenizer.encode("a a", add_special_tokens=False).ids[-1]
-        self.opens_with_space = self.token_bytes(word).startswith(b" ") and not tokenizer.decode(
-            [word]
-        ).startswith(" ")
+        is_stripped = not tokenizer.decode([word]).startswith(" ")
+        self.opens_with_space = is_stripped and self.token_bytes(word).startswith(b" ")
 
     def escape(self, value: Any) -> Any:
         """Breaks up control tokens in a JSON value's strings, so that they stay text."""

@@ -116,9 +116,8 @@ def _audible(character: str) -> str:
         return "’"
     if kind in ("Cf", "Me") or character == "\ufe0f":  # joiners, soft hyphens, emoji's modifiers
         return ""
-    return (
-        " " if kind in ("So", "Sk", "Co", "Cn") and character not in SPOKEN_SYMBOLS else character
-    )
+    is_silent = kind in ("So", "Sk", "Co", "Cn") and character not in SPOKEN_SYMBOLS
+    return " " if is_silent else character
 
 
 def reads(pattern: str) -> Callable[[Rule], Rule]:

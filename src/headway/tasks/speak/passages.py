@@ -89,11 +89,10 @@ def _lines(tokens: list[Token]) -> Iterator[str]:
 def _plain(tokens: Iterable[Token]) -> str:
     pieces = []
     for token in tokens:
-        if token.type.endswith("break") or (
-            token.type == "html_inline" and BREAKING_TAG.match(token.content)
-        ):
+        is_tag = token.type == "html_inline"
+        if token.type.endswith("break") or (is_tag and BREAKING_TAG.match(token.content)):
             pieces.append("\n")
-        elif token.type != "html_inline":
+        elif not is_tag:
             pieces.append(token.content)
         elif CELL_END.match(token.content):
             pieces.append(", ")

@@ -45,7 +45,7 @@ class Synthesizer(Protocol):
     ) -> OutputStream[AudioChunk]: ...
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Synthesize(StreamRequest[Synthesizer, AudioChunk]):
     """`original` must be in OpenAI's format."""
 

@@ -50,9 +50,8 @@ def listed(catalog: Catalog) -> Iterator[tuple[str, str, str]]:
     """Each voice's name, model and language."""
     for model, spec in _specs(catalog).items():
         names = [spec.name, *(f"{spec.name}/{each}" for each in spec.speakers)]
-        yield from (
-            (name, model, spec.language) for name in (*names, *catalog.configs[model].voices)
-        )
+        for name in (*names, *catalog.configs[model].voices):
+            yield name, model, spec.language
 
 
 def check(catalog: Catalog) -> None:
