@@ -165,6 +165,8 @@ def test_routes(front, mocks):
     assert who(front.post("a", chat_body("Hi", "auto", service_tier="flex"), CHAT)) == "big"
     reply = front.post("b", chat_body("Hi", "auto"), CHAT)
     assert "down" in front.record(reply.headers["x-request-id"])["passed_over"]
+    scored = {"model": "picky", "query": "q", "documents": ["a"], "service_tier": "flex"}
+    assert front.post("a", scored, "/v1/rerank").headers["x-headway-tier"] == "bulk"
     assert "no rule for" in front.post("a", chat_body("Hi", "picky"), CHAT).text
 
 

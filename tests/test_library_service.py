@@ -47,6 +47,7 @@ def engine(folder, tiny, started):
         "up": up,
         "down": down | {"fallback": "qwen"},
         "vectors": up | {"task": "embed", "cache": {}},
+        "any": up | {"cache": {}},
         "cached": up | {"cache": {"embed_with": "tiny", "threshold": 0.9999}},
         "scores": up | {"task": "rerank", "fallback": "up"},
     }
@@ -151,6 +152,32 @@ def test_an_upstreams_tool_calls_are_read(engine, mock):
     )
     answer = engine.generate("Hi", model="up", tools=[WEATHER])
     assert (answer.reasoning, answer.message["tool_calls"]) == ("Hmm.", calls)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        {"content": [{"type": "text", "text": "N"}, {"type": "text", "text": "o"}]},
+        {"refusal": "No"},
+    ],
+)
+def test_an_upstreams_content_parts_and_refusals_are_read(engine, mock, message):
+    mock.refusals.append((200, {"choices": [{"message": message, "finish_reason": "stop"}]}, {}))
+    history = [{"role": "assistant", "content": "Hi", "annotations": [], "audio": None}]
+    assert engine.generate(history, model="up").text == "No"
+
+
+def test_calls_that_share_an_index_stay_apart(engine, mock):
+    calls = [{"index": 0, "id": n, "function": {"name": n, "arguments": "{}"}} for n in "ab"]
+    mock.refusals.append((200, {"choices": [{"message": {"tool_calls": calls}}]}, {}))
+    answer = engine.generate("Hi", model="up")
+    assert [(call.name, call.arguments) for call in answer.tool_calls] == [("a", "{}"), ("b", "{}")]
+
+
+def test_chat_is_cached_only_with_an_embedder(engine, mock):
+    for _ in range(2):
+        engine.generate("Who purrs?", model="any")
+    assert len(mock.seen) == 2
 
 
 def test_upstream_embeddings_scores_and_speech(engine, mock):

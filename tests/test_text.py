@@ -52,6 +52,11 @@ def test_windows_1252_is_read_with_a_warning(saved, text, caplog):
     assert "reading it as Windows-1252" in caplog.text
 
 
+def test_windows_1252_may_begin_like_utf8(saved):
+    text = "cafÃ©\n" + "plain text\n" * 30_000 + "café crème\n" * 50
+    assert lines(saved(text.encode("cp1252"))) == text
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le"])
 @pytest.mark.parametrize("at", [CHUNK_BYTES - 1, CHUNK_BYTES, 3 * SAMPLE_CHUNKS * CHUNK_BYTES - 1])
 def test_the_first_non_ascii_byte_may_be_anywhere(saved, encoding, at):

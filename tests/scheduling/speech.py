@@ -52,12 +52,12 @@ class Listener:
         self._sim.scheduler.cancel([self._playback.id], self._sim.now)
 
     def _send(self):
-        underway = sum(not request.endings for request in self.requests)
+        in_flight = sum(not request.endings for request in self.requests)
         left_ms = self._playback.length_ms - self._at_ms
-        if self.closed or self._is_encoding or underway > self._sim.lanes:
+        if self.closed or self._is_encoding or in_flight > self._sim.lanes:
             return
         if left_ms < 100 or any(r.endings and not r.served for r in self.requests):
-            if not underway:
+            if not in_flight:
                 self.close()
         elif self._windows or not self.requests:
             ids = min(self._sim.random.randint(100, 400), int(left_ms / FRAME_MS / FRAMES_PER_ID))

@@ -38,12 +38,12 @@ class ApiCall:
         self.path_model: str | None = None  # it overrides the body's
         self.is_tier_fixed = False
 
-    async def run(self, request: ServiceRequest[Any, T], service_tier: str | None = None) -> T:
-        context = self.context
+    async def run(self, request: ServiceRequest[Any, T]) -> T:
+        context, asked = self.context, self.body.get("service_tier")
         request.model = self.path_model or request.model
         request.original, request.size = request.original or self.body.fields, self.body.size
-        if service_tier in SERVICE_TIERS and not self.is_tier_fixed:
-            context.set_tier(context.caller.tier(SERVICE_TIERS[service_tier]))
+        if isinstance(asked, str) and asked in SERVICE_TIERS and not self.is_tier_fixed:
+            context.set_tier(context.caller.tier(SERVICE_TIERS[asked]))
         return await self.service.run(request, context)
 
     async def respond(

@@ -10,10 +10,8 @@ from headway.tasks.encode.requests import Embeddings, Relevance
 T = TypeVar("T", Embeddings, Relevance, Matrices, Predictions)
 
 
-async def run_encoder(
-    call: ApiCall, request: ServiceRequest[Any, T], service_tier: str | None = None
-) -> T:
-    result, context, headers = await call.run(request, service_tier), call.context, call.headers
+async def run_encoder(call: ApiCall, request: ServiceRequest[Any, T]) -> T:
+    result, context, headers = await call.run(request), call.context, call.headers
     record, device = context.finish_work(), context.model and context.model.device
     headers["x-compute-characters"] = str(result.usage.characters)
     headers["x-compute-tokens"] = str(result.usage.tokens)

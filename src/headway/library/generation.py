@@ -17,7 +17,9 @@ from headway.tasks.generate.request import Complete, GenerateParams
 
 
 class StrictMessage(ChatMessage, forbid_unknown_fields=True):
-    pass
+    # OpenAI's client leaves these in an answer that is sent back.
+    annotations: list[Any] | None = None
+    audio: None = None
 
 
 class GenerateArguments(Struct):

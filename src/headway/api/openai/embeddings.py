@@ -29,7 +29,7 @@ async def create_embeddings(call: ApiCall) -> bytes:
     body = call.body.parse(EmbeddingRequest)
     items, options = items_of(body.input), EncodeOptions(body.truncate)
     request = Embed(items, options, body.dimensions, model=body.model)
-    vectors, (tokens, _) = await run_encoder(call, request, body.service_tier)
+    vectors, (tokens, _) = await run_encoder(call, request)
     as_base64 = body.encoding_format == "base64"
     data = await json_array(
         {"object": "embedding", "index": index, "embedding": _base64(row) if as_base64 else row}

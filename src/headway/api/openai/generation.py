@@ -27,7 +27,7 @@ class RelayedGeneration(Struct):
     stream_options: dict[str, Any] | None = None
     prompt: Any = None
     n: int | None = None
-    best_of: float | None = None
+    best_of: float | bool | None = None
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
 
@@ -62,7 +62,7 @@ async def generate(
         stream_options=body.stream_options or {},
     )
     call.context.record.stream = request.stream
-    outputs = await call.run(request, body.service_tier)
+    outputs = await call.run(request)
     if not request.stream:
         return await _whole(outputs.first, choices)
     with_usage = request.stream_options.get("include_usage") is True

@@ -52,7 +52,7 @@ async def create_speech(call: ApiCall) -> ResponseBody:
     body, call.context.record.stream = call.body.parse(RelayedSpeech), True
     voice = body.voice if isinstance(body.voice, str) else None
     request = Synthesize(body.input, voice, upstream_only_if_refused(parse), model=body.model)
-    audio = _AudioStream(stream := await call.run(request, body.service_tier))
+    audio = _AudioStream(stream := await call.run(request))
     if media_type := stream.first.media_type:
         grace_s = min(len(body.input) / CHARS_PER_S, MAX_GRACE_S)
         on_error = _error_event if EVENTS.startswith(media_type) else None

@@ -32,9 +32,12 @@ class UpstreamChoice(Struct):
     def as_delta(self) -> Delta:
         given = self.delta or _typed(self.message, dict)
         reasoning = given.get("reasoning_content") or given.get("reasoning")
+        content = self.text or given.get("content") or given.get("refusal")
+        if isinstance(content, list):
+            content = "".join(_typed(_typed(part, dict).get("text"), str) for part in content)
         return Delta(
             _typed(self.index, int),
-            _typed(self.text or given.get("content"), str),
+            _typed(content, str),
             _typed(reasoning, str),
             [_call(*each) for each in enumerate(_typed(given.get("tool_calls"), list))],
             finish=_typed(self.finish_reason, str) or None,

@@ -80,8 +80,11 @@ def merge_deltas(deltas: Sequence[Delta], *, keep_tokens: bool = False) -> Delta
 
 
 def merge_calls(deltas: Iterable[ToolCallDelta]) -> list[ToolCallDelta]:
-    calls: dict[int, ToolCallDelta] = {}
+    """A new id starts a new call, since some upstreams give every call the same index."""
+    calls, latest = [], dict[int, ToolCallDelta]()
     for each in deltas:
-        call = calls.setdefault(each.index, ToolCallDelta(each.index, "", each.name, each.id))
+        if (call := latest.get(each.index)) is None or each.id not in (None, call.id):
+            calls.append(call := ToolCallDelta(each.index, "", each.name, each.id))
+            latest[each.index] = call
         call.arguments += each.arguments
-    return list(calls.values())
+    return calls

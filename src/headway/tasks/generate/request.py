@@ -59,7 +59,7 @@ class Complete(StreamRequest[TextGenerator, GenerateOutput]):
 
     def cache_key(self, config: CacheConfig, catalog: Catalog) -> CacheKey | None:
         """Two requests match only if everything but the last message's text is equal."""
-        match self.messages if self.size <= MAX_CACHED_BYTES else None:
+        match self.messages if config.embed_with and self.size <= MAX_CACHED_BYTES else None:
             case [*history, {"role": "user", "content": str(question), **rest}]:
                 pass
             case [*history, {"role": "user", "content": [{"text": str(question)}], **rest}]:

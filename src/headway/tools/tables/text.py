@@ -66,12 +66,12 @@ class TextFile:
         # ASCII says nothing about the encoding, so the sample starts where the ASCII ends.
         rest = dropwhile(lambda chunk: chunk.isascii() and b"\0" not in chunk, self._chunks())
         encoding = detect_encoding(b"".join(islice(rest, SAMPLE_CHUNKS)), "cp1252")
-        if encoding != "cp1252":
+        if encoding not in ("utf-8", "cp1252"):
             return encoding.removesuffix("-sig")  # `lines` removes byte order marks
         if self._is_mostly_utf8():
             return "utf-8"
         log.warning("%s is not UTF-8: reading it as Windows-1252 (see --encoding)", self.path)
-        return encoding
+        return "cp1252"
 
     def _is_mostly_utf8(self) -> bool:
         """Windows-1252 would garble such a file. Read as UTF-8, it is refused at its bad line."""
