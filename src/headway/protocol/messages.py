@@ -93,7 +93,7 @@ class ImportBlocks(_Message, frozen=True):
 
     id: int
     model: str
-    pages: KVBlocks
+    blocks: KVBlocks
 
 
 class Speak(_Message, frozen=True):

@@ -1,9 +1,8 @@
 """Loads a model with the runner for its kind, and calibrates its cost for the scheduler."""
 
+from importlib import import_module
 from pathlib import Path
-from pkgutil import resolve_name
 from types import NoneType
-from typing import Any, Protocol
 
 from headway import __version__
 from headway.checkpoints.decoder import DecoderSpec
@@ -19,19 +18,14 @@ from headway.scheduling import ModelPlan
 from headway.scheduling.plan import GAP_USED, MIN_BUDGET, default_budget
 from headway.worker.calibration import cost_of, warm_up
 
+# Each module has `load(spec, context)`. Those with a checkpoint also have
+# `weight_bytes(spec, config, device)`: a lower bound, found without reading the weights.
 RUNNERS: dict[type, str] = {
-    EncoderSpec: "encoder.runner",
-    DecoderSpec: "decoder.runner",
-    VoiceSpec: "speech.runner",
-    NoneType: "custom",  # a custom runner has no checkpoint, and describes itself
+    EncoderSpec: "headway.models.encoder.runner",
+    DecoderSpec: "headway.models.decoder.runner",
+    VoiceSpec: "headway.models.speech.runner",
+    NoneType: "headway.models.custom",  # a custom runner has no checkpoint, and describes itself
 }
-
-
-class RunnerModule(Protocol):
-    def weight_bytes(self, spec: Any, config: ModelConfig, device: Device) -> int:
-        """A lower bound, found without reading the weights."""
-
-    def load(self, spec: Any, context: LoadContext) -> LoadedModel: ...
 
 
 def load_model(command: Load, device: Device, setup: Setup) -> LoadedModel:
@@ -54,7 +48,8 @@ def load_model(command: Load, device: Device, setup: Setup) -> LoadedModel:
     kv_share /= max(setup.decoders + setup.other_decoders, 1)
     step_ms = GAP_USED * setup.gap_ms
     context = LoadContext(command.model, config, device, step_ms, kv_share, calibrate)
-    return _runner_module(spec).load(spec, context)
+    model: LoadedModel = import_module(RUNNERS[type(spec)]).load(spec, context)
+    return model
 
 
 def check_weights_fit(spec: Spec, config: ModelConfig, device: Device, copies: int) -> float:
@@ -62,7 +57,8 @@ def check_weights_fit(spec: Spec, config: ModelConfig, device: Device, copies: i
 
     Of the memory that is free after one copy is loaded, returns the fraction that the others leave.
     """
-    needed, free = _runner_module(spec).weight_bytes(spec, config, device), device.free_bytes()
+    needed: int = import_module(RUNNERS[type(spec)]).weight_bytes(spec, config, device)
+    free = device.free_bytes()
     if copies * needed > free:
         weights = f"{copies} copies of its weights" if copies > 1 else "its weights"
         raise SetupError(
@@ -70,8 +66,3 @@ def check_weights_fit(spec: Spec, config: ModelConfig, device: Device, copies: i
             f"{free / 1e9:,.1f} GB free; give it fewer replicas or models, or another device"
         )
     return max(free - copies * needed, 1) / max(free - needed, 1)
-
-
-def _runner_module(spec: object) -> RunnerModule:
-    module: RunnerModule = resolve_name(f"headway.models.{RUNNERS[type(spec)]}")
-    return module

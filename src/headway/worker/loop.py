@@ -13,21 +13,8 @@ from torch import AcceleratorError
 
 from headway.errors import one_line
 from headway.models.runner import BatchItem, BatchSteps, Launched, Runner, finish, pause_points
-from headway.protocol.messages import (
-    STAGE_MARK,
-    Ack,
-    BatchStats,
-    Cancel,
-    FlowStats,
-    Heartbeat,
-    ImportBlocks,
-    JobCommand,
-    Ping,
-    Probe,
-    Report,
-    Started,
-    Work,
-)
+from headway.protocol import messages
+from headway.protocol.messages import Ack, BatchStats, FlowStats, Heartbeat, Report, Started, Work
 from headway.scheduling import Batch, Event, Job, ModelPlan, Output, Result, Scheduler
 
 log = logging.getLogger(__name__)
@@ -79,7 +66,7 @@ class Worker:
 
     def handle(self, command: Work) -> None:
         jobs: Mapping[Job, object] = {}
-        if isinstance(command, JobCommand):
+        if isinstance(command, messages.JobCommand):
             jobs = self._runners[command.routing.model].make_jobs(command)
         with self._lock:
             reports = self._apply(command, jobs)
@@ -104,22 +91,22 @@ class Worker:
             self._lock.notify_all()
 
     def _apply(self, command: Work, jobs: Mapping[Job, object]) -> Sequence[Report]:
-        if isinstance(command, Cancel):
+        if isinstance(command, messages.Cancel):
             for runner in self._runners.values():
                 runner.cancel(command.ids)
             return self._release(self._scheduler.cancel(command.ids, now_ms()))
-        if isinstance(command, Ping):
+        if isinstance(command, messages.Ping):
             for lane in self._lanes:
                 lane.stuck += lane.is_busy
             stuck = max(lane.stuck for lane in self._lanes)
             return [Heartbeat(stuck, self._scheduler.waiting(), self._scheduler.kv_use())]
-        if isinstance(command, ImportBlocks):
+        if isinstance(command, messages.ImportBlocks):
             # Blocks that do not fit, or are evicted before their request comes, are recomputed.
-            sent = command.pages
+            sent = command.blocks
             if blocks := self._scheduler.import_blocks(command.model, sent.digests, sent.first):
                 self._runners[command.model].import_blocks(sent, blocks)
             return [Ack(command.id, None)]
-        if isinstance(command, Probe):
+        if isinstance(command, messages.Probe):
             flow = (command.routing.tenant, command.routing.tier, command.routing.model)
             retry_ms = self._scheduler.retry_after_ms(*flow, command.lengths, now_ms())
             return [Ack(command.id, retry_ms)]
@@ -218,7 +205,7 @@ class Worker:
         plan, rows = self._plans[batch.model], len(batch.slices)
         occupancy = min(max(batch.tokens / plan.max_tokens, rows / plan.max_rows), 1)
         times = (started_ms, now, sum(charges_ms), batch.predicted_ms)
-        model = batch.model.partition(STAGE_MARK)[0]
+        model = batch.model.partition(messages.STAGE_MARK)[0]
         jobs = [job.id for job, _, _ in batch.slices]
         job_ms = [ms / len(self._lanes) for ms in charges_ms]
         flows, work = [*shares.values()], (batch.attention, batch.context)

@@ -14,7 +14,6 @@ from pathlib import Path
 from headway.interpreter import frozen_gc
 
 with frozen_gc():
-    from headway.interpreter import SWITCH_INTERVAL_S
     from headway.worker.server import SocketWorkerServer
 
 
@@ -30,7 +29,6 @@ def _exit_with_the_front() -> None:
 
 def main(descriptor: str) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the front drains first, then hangs up
-    sys.setswitchinterval(SWITCH_INTERVAL_S)
     _exit_with_the_front()
     SocketWorkerServer(socket.socket(fileno=int(descriptor))).serve()
     os._exit(0)  # lanes may be inside a kernel, where tearing the interpreter down crashes

@@ -6,12 +6,12 @@ import os
 import socket
 import sys
 import threading
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 from headway.config import WorkerConfig
 from headway.errors import SetupError, one_line
+from headway.interpreter import SWITCH_INTERVAL_S
 from headway.logs import log_as
 from headway.models.device import Device
 from headway.protocol import messages
@@ -24,56 +24,53 @@ log = logging.getLogger("headway.worker")
 LANE_NICENESS = 10
 
 
-class WorkerServer(ABC):
-    """A subclass carries the messages. The hooks assume that the worker owns its process."""
+class WorkerServer:
+    owns_process = True  # and so may set its logging, garbage collection and thread switching
 
-    def __init__(self) -> None:
+    def __init__(
+        self, commands: Iterator[Command], publish: Callable[[Sequence[Report]], None]
+    ) -> None:
+        self._commands, self._publish = commands, publish
         self.threads: list[threading.Thread] = []
-
-    @abstractmethod
-    def commands(self) -> Iterator[Command]: ...
-
-    @abstractmethod
-    def publish(self, reports: Sequence[Report]) -> None: ...
-
-    def on_crash(self) -> None:
-        """Ends the worker: a lost lane would hang its requests, but a lost worker fails them."""
-        os._exit(1)
 
     def serve(self) -> None:
         """Serves until the commands end. Batches may still be running when it returns."""
-        commands = self.commands()
-        setup = next(commands, None)
+        setup = next(self._commands, None)
         if not isinstance(setup, Setup):
             return
-        setup = self.on_setup(setup)
+        if self.owns_process:
+            log_as(setup.log_format)
+            sys.setswitchinterval(SWITCH_INTERVAL_S)
         try:
             config = WorkerConfig.model_validate_json(setup.config)
             device = Device.choose(config, decodes=setup.decoders > 0, among=setup.neighbors + 1)
         except SetupError as error:
-            for command in commands:
+            for command in self._commands:
                 if isinstance(command, Load):
-                    self.publish([LoadFailed(command.id, str(error))])
+                    self._publish([LoadFailed(command.id, str(error))])
         else:
-            self._work(commands, device, setup)
+            self._work(device, setup)
 
-    def on_setup(self, setup: Setup) -> Setup:
-        log_as(setup.log_format)
-        return setup
+    def run_or_crash(self, work: Callable[..., None], *arguments: object) -> None:
+        try:
+            work(*arguments)
+        except BaseException:
+            log.exception("the worker hit a bug")
+            self.crash()
 
-    def on_load(self) -> None:
-        gc.collect()
-        gc.freeze()  # or every full collection walks torch's objects, for tens of ms
+    def crash(self) -> None:
+        """Ends the worker: a lost lane would hang its requests, but a lost worker fails them."""
+        os._exit(1)
 
     def claim_threads(self, device: Device) -> None:
         device.claim_threads()
 
-    def _work(self, commands: Iterator[Command], device: Device, setup: Setup) -> None:
-        worker = Worker(device.lanes, self.publish)
+    def _work(self, device: Device, setup: Setup) -> None:
+        worker = Worker(device.lanes, self._publish)
         for lane in range(device.lanes):
             self._start_thread(device, worker.run_lane, lane)
         try:
-            for command in commands:
+            for command in self._commands:
                 if isinstance(command, Load):
                     self._start_thread(device, self._load, command, device, setup, worker)
                 elif not isinstance(command, Setup):
@@ -85,14 +82,16 @@ class WorkerServer(ABC):
         try:
             model = load_model(command, device, setup)
         except Exception as error:
-            self.publish([LoadFailed(command.id, one_line(error))])
+            self._publish([LoadFailed(command.id, one_line(error))])
         else:
-            self.on_load()
+            if self.owns_process:
+                gc.collect()
+                gc.freeze()  # or every full collection walks torch's objects, for tens of ms
             for plan, runner in model.stages:
                 worker.add_model(plan, runner)
             details = (model.spec, model.stages[0][0], model.dimensions, model.tokenizer)
             compute = (device.lanes, str(device), model.dtype, model.kv_token_bytes)
-            self.publish([messages.Loaded(command.id, *details, *compute)])
+            self._publish([messages.Loaded(command.id, *details, *compute)])
 
     def _start_thread(self, device: Device, work: Callable[..., None], *arguments: object) -> None:
         def run() -> None:
@@ -100,11 +99,7 @@ class WorkerServer(ABC):
             if sys.platform == "linux":  # where niceness belongs to a thread
                 os.nice(LANE_NICENESS)
             self.claim_threads(device)
-            try:
-                work(*arguments)
-            except BaseException:
-                log.exception("the worker hit a bug")
-                self.on_crash()
+            self.run_or_crash(work, *arguments)
 
         self.threads.append(threading.Thread(target=run, name="headway-lane", daemon=True))
         self.threads[-1].start()
@@ -112,18 +107,18 @@ class WorkerServer(ABC):
 
 class SocketWorkerServer(WorkerServer):
     def __init__(self, connection: socket.socket) -> None:
-        super().__init__()
+        super().__init__(self._receive(), self._send)
         self.socket = connection
         self._sending = threading.Lock()
 
-    def commands(self) -> Iterator[Command]:
+    def _receive(self) -> Iterator[Command]:
         with self.socket.makefile("rb") as stream, suppress(ConnectionError):
             while len(header := stream.read(HEADER.size)) == HEADER.size:
                 (size,) = HEADER.unpack(header)
                 if len(body := stream.read(size)) == size:
                     yield messages.decode_command(body)
 
-    def publish(self, reports: Sequence[Report]) -> None:
+    def _send(self, reports: Sequence[Report]) -> None:
         data = messages.frame(reports)
         with self._sending, suppress(ConnectionError):  # the reader notices, and ends
             self.socket.sendall(data)

@@ -11,13 +11,14 @@ from typing import Self
 import torch
 
 from headway.models.device import Device
-from headway.protocol.messages import Setup
 from headway.worker.server import SocketWorkerServer
 
 _thread_count_lock = threading.Lock()
 
 
 class ThreadWorker(SocketWorkerServer):
+    owns_process = False
+
     def __init__(self, connection: socket.socket) -> None:
         super().__init__(connection)
         self._ended: Future[int] = Future()
@@ -36,13 +37,7 @@ class ThreadWorker(SocketWorkerServer):
         """Waits for the last batch to end, since a thread cannot be killed."""
         return await asyncio.wrap_future(self._ended)
 
-    def on_setup(self, setup: Setup) -> Setup:
-        return setup
-
-    def on_load(self) -> None:
-        """Leaves the host's garbage collector alone."""
-
-    def on_crash(self) -> None:
+    def crash(self) -> None:
         with suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
 
@@ -59,7 +54,7 @@ class ThreadWorker(SocketWorkerServer):
         try:
             self.serve()
         finally:
-            self.on_crash()  # closes the link; harmless after a normal end
+            self.crash()  # closes the link; harmless after a normal end
             for thread in self.threads:
                 thread.join()
             self.socket.close()

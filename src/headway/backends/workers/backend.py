@@ -1,6 +1,7 @@
 """The back end of a model that runs on local workers. Placement picks among them."""
 
 import asyncio
+import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -9,14 +10,20 @@ from msgspec import structs
 from headway.backends.handle import RequestHandle, queue_full, queue_timeout
 from headway.backends.workers.client import Submission
 from headway.backends.workers.pool import WorkerPool
-from headway.backends.workers.prefill import prefill_then_decode
 from headway.errors import RequestError, WorkerLost
 from headway.protocol import messages
+from headway.protocol.generation import Prompt, SamplingParams, decode_token
 from headway.protocol.messages import Ack, Loaded, Routing
 from headway.scheduling import Tier
 from headway.scheduling.admission import queue_timeout_ms
+from headway.scheduling.blocks import BLOCK
 from headway.scheduling.placement import Assignment, PlacementResult
 from headway.scheduling.worker_load import PlacementRequest
+
+# Past either limit transferred KV blocks are dropped, and the decode worker recomputes them.
+MAX_TRANSFER_BYTES = 128 * 2**20
+MAX_TRANSFER_S = 10  # after the prefill ends
+GREEDY = SamplingParams(temperature=0)
 
 
 @dataclass(slots=True)
@@ -54,11 +61,11 @@ class WorkerBackend:
         for part in placed.parts:
             span = slice(part.first, part.first + len(part.request.lengths))
             jobs = handle.jobs[span]
-            message = work.message(jobs.start, self.pool.routing_for(routing, part), span)
+            message = work.message(jobs.start, _with_lead(routing, part), span)
             if placed.prefill is None:
                 self.pool.workers[part.worker].send(message, jobs, Submission(handle, part))
             else:
-                steps = prefill_then_decode(self.pool, handle, message, placed.prefill, part)
+                steps = self._prefill_then_decode(handle, message, placed.prefill, part)
                 handle.on_close += [asyncio.create_task(steps).cancel, placed.prefill.release]
         return handle
 
@@ -100,12 +107,58 @@ class WorkerBackend:
             raise WorkerLost
         handle: RequestHandle[bytes]
         handle = RequestHandle(range(job, job + 1), worker.drop, streams=work.streams)
-        message = work.message(job, self.pool.routing_for(routing, reserved), slice(1))
+        message = work.message(job, _with_lead(routing, reserved), slice(1))
         worker.send(message, handle.jobs, Submission(handle, None))
         reserved.start()
         if work.queue_timeout_ms is not None:
             handle.must_start_within(work.queue_timeout_ms)
         return handle
+
+    async def _prefill_then_decode(
+        self,
+        handle: RequestHandle[bytes],
+        message: messages.Command,
+        prefill: Assignment,
+        decode: Assignment,
+    ) -> None:
+        """Disaggregated prefill: one worker computes a prompt, and its KV blocks move to another.
+
+        The decode worker finds the prompt in its prefix cache, and computes what is missing.
+        """
+        assert isinstance(message, messages.Generate)
+        decoder, routing = self.pool.workers[decode.worker], message.routing
+        prompt = structs.replace(message.prompts[0], salt=secrets.token_hex(16))
+
+        def transfer(blocks: messages.KVBlocks) -> None:
+            handle.started = handle.started or own.started
+            if decoder.state != "starting" and decoder.link.unsent_bytes < MAX_TRANSFER_BYTES:
+                command = messages.ImportBlocks(self.pool.new_id(), routing.model, blocks)
+                transfers.append(asyncio.ensure_future(decoder.call(command)))
+
+        # Each chunk's blocks are transferred while the next chunk is computed.
+        transfers: list[asyncio.Future[messages.Reply]] = []
+        own = self.pool.open_handle(1, [prefill], streams=True)
+        ids = prompt.ids[: prefill.request.lengths[0]]
+        head = Prompt(ids, 1, prompt.salt, export_from=decode.cached // BLOCK)
+        first = messages.Generate(own.jobs.start, _with_lead(routing, prefill), [head], GREEDY)
+        try:
+            prefiller = self.pool.workers[prefill.worker]
+            prefiller.send(first, own.jobs, Submission(own, prefill, transfer))
+            [(_, output)] = await own.take()
+            own.close()
+            if transfers:
+                await asyncio.wait(transfers, timeout=MAX_TRANSFER_S)
+            prompt = structs.replace(prompt, cached=decode_token(output).cached)
+            message = structs.replace(message, prompts=[prompt])
+            decoder.send(message, handle.jobs, Submission(handle, decode))
+        except RequestError as error:
+            handle.fail(error)
+        finally:
+            own.close()
+            handle.add_times(own)
+            for each in transfers:
+                if not each.cancel() and not each.cancelled():
+                    each.exception()  # a lost decode worker has already failed the request
 
     def _place(self, request: PlacementRequest) -> PlacementResult:
         placed = self.pool.placement.place(request)
@@ -126,3 +179,8 @@ def placement_request(
     routing: Routing, lengths: Sequence[int], max_tokens: int = 0
 ) -> PlacementRequest:
     return PlacementRequest(routing.tenant, routing.tier, routing.model, lengths, max_tokens)
+
+
+def _with_lead(routing: Routing, assignment: Assignment) -> Routing:
+    """Adds the flow's lead in virtual time, which keeps shares fair across workers."""
+    return structs.replace(routing, lead=assignment.lead if assignment.lead.most_ms else None)

@@ -36,10 +36,12 @@ class Submission:
 
     handle: RequestHandle[bytes]
     assignment: Assignment | None
-    on_pages: Callable[[messages.KVBlocks], None] | None = None
+    on_blocks: Callable[[messages.KVBlocks], None] | None = None
 
 
 class WorkerClient:
+    link: Link  # once it is started
+
     def __init__(
         self, name: str, config: WorkerConfig, launcher: Launcher, listener: WorkerListener
     ) -> None:
@@ -50,14 +52,8 @@ class WorkerClient:
         self.heartbeat, self.missed_pings = Heartbeat(), 0
         self.setup: messages.Setup | None = None
         self.models: list[messages.Load] = []
-        self._link: Link | None = None
         self._submissions: dict[int, Submission] = {}  # by job
         self._rpcs: dict[int, tuple[Rpc, asyncio.Future[Reply]]] = {}
-
-    @property
-    def link(self) -> Link:
-        assert self._link
-        return self._link
 
     def set_state(self, state: State) -> None:
         if state != self.state:
@@ -66,7 +62,7 @@ class WorkerClient:
 
     async def start(self) -> None:
         """Starts a new process, and loads every model that the last one had."""
-        self._link = await self.launcher.connect()
+        self.link = await self.launcher.connect()
         self.listening = asyncio.create_task(self._listen())  # done when that process is gone
         self.load.forget()
         if self.setup:
@@ -78,8 +74,8 @@ class WorkerClient:
         self.set_state("ready")
 
     async def stop(self) -> None:
-        if self._link:
-            await self._link.stop()
+        if hasattr(self, "link"):
+            await self.link.stop()
             await asyncio.wait([self.listening])
 
     def ping(self) -> None:
@@ -186,8 +182,8 @@ class WorkerClient:
             _, reply = self._rpcs.get(report.id, (None, None))
             if reply is not None and not reply.done():
                 reply.set_result(report)
-        elif (submission := self._submissions.get(report.job)) and submission.on_pages:
-            submission.on_pages(report)
+        elif (submission := self._submissions.get(report.job)) and submission.on_blocks:
+            submission.on_blocks(report)
 
     def _on_batch(self, batch: BatchStats) -> None:
         device_ms: defaultdict[RequestHandle[bytes], float] = defaultdict(float)

@@ -15,14 +15,8 @@ from headway.backends.workers.link import EXIT_WAIT_S, Launcher, Link
 from headway.config import WorkerConfig
 from headway.config.schema import ClusterConfig
 from headway.errors import SetupError, one_line
-from headway.protocol.messages import (
-    BatchStats,
-    Command,
-    ImportBlocks,
-    KVBlocks,
-    Report,
-    decode_reports,
-)
+from headway.protocol import messages
+from headway.protocol.messages import BatchStats, Command, ImportBlocks, KVBlocks, Report
 
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"  # or SIGTERM aborts, instead of draining
@@ -71,9 +65,7 @@ class RayLauncher:
             self._actor = actor = self._actor or self._create()
             session = secrets.token_hex(8)
             try:
-                if await self._wait_for_resources(
-                    actor.open.remote(session, self._cpus, self._gpus)
-                ):
+                if await self._wait_for_resources(actor.open.remote(session)):
                     return RayLink(actor, session)
                 ray.kill(actor, no_restart=False)
             except ActorDiedError as error:
@@ -90,10 +82,12 @@ class RayLauncher:
         self._actor = None
 
     def _create(self) -> Any:
-        groups = {"reports": 1, "pages": 1}
+        groups = {"reports": 1, "blocks": 1}
         remote: Any = ray.remote
         actors = remote(max_restarts=-1, concurrency_groups=groups)(Actor)
-        return actors.options(num_cpus=self._cpus, num_gpus=self._gpus).remote()
+        return actors.options(num_cpus=self._cpus, num_gpus=self._gpus).remote(
+            self._cpus, self._gpus
+        )
 
     async def _wait_for_resources(self, answer: Any) -> Any:
         waiting = asyncio.ensure_future(answer)
@@ -106,24 +100,20 @@ class RayLink:
     """An actor's threads may reorder calls, so only one batch of commands is sent at a time."""
 
     def __init__(self, actor: Any, session: str) -> None:
-        self.is_open, self.unsent_bytes = True, 0
+        self.is_open, self.has_exited, self.unsent_bytes = True, False, 0
         self._actor, self._session = actor, session
         self._unsent: list[bytes] = []
         self._sending: asyncio.Task[None] | None = None
         self._inbox: asyncio.Queue[list[Report] | None] = asyncio.Queue()
         self._reading = asyncio.create_task(self._read())
 
-    @property
-    def has_exited(self) -> bool:
-        return not self.is_open
-
     def send(self, command: Command) -> None:
         if not self.is_open:
             return
         if isinstance(command, ImportBlocks):  # in a list, the reference is passed on as it is
-            bare = structs.replace(command, pages=structs.replace(command.pages, data=b""))
-            adopt = self._actor.adopt.options(concurrency_group="pages")
-            adopt.remote(self._session, msgpack.encode(bare), [command.pages.data])
+            bare = structs.replace(command, blocks=structs.replace(command.blocks, data=b""))
+            method = self._actor.import_blocks.options(concurrency_group="blocks")
+            method.remote(self._session, msgpack.encode(bare), [command.blocks.data])
             return
         self._unsent.append(msgpack.encode(command))
         self.unsent_bytes += len(self._unsent[-1])
@@ -140,7 +130,7 @@ class RayLink:
         self._close()
 
     def _close(self) -> None:
-        self.is_open = False
+        self.is_open, self.has_exited = False, True
         self._reading.cancel()
         self._inbox.put_nowait(None)
 
@@ -162,8 +152,9 @@ class RayLink:
             while is_ours:
                 is_ours = False
                 async for item in stream.remote(self._session):
-                    (body, pages), is_ours = await item, True
-                    self._inbox.put_nowait([_to_local(r, pages) for r in decode_reports(body)])
+                    (body, references), is_ours = await item, True
+                    reports = messages.decode_reports(body)
+                    self._inbox.put_nowait([_to_local(each, references) for each in reports])
         except RayError:
             pass
         finally:

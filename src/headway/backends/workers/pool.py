@@ -17,7 +17,7 @@ from headway.backends.workers.supervisor import start_with_backoff, supervise
 from headway.checkpoints.spec import Spec
 from headway.config import Config, WorkerConfig
 from headway.errors import SetupError
-from headway.protocol.messages import BatchStats, Heartbeat, Load, Loaded, Routing, Setup
+from headway.protocol.messages import BatchStats, Heartbeat, Load, Loaded, Setup
 from headway.scheduling.placement import Assignment, Placement
 from headway.scheduling.scaling import Scaler
 from headway.scheduling.worker_load import WorkerLoad
@@ -85,11 +85,6 @@ class WorkerPool:
         handle: RequestHandle[bytes] = RequestHandle(ids, cancel, streams=streams)
         handle.on_close += [each.release for each in assignments]
         return handle
-
-    @staticmethod
-    def routing_for(routing: Routing, assignment: Assignment) -> Routing:
-        """Adds the flow's lead in virtual time, which keeps shares fair across workers."""
-        return structs.replace(routing, lead=assignment.lead if assignment.lead.most_ms else None)
 
     async def wait_for(self, model: str, tier: str) -> None:
         while not self.placement.fitting(model, tier):

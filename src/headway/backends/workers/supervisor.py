@@ -10,8 +10,8 @@ from headway.errors import SetupError, WorkerLost, one_line
 log = logging.getLogger(__name__)
 
 PING_S = 1
-DOUBTFUL_PINGS = 5  # missed in a row, after which a worker no longer counts as healthy
-DOUBTFUL_FRACTION = 0.25  # of the time-out, for a batch that makes no progress
+MAX_MISSED_PINGS = 5  # in a row, after which a worker no longer counts as healthy
+STUCK_FRACTION = 0.25  # of the time-out, for a batch that makes no progress
 MAX_BACKOFF_S = 30
 
 
@@ -35,10 +35,9 @@ async def _watch(worker: WorkerClient, max_pings: int) -> bool:
     while not worker.listening.done() and not worker.link.has_exited:
         if max(worker.missed_pings, worker.heartbeat.stuck) > max_pings:
             return True
-        is_stuck = worker.heartbeat.stuck > max(DOUBTFUL_PINGS, DOUBTFUL_FRACTION * max_pings)
-        worker.set_state(
-            "doubtful" if is_stuck or worker.missed_pings >= DOUBTFUL_PINGS else "ready"
-        )
+        is_stuck = worker.heartbeat.stuck > max(MAX_MISSED_PINGS, STUCK_FRACTION * max_pings)
+        is_unresponsive = is_stuck or worker.missed_pings >= MAX_MISSED_PINGS
+        worker.set_state("doubtful" if is_unresponsive else "ready")
         worker.ping()
         await asyncio.wait([worker.listening], timeout=PING_S)
     return False
