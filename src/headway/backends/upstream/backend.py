@@ -4,13 +4,15 @@ import asyncio
 import logging
 from collections.abc import Mapping
 from time import monotonic
-from typing import NoReturn
+from typing import Annotated, NoReturn
+from urllib.parse import urlsplit
+
+from msgspec import Meta, Raw, Struct
 
 from headway.backends.upstream.errors import UpstreamError
-from headway.backends.upstream.probe import probe
 from headway.backends.upstream.queue import UpstreamQueue
 from headway.backends.upstream.request import UpstreamHandle, UpstreamWork
-from headway.backends.upstream.server import UpstreamServer
+from headway.backends.upstream.server import UpstreamApi, UpstreamServer
 from headway.checkpoints.encoder import ModelKind
 from headway.config import ModelConfig
 from headway.errors import Cause
@@ -20,6 +22,20 @@ from headway.scheduling import Tier
 log = logging.getLogger(__name__)
 
 PROBE_S, QUIET_S = 1, 5  # a server that is up is probed only after being idle for so long
+TEI_TASKS: dict[str, ModelKind] = {"embedding": "embed", "reranker": "rerank"}
+
+
+class ListedModel(Struct):
+    id: str
+
+
+class ModelList(Struct):
+    data: list[ListedModel]
+
+
+class TeiInfo(Struct):
+    model_type: dict[str, Raw]
+    max_client_batch_size: Annotated[int, Meta(ge=1)]
 
 
 class Upstream:
@@ -78,14 +94,30 @@ class Upstream:
 
     async def _probe(self, server: UpstreamServer) -> None:
         try:
-            found = await probe(server, self.name, self.config.upstream_model)
+            api, tei = await self._discover(server)
         except UpstreamError:
             server.mark_up(False)
         except TimeoutError:
             server.mark_up(server.is_up and server.in_flight > 0)  # it may only be busy
         else:
             if not server.is_up:  # later probes may be refused, so the first result is kept
-                server.api, self.kind = found.api, self.kind or found.kind
-                self.queue.limit_inputs(found.max_inputs or self.config.max_batch_size)
+                server.api, max_inputs = api, self.config.max_batch_size
+                if tei:
+                    task = next(filter(None, map(TEI_TASKS.get, tei.model_type)), None)
+                    self.kind, max_inputs = self.kind or task, tei.max_client_batch_size
+                self.queue.limit_inputs(max_inputs)
             server.mark_up(True)
         self.queue.on_health_change()
+
+    async def _discover(self, server: UpstreamServer) -> tuple[UpstreamApi, TeiInfo | None]:
+        """Finds a server's routes and model, and its description if it is TEI."""
+        url, root = server.url, server.url.removesuffix("/v1")
+        base = url if urlsplit(url).path else f"{url}/v1"
+        listing = await server.get(f"{base}/models", ModelList)
+        if listing is None and base != url:  # Infinity has no prefix
+            listing = await server.get(f"{url}/models", ModelList)
+            base = base if listing is None else url
+        listed = [each.id for each in listing.data] if listing else []
+        model = self.config.upstream_model or (listed[0] if len(listed) == 1 else self.name)
+        tei = await server.get(f"{root}/info", TeiInfo) if len(listed) <= 1 else None
+        return UpstreamApi(root if tei else base, model, is_tei=tei is not None), tei

@@ -3,7 +3,7 @@
 import logging
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from time import monotonic
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ import aiohttp
 from headway import __version__
 from headway.backends.upstream import errors
 from headway.backends.upstream.errors import ErrorKind, UpstreamError
+from headway.backends.upstream.wire import T, decode_response
 from headway.config import ModelConfig
 from headway.errors import Cause
 
@@ -22,7 +23,7 @@ KEEP_ALIVE_S = 2  # uvicorn and llama.cpp close theirs after five
 MIN_BACKOFF_S, MAX_BACKOFF_S, MAX_RETRY_AFTER_S = 0.25, 8, 60
 TRIAL_S = 1  # long enough for a server that is still busy to say so
 FAILURES_TO_BACK_OFF, FAILURE_BACKOFF_S, NEIGHBOR_S = 5, 1, 60
-MAX_RESPONSE_BYTES, MAX_ERROR_BYTES = 64 * 2**20, 2**16
+MAX_RESPONSE_BYTES, MAX_PROBE_BYTES, MAX_ERROR_BYTES = 64 * 2**20, 4 * 2**20, 2**16
 
 
 class UpstreamApi(NamedTuple):
@@ -43,9 +44,7 @@ class UpstreamServer:
         self.backoff_cause = Cause.OVERLOADED
         self.outcomes: Counter[str] = Counter()
         self._backoffs = 0  # in a row
-        self._failed: deque[str] = deque(
-            maxlen=FAILURES_TO_BACK_OFF
-        )  # tenants of the last failures
+        self._failed = deque[str](maxlen=FAILURES_TO_BACK_OFF)  # tenants of the last failures
         self._succeeded: dict[str, float] = {}  # the last two tenants that succeeded, and when
 
     def open(self) -> None:
@@ -78,6 +77,21 @@ class UpstreamServer:
         if is_on_trial and now < self.backoff_until + TRIAL_S:
             return 0
         return self._config.max_in_flight - self.in_flight
+
+    async def get(self, url: str, shape: type[T]) -> T | None:
+        """A probe. Raises `UpstreamError` or `TimeoutError` if the server does not answer."""
+        timeout = aiohttp.ClientTimeout(total=CONNECT_S)
+        try:
+            async with self.session.get(url, timeout=timeout, allow_redirects=False) as response:
+                body = await read(response, MAX_PROBE_BYTES, truncate=True)
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError):
+            raise errors.unreachable() from None
+        # The first probe fixes the server's API, so a transient error must not count as an answer.
+        if response.status in (502, 503, 504) or (response.status in (429, 500) and not self.is_up):
+            raise errors.unreachable()
+        with suppress(UpstreamError):
+            return decode_response(body, shape)
+        return None
 
     @asynccontextmanager
     async def post(
@@ -148,9 +162,7 @@ class UpstreamServer:
         now = monotonic()
         self._backoffs += now >= self.backoff_until  # concurrent calls count once
         self.backoff_until = max(self.backoff_until, now + seconds)
-        self.backoff_cause = (
-            Cause.OVERLOADED if error.cause is Cause.OVERLOADED else Cause.UNAVAILABLE
-        )
+        self.backoff_cause = error.cause if error.cause is Cause.OVERLOADED else Cause.UNAVAILABLE
 
 
 async def read(
