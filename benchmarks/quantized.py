@@ -8,7 +8,7 @@ import numpy as np
 from benchmarks import workload
 from benchmarks.load import compare, requests_of
 from headway.checkpoints.hub import fetch
-from headway.kernels import cpu, cpu_selection
+from headway.kernels import cpu, selection
 from tests.in_process import InProcessEncoder
 from tests.server_process import cosines
 
@@ -29,11 +29,11 @@ def rate(model):
 
 
 def main():
-    verb = "would" if cpu_selection.int8_gains() else "would not"
+    verb = "would" if selection.int8_gains() else "would not"
     print(f"{cpu.SETS[0].name}: a server {verb} use int8")
     for name in MODELS:
         folder, texts = fetch(name, with_code=False), workload.mixed(200)
-        with mock.patch.object(cpu_selection, "int8_gains", return_value=True):
+        with mock.patch.object(selection, "int8_gains", return_value=True):
             both = {
                 "int8": InProcessEncoder(folder, quantization="int8"),
                 "float32": InProcessEncoder(folder),

@@ -37,7 +37,7 @@ class InProcessEncoder:
         return self._text.encode(items, reading or EncodeOptions())
 
     def run(self, items):
-        return finish(self.runner.run(self.inputs(items)))
+        return finish(self.runner.encode(self.inputs(items)))
 
     def embed(self, texts):
         outputs = self.run(texts)
@@ -76,7 +76,7 @@ class InProcessDecoder:
     def logits(self, ids):
         """The logits at every position."""
         item = BatchItem(None, 0, len(ids), tuple(range(blocks_for(len(ids)))))
-        logits = finish(self.runner.logits(ids, [item], list(range(len(ids)))))
+        logits = finish(self.runner.model.logits(ids, [item], list(range(len(ids)))))
         return torch.as_tensor(logits).float().cpu().numpy()
 
     def _note(self, reports):

@@ -10,7 +10,7 @@ import transformers
 
 from headway.checkpoints.hub import fetch
 from headway.errors import SetupError
-from headway.kernels import cpu_selection
+from headway.kernels import selection
 from headway.models.device import usable_bytes
 from headway.scheduling.kv_cache import KVCacheManager
 from tests.checkpoints import save_decoder
@@ -90,7 +90,7 @@ def assert_greedy(answers, expected):
 def smol(request):
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "plain":
-            patch.setattr(cpu_selection, "for_decoders", lambda: None)
+            patch.setattr(selection, "isa_for_decoders", lambda: None)
         model = InProcessDecoder(fetch(SMOL, with_code=False))
     assert (model.runner.backend.name == "plain torch") == (request.param == "plain")
     return model
@@ -165,7 +165,7 @@ def test_int8_agrees_on_the_top_token(reference, tokenizer):
 )
 def test_families(tmp_path, monkeypatch, settings, kernels):
     if kernels == "plain":
-        monkeypatch.setattr(cpu_selection, "for_decoders", lambda: None)
+        monkeypatch.setattr(selection, "isa_for_decoders", lambda: None)
     folder = save_decoder(tmp_path, **settings)
     expected = reference_logits(load_reference(folder), IDS)
     np.testing.assert_allclose(InProcessDecoder(folder).logits(IDS), expected, atol=0.02)

@@ -14,7 +14,7 @@ from sentence_transformers.sentence_transformer import modules
 
 from headway.checkpoints.hub import fetch
 from headway.errors import SetupError
-from headway.kernels import cpu, cpu_selection
+from headway.kernels import cpu, selection
 from headway.models.runner import finish
 from headway.tasks.encode.inputs import EncodeOptions
 from tests.checkpoints import save_embedder, save_transformer
@@ -42,7 +42,7 @@ def assert_matches(folder, padded=False):
 
 @pytest.mark.parametrize("gains", [True, False])
 def test_int8_is_used_where_it_gains_and_is_nearly_the_same(monkeypatch, gains):
-    monkeypatch.setattr(cpu_selection, "int8_gains", lambda: gains)
+    monkeypatch.setattr(selection, "int8_gains", lambda: gains)
     folder = fetch(MINILM, with_code=False)
     narrow, wide = embed(folder, quantization="int8"), embed(folder)
     assert cosines(narrow, wide).min() > 0.999
@@ -65,7 +65,7 @@ def test_int8_is_used_where_it_gains_and_is_nearly_the_same(monkeypatch, gains):
 )
 def test_architectures(tmp_path, monkeypatch, settings, kernels):
     monkeypatch.setattr(
-        cpu_selection, "for_encoders", lambda: cpu.SETS[0] if kernels == "c" else None
+        selection, "isa_for_encoders", lambda: cpu.SETS[0] if kernels == "c" else None
     )
     assert_matches(save_embedder(tmp_path / "model", **settings))
 
@@ -124,11 +124,11 @@ def test_half_precision(tiny, dtype):
 def test_a_paused_batch_is_not_disturbed(tmp_path, runner):
     model = InProcessEncoder(save_embedder(tmp_path / "model", num_hidden_layers=3), runner=runner)
     runner, inputs = model.runner, model.inputs(TEXTS)
-    expected, steps = finish(runner.run(inputs)), runner.run(inputs)
+    expected, steps = finish(runner.encode(inputs)), runner.encode(inputs)
     for _ in range(12):
         next(steps)
         assert not torch.is_inference_mode_enabled()
-        finish(runner.run(inputs[:2]))
+        finish(runner.encode(inputs[:2]))
     np.testing.assert_array_equal(finish(steps), expected)
 
 
@@ -241,5 +241,5 @@ def test_a_classifier_that_needs_a_closing_token_can_be_measured(tmp_path):
     sizes = {"decoder_layers": 1, "decoder_attention_heads": 2, "eos_token_id": 102}
     head = transformers.AutoModelForSequenceClassification
     runner = InProcessEncoder(save_transformer(tmp_path, "bart", head, **sizes)).runner
-    [logits] = finish(runner.run([runner.sample(8)]))
+    [logits] = finish(runner.encode([runner.sample(8)]))
     assert logits.shape == (3,)

@@ -12,7 +12,7 @@ import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer, SparseEncoder
 
 from benchmarks.gpu_models import WORDS, save_decoder, save_embedder, save_encoder, served
-from headway.kernels import gpu_selection
+from headway.kernels import selection
 from headway.models.graphs import CudaGraphs
 from headway.models.runner import BatchItem, finish
 from headway.protocol.inputs import Input, pack_ids
@@ -112,9 +112,9 @@ def test_splade(tmp_path):
 def test_a_paused_batch_is_not_disturbed(embedder, copies):
     model = InProcessEncoder(embedder, device="cuda")
     runner, inputs = model.runner, model.inputs(TEXTS * copies)
-    expected, steps = finish(runner.run(inputs)), runner.run(inputs)
+    expected, steps = finish(runner.encode(inputs)), runner.encode(inputs)
     next(steps)
-    assert error(finish(runner.run(inputs[:2])), expected[:2]) < 0.005
+    assert error(finish(runner.encode(inputs[:2])), expected[:2]) < 0.005
     np.testing.assert_array_equal(finish(steps), expected)
 
 
@@ -133,7 +133,7 @@ def test_a_graph_that_gives_other_results_is_not_used(caplog):
 def test_a_token_with_no_embedding_does_not_fault_the_device(embedder):
     model = InProcessEncoder(embedder, device="cuda")
     with pytest.raises(IndexError):
-        finish(model.runner.run([Input(1, pack_ids([10**6]))]))
+        finish(model.runner.encode([Input(1, pack_ids([10**6]))]))
     assert np.isfinite(model.embed(TEXTS)).all()
 
 
@@ -159,14 +159,14 @@ def test_decoders(tmp_path, settings, options):
     table = tuple(range(255, 155, -1))
     for start, end in [(0, 1000), (1000, 1490), (1490, 1493), (1493, 1494)]:
         item = BatchItem(None, start, end - start, table)
-        logits = finish(model.runner.logits(IDS[start:end], [item], [end - start - 1]))
+        logits = finish(model.runner.model.logits(IDS[start:end], [item], [end - start - 1]))
         assert error(logits.float().cpu(), expected[end - 1 : end]) < tolerance
 
 
 @pytest.mark.parametrize("kernels", ["Triton", "plain torch"])
 def test_batched_chunked_preempted_and_cached(llama, monkeypatch, kernels):
     folder, reference = llama
-    monkeypatch.setattr(gpu_selection, "suits", lambda *_: kernels == "Triton")
+    monkeypatch.setattr(selection, "triton_suits", lambda *_: kernels == "Triton")
     model = InProcessDecoder(folder, device="cuda")
     assert model.runner.backend.name == kernels
     prompts = [IDS[n : 2 * n] for n in (1, 15, 16, 40, 200, 700)]

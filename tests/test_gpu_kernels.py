@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from headway.checkpoints.encoder import EncoderSpec
-from headway.kernels import KernelBackend, cpu_selection, gpu_selection, plain
+from headway.kernels import KernelBackend, plain, selection
 from headway.kernels.operands import Activation, Heads, PagedBatch, Projection, Quantized
 from headway.models.cuda_stream import upload
 from headway.models.decoder.llama import Llama
@@ -131,14 +132,14 @@ def test_an_encoder_on_the_kernels(tmp_path, first_only):
 
 def test_a_decoder_on_the_kernels(tmp_path, monkeypatch):
     def logits(kind):
-        monkeypatch.setattr(gpu_selection, "for_decoder", lambda *_: kind is CudaLlama)
-        model = kind(config, weights, KernelBackend(DEVICE, torch.half, heads), int8=False)
+        monkeypatch.setattr(selection, "use_triton", lambda *_: kind is CudaLlama)
+        model = kind(config, weights, KernelBackend(DEVICE, torch.half, heads))
         model.allocate(4)
         finish(model.logits([*range(17)], [BatchItem(None, 0, 17, (3, 1))], []))
         items = [BatchItem(None, 0, 3, (2,)), BatchItem(None, 17, 1, (3, 1))]
         return finish(model.logits([9, 8, 7, 6], items, [2, 3]))
 
-    monkeypatch.setattr(cpu_selection, "for_decoders", lambda: None)
+    monkeypatch.setattr(selection, "isa_for_decoders", lambda: None)
     monkeypatch.setattr(gpu, "MAX_SPLITS", 1)
     parts = [*(f"self_attn.{x}" for x in "qkvo"), "mlp.gate", "mlp.up", "mlp.down"]
     matrices = ["model.embed_tokens", *(f"model.layers.0.{part}_proj" for part in parts)]
@@ -156,9 +157,10 @@ def test_a_decoder_on_the_kernels(tmp_path, monkeypatch):
     ids=["sound", "wrong", "broken"],
 )
 def test_kernels_that_fail_their_check_are_not_used(monkeypatch, caplog, fault, says):
-    monkeypatch.setattr(gpu_selection, "suits", lambda *_: True)
+    monkeypatch.setattr(selection, "triton_suits", lambda *_: True)
     if fault:
         monkeypatch.setattr(gpu, "add_and_norm", fault)
-    assert gpu_selection.for_encoder(DEVICE, torch.float16, 2, 32, True) == (fault is None)
+    pairs = partial(selection.encoder_pairs, 2, 32, True)
+    assert selection.use_triton(DEVICE, torch.float16, pairs) == (fault is None)
     assert says in caplog.text
     assert ("running on plain torch" in caplog.text) == (fault is not None)

@@ -124,9 +124,9 @@ def test_paged_attention(isa, heads):
     full = tables[3, :12].tolist()
     np.testing.assert_allclose(ours.read(full), theirs.read(full), atol=4e-3)
     for one, other in [(ours, theirs), (theirs, ours)]:
-        pages = other.read(full[:2])
-        one.write([47, 0], pages)
-        assert torch.equal(one.read([47, 0]), pages)
+        blocks = other.read(full[:2])
+        one.write([47, 0], blocks)
+        assert torch.equal(one.read([47, 0]), blocks)
 
 
 @each_set

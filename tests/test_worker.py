@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import torch
 
-from headway.checkpoints.encoder import EncoderSpec
 from headway.config import BUILT_IN_TIERS
 from headway.models.encoder.stage import EncoderStage
 from headway.models.runner import Launched
@@ -23,15 +22,18 @@ from headway.worker.loop import Worker
 BAD, HELD = 13, 14
 
 
-class Echo:
+class Echo(EncoderStage):
     """Returns each input's first id. It raises on BAD, and stops at a pause point on HELD."""
 
-    padded, spec = False, EncoderSpec("embed", 256)
+    max_length = 256
 
     def __init__(self):
         self.seen, self.holding, self.release = [], threading.Event(), threading.Event()
 
-    def run(self, inputs):
+    def sample(self, tokens):
+        return Input(tokens)
+
+    def encode(self, inputs):
         firsts = [int(item.array()[0]) for item in inputs]
         self.seen += firsts
         if HELD in firsts:
@@ -43,7 +45,7 @@ class Echo:
         return [np.float32([first]) for first in firsts]
 
 
-ECHO = EncoderStage(Echo())
+ECHO = Echo()
 
 
 class Harness:
@@ -51,9 +53,7 @@ class Harness:
         self.runner, self._reports = Echo(), queue.Queue()
         self.worker = Worker(1, lambda reports: [self._reports.put(r) for r in reports])
         # The cost model is so slow that the test's real duration does not matter.
-        self.worker.add_model(
-            ModelPlan("m", CostModel(1, 100, 1e-9), 1024), EncoderStage(self.runner)
-        )
+        self.worker.add_model(ModelPlan("m", CostModel(1, 100, 1e-9), 1024), self.runner)
         threading.Thread(target=self.worker.run_lane, daemon=True).start()
 
     def submit(self, first_job, ids, tokens=1, tier="bulk"):
@@ -84,7 +84,7 @@ def test_a_fault_of_the_device_ends_the_lane_and_blames_no_input(monkeypatch):
     def fault(*_):
         raise torch.AcceleratorError("an illegal memory access was encountered")
 
-    monkeypatch.setattr(Echo, "run", fault)
+    monkeypatch.setattr(Echo, "encode", fault)
     worker = Worker(1, lambda _: None)
     worker.add_model(ModelPlan("m", CostModel(1, 100, 1e-9), 1024), ECHO)
     routing = Routing(Tenant("t"), BUILT_IN_TIERS["interactive"], "m")
@@ -107,10 +107,8 @@ def test_the_next_batch_is_begun_before_a_launched_one_is_waited_for():
             worker.stop()
 
     steps, reports, runner, worker = [], [], Echo(), Worker(1, publish)
-    runner.run = run
-    worker.add_model(
-        ModelPlan("m", CostModel(1, 100, 1e-9), 1, 1), EncoderStage(runner, launches_async=True)
-    )
+    runner.encode, runner.launches_async = run, True
+    worker.add_model(ModelPlan("m", CostModel(1, 100, 1e-9), 1, 1), runner)
     routing = Routing(Tenant("t"), BUILT_IN_TIERS["standard"], "m")
     worker.handle(Submit(0, routing, [Input(1, pack_ids([first])) for first in (1, 2, 3)]))
     worker.run_lane()

@@ -197,7 +197,7 @@ MUTATIONS = {
     },
     generation.no_block_leaks: {"releasing": [(blocks.BlockPool, "release", release_all_but_one)]},
     speech.no_stream_underruns: {
-        "reserving": [(realtime, "BOOKABLE", 100)],
+        "reserving": [(realtime, "MAX_LOAD", 100)],
         "urgent streams": [(realtime.RealtimeAdmission, "urgent_job", lambda *_: None)],
     },
     speech.reservations_follow_a_slower_device: {

@@ -1,5 +1,6 @@
 """The operations that models are built from: in C or Triton if possible, else in plain torch."""
 
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -7,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from headway.kernels import cpu, cpu_selection, gpu_selection, plain
-from headway.kernels.operands import Activation, Heads, Projection, Quantized, Rows
+from headway.kernels import cpu, plain, selection
+from headway.kernels.operands import Heads, Projection, Quantized, Rows
 from headway.kernels.plain import Norm
 
 __all__ = ["KernelBackend", "Linear", "Norm", "PagedAttention", "attention", "make_linear"]
@@ -34,8 +35,9 @@ class KernelBackend:
 
     def __init__(self, device: torch.device, dtype: torch.dtype, heads: Heads) -> None:
         fits = device.type == "cpu" and heads.size <= cpu.MAX_HEAD_SIZE
-        self._isa = cpu_selection.for_decoders() if fits else None
-        self.on_triton = gpu_selection.for_decoder(device, dtype, heads)
+        self._isa = selection.isa_for_decoders() if fits else None
+        pairs = partial(selection.decoder_pairs, heads)
+        self.on_triton = selection.use_triton(device, dtype, pairs)
         self.name = self._isa.name if self._isa else "plain torch"
         if self.on_triton:
             from headway.kernels import gpu
@@ -62,9 +64,9 @@ class KernelBackend:
         return plain.TorchPagedAttention(heads, blocks, self.device, self.dtype)
 
 
-def make_linear(weight: Tensor, bias: Tensor, activation: Activation, *, int8: bool) -> Linear:
-    projection = Projection(Quantized.of(weight) if int8 else weight, bias, activation=activation)
-    isa = cpu_selection.for_decoders() if int8 else _isa_for(weight)
+def make_linear(projection: Projection) -> Linear:
+    weight = projection.weight
+    isa = selection.isa_for_decoders() if isinstance(weight, Quantized) else _isa_for(weight)
     return cpu.CpuLinear(projection, isa) if isa else plain.TorchLinear(projection)
 
 
@@ -81,4 +83,4 @@ def attention(qkv: Tensor, bounds: NDArray[np.int64], relative: Tensor | None = 
 
 
 def _isa_for(tensor: Tensor) -> cpu.InstructionSet | None:
-    return cpu_selection.for_encoders() if tensor.is_cpu and tensor.dtype == torch.float32 else None
+    return selection.isa_for_encoders() if tensor.is_cpu and tensor.dtype == torch.float32 else None

@@ -15,14 +15,14 @@ from headway.checkpoints.encoder import ASSUMED_LENGTH, EncoderSpec
 from headway.config import ModelConfig
 from headway.errors import SetupError, one_line
 from headway.models.device import Device
-from headway.models.encoder.stage import load_encoder
+from headway.models.encoder.stage import EncoderStage
 from headway.models.runner import LoadContext, LoadedModel, Steps
 from headway.protocol.inputs import CHARS_PER_TOKEN, Floats, Input
 
 FILLER = "the old cat sat "
 
 
-class CustomRunner:
+class CustomRunner(EncoderStage):
     def __init__(self, config: ModelConfig, device: Device) -> None:
         kind = _import_class(config.runner or "")
         offered = {"source": config.source, "device": str(device.torch_device)}
@@ -33,10 +33,11 @@ class CustomRunner:
         instances = [kind(**arguments) for _ in range(copies)]
         self._instances, self._lane = cycle(instances), threading.local()
         self.spec = _describe(instances[0], config)
+        self.max_length = self.spec.max_length
         self.padded = bool(getattr(instances[0], "padded", False))
         self._width = len(self.spec.labels)  # an embedding's width is known after the first run
 
-    def run(self, inputs: Sequence[Input]) -> Steps[Sequence[Floats]]:
+    def encode(self, inputs: Sequence[Input]) -> Steps[Sequence[Floats]]:
         if not hasattr(self._lane, "instance"):
             self._lane.instance = next(self._instances)
         outputs = self._lane.instance.run([item.text for item in inputs])
@@ -58,12 +59,9 @@ class CustomRunner:
         text = (FILLER * tokens)[: tokens * CHARS_PER_TOKEN]
         return Input(tokens, text=("cat", text) if self.spec.task == "rerank" else text)
 
-    def tokenizer(self) -> None:
-        return None
-
 
 def load(spec: None, context: LoadContext) -> LoadedModel:
-    return load_encoder(CustomRunner(context.config, context.device), context)
+    return CustomRunner(context.config, context.device).calibrated(context)
 
 
 def _import_class(name: str) -> Any:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from headway.errors import one_line
-from headway.kernels.gpu_selection import agree
+from headway.kernels.selection import agree
 from headway.models.cuda_stream import timed_event, upload
 from headway.models.runner import Steps, finish
 from headway.protocol.inputs import Integers

@@ -12,7 +12,7 @@ from torch import Tensor
 from headway.checkpoints.files import read_json
 from headway.errors import SetupError
 from headway.kernels import Linear, Norm, make_linear
-from headway.kernels.operands import Activation
+from headway.kernels.operands import Activation, Projection, Quantized
 
 OLD_NAMES = {"gamma": "weight", "beta": "bias"}
 
@@ -31,21 +31,22 @@ class Weights:
 
     def tensor(self, *names: str) -> Tensor:
         """A tensor, or several concatenated along their first dimension."""
-        return torch.cat([self._stored(name).to(self._device) for name in names]).to(self.dtype)
+        return torch.cat([self.stored(name).to(self._device) for name in names]).to(self.dtype)
 
-    def stored_dtype(self, name: str) -> torch.dtype:
-        return self._stored(name).dtype
-
-    def linear(self, *names: str, activation: Activation = Activation.NONE) -> Linear:
+    def projection(self, *names: str, activation: Activation = Activation.NONE) -> Projection:
         """Several names are fused into one layer."""
         weight, biases = self.tensor(*(f"{n}.weight" for n in names)), [f"{n}.bias" for n in names]
-        bias = self.tensor(*biases) if biases[0] in self else weight.new_zeros(len(weight))
-        return make_linear(weight, bias, activation, int8=self._int8)
+        bias = self.tensor(*biases) if biases[0] in self else None
+        stored = Quantized.of(weight) if self._int8 else weight
+        return Projection(stored, bias, activation=activation)
+
+    def linear(self, *names: str, activation: Activation = Activation.NONE) -> Linear:
+        return make_linear(self.projection(*names, activation=activation))
 
     def norm(self, name: str, epsilon: float) -> Norm:
         return Norm(self.tensor(f"{name}.weight"), self.tensor(f"{name}.bias"), epsilon)
 
-    def _stored(self, name: str) -> Tensor:
+    def stored(self, name: str) -> Tensor:
         if name not in self:
             raise SetupError(f"the weights in {self._folder} lack {name}")
         return self._tensors[name]

@@ -2,17 +2,7 @@
 
 from headway.scheduling.cost import CostModel
 from headway.scheduling.events import Cancelled, Event, Failed, Finished, Output, Rejected
-from headway.scheduling.jobs import (
-    Batch,
-    Isolation,
-    Job,
-    Lead,
-    Playback,
-    Result,
-    Slice,
-    Tenant,
-    Tier,
-)
+from headway.scheduling.jobs import Batch, Isolation, Job, Lead, Playback, Result, Tenant, Tier
 from headway.scheduling.plan import ModelPlan
 from headway.scheduling.scheduler import Scheduler
 
@@ -32,7 +22,6 @@ __all__ = [
     "Rejected",
     "Result",
     "Scheduler",
-    "Slice",
     "Tenant",
     "Tier",
 ]

@@ -33,7 +33,6 @@ class JobEntry:
     first_model: str  # whose resource the job uses, in later stages too
     pending: int = 0  # tokens when queued; a prefix cache hit may have reduced them since
     cost_ms: float = 0  # predicted, for those tokens
-    used_ms: float = 0
     padding: int = 0
     queue: "JobQueue | None" = None  # None while the job runs, or waits for its resource
     protected_ms: float = 0  # from preemption, when the job last got KV blocks

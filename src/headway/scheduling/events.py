@@ -13,7 +13,6 @@ class Output(_Event, frozen=True):
 
 class Finished(_Event, frozen=True):
     output: bytes
-    device_ms: float  # the job's part of the measured time of every batch that it was in
     padding: int  # padding tokens that were computed for the job
 
 

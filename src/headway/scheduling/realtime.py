@@ -10,7 +10,7 @@ from headway.scheduling.backlog import JobEntry
 from headway.scheduling.jobs import Batch, Job, Playback, Result
 from headway.scheduling.resource import Resource
 
-BOOKABLE = 0.85  # of the device; the rest lets streams build a lead, and others run
+MAX_LOAD = 0.85  # of the device; the rest lets streams build a lead, and others run
 RESERVE = 0.1  # of the device, beyond that: for short streams, so none waits for a long one
 SHORT_STREAM_MS = 10_000
 SHORT_STREAM_COST = 1.3  # a short stream ends before its windows grow wide and efficient
@@ -62,7 +62,7 @@ class RealtimeAdmission(Resource):
         reserved = [reservation.playback for reservation in self._reservations.values()]
         soonest_ms = min((each.length_ms - each.made_ms for each in reserved), default=0)
         queued_ms = sum(self._load(each) * each.length_ms for each in ahead)
-        return max(soonest_ms * BOOKABLE, queued_ms)
+        return max(soonest_ms * MAX_LOAD, queued_ms)
 
     def alone_ms(self, job: Job) -> float:
         """The device time that a job's whole playback takes."""
@@ -173,7 +173,7 @@ class RealtimeAdmission(Resource):
         However slow the device is, the reserve holds one short stream, and the rest one stream.
         """
         reserve = max(RESERVE, self._costs[playback.model] / self._lanes)
-        for in_reserve, room in ((False, BOOKABLE + RESERVE - reserve), (True, reserve)):
+        for in_reserve, room in ((False, MAX_LOAD + RESERVE - reserve), (True, reserve)):
             there = [b.playback for b in self._reservations.values() if b.in_reserve == in_reserve]
             is_open = _is_short(playback) if in_reserve else not blocked
             if is_open and (sum(map(self._load, (*there, playback))) <= room or not there):

@@ -193,7 +193,6 @@ class Scheduler:
         resource = self._resource_of[run.entries[0].first_model]
         for entry, charge_ms, result in zip(run.entries, run.charges_ms, results, strict=True):
             entry.running = False
-            entry.used_ms += charge_ms * scale
             if was_full:  # a lane is faster while the others are idle
                 resource.learn(entry.job, charge_ms * scale, result)
         row = batch.tokens // len(batch.slices) if plan.padded else None
@@ -253,7 +252,7 @@ class Scheduler:
             return Cancelled(job.id)
         if not job.pending:
             self._end(entry, now)
-            return Finished(job.id, result.output, entry.used_ms / self.lanes, entry.padding)
+            return Finished(job.id, result.output, entry.padding)
         entry.window_end_ms = now
         if caught_up:
             job.due_ms = resource.next_due_ms(job, now)

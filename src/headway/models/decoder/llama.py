@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 
@@ -14,7 +14,7 @@ from torch import Tensor
 from headway.checkpoints.decoder import rope_settings
 from headway.checkpoints.encoder import Json
 from headway.kernels import KernelBackend, Linear, PagedAttention
-from headway.kernels.operands import Activation, Heads, PagedBatch, Projection, Quantized, Rows
+from headway.kernels.operands import Activation, Heads, PagedBatch, Projection, Rows
 from headway.models.runner import BatchItem, Steps
 from headway.models.weights import Weights
 
@@ -33,15 +33,13 @@ class LlamaLayer:
 class Llama:
     embedding = f"{EMBEDDING}.weight"  # the checkpoint's dtype is read from this tensor
 
-    def __init__(
-        self, config: Json, weights: Weights, backend: KernelBackend, *, int8: bool
-    ) -> None:
-        self._config, self._backend, self._int8 = config, backend, int8
-        self._epsilon = _epsilon(config)
+    def __init__(self, config: Json, weights: Weights, backend: KernelBackend) -> None:
+        self._config, self._backend = config, backend
         self._words = weights.tensor(self.embedding)
         self.layers = [self._layer(weights, index) for index in range(config["num_hidden_layers"])]
         tied = config.get("tie_word_embeddings") or "lm_head.weight" not in weights
-        self._head = self._linear(weights, [EMBEDDING if tied else "lm_head"], "model.norm")
+        head = weights.projection(EMBEDDING if tied else "lm_head")
+        self._head = self._linear(weights, head, "model.norm")
         self._frequencies = _frequencies(config).to(backend.device)
         self._attentions: list[PagedAttention] = []
 
@@ -104,32 +102,20 @@ class Llama:
 
     def _layer(self, weights: Weights, index: int) -> LlamaLayer:
         layer, linear = f"model.layers.{index}", partial(self._linear, weights)
+        qkv = weights.projection(*(f"{layer}.self_attn.{x}_proj" for x in "qkv"))
         gate_up = [f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj"]
+        gated = weights.projection(*gate_up, activation=Activation.GATED)
         return LlamaLayer(
-            linear([f"{layer}.self_attn.{x}_proj" for x in "qkv"], f"{layer}.input_layernorm"),
+            linear(qkv, f"{layer}.input_layernorm"),
             self.read_heads(self._config, weights, index),
-            linear([f"{layer}.self_attn.o_proj"]),
-            linear(gate_up, f"{layer}.post_attention_layernorm", Activation.GATED),
-            linear([f"{layer}.mlp.down_proj"]),
+            linear(weights.projection(f"{layer}.self_attn.o_proj")),
+            linear(gated, f"{layer}.post_attention_layernorm"),
+            linear(weights.projection(f"{layer}.mlp.down_proj")),
         )
 
-    def _linear(
-        self,
-        weights: Weights,
-        names: list[str],
-        norm: str | None = None,
-        activation: Activation = Activation.NONE,
-    ) -> Linear:
-        weight = weights.tensor(*(f"{name}.weight" for name in names))
-        biases = [f"{name}.bias" for name in names]
-        projection = Projection(
-            Quantized.of(weight) if self._int8 else weight,
-            weights.tensor(*biases) if biases[0] in weights else None,
-            weights.tensor(f"{norm}.weight") if norm else None,
-            self._epsilon,
-            activation,
-        )
-        return self._backend.linear(projection)
+    def _linear(self, weights: Weights, projection: Projection, norm: str | None = None) -> Linear:
+        scale = weights.tensor(f"{norm}.weight") if norm else None
+        return self._backend.linear(replace(projection, norm=scale, epsilon=_epsilon(self._config)))
 
 
 def positions_of(items: Sequence[BatchItem[object]]) -> NDArray[np.int64]:

@@ -3,13 +3,13 @@
 from collections import abc
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import product
 from pathlib import Path
 
 import numpy as np
 import torch
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher
 from msgspec import structs
 
 from headway.checkpoints.decoder import DecoderSpec
@@ -18,7 +18,7 @@ from headway.checkpoints.registry import DECODERS
 from headway.config import ModelConfig
 from headway.errors import SetupError
 from headway.kernels import KernelBackend
-from headway.kernels.operands import Heads, Rows
+from headway.kernels.operands import Heads
 from headway.models.cuda_stream import paced
 from headway.models.decoder.batched_sampler import sample_batch
 from headway.models.decoder.llama import Llama
@@ -42,28 +42,27 @@ class DecoderRunner(Runner):
     def __init__(
         self, spec: DecoderSpec, config: ModelConfig, device: Device, memory_part: float = 1
     ) -> None:
-        folder = Path(spec.folder)
+        folder, int8 = Path(spec.folder), config.quantization == "int8"
         settings = read_json(folder / "config.json")
-        weights = Weights(folder, device.torch_device, torch.float32)
+        weights = Weights(folder, device.torch_device, torch.float32, int8=int8)
         architecture = DECODERS[settings["model_type"]]
         model_class = architecture.model_class()  # any class with Llama's public members
-        dtype = _dtype(config.dtype, weights.stored_dtype(model_class.embedding), device)
+        dtype = _dtype(config.dtype, weights.stored(model_class.embedding).dtype, device)
         heads = model_class.read_heads(settings, weights, 0)
         self.backend = KernelBackend(device.torch_device, dtype, heads)
         weights.dtype = self.backend.weight_dtype
         self.dtype = config.quantization or str(weights.dtype).removeprefix("torch.")
-        int8 = config.quantization == "int8"
         model_class = architecture.model_class(on_triton=self.backend.on_triton)
-        self._model: Llama = model_class(settings, weights, self.backend, int8=int8)
-        layers = [layer.heads for layer in self._model.layers]
+        self.model: Llama = model_class(settings, weights, self.backend)
+        layers = [layer.heads for layer in self.model.layers]
         self.token_bytes = sum(2 * 2 * each.keys * each.size for each in layers)
         self.blocks = _pool_size(layers, config, device.bytes_for_caches() * memory_part)
-        self._model.allocate(self.blocks)
+        self.model.allocate(self.blocks)
         self.spec = structs.replace(spec, max_length=min(spec.max_length, self.blocks * BLOCK))
         self.max_length = self.spec.max_length
         self._prefix_cache = config.prefix_cache
-        self._grammar_tokenizer: LLTokenizer = guide_tokenizer(self.tokenizer(), spec)
-        self._compiled = lru_cache(CACHED_GRAMMARS)(self._compile)
+        vocabulary = guide_tokenizer(self.tokenizer(), spec)
+        self._compiled = lru_cache(CACHED_GRAMMARS)(partial(LLMatcher, vocabulary, log_level=0))
 
     def tokenizer(self) -> str:
         return Path(self.spec.folder, "tokenizer.json").read_text(encoding="utf-8")
@@ -87,12 +86,7 @@ class DecoderRunner(Runner):
         table = tuple(block % self.blocks for block in range(blocks_for(context + length)))
         items = [BatchItem(None, context, length, table)] * rows
         wanted = list(range(length - 1, rows * length, length))
-        return paced(self.logits([5] * (rows * length), items, wanted), self.backend.device)
-
-    def logits(
-        self, ids: list[int], items: abc.Sequence[BatchItem[object]], wanted: list[int]
-    ) -> Steps[Rows]:
-        return self._model.logits(ids, items, wanted)
+        return paced(self.model.logits([5] * (rows * length), items, wanted), self.backend.device)
 
     def export_blocks(
         self, batch: Batch, items: abc.Sequence[BatchItem[Sequence]], results: abc.Sequence[Result]
@@ -105,14 +99,14 @@ class DecoderRunner(Runner):
             for first in range(sequence.exported, filled, most):
                 sequence.exported = end = min(first + most, filled)
                 # This layout is the same for every kernel back end.
-                kv = self._model.read_blocks(list(item.table[first:end])).cpu()
+                kv = self.model.read_blocks(list(item.table[first:end])).cpu()
                 dtype, data = str(kv.dtype).removeprefix("torch."), kv.view(torch.uint8)
                 yield KVBlocks(job.id, sequence.digests[:end], first, dtype, data.numpy().tobytes())
 
     def import_blocks(self, sent: KVBlocks, blocks: Mapping[int, int]) -> None:
         rows = np.frombuffer(sent.data, np.uint8).reshape(len(sent.digests) - sent.first, -1)
         raw = torch.from_numpy(rows[[index - sent.first for index in blocks]])
-        self._model.write_blocks(list(blocks.values()), raw.view(getattr(torch, sent.dtype)))
+        self.model.write_blocks(list(blocks.values()), raw.view(getattr(torch, sent.dtype)))
 
     def _run(self, items: abc.Sequence[BatchItem[Sequence]]) -> Steps[list[Result]]:
         ids: list[int] = []
@@ -122,7 +116,7 @@ class DecoderRunner(Runner):
             ids += sequence.ids[start : start + size]
             if start + size == len(sequence.ids):
                 last_tokens[index] = len(ids) - 1
-        logits = yield from self.logits(ids, items, list(last_tokens.values()))
+        logits = yield from self.model.logits(ids, items, list(last_tokens.values()))
         sequences = [items[index].payload for index in last_tokens]
         batched = None
         if self.backend.device.type == "cuda":
@@ -136,9 +130,6 @@ class DecoderRunner(Runner):
             except Exception as error:  # caught here, since the other rows have already sampled
                 results[index] = Result(error=str(error).partition("\n")[0])
         return results
-
-    def _compile(self, grammar: str) -> LLMatcher:
-        return LLMatcher(self._grammar_tokenizer, grammar, log_level=0)
 
 
 def weight_bytes(spec: DecoderSpec, config: ModelConfig, device: Device) -> int:

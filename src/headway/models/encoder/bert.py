@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from headway.checkpoints.encoder import EncoderSpec, Json, first_position
-from headway.kernels import Linear, Norm, attention, gpu_selection
+from headway.kernels import Linear, Norm, attention, selection
 from headway.kernels.operands import Activation
 from headway.models.encoder.packed_batch import PackedBatch
 from headway.models.runner import Steps
@@ -136,9 +136,8 @@ class Bert:
         has_bias = bool(VARIANTS[config["model_type"]].relative_bias)
         config = _with_bert_keys(config)
         heads = config["num_attention_heads"]
-        return gpu_selection.for_encoder(
-            device, dtype, heads, config["hidden_size"] // heads, has_bias
-        )
+        pairs = partial(selection.encoder_pairs, heads, config["hidden_size"] // heads, has_bias)
+        return selection.use_triton(device, dtype, pairs)
 
     def states(self, batch: PackedBatch, *, first_only: bool) -> Steps[Tensor]:
         """Hidden states of all tokens, or of each input's first. Pauses after each product."""

@@ -12,12 +12,12 @@ from headway.checkpoints.encoder import EncoderSpec, Json
 from headway.checkpoints.files import read_json
 from headway.checkpoints.registry import ENCODERS
 from headway.config import ModelConfig
-from headway.kernels import cpu_selection
+from headway.kernels import selection
 from headway.models.cuda_stream import fetched
 from headway.models.device import Device
 from headway.models.encoder.packed_batch import PackedBatch
 from headway.models.encoder.pooling import HiddenStates, Pooler, splade
-from headway.models.encoder.stage import load_encoder
+from headway.models.encoder.stage import EncoderStage
 from headway.models.runner import BatchSteps, LoadContext, LoadedModel, Steps
 from headway.models.weights import Weights, count_parameters
 from headway.protocol.inputs import Floats, Input, pack_ids
@@ -32,18 +32,18 @@ class EncoderArchitecture(Protocol):
     def logits(self, batch: PackedBatch) -> Steps[Tensor]: ...
 
 
-class EncoderRunner:
+class EncoderRunner(EncoderStage):
     """transformers and Triton are imported only where needed: they take seconds, and memory."""
 
     def __init__(self, spec: EncoderSpec, config: ModelConfig, device: Device) -> None:
-        self.spec = spec
+        self.spec, self.max_length, self.launches_async = spec, spec.max_length, device.is_gpu
         self._device, self._trust = device.torch_device, config.trust_remote_code
         settings = read_json(Path(spec.folder, "config.json"))
         tuned = None if config.runner else ENCODERS.get(settings["model_type"])
         self._tuned = tuned if tuned and tuned.model_class().supports(spec, settings) else None
         dtype = device.dtype(config.dtype)
         may_quantize = bool(self._tuned) and not device.is_gpu and dtype == torch.float32
-        self.is_int8 = config.quantization == "int8" and may_quantize and cpu_selection.int8_gains()
+        self.is_int8 = config.quantization == "int8" and may_quantize and selection.int8_gains()
         self._transformer = self._load(settings, dtype)
         # BART and T5 classify from the closing token, so even a sample must have one.
         needs_eos = settings.get("is_encoder_decoder")
@@ -52,7 +52,7 @@ class EncoderRunner:
         self.padded = self._transformer.padded
 
     @torch.inference_mode()  # on a generator, the mode is left at every yield
-    def run(self, inputs: Sequence[Input]) -> BatchSteps[Sequence[Floats]]:
+    def encode(self, inputs: Sequence[Input]) -> BatchSteps[Sequence[Floats]]:
         order = sorted(range(len(inputs)), key=lambda index: inputs[index].tokens)
         batch = PackedBatch([inputs[index] for index in order], self._device)
         # On a GPU, an index out of range would also fail every later batch.
@@ -110,7 +110,4 @@ def weight_bytes(spec: EncoderSpec, config: ModelConfig, device: Device) -> int:
 
 
 def load(spec: EncoderSpec, context: LoadContext) -> LoadedModel:
-    encoder = EncoderRunner(spec, context.config, context.device)
-    return load_encoder(
-        encoder, context, int8=encoder.is_int8, launches_async=context.device.is_gpu
-    )
+    return EncoderRunner(spec, context.config, context.device).calibrated(context)

@@ -7,7 +7,7 @@ from headway.backends.workers.backend import WorkerBackend
 from headway.checkpoints.voice import VoiceSpec
 from headway.config import ModelConfig
 from headway.scheduling import Tier
-from headway.scheduling.realtime import BOOKABLE
+from headway.scheduling.realtime import MAX_LOAD
 from headway.service.context import RequestContext
 from headway.service.model import LocalModel
 from headway.service.request import OutputStream, local_params
@@ -25,14 +25,14 @@ class LocalVoice(LocalModel):
         self._pipeline = SpeechPipeline(backend, self.spec)
 
     def describe(self) -> str:
-        streams = max(int(BOOKABLE * self.loaded.lanes / self.plan.play_cost), 1)
+        streams = max(int(MAX_LOAD * self.loaded.lanes / self.plan.play_cost), 1)
         return (
             f"({self.device}), {self.spec.language}, speakers: {max(len(self.spec.speakers), 1)}, "
             f"live streams: about {streams}"
         )
 
     def warnings(self, tiers: Mapping[str, Tier]) -> Iterator[str]:
-        if self.plan.play_cost > BOOKABLE:
+        if self.plan.play_cost > MAX_LOAD:
             yield f"{self.name} may be slower than real time on this device"
 
     async def speak(self, request: Synthesize, context: RequestContext) -> OutputStream[AudioChunk]:

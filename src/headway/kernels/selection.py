@@ -1,37 +1,59 @@
-"""Decides whether to use the Triton kernels, by testing them against torch for each model."""
+"""Decides whether to use the C and Triton kernels, by testing them against torch here."""
 
 import logging
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from headway.errors import one_line
-from headway.kernels import plain
+from headway.kernels import cpu, plain
 from headway.kernels.operands import Activation, Heads, PagedBatch, Projection
 
 log = logging.getLogger(__name__)
 
-TOLERANCE = 0.03  # of a row's norm, which leaves room for bfloat16
+# On full batches the C kernel is about level with a good BLAS, and on small ones far ahead.
+TOLERATED_SLOWDOWN = 1.3
+TOLERANCE = 0.03  # of a row's norm on a GPU, which leaves room for bfloat16
 
 Random = Callable[..., Tensor]
-Pairs = Iterator[tuple[Tensor, Tensor]]  # from a kernel, and from its plain form
+Pairs = Iterator[tuple[Tensor, Tensor]]  # from a Triton kernel, and from its plain form
 
 
-def for_decoder(device: torch.device, dtype: torch.dtype, heads: Heads) -> bool:
-    return _passes(device, dtype, partial(_decoder_pairs, heads))
+@cache
+def isa_for_decoders() -> cpu.InstructionSet | None:
+    """Checks results only: a step is bound by reading weights, and torch reads twice the bytes."""
+    if not cpu.SETS:
+        return _fall_back("were not built: there was no C compiler with OpenMP")
+    ours, theirs, x = _test_layers(cpu.SETS[0])
+    case = (x.view(256, 3, 4, 64), np.array([0, 7, 256]), None)
+    pairs = [(ours(x), theirs(x)), (cpu.attention(*case, cpu.SETS[0]), plain.attention(*case))]
+    if not all(torch.allclose(a, b, atol=1e-3) for a, b in pairs):
+        return _fall_back("give wrong results here")
+    return cpu.SETS[0]
 
 
-def for_encoder(
-    device: torch.device, dtype: torch.dtype, heads: int, size: int, bias: bool
-) -> bool:
-    return _passes(device, dtype, partial(_encoder_pairs, heads, size, bias))
+@cache
+def isa_for_encoders() -> cpu.InstructionSet | None:
+    isa = isa_for_decoders()
+    if isa is None:
+        return None
+    ours, theirs, x = _test_layers(isa)
+    ours_s, theirs_s = np.min([(_time_s(ours, x), _time_s(theirs, x)) for _ in range(10)], axis=0)
+    return _fall_back("are slower for encoders") if ours_s > TOLERATED_SLOWDOWN * theirs_s else isa
 
 
-def suits(device: torch.device, dtype: torch.dtype) -> bool:
+def int8_gains() -> bool:
+    """Whether int8 speeds up an encoder. Not timed, so that all workers give the same vectors."""
+    isa = isa_for_decoders()
+    return isa is not None and isa.name.endswith("vnni")
+
+
+def triton_suits(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cuda" and dtype != torch.float32
 
 
@@ -40,11 +62,13 @@ def agree(ours: Tensor, theirs: Tensor) -> bool:
     return bool(((ours - theirs).norm(dim=1) <= TOLERANCE * theirs.norm(dim=1)).all())
 
 
-def _passes(device: torch.device, dtype: torch.dtype, pairs: Callable[[Random], Pairs]) -> bool:
+def use_triton(device: torch.device, dtype: torch.dtype, pairs: Callable[[Random], Pairs]) -> bool:
+    """`pairs` is `decoder_pairs` or `encoder_pairs`, for the shapes of one model."""
+
     def random(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator).to(device, dtype)
 
-    if not suits(device, dtype):
+    if not triton_suits(device, dtype):
         return False
     generator = torch.Generator().manual_seed(0)
     try:
@@ -57,7 +81,7 @@ def _passes(device: torch.device, dtype: torch.dtype, pairs: Callable[[Random], 
     return False
 
 
-def _decoder_pairs(heads: Heads, random: Random) -> Pairs:
+def decoder_pairs(heads: Heads, random: Random) -> Pairs:
     from headway.kernels import gpu
 
     x = random(5, 64)
@@ -77,7 +101,7 @@ def _decoder_pairs(heads: Heads, random: Random) -> Pairs:
         yield ours(qkv, tiled), theirs(qkv, step)
 
 
-def _encoder_pairs(heads: int, size: int, bias: bool, random: Random) -> Pairs:
+def encoder_pairs(heads: int, size: int, bias: bool, random: Random) -> Pairs:
     from headway.kernels import gpu
 
     bounds, width = np.array([0, 3, 73]), heads * size
@@ -87,6 +111,22 @@ def _encoder_pairs(heads: int, size: int, bias: bool, random: Random) -> Pairs:
     x, residual = random(5, width), random(5, width)
     norm = plain.Norm(random(width), random(width), 1e-5)
     yield gpu.add_and_norm(x.clone(), residual, norm), norm(x + residual)
+
+
+def _test_layers(isa: cpu.InstructionSet) -> tuple[cpu.CpuLinear, plain.TorchLinear, Tensor]:
+    projection = Projection(torch.randn(768, 768), torch.randn(768))
+    return (cpu.CpuLinear(projection, isa), plain.TorchLinear(projection), torch.randn(256, 768))
+
+
+def _fall_back(problem: str) -> cpu.InstructionSet | None:
+    log.info("running on plain torch: the CPU kernels %s", problem)
+    return None
+
+
+def _time_s(linear: Callable[[Tensor], Tensor], x: Tensor) -> float:
+    started = time.perf_counter()
+    linear(x)
+    return time.perf_counter() - started
 
 
 def _indices(values: object, beside: Tensor) -> Tensor:
