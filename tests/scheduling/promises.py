@@ -293,7 +293,7 @@ def nothing_leaks(seed):
     assert not scheduler._backlog._pools
     assert not scheduler._backlog._queues
     scheduler.retry_after_ms(Tenant("new"), BULK, "small", [1], sim.now + 60_000)
-    assert len(scheduler._shares) == 1
+    assert sum(map(len, scheduler._shares._tenants.values())) == 1
 
 
 def growing_jobs(seed):

@@ -98,7 +98,7 @@ def stream_as_request(self, flow, model):
 
 
 def release_all_but_one(pool, table, real=blocks.BlockPool.release):
-    real(pool, table[len(pool._ref_counts) == len(table) :])
+    real(pool, table[len(pool.ref_counts) == len(table) :])
 
 
 def never(*_):

@@ -1,14 +1,15 @@
 """The C kernels. They compute in float32, from weights in any stored type."""
 
+import math
+import threading
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from headway.kernels import huge_pages
 from headway.kernels.operands import GROUP, Activation, Heads, PagedBatch, Projection, Quantized
 from headway.protocol.inputs import Floats
 from headway.scheduling.blocks import BLOCK
@@ -20,6 +21,11 @@ except ImportError:  # installed without a C compiler
 
 HEAD_SIZE_STEP = 8  # of an encoder
 MAX_HEAD_SIZE = 512  # of a decoder
+SLAB_BYTES = 64 * 1024 * 1024  # small arrays are cut from these
+CACHE_LINE = 64
+
+_lock = threading.Lock()
+_spare = np.empty(0, np.uint8)
 
 
 class InstructionSet(NamedTuple):
@@ -40,7 +46,9 @@ class CpuLinear:
         self._columns = rows // 2 if gated else rows
         bias = projection.bias
         bias = None if bias is None else _by_panel(bias, gated, isa.width).flatten()
-        panels = huge_pages.copy(_panels(projection.weight, gated, isa.width))
+        packed = _panels(projection.weight, gated, isa.width)
+        panels = _in_huge_pages(packed.shape, packed.dtype)
+        panels[...] = packed
         self._weights = (panels, _floats(projection.norm), _floats(bias))
         self._settings = (projection.epsilon, int(projection.activation), isa.number)
 
@@ -62,7 +70,7 @@ class CpuPagedAttention:
     def __init__(self, heads: Heads, blocks: int, isa: InstructionSet) -> None:
         padded = heads.size + -heads.size % isa.width
         # The operating system commits this memory only as blocks are written.
-        self._cache = huge_pages.empty((blocks, heads.keys, 2 * BLOCK, padded), np.float16)
+        self._cache = _in_huge_pages((blocks, heads.keys, 2 * BLOCK, padded), np.float16)
         self._norms, self._width = _floats(heads.norms), heads.queries * heads.size
         self._size, self._settings = heads.size, (heads.epsilon, heads.window, isa.number)
 
@@ -97,6 +105,21 @@ def attention(
     threads = torch.get_num_threads()
     _native.attention(qkv.numpy(), bounds, _floats(relative), out.numpy(), isa.number, threads)
     return out
+
+
+def _in_huge_pages(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    """An uninitialized array that begins on a cache line.
+
+    Huge pages are read 10% faster, and NumPy requests them for large arrays.
+    """
+    global _spare
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    with _lock:
+        if len(_spare) < size + CACHE_LINE:
+            _spare = np.empty(max(size + CACHE_LINE, SLAB_BYTES), np.uint8)
+        start = -_spare.ctypes.data % CACHE_LINE
+        taken, _spare = _spare[start : start + size], _spare[start + size :]
+    return taken.view(dtype).reshape(shape)
 
 
 def _floats(tensor: Tensor | None) -> Floats | None:

@@ -1,6 +1,5 @@
 """The device that a worker computes on, and how its cores are divided into lanes."""
 
-import math
 import os
 import platform
 from contextlib import suppress
@@ -88,7 +87,7 @@ def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
         except (OSError, ValueError):  # another cgroup version, or "max"
             continue
         if quota > 0:
-            return min(cores, max(math.floor(quota / period), 1))
+            return min(cores, max(quota // period, 1))
     return cores
 
 

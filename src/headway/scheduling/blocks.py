@@ -16,7 +16,7 @@ class BlockPool:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._ref_counts: dict[int, int] = {}
+        self.ref_counts: dict[int, int] = {}
         self._touched = 0  # blocks past this one have never been written, and take no memory
         self._free: list[int] = []
         self._evictable: OrderedDict[int, None] = OrderedDict()  # unreferenced, oldest first
@@ -25,10 +25,7 @@ class BlockPool:
 
     @property
     def available(self) -> int:
-        return self.size - len(self._ref_counts)
-
-    def ref_count(self, block: int) -> int:
-        return self._ref_counts[block]
+        return self.size - len(self.ref_counts)
 
     def find(self, digests: Sequence[bytes]) -> list[int]:
         """The blocks of the longest cached prefix."""
@@ -36,7 +33,7 @@ class BlockPool:
 
     def reference(self, block: int) -> None:
         self._evictable.pop(block, None)
-        self._ref_counts[block] = self._ref_counts.get(block, 0) + 1
+        self.ref_counts[block] = self.ref_counts.get(block, 0) + 1
 
     def allocate(self) -> int:
         if self._free:
@@ -71,10 +68,10 @@ class BlockPool:
     def release(self, table: Sequence[int]) -> None:
         """Releases the last block first, so that a prefix is evicted after what follows it."""
         for block in reversed(table):
-            self._ref_counts[block] -= 1
-            if self._ref_counts[block]:
+            self.ref_counts[block] -= 1
+            if self.ref_counts[block]:
                 continue
-            del self._ref_counts[block]
+            del self.ref_counts[block]
             if block in self._digest_of:
                 self._evictable[block] = None
             else:

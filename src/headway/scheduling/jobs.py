@@ -70,11 +70,6 @@ class Job:
         return self.playback is not None and self.tier.first_output_ms < inf
 
     @property
-    def request_id(self) -> int:
-        """The sentences of one playback are submitted separately, but are one request."""
-        return (self.playback or self).id
-
-    @property
     def pending(self) -> int:
         return self.tokens - self.done
 

@@ -162,7 +162,7 @@ class KVCacheManager(Resource):
             allocation = self._allocations[victim]
             reserved[victim.flow] -= allocation.reserved
             released.update(allocation.table)
-            shared = sum(released[block] < self.pool.ref_count(block) for block in allocation.table)
+            shared = sum(released[b] < self.pool.ref_counts[b] for b in allocation.table)
             room += 1 + allocation.reserved - shared
         return victims
 

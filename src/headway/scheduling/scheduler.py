@@ -78,7 +78,8 @@ class Scheduler:
         """Queues one request's jobs, or rejects them all. Ids must rise with arrival."""
         head, tenant, tier = jobs[0], jobs[0].tenant, jobs[0].tier
         plan, resource = self._plans[head.model], self._resource_of[head.model]
-        groups: dict[str, str | int] = {"tenant": tenant.name, "request": head.request_id}
+        request = head.playback or head  # a playback's sentences come separately, as one request
+        groups: dict[str, str | int] = {"tenant": tenant.name, "request": request.id}
         for job in jobs:
             if tenant.isolation in groups:
                 job.group = (job.group, groups[tenant.isolation])

@@ -71,9 +71,6 @@ class FairShares:
         self._serials = count()
         self._light_ms, self._light_at_ms = 0.0, -inf
 
-    def __len__(self) -> int:
-        return sum(map(len, self._tenants.values()))
-
     def flow(self, tenant: Tenant, tier: Tier, now: float) -> Flow:
         self._forget_idle(now)
         flows = self._tenants.setdefault(tenant.name, {})

@@ -40,7 +40,11 @@ def cost_of(runner: Runner, setting: str, state_dir: Path, *, divisible: bool = 
     stored = _read(path, setting)
     if stored.cost is not None and _is_still_accurate(stored.cost, runner):
         return stored.cost
-    cost = CostModel.fit([*_samples(runner), *(_step_samples(runner) if divisible else ())])
+    samples = list(_samples(runner))
+    if divisible:  # a single token, and a chunk deep in a prompt, where attention costs most
+        context = min(DEEP_CONTEXT, runner.max_length - SHORT)
+        samples += [_sample(runner, 1, 1), _sample(runner, 1, SHORT, context)]
+    cost = CostModel.fit(samples)
     if stored.version == FORMAT_VERSION:
         _write(path, StoredCost(FORMAT_VERSION, setting, cost))
     return cost
@@ -66,13 +70,6 @@ def _samples(runner: Runner) -> Iterator[tuple[int, int, float]]:
         if tokens > SHORT and max(ms for _, _, ms in samples) > LONG_ENOUGH_MS:
             return
         tokens *= 4
-
-
-def _step_samples(runner: Runner) -> Iterator[tuple[int, int, float]]:
-    """Times a single token, and a chunk deep in a prompt, where attention costs most."""
-    context = min(DEEP_CONTEXT, runner.max_length - SHORT)
-    yield _sample(runner, 1, 1)
-    yield _sample(runner, 1, SHORT, context)
 
 
 def _sample(runner: Runner, rows: int, length: int, context: int = 0) -> tuple[int, int, float]:

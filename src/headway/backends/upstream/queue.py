@@ -5,7 +5,7 @@ import logging
 import secrets
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass
 from math import inf
 from time import monotonic
 
@@ -66,7 +66,7 @@ class UpstreamQueue:
 
     def limit_inputs(self, most: int) -> None:
         for plan in self.plans.values():
-            self.set_plan(replace(plan, max_rows=min(plan.max_rows, most)))
+            self.set_plan(plan.capped(None, most))
 
     def submit(self, routing: Routing, work: UpstreamWork) -> UpstreamHandle:
         tenant, tier, plan = routing.tenant, routing.tier, work.plan
@@ -79,7 +79,7 @@ class UpstreamQueue:
         for index, (id_, (operation, payload)) in enumerate(zip(ids, work.jobs, strict=True)):
             self._jobs[id_] = UpstreamJob(handle, operation, index, payload)
             jobs.append(Job(id_, tenant, tier, plan.name, work.sizes[index], group=operation))
-        self._report(self._scheduler.submit(jobs, _now_ms()))
+        self._report(self._scheduler.submit(jobs, 1000 * monotonic()))
         handle.must_start_within(timeout_ms)
         self._dispatch_now_and_in(tier.window_ms / 1000)
         return handle
@@ -216,11 +216,8 @@ class UpstreamQueue:
                 scheduled.group = (job.operation, half if is_halved else job.handle)
             else:
                 job.failures += 1 if kind is ErrorKind.FAILED else MAX_FAILURES
-            if (
-                job.handle.has_output
-                or job.refusals >= MAX_REFUSALS
-                or job.failures >= MAX_FAILURES
-            ):
+            is_out_of_tries = job.refusals >= MAX_REFUSALS or job.failures >= MAX_FAILURES
+            if is_out_of_tries or job.handle.has_output:
                 failed.add(job.handle)
         wait_ms = 1000 * max(call.server.backoff_until - monotonic(), 1) if is_transient else None
         for handle in failed:
@@ -246,13 +243,9 @@ class UpstreamQueue:
 
     def _cancel(self, ids: Iterable[int]) -> None:
         if cancelled := {id_: job for id_ in ids if (job := self._jobs.pop(id_, None))}:
-            self._scheduler.cancel([*cancelled], _now_ms())
+            self._scheduler.cancel([*cancelled], 1000 * monotonic())
         for call, count in Counter(filter(None, map(self._calls.get, cancelled))).items():
             self._add_time(call, {job.handle for job in cancelled.values()})
             call.wanted -= count
             if not call.wanted:
                 call.task.cancel()
-
-
-def _now_ms() -> float:
-    return 1000 * monotonic()

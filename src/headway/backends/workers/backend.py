@@ -43,13 +43,18 @@ class WorkerBackend:
 
     @property
     def state(self) -> str:
-        return self.pool.state_of(self.model)
+        """A model is "ready" only while it can serve every tier."""
+        pool, model, tiers = self.pool, self.model, self.pool.config.all_tiers
+        if not all(pool.placement.fitting(model, tier) for tier in tiers):
+            return "restarting"
+        return "ready" if all(pool.is_served(model, tier) for tier in tiers) else "unresponsive"
 
     def lanes(self, tier: str) -> int:
         return sum(load.lanes for load in self.pool.placement.fitting(self.model, tier)) or 1
 
     async def wait_until_ready(self, tier: str) -> None:
-        await self.pool.wait_for(self.model, tier)
+        while not self.pool.placement.fitting(self.model, tier):
+            await self.pool.changed.wait()
 
     def submit(self, routing: Routing, work: WorkerWork) -> RequestHandle[bytes]:
         if isinstance(work.placement, Assignment):

@@ -1,25 +1,32 @@
-"""The front's client of one worker. It outlasts restarts of the worker's process."""
+"""The front's client of one worker. It checks the worker's health, and restarts it."""
 
 import asyncio
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from time import monotonic
-from typing import Literal, Protocol
+from typing import Literal, NoReturn, Protocol
 
 from msgspec import structs
 
 from headway.backends.handle import RequestHandle, queue_full
-from headway.backends.workers.link import Launcher, Link
+from headway.backends.workers.link import Link
 from headway.config import WorkerConfig
-from headway.errors import Cause, RequestError, SetupError, WorkerLost, overloaded
+from headway.errors import Cause, RequestError, SetupError, WorkerLost, one_line, overloaded
 from headway.protocol import messages
 from headway.protocol.messages import BatchStats, Command, Heartbeat, Loaded, Reply, Report
 from headway.scheduling import Event, Failed, Finished, Output, Rejected
 from headway.scheduling.placement import Assignment
 from headway.scheduling.worker_load import WorkerLoad
 
+log = logging.getLogger(__name__)
+
 MAX_UNSENT_BYTES = 256 * 1024 * 1024
+PING_S = 1
+MAX_MISSED_PINGS = 5  # in a row, after which a worker no longer counts as healthy
+STUCK_FRACTION = 0.25  # of the time-out, for a batch that makes no progress
+MAX_BACKOFF_S = 30
 
 State = Literal["starting", "ready", "doubtful"]  # a doubtful worker has missed several pings
 Rpc = messages.Load | messages.Probe | messages.ImportBlocks  # the commands that get a reply
@@ -40,30 +47,21 @@ class Submission:
 
 
 class WorkerClient:
-    link: Link  # once it is started
-
-    def __init__(
-        self, name: str, config: WorkerConfig, launcher: Launcher, listener: WorkerListener
-    ) -> None:
-        self.name, self.config, self.launcher, self._listener = name, config, launcher, listener
+    def __init__(self, name: str, config: WorkerConfig, link: Link, pool: WorkerListener) -> None:
+        self.name, self.config, self.link, self._listener = name, config, link, pool
         self.load = WorkerLoad(config.role, config.tiers, config.min_prompt_tokens)
         self.state: State = "starting"
         self.is_draining, self.restarts, self.computed_tokens = False, 0, 0
-        self.heartbeat, self.missed_pings = Heartbeat(), 0
+        self.heartbeat, self._missed_pings = Heartbeat(), 0
         self.setup: messages.Setup | None = None
         self.models: list[messages.Load] = []
         self._submissions: dict[int, Submission] = {}  # by job
         self._rpcs: dict[int, tuple[Rpc, asyncio.Future[Reply]]] = {}
 
-    def set_state(self, state: State) -> None:
-        if state != self.state:
-            self.state, self.load.is_unresponsive = state, state == "doubtful"
-            self._listener.on_change()
-
     async def start(self) -> None:
         """Starts a new process, and loads every model that the last one had."""
-        self.link = await self.launcher.connect()
-        self.listening = asyncio.create_task(self._listen())  # done when that process is gone
+        await self.link.open()
+        self._listening = asyncio.create_task(self._listen())  # done when that process is gone
         self.load.forget()
         if self.setup:
             self.link.send(self.setup)
@@ -71,16 +69,39 @@ class WorkerClient:
             await self._load_model(command)
         if not self.link.is_open:
             raise WorkerLost
-        self.set_state("ready")
+        self._set_state("ready")
+
+    async def start_with_backoff(self) -> None:
+        backoff_s = 1
+        while True:
+            try:
+                return await self.start()
+            except (SetupError, WorkerLost, OSError) as error:
+                reason = one_line(error)
+                log.error("%s did not start: %s; again in %d s", self.name, reason, backoff_s)
+            await self.stop()
+            await asyncio.sleep(backoff_s)
+            backoff_s = min(2 * backoff_s, MAX_BACKOFF_S)
 
     async def stop(self) -> None:
-        if hasattr(self, "link"):
+        if hasattr(self, "_listening"):  # it has been started
             await self.link.stop()
-            await asyncio.wait([self.listening])
+            await asyncio.wait([self._listening])
 
-    def ping(self) -> None:
-        self.missed_pings += 1
-        self.link.send(messages.Ping())
+    async def supervise(self) -> NoReturn:
+        """Restarts the worker whenever it dies or hangs."""
+        hang_timeout_s = self.config.hang_timeout_s
+        while True:
+            hung = await self._watch(hang_timeout_s // PING_S)
+            self._set_state("starting")
+            status = await self.link.stop(0 if hung else 1)
+            await self._listening
+            fate = "was lost" if status is None else f"ended with status {status}"
+            fate = f"made no progress for {hang_timeout_s} s" if hung else fate
+            log.error("the worker %s %s; starting another", self.name, fate)
+            self.restarts += 1
+            await self.start_with_backoff()
+            log.info("the worker %s is ready again", self.name)
 
     def set_up(self, setup: messages.Setup) -> None:
         self.setup = setup
@@ -135,6 +156,24 @@ class WorkerClient:
         if self.link.unsent_bytes > MAX_UNSENT_BYTES:
             raise overloaded("The worker is not keeping up.", 1000)
 
+    def _set_state(self, state: State) -> None:
+        if state != self.state:
+            self.state, self.load.is_unresponsive = state, state == "doubtful"
+            self._listener.on_change()
+
+    async def _watch(self, max_pings: int) -> bool:
+        """Returns whether the worker hung. Pings are counted, not timed: the front may stall."""
+        while not self._listening.done() and not self.link.has_exited:
+            if max(self._missed_pings, self.heartbeat.stuck) > max_pings:
+                return True
+            is_stuck = self.heartbeat.stuck > max(MAX_MISSED_PINGS, STUCK_FRACTION * max_pings)
+            is_unresponsive = is_stuck or self._missed_pings >= MAX_MISSED_PINGS
+            self._set_state("doubtful" if is_unresponsive else "ready")
+            self._missed_pings += 1
+            self.link.send(messages.Ping())
+            await asyncio.wait([self._listening], timeout=PING_S)
+        return False
+
     async def _load_model(self, command: messages.Load) -> Loaded:
         try:
             reply = await self.call(command)
@@ -155,8 +194,8 @@ class WorkerClient:
                 for report in reports:
                     self._receive(report)
         finally:
-            self.set_state("starting")
-            self.heartbeat, self.missed_pings = Heartbeat(), 0
+            self._set_state("starting")
+            self.heartbeat, self._missed_pings = Heartbeat(), 0
             handles, self._submissions = {each.handle for each in self._submissions.values()}, {}
             started = sum(handle.started is not None for handle in handles)
             for handle in sorted(handles, key=lambda handle: handle.jobs.start):
@@ -172,7 +211,7 @@ class WorkerClient:
         elif isinstance(report, BatchStats):
             self._on_batch(report)
         elif isinstance(report, Heartbeat):
-            self.heartbeat, self.missed_pings = report, 0
+            self.heartbeat, self._missed_pings = report, 0
         elif isinstance(report, messages.Started):
             for each in set(filter(None, map(self._submissions.get, report.jobs))):
                 each.handle.started = each.handle.started or monotonic()

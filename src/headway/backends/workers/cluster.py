@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec import msgpack, structs
 
-from headway.backends.workers.link import EXIT_WAIT_S, Launcher, Link
+from headway.backends.workers.link import EXIT_WAIT_S, Link
 from headway.config import WorkerConfig
 from headway.config.schema import ClusterConfig
 from headway.errors import SetupError, one_line
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 RETRY_S, WARN_AFTER_S = 0.5, 20
 
 
-async def join(config: ClusterConfig) -> Callable[[WorkerConfig], Launcher]:
+async def join(config: ClusterConfig) -> Callable[[WorkerConfig], Link]:
     def connect() -> list[dict[str, float]]:
         ray.init(config.ray, ignore_reinit_error=True, logging_level=logging.WARNING)
         nodes = ray.nodes()  # type: ignore[no-untyped-call]
@@ -43,7 +43,7 @@ async def join(config: ClusterConfig) -> Callable[[WorkerConfig], Launcher]:
         nodes = await asyncio.to_thread(connect)
     except Exception as error:
         raise SetupError(f"cannot join Ray at {config.ray}: {one_line(error)}") from None
-    return lambda worker: RayLauncher(worker, nodes)
+    return lambda worker: RayLink(worker, nodes)
 
 
 def resources(config: WorkerConfig, nodes: list[dict[str, float]]) -> tuple[int, int]:
@@ -54,19 +54,23 @@ def resources(config: WorkerConfig, nodes: list[dict[str, float]]) -> tuple[int,
     return config.threads or max(int(min(filter(None, offers), default=1)), 1), gpus
 
 
-class RayLauncher:
+class RayLink:
+    """An actor's threads may reorder calls, so only one batch of commands is sent at a time."""
+
     def __init__(self, config: WorkerConfig, nodes: list[dict[str, float]]) -> None:
         self._cpus, self._gpus = resources(config, nodes)
         self._actor: Any = None
+        self._sending: asyncio.Task[None] | None = None
+        self.is_open = self.has_exited = False
 
-    async def connect(self) -> Link:
-        """An actor serves only one link, so an actor that was used before is restarted."""
+    async def open(self) -> None:
+        """An actor serves only one session, so an actor that was used before is restarted."""
         while True:
             self._actor = actor = self._actor or self._create()
             session = secrets.token_hex(8)
             try:
                 if await self._wait_for_resources(actor.open.remote(session)):
-                    return RayLink(actor, session)
+                    break
                 ray.kill(actor, no_restart=False)
             except ActorDiedError as error:
                 self.release()
@@ -75,37 +79,15 @@ class RayLauncher:
             except RayError:
                 pass  # the actor is moving to another node
             await asyncio.sleep(RETRY_S)
+        self._session, self.is_open, self.has_exited, self.unsent_bytes = session, True, False, 0
+        self._unsent: list[bytes] = []
+        self._inbox: asyncio.Queue[list[Report] | None] = asyncio.Queue()
+        self._reading = asyncio.create_task(self._read())
 
     def release(self) -> None:
         if self._actor:
             ray.kill(self._actor)
-        self._actor = None
-
-    def _create(self) -> Any:
-        groups = {"reports": 1, "blocks": 1}
-        remote: Any = ray.remote
-        actors = remote(max_restarts=-1, concurrency_groups=groups)(Actor)
-        return actors.options(num_cpus=self._cpus, num_gpus=self._gpus).remote(
-            self._cpus, self._gpus
-        )
-
-    async def _wait_for_resources(self, answer: Any) -> Any:
-        waiting = asyncio.ensure_future(answer)
-        if not (await asyncio.wait([waiting], timeout=WARN_AFTER_S))[0]:
-            log.warning("waiting for Ray to find %d CPUs and %d GPUs", self._cpus, self._gpus)
-        return await waiting
-
-
-class RayLink:
-    """An actor's threads may reorder calls, so only one batch of commands is sent at a time."""
-
-    def __init__(self, actor: Any, session: str) -> None:
-        self.is_open, self.has_exited, self.unsent_bytes = True, False, 0
-        self._actor, self._session = actor, session
-        self._unsent: list[bytes] = []
-        self._sending: asyncio.Task[None] | None = None
-        self._inbox: asyncio.Queue[list[Report] | None] = asyncio.Queue()
-        self._reading = asyncio.create_task(self._read())
+        self._actor, self.is_open = None, False
 
     def send(self, command: Command) -> None:
         if not self.is_open:
@@ -129,9 +111,24 @@ class RayLink:
                 ray.kill(self._actor, no_restart=False)
         self._close()
 
+    def _create(self) -> Any:
+        groups = {"reports": 1, "blocks": 1}
+        remote: Any = ray.remote
+        actors = remote(max_restarts=-1, concurrency_groups=groups)(Actor)
+        placed = actors.options(num_cpus=self._cpus, num_gpus=self._gpus)
+        return placed.remote(self._cpus, self._gpus)
+
+    async def _wait_for_resources(self, answer: Any) -> Any:
+        waiting = asyncio.ensure_future(answer)
+        if not (await asyncio.wait([waiting], timeout=WARN_AFTER_S))[0]:
+            log.warning("waiting for Ray to find %d CPUs and %d GPUs", self._cpus, self._gpus)
+        return await waiting
+
     def _close(self) -> None:
         self.is_open, self.has_exited = False, True
-        self._reading.cancel()
+        for task in filter(None, [self._reading, self._sending]):
+            task.cancel()  # or it could close the next session
+        self._sending = None
         self._inbox.put_nowait(None)
 
     async def _flush(self) -> None:

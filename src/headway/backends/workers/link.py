@@ -7,7 +7,6 @@ import socket
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Protocol, Self
 
 from headway.protocol.messages import HEADER, Command, Report, decode_reports, frame
@@ -58,6 +57,9 @@ class WorkerProcess:
 
 
 class Link(Protocol):
+    async def open(self) -> None:
+        """Starts the worker, or after `stop`, restarts it."""
+
     @property
     def is_open(self) -> bool: ...
 
@@ -76,33 +78,19 @@ class Link(Protocol):
     async def stop(self, wait_s: float = EXIT_WAIT_S) -> int | None:
         """Returns an exit status, if there is one."""
 
-
-class Launcher(Protocol):
-    """Starts and restarts one worker."""
-
-    async def connect(self) -> Link: ...
-
-    def release(self) -> None: ...
-
-
-@dataclass(frozen=True)
-class LocalLauncher:
-    launch: Launch
-
-    async def connect(self) -> Link:
-        ours, theirs = socket.socketpair()
-        host = await self.launch(theirs)
-        return SocketLink(host, *await asyncio.open_unix_connection(sock=ours, limit=1 << 20))
-
     def release(self) -> None:
-        pass
+        """Gives up the worker's place in a cluster, for good."""
+        return
 
 
-class SocketLink:
-    def __init__(
-        self, host: WorkerHost, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
-    ) -> None:
-        self._host, self._reader, self._writer = host, reader, writer
+class SocketLink(Link):
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+
+    async def open(self) -> None:
+        ours, theirs = socket.socketpair()
+        self._host = await self._launch(theirs)
+        self._reader, self._writer = await asyncio.open_unix_connection(sock=ours, limit=1 << 20)
 
     @property
     def is_open(self) -> bool:

@@ -12,8 +12,7 @@ from msgspec import structs
 
 from headway.backends.handle import RequestHandle
 from headway.backends.workers.client import WorkerClient
-from headway.backends.workers.link import Launch, Launcher, LocalLauncher
-from headway.backends.workers.supervisor import start_with_backoff, supervise
+from headway.backends.workers.link import Launch, Link, SocketLink
 from headway.checkpoints.spec import Spec
 from headway.config import Config, WorkerConfig
 from headway.errors import SetupError
@@ -33,15 +32,15 @@ class WorkerPool:
     ) -> None:
         self.workers: dict[WorkerLoad, WorkerClient] = {}
         self.placement = Placement()
-        self._config, self._on_batch = config, on_batch
-        self._launcher_for: Callable[[WorkerConfig], Launcher] = lambda _: LocalLauncher(launch)
+        self.config, self._on_batch = config, on_batch
+        self._link_for: Callable[[WorkerConfig], Link] = lambda _: SocketLink(launch)
         self._pools = {n: each for n, each in config.all_workers.items() if config.models_of(each)}
         self._serials = {name: count() for name in self._pools}
         self._supervisors: dict[WorkerClient, asyncio.Task[None]] = {}
         self._first_lanes: dict[WorkerClient, int] = {}
         self._busy_ms = defaultdict[WorkerClient, float](float)  # since the last check
         self._removed_restarts, self._next_id = 0, 0
-        self._changed = asyncio.Event()
+        self.changed = asyncio.Event()  # set, and replaced, when the workers change
 
     @property
     def restarts(self) -> int:
@@ -57,17 +56,12 @@ class WorkerPool:
         waiting, kv_use = Counter[str](), dict[str, float]()
         for heartbeat in (worker.heartbeat for worker in self.workers.values()):
             waiting.update(heartbeat.waiting)
-            kv_use |= {
-                model: max(use, kv_use.get(model, 0)) for model, use in heartbeat.kv_use.items()
-            }
+            for model, use in heartbeat.kv_use.items():
+                kv_use[model] = max(use, kv_use.get(model, 0))
         return Heartbeat(0, waiting, kv_use)
 
-    def state_of(self, model: str) -> str:
-        """A model is "ready" only while it can serve every tier."""
-        tiers = self._config.all_tiers
-        if not all(self.placement.fitting(model, tier) for tier in tiers):
-            return "restarting"
-        return "ready" if all(self._is_served(model, tier) for tier in tiers) else "unresponsive"
+    def is_served(self, model: str, tier: str) -> bool:
+        return any(not load.is_unresponsive for load in self.placement.fitting(model, tier))
 
     def new_id(self) -> int:
         self._next_id += 1
@@ -86,15 +80,11 @@ class WorkerPool:
         handle.on_close += [each.release for each in assignments]
         return handle
 
-    async def wait_for(self, model: str, tier: str) -> None:
-        while not self.placement.fitting(model, tier):
-            await self._changed.wait()
-
     async def start(self) -> None:
-        if self._config.cluster and self._pools:
+        if self.config.cluster and self._pools:
             from headway.backends.workers.cluster import join  # it needs the cluster extra
 
-            self._launcher_for = await join(self._config.cluster)
+            self._link_for = await join(self.config.cluster)
         for name, config in self._pools.items():
             for _ in range(config.replicas):
                 self._add(name)
@@ -102,9 +92,9 @@ class WorkerPool:
 
     def set_up(self, decoders: Collection[str]) -> None:
         def count_on(worker: WorkerClient) -> int:
-            return len({*decoders} & {*self._config.models_of(worker.config)})
+            return len({*decoders} & {*self.config.models_of(worker.config)})
 
-        server, gap_ms = self._config.server, min(t.gap_ms for t in self._config.all_tiers.values())
+        server, gap_ms = self.config.server, min(t.gap_ms for t in self.config.all_tiers.values())
         state_dir = str(server.state_dir.absolute())  # an actor starts in another folder
         for worker in self.workers.values():
             others = [each for each in self._neighbors(worker) if each is not worker]
@@ -120,12 +110,11 @@ class WorkerPool:
             try:
                 return await worker.load_model(Load(self.new_id(), model, spec, settings, copies))
             except SetupError as error:
-                raise SetupError(
-                    f"on {worker.name}, {error}" if len(targets) > 1 else error
-                ) from None
+                where = f"on {worker.name}, " if len(targets) > 1 else ""
+                raise SetupError(f"{where}{error}") from None
 
-        targets = [w for w in self.workers.values() if model in self._config.models_of(w.config)]
-        if self._config.cluster:
+        targets = [w for w in self.workers.values() if model in self.config.models_of(w.config)]
+        if self.config.cluster:
             answers = await asyncio.gather(*map(load_on, targets))
         else:
             answers = [await load_on(worker) for worker in targets]
@@ -135,7 +124,7 @@ class WorkerPool:
 
     async def supervise(self) -> NoReturn:
         """Restarts workers that die or hang. In a cluster, also scales them with the load."""
-        self._supervisors = {w: asyncio.create_task(supervise(w)) for w in self.workers.values()}
+        self._supervisors = {w: asyncio.create_task(w.supervise()) for w in self.workers.values()}
         scalers = {name: scaler for name in self._pools if (scaler := self._scaler(name))}
         checked = monotonic()
         try:
@@ -160,11 +149,11 @@ class WorkerPool:
         self.placement.set_workers([*self.workers], open_)
         for worker in workers:
             if worker.load.is_unresponsive:
-                worker.fail_over(self._is_served)
+                worker.fail_over(self.is_served)
         firsts = accumulate((load.lanes for load in self.workers), initial=0)
         self._first_lanes = dict(zip(self.workers.values(), firsts, strict=False))
-        self._changed.set()
-        self._changed = asyncio.Event()
+        self.changed.set()
+        self.changed = asyncio.Event()
 
     def on_batch(self, worker: WorkerClient, batch: BatchStats) -> None:
         plan = worker.load.plans[batch.model]
@@ -178,13 +167,10 @@ class WorkerPool:
         batch = structs.replace(batch, lane=batch.lane + self._first_lanes.get(worker, 0))
         self._on_batch(batch)
 
-    def _is_served(self, model: str, tier: str) -> bool:
-        return any(not load.is_unresponsive for load in self.placement.fitting(model, tier))
-
     def _add(self, pool: str) -> WorkerClient:
         config, serial = self._pools[pool], next(self._serials[pool])
         name = f"{pool}.{serial}" if (config.max_replicas or config.replicas) > 1 else pool
-        worker = WorkerClient(name, config, self._launcher_for(config), self)
+        worker = WorkerClient(name, config, self._link_for(config), self)
         self.workers[worker.load] = worker
         return worker
 
@@ -194,7 +180,7 @@ class WorkerPool:
         self.workers.pop(worker.load, None)
         self._removed_restarts += worker.restarts
         self.on_change()
-        worker.launcher.release()
+        worker.link.release()
         await worker.stop()
 
     def _neighbors(self, worker: WorkerClient) -> list[WorkerClient]:
@@ -204,12 +190,12 @@ class WorkerPool:
             names = {"auto": {"cpu", "cuda:0"}, "cuda": {"cuda:0"}}
             return names.get(each.config.device, {each.config.device})
 
-        if self._config.cluster:
+        if self.config.cluster:
             return [worker]
         return [each for each in self.workers.values() if devices(each) & devices(worker)]
 
     def _scaler(self, pool: str) -> Scaler | None:
-        config, cluster = self._pools[pool], self._config.cluster
+        config, cluster = self._pools[pool], self.config.cluster
         if cluster is None or (config.max_replicas or 0) <= config.replicas:
             return None
         limits = (cluster.scale_up_wait_ms, 1000 * cluster.scale_down_after_s)
@@ -235,9 +221,9 @@ class WorkerPool:
 
     def _grow(self, pool: str, like: WorkerClient, wait_ms: float) -> None:
         async def start() -> None:
-            await start_with_backoff(worker)
+            await worker.start_with_backoff()
             log.info("the worker %s is ready", worker.name)
-            await supervise(worker)
+            await worker.supervise()
 
         worker = self._add(pool)
         worker.setup, worker.models = like.setup, [*like.models]

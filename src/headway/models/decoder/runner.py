@@ -1,5 +1,7 @@
-"""The decoder runner."""
+"""The decoder runner, and the state of each sequence that it generates."""
 
+import hashlib
+from array import array
 from collections import abc
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -22,18 +24,57 @@ from headway.kernels.operands import Heads
 from headway.models.cuda_stream import paced
 from headway.models.decoder.batched_sampler import sample_batch
 from headway.models.decoder.llama import Llama
-from headway.models.decoder.sampler import Sampler
-from headway.models.decoder.sequence import Sequence
+from headway.models.decoder.sampler import GrammarError, SampledToken, Sampler
 from headway.models.device import Device
 from headway.models.runner import BatchItem, LoadContext, LoadedModel, Runner, Steps, finish
 from headway.models.weights import Weights, count_parameters
-from headway.protocol.generation import cache_owner, guide_tokenizer
+from headway.protocol import generation
+from headway.protocol.generation import Prompt, SamplingParams, Token, encode_token
 from headway.protocol.messages import Generate, KVBlocks
 from headway.scheduling import Batch, Job, Result
 from headway.scheduling.blocks import BLOCK, blocks_for
 
 CACHED_GRAMMARS = 32
 MAX_TRANSFER_BYTES = 8 * 2**20  # the scheduler waits while one message is copied in
+
+
+class Sequence:
+    """A prompt and its generated tokens. `owner` names the prefix cache that it uses, if any."""
+
+    def __init__(
+        self, prompt: Prompt, sampling: SamplingParams, sampler: Sampler, owner: str | None
+    ) -> None:
+        self.ids = array("i", prompt.ids)
+        self.cached = prompt.cached  # prompt tokens skipped before the first slice
+        self.exported = prompt.export_from  # the next KV block to export
+        self._end = len(prompt.ids) + prompt.max_tokens
+        self._sampling, self.sampler = sampling, sampler
+        # A strong hash, since a collision would give one tenant another's state.
+        self._chain = None if owner is None else hashlib.sha256(repr(owner).encode())
+        ends = range(BLOCK, len(self.ids) + 1, BLOCK)
+        self.digests = [digest for end in ends if (digest := self._digest(end))]
+
+    def extend(self, sampled: SampledToken) -> Result:
+        chosen, logprob, others = sampled
+        try:
+            self.sampler.accept(chosen)
+        except GrammarError as error:
+            return Result(encode_token(Token(0, "stop", 0, error=str(error)[:1000])))
+        self.ids.append(chosen)
+        finish = None
+        if chosen in self._sampling.stop_ids or self.sampler.is_complete:
+            finish = "stop"
+        elif len(self.ids) == self._end:
+            finish = "length"
+        token = encode_token(Token(chosen, finish, self.cached or 0, logprob, others))
+        digest = None if len(self.ids) % BLOCK else self._digest(len(self.ids))
+        return Result(token, new_tokens=0 if finish else 1, digest=digest)
+
+    def _digest(self, end: int) -> bytes | None:
+        if self._chain is None:
+            return None
+        self._chain.update(self.ids[end - BLOCK : end])
+        return self._chain.digest()
 
 
 class DecoderRunner(Runner):
@@ -61,7 +102,7 @@ class DecoderRunner(Runner):
         self.spec = structs.replace(spec, max_length=min(spec.max_length, self.blocks * BLOCK))
         self.max_length = self.spec.max_length
         self._prefix_cache = config.prefix_cache
-        vocabulary = guide_tokenizer(self.tokenizer(), spec)
+        vocabulary = generation.guide_tokenizer(self.tokenizer(), spec)
         self._compiled = lru_cache(CACHED_GRAMMARS)(partial(LLMatcher, vocabulary, log_level=0))
 
     def tokenizer(self) -> str:
@@ -69,7 +110,7 @@ class DecoderRunner(Runner):
 
     def make_jobs(self, command: Generate) -> dict[Job, Sequence]:
         routing, sampling, jobs = command.routing, command.sampling, {}
-        shared_owner = cache_owner(self._prefix_cache, routing.tenant)
+        shared_owner = generation.cache_owner(self._prefix_cache, routing.tenant)
         samples = product(command.prompts, range(sampling.n))
         for id_, (prompt, index) in enumerate(samples, command.first_job):
             sampler = Sampler(sampling, prompt.ids, index, lambda g: self._compiled(g).deep_copy())

@@ -33,28 +33,26 @@ class HiddenStates:
     def last(self) -> Tensor:
         return self._states[upload(self._bounds[1:] - 1, self._states.device)]
 
-    def reduce(self, mode: str, weights: Tensor | None = None) -> Tensor:
+    def reduce(self, mode: str, weights: ArrayLike | None = None) -> Tensor:
         """Reduces all texts in one call: a GPU launch for each would outlast the transformer."""
         tokens = self._ranks() - 1 + np.repeat(self._bounds[:-1], self._counts)
         offsets, device = self._counts.cumsum() - self._counts, self._states.device
         bags = (upload(tokens, device), self._states, upload(offsets, device))
-        return functional.embedding_bag(*bags, mode=mode, per_sample_weights=weights)
+        scales = None if weights is None else upload(weights, device, np.float32)
+        return functional.embedding_bag(*bags, mode=mode, per_sample_weights=scales)
 
     def mean_over_root_length(self) -> Tensor:
-        return self.reduce("sum", self._floats(np.repeat(self._counts**-0.5, self._counts)))
+        return self.reduce("sum", np.repeat(self._counts**-0.5, self._counts))
 
     def weighted_mean(self) -> Tensor:
         totals = self._counts * (2 * self._skipped + self._counts + 1) / 2
-        return self.reduce("sum", self._floats(self._ranks() / np.repeat(totals, self._counts)))
+        return self.reduce("sum", self._ranks() / np.repeat(totals, self._counts))
 
     def _ranks(self) -> Integers:
         """Each pooled token's place in its text, from 1."""
         before = self._counts.cumsum() - self._counts - self._skipped
         ranks: Integers = np.arange(1, self._counts.sum() + 1) - np.repeat(before, self._counts)
         return ranks
-
-    def _floats(self, values: ArrayLike) -> Tensor:
-        return upload(values, self._states.device, np.float32)
 
 
 POOLINGS: dict[str, Callable[[HiddenStates], Tensor]] = {

@@ -38,20 +38,12 @@ def as_conv2d(model: ModelProto, source: str) -> ModelProto:
             images[node.output[0]] = rewrite(node, images[node.input[0]])
     end = model.graph.output[0].name
     flat = helper.make_node("Reshape", [images[end], writer.constant([0, 0, -1])], [end])
-    used = {name for node in writer.nodes for name in node.input}
-    weights = [weight for name, weight in graph.weights.items() if name in used] + writer.weights
-    rewritten = helper.make_graph(
-        [*writer.nodes, flat], "conv2d", model.graph.input, model.graph.output, weights
-    )
-    return helper.make_model(
-        rewritten, opset_imports=model.opset_import, ir_version=model.ir_version
-    )
+    return graph.model_of([*writer.nodes, flat], model.graph.input, model.graph.output)
 
 
 class _GraphWriter:
     def __init__(self, graph: OnnxGraph) -> None:
         self.nodes: list[NodeProto] = []
-        self.weights: list[Any] = []
         self._graph = graph
         self._names = (f"conv2d/{number}" for number in count())
 
@@ -62,7 +54,7 @@ class _GraphWriter:
 
     def constant(self, value: Any) -> str:
         name = next(self._names)
-        self.weights.append(numpy_helper.from_array(np.asarray(value), name))
+        self._graph.weights[name] = numpy_helper.from_array(np.asarray(value), name)
         return name
 
     def image(self, name: str) -> str:

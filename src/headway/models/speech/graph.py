@@ -3,7 +3,9 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from onnx import ModelProto, NodeProto, TensorProto, helper
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
+
+Values = Sequence[ValueInfoProto]
 
 
 class OnnxGraph:
@@ -39,19 +41,20 @@ class OnnxGraph:
     def subgraph(self, given: Sequence[str], outputs: Sequence[str]) -> ModelProto:
         """A subgraph as a model. It also takes any of the whole graph's inputs that it needs."""
         nodes = self.nodes_for(outputs, given)
-        used = dict.fromkeys(name for node in nodes for name in node.input)
         shape = ("rows", None, None)
         inputs = [helper.make_tensor_value_info(n, TensorProto.FLOAT, shape) for n in given]
         # Piper exports one speaker for all rows, though the graph can take one for each.
         speakers = helper.make_tensor_value_info("sid", TensorProto.INT64, ["rows"])
         inputs += [speakers if each.name == "sid" else each for each in self._model.graph.input]
-        graph = helper.make_graph(
-            nodes,
-            "piece",
-            [each for each in inputs if each.name in used],
-            [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs],
-            [self.weights[name] for name in used if name in self.weights],
-        )
+        ends = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs]
+        return self.model_of(nodes, inputs, ends)
+
+    def model_of(self, nodes: list[NodeProto], inputs: Values, outputs: Values) -> ModelProto:
+        """A model of these nodes, with only the inputs and the weights that they use."""
+        used = dict.fromkeys(name for node in nodes for name in node.input)
+        weights = [self.weights[name] for name in used if name in self.weights]
+        inputs = [each for each in inputs if each.name in used]
+        graph = helper.make_graph(nodes, "piece", inputs, outputs, weights)
         return helper.make_model(
             graph, opset_imports=self._model.opset_import, ir_version=self._model.ir_version
         )

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from math import ceil, prod
 
-from onnx import ModelProto, NodeProto
+from onnx import ModelProto
 
 from headway.models.speech.graph import OnnxGraph, cut_points, ints
 
@@ -39,7 +39,10 @@ def split_vits(model: ModelProto) -> VitsStages:
     (durations,) = [node.output[0] for node in graph.of_type("Ceil")]
     timed = graph.downstream([durations])
     latent, upsamplers = _latent(graph, timed), graph.of_type("ConvTranspose")
-    voiced = _back_to(graph, upsamplers[0], "Conv").input[0]
+    first = upsamplers[0]
+    while first.op_type != "Conv":  # the vocoder begins at the convolution before it upsamples
+        first = graph.producer[first.input[0]]
+    voiced = first.input[0]
     flowing = graph.downstream([latent])
     flow = graph.nodes_for([voiced], {latent, *(timed - flowing)})
     (mask,) = {name for node in flow for name in node.input} & (timed - flowing)
@@ -68,12 +71,6 @@ def _latent(graph: OnnxGraph, timed: set[str]) -> str:
     noisy = graph.downstream([noise])
     name: str = next(n.output[0] for n in graph.of_type("Add") if n.output[0] in noisy)
     return name
-
-
-def _back_to(graph: OnnxGraph, node: NodeProto, kind: str) -> NodeProto:
-    while node.op_type != kind:
-        node = graph.producer[node.input[0]]
-    return node
 
 
 def _encoder(graph: OnnxGraph, outputs: list[str]) -> list[ModelProto]:
