@@ -169,6 +169,4 @@ def test_the_triton_kernels_under_the_interpreter():
 
 def test_an_encoder_in_half_precision_runs_on_plain_torch():
     half = torch.randn(32, 32).bfloat16()
-    assert isinstance(
-        kernels.make_linear(half, half[0], Activation.NONE, int8=False), plain.TorchLinear
-    )
+    assert isinstance(kernels.make_linear(Projection(half, half[0])), plain.TorchLinear)
