@@ -26,8 +26,8 @@ READY, LATER, NEVER = "batch-ready", "batch-later", "do-not-batch-by-default"
 
 
 def run_advise(requests, **given):
-    advice = advise(Trace("trace", requests), {"*": GivenFacts(**given)}, profile(), None)
-    return advice, json.loads(msgspec.json.encode(data(advice, 2)))
+    advice = advise(Trace("trace", requests), {"*": GivenFacts(**given)}, profile(), None, 2)
+    return advice, json.loads(msgspec.json.encode(data(advice)))
 
 
 def steady(tokens=(90, 110), **fields):
@@ -102,10 +102,9 @@ def test_the_advised_setting_meets_its_targets_and_one_worker_fewer_does_not():
     ingest = traffic(25, 60, (200, 300), seed=1, workload="in gest/é", **LONG_BUDGET)
     advice, found = run_advise(requests := merged(chats, ingest))
     workers, config = found["setting"]["workers"], build_config(tomllib.loads(advice.plan.toml()))
-    targets = {name: goal.target for name, goal in advice.plan.goals.items()}
     for count, meets in ((workers - 1, False), (workers, True)):
         outcomes = simulate(Scenario(profile(), config, count), requests).outcomes
-        assert (min(attainment(outcomes, targets).values()) >= 0.95) == meets
+        assert (min(attainment(outcomes, advice.plan.targets).values()) >= 0.95) == meets
     advised, unbatched = found["setting"]["cost"], found["setting"]["cost_without_batching"]
     tokens = sum(each.tokens + each.output for each in requests)
     paid = workers * 2 * summarize(outcomes).seconds / 3600

@@ -9,7 +9,7 @@ from headway.telemetry.profile import Timing
 from headway.telemetry.profiler import Sample, fit
 from headway.tools.outcomes import OK, REFUSED, TOO_LONG, by_workload, summarize
 from headway.tools.simulate.baselines import NO_BATCHING, Policy
-from headway.tools.simulate.fleet import Fleet, shares, simulate
+from headway.tools.simulate.fleet import Fleet, partition, simulate
 from headway.tools.traces.requests import Request
 from tests.synthetic_traffic import merged, scenario, traffic
 
@@ -98,7 +98,7 @@ def test_an_encoder_cuts_what_a_generator_refuses():
 
 def test_workers_share_the_load():
     requests = traffic(60, 30, (100, 700))  # well over two workers' worth
-    tokens = [sum(each.tokens for each in part) for part in shares(scenario(4), requests)]
+    tokens = [sum(each.tokens for each in part) for part in partition(scenario(4), requests)]
     assert max(tokens) < 1.1 * min(tokens)
     assert summarize(simulate(scenario(1), requests).outcomes).errors
     assert summarize(simulate(scenario(4), requests).outcomes).total_ms.p95 < 200

@@ -57,8 +57,8 @@ def advise(
     costs = shared.load_profile(model, profile, save_profile, shared.load_config(None), read)
     if price is None:
         read.notes.append("A worker is assumed to cost 1 an hour. For your price, pass --price.")
-    advice = advisor.advise(read, given, costs, window_ms)
-    shared.emit(report(advice, price or 1), lambda: data(advice, price or 1), as_json, page)
+    advice = advisor.advise(read, given, costs, window_ms, price or 1)
+    shared.emit(report(advice), lambda: data(advice), as_json, page)
     if write_config:
         if advice.plan is None:
             raise SetupError(f"there is no setting to write to {write_config}")

@@ -1,7 +1,7 @@
 """`headway advise`: a verdict for each workload, a capacity plan, and what the plan costs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -12,34 +12,38 @@ from msgspec import Struct, structs
 from headway.scheduling.blocks import BLOCK
 from headway.telemetry.profile import Profile
 from headway.tools.advise import suggestions
-from headway.tools.advise.candidates import Candidate, Goal, configuration, pools, scenario_of
-from headway.tools.advise.facts import FactsByWorkload, WorkloadFacts, facts_of
-from headway.tools.advise.search import ConfigSearch, Trial
-from headway.tools.advise.stats import WorkloadStats, measure
-from headway.tools.advise.targets import target_of
-from headway.tools.advise.verdicts import Verdict, judge, window_for
+from headway.tools.advise.facts import FactsByWorkload, facts_of
+from headway.tools.advise.search import (
+    Candidate,
+    ConfigSearch,
+    Trial,
+    configuration,
+    pools,
+    scenario_of,
+)
+from headway.tools.advise.targets import Target, target_of
+from headway.tools.advise.verdicts import Workload, judge, measure, window_for
 from headway.tools.simulate.baselines import NO_BATCHING
-from headway.tools.simulate.scenario import Scenario, assign_models
+from headway.tools.simulate.scenario import assign_models
 from headway.tools.traces.requests import Request, Trace, group_by
 
 HOUR_S = 3600
 
 
-@dataclass(frozen=True)
-class Workload:
-    name: str
-    facts: WorkloadFacts
-    measures: WorkloadStats
-    verdict: Verdict
+class TraceCost(Struct):
+    workers: int
+    is_enough: bool  # whether the workers meet the targets, which may have been relaxed
+    per_million_tokens: float  # with every worker paid for the whole time
+    per_million_tokens_if_full: float  # paying only for the time that they compute
 
 
 @dataclass(frozen=True)
 class CapacityPlan:
-    goals: dict[str, Goal]
+    targets: dict[str, Target]
     best: Trial
-    unbatched: Trial  # with as many workers as it needs to meet the targets
-    unbatched_same_size: Trial  # with as many workers as `best`
-    trials: list[Trial]
+    unbatched: Trial  # with as many workers as `best`
+    cost: TraceCost
+    unbatched_cost: TraceCost  # with as many workers as it needs to meet the targets
     config: dict[str, Any]
     suggestions: list[str]
     growth: Callable[[], dict[float, Trial]]  # lazy, since only the HTML report needs it
@@ -65,18 +69,19 @@ class CapacityPlan:
 @dataclass
 class Advice:
     trace: Trace
+    price: float  # of a worker-hour
     workloads: list[Workload]
-    notes: list[str] = field(default_factory=list)
+    notes: list[str]
     plan: CapacityPlan | None = None  # None if no request can be simulated
     too_long: int = 0  # requests
     without_model: int = 0  # requests for which the profile has no model
 
 
 def advise(
-    trace: Trace, given: FactsByWorkload, profile: Profile, window_ms: float | None
+    trace: Trace, given: FactsByWorkload, profile: Profile, window_ms: float | None, price: float
 ) -> Advice:
     groups, span_ms = group_by(trace.requests, attrgetter("workload")), 1000 * trace.span_s
-    advice = Advice(trace, [], list(trace.notes))
+    advice = Advice(trace, price, [], list(trace.notes))
     for name, requests in groups.items():
         facts = facts_of(name, requests, given)
         measures = measure(requests, span_ms, window_for(facts) if window_ms is None else window_ms)
@@ -86,40 +91,31 @@ def advise(
     servable = [request for request in requests if baseline.lengths(request)]
     advice.without_model = len(trace.requests) - len(requests)
     advice.too_long = len(requests) - len(servable)
-    advice.plan = _plan(servable, advice.workloads, baseline) if servable else None
+    advice.plan = _plan(servable, advice, profile) if servable else None
     return advice
 
 
-def _plan(requests: list[Request], workloads: list[Workload], baseline: Scenario) -> CapacityPlan:
-    groups, profile = group_by(requests, attrgetter("workload")), baseline.profile
+def _plan(requests: list[Request], advice: Advice, profile: Profile) -> CapacityPlan:
     used = {request.model for request in requests}
     models = {name: model for name, model in profile.models.items() if name in used}
     profile = structs.replace(profile, models=models)
-    goals = {
-        each.name: Goal(
-            each.facts,
-            target_of(each.facts, groups[each.name], baseline),
-            may_wait=each.verdict.name == "batch-ready",
-        )
-        for each in workloads
-        if each.name in groups
-    }
-    search = ConfigSearch(requests, goals, profile)
+    baseline = scenario_of(Candidate(1), {}, profile)
+    groups = group_by(requests, attrgetter("workload"))
+    simulated = [each for each in advice.workloads if each.name in groups]
+    targets = {each.name: target_of(each, groups[each.name], baseline) for each in simulated}
+    search = ConfigSearch(requests, targets, profile)
     best = search.best()
-    prompts = [each.measures for each in workloads if each.measures.task == "generate"]
-    reused = sum((each.prefix_reuse or 0) * each.input_tokens for each in prompts)
-    reuse = reused / sum(each.input_tokens for each in prompts) if reused else None
     return CapacityPlan(
-        goals,
+        targets,
         best,
-        search.unbatched(best.candidate),
         search.check(best.candidate, NO_BATCHING),
-        search.trials,
-        configuration(best.candidate, goals, profile),
+        _cost(best, advice),
+        _cost(search.unbatched(best.candidate), advice),
+        configuration(best.candidate, targets, profile),
         [
-            *suggestions.caching(reuse, best),
+            *suggestions.caching(advice.workloads, best),
             *suggestions.routing(baseline, requests),
-            *suggestions.quantization(baseline, requests, best),
+            *suggestions.quantization(baseline, best),
             *suggestions.fallback(best, search.trials),
         ],
         partial(search.growth, best.candidate),
@@ -127,20 +123,13 @@ def _plan(requests: list[Request], workloads: list[Workload], baseline: Scenario
     )
 
 
-def _comment(lines: list[str]) -> str:
-    return "".join(f"# {line}".rstrip() + "\n" for line in lines)
-
-
-class TraceCost(Struct):
-    workers: int
-    is_enough: bool  # whether the workers meet the targets, which may have been relaxed
-    per_million_tokens: float  # with every worker paid for the whole time
-    per_million_tokens_if_full: float  # paying only for the time that they compute
-
-
-def cost_of(trial: Trial, span_s: float, hourly_price: float) -> TraceCost:
+def _cost(trial: Trial, advice: Advice) -> TraceCost:
     ended_s = max((each.request.at_ms + each.total_ms for each in trial.served), default=0) / 1000
-    paid_s = trial.workers * max(span_s, ended_s) * trial.share
-    per_second = hourly_price / HOUR_S * 1e6 / trial.tokens
+    paid_s = trial.workers * max(advice.trace.span_s, ended_s) * trial.share
+    per_second = advice.price / HOUR_S * 1e6 / trial.tokens
     computed_s = trial.run.busy_ms / 1000
     return TraceCost(trial.workers, trial.meets, paid_s * per_second, computed_s * per_second)
+
+
+def _comment(lines: list[str]) -> str:
+    return "".join(f"# {line}".rstrip() + "\n" for line in lines)

@@ -2,7 +2,7 @@
 
 import logging
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import accumulate
@@ -10,9 +10,13 @@ from math import ceil
 
 from msgspec import structs
 
+from headway.config import BUILT_IN_TIERS, WorkerConfig, build_config
+from headway.config.validation import Table
+from headway.scheduling.admission import MIN_WAIT_MS
 from headway.telemetry.profile import Profile
-from headway.tools.advise.candidates import Candidate, Goal, scenario_of
-from headway.tools.advise.targets import ATTAINMENT, MARGIN, attainment
+from headway.tools.advise.facts import INTERACTIVE, MAX_BUDGET_MS
+from headway.tools.advise.targets import ATTAINMENT, MARGIN, Target, attainment
+from headway.tools.advise.verdicts import window_for
 from headway.tools.number_formats import counted
 from headway.tools.outcomes import OK, Outcome
 from headway.tools.simulate import fleet
@@ -20,7 +24,9 @@ from headway.tools.simulate.baselines import NO_BATCHING, Policy, prompt_ms
 from headway.tools.simulate.replay import Run
 from headway.tools.simulate.scenario import Scenario
 from headway.tools.traces.requests import Request
+from headway.tools.traces.workloads import tier_name
 
+BULK_MS = 60_000  # a budget at least this long gets the bulk tier's weight
 log = logging.getLogger(__name__)
 
 MAX_WORKERS, MAX_SPLIT_WORKERS = 4096, 256
@@ -30,11 +36,58 @@ MAX_CHECKS, GROWTH = 4, 1.25
 PEAK_FLOOR = 0.8  # below this, quiet hours cannot make up for the peak
 REQUIRED_SAVING = 0.97  # a variant must use less than this share of the best's device time
 MULTIPLES = (0.5, 1, 1.5, 2, 3, 4, 6, 8)
-VARIANTS = (
-    *({"window": window} for window in (0.25, 1)),
-    *({"budget": budget} for budget in (0.5, 2)),
-    {"is_ranked": False},
-)
+VARIANTS = ({"window": 0.25}, {"window": 1}, {"budget": 0.5}, {"budget": 2}, {"is_ranked": False})
+
+
+@dataclass(frozen=True)
+class Candidate:
+    workers: int
+    window: float = 0  # the fraction of its window that a batch-ready workload waits
+    budget: float = 1  # times the model's usual token budget
+    prefill: int = 0  # how many of the workers are prefill-only
+    is_ranked: bool = True  # urgent tiers get higher weights; if False, weights are equal
+
+
+def configuration(candidate: Candidate, targets: Mapping[str, Target], profile: Profile) -> Table:
+    models: dict[str, Table] = {}
+    for name, model in profile.models.items():
+        budget = max(round(candidate.budget * model.max_batch_tokens), 1)
+        models[name] = {"source": model.source, "max_batch_tokens": budget}
+        models[name]["max_batch_size"] = model.max_batch_size
+        models[name] |= {"quantization": "int8"} if model.dtype == "int8" else {}
+    tiers = {tier_name(name): _tier(candidate, target) for name, target in targets.items()}
+    return {"models": models, "tiers": tiers, "workers": {"main": {"lanes": profile.lanes}}}
+
+
+def scenario_of(candidate: Candidate, targets: Mapping[str, Target], profile: Profile) -> Scenario:
+    config = build_config(configuration(candidate, targets, profile))
+    split = pools(candidate, profile).values() if candidate.prefill else ()
+    own = tuple(WorkerConfig.model_construct(**pool) for pool in split)
+    return Scenario(profile, config, candidate.workers, pools=own)
+
+
+def pools(candidate: Candidate, profile: Profile) -> dict[str, Table]:
+    """The candidate's `[workers]` tables."""
+    counts = {"prefill": candidate.prefill, "decode": candidate.workers - candidate.prefill}
+    split = {role: {"role": role, "replicas": count} for role, count in counts.items()}
+    tables = split if candidate.prefill else {"main": {"replicas": candidate.workers}}
+    return {name: {"lanes": profile.lanes, **table} for name, table in tables.items()}
+
+
+def _tier(candidate: Candidate, target: Target) -> Table:
+    facts, target_ms = target.facts, min(round(target.ms), MAX_BUDGET_MS)
+    is_live = facts.streaming or facts.urgent or facts.target_ms <= INTERACTIVE.first_output_ms
+    rank = "interactive" if is_live else "bulk" if facts.target_ms >= BULK_MS else "standard"
+    tier: Table = {
+        "weight": BUILT_IN_TIERS[rank if candidate.is_ranked else "standard"].weight,
+        "window_ms": round(candidate.window * window_for(facts)) if target.may_wait else 0,
+        "first_output_ms": max(target_ms, 1),
+    }
+    if facts.streaming:
+        tier["gap_ms"] = min(round(target.gap_ms), MAX_BUDGET_MS)
+    if target_ms > MIN_WAIT_MS:  # queue for the whole budget before refusing
+        tier["max_queue_ms"] = target_ms
+    return tier | ({"max_batch_size": 1} if facts.isolated else {})
 
 
 @dataclass(frozen=True)
@@ -69,12 +122,13 @@ class Trial:
 class ConfigSearch:
     """Tries candidates on the busiest period, then checks the best on the whole trace."""
 
-    def __init__(self, requests: list[Request], goals: dict[str, Goal], profile: Profile) -> None:
-        self._requests = requests
-        self._scenario = partial(scenario_of, goals=goals, profile=profile)
-        self._targets = {name: goal.target for name, goal in goals.items()}
+    def __init__(
+        self, requests: list[Request], targets: dict[str, Target], profile: Profile
+    ) -> None:
+        self._requests, self._targets = requests, targets
+        self._scenario = partial(scenario_of, targets=targets, profile=profile)
         self.trials: list[Trial] = []
-        scenario = scenario_of(Candidate(1), goals, profile)
+        scenario = self._scenario(Candidate(1))
         self._work_ms = [0.0, *accumulate(fleet.least_ms(scenario, each) for each in requests)]
         self._efforts = [0.0, *accumulate(_efforts(scenario, requests))]
         self._try = cache(self._trial)
@@ -101,12 +155,11 @@ class ConfigSearch:
 
     def growth(self, candidate: Candidate) -> dict[float, Trial]:
         """Simulates the busiest period at multiples of its request rate."""
-        period = self._busiest(TRIAL_EFFORT * candidate.workers)
-        excess = (self._efforts[period.stop] - self._efforts[period.start]) / TRIAL_EFFORT
+        peak, excess = self._busiest(candidate)
         trials = {}
         for times in MULTIPLES:
-            requests = [structs.replace(r, at_ms=r.at_ms / times) for r in self._requests[period]]
-            trials[times] = self._run(candidate, requests, excess, None)
+            requests = [structs.replace(r, at_ms=r.at_ms / times) for r in peak]
+            trials[times] = self._run(candidate, requests, excess)
             if trials[times].worst < PEAK_FLOOR:
                 break
         return trials
@@ -154,28 +207,21 @@ class ConfigSearch:
         return trial if not best.passes or trial_ms < REQUIRED_SAVING * best_ms else best
 
     def _trial(self, candidate: Candidate) -> Trial:
-        period = self._busiest(TRIAL_EFFORT * candidate.workers)
-        excess = (self._efforts[period.stop] - self._efforts[period.start]) / TRIAL_EFFORT
-        self.trials.append(self._run(candidate, self._requests[period], excess, None))
+        self.trials.append(self._run(candidate, *self._busiest(candidate)))
         return self.trials[-1]
 
     def _run(
-        self, candidate: Candidate, requests: list[Request], excess: float, policy: Policy | None
+        self, candidate: Candidate, part: list[Request], excess: float, policy: Policy | None = None
     ) -> Trial:
-        """Workers are identical, so for a large trace only a sample of them is simulated."""
-        scenario = self._scenario(candidate)
-        if policy or candidate.prefill or round(excess) <= 1:
-            run = fleet.simulate(scenario, requests, policy)
-        else:
-            run = fleet.run_partitions(
-                scenario, fleet.partition(scenario, requests)[:: round(excess)], None
-            )
+        """Workers are identical, so for a large trace only one in every `excess` is simulated."""
+        stride = 1 if policy or candidate.prefill else max(round(excess), 1)
+        run = fleet.simulate(self._scenario(candidate), part, policy, stride)
         share = len(run.outcomes) / len(self._requests)
         attained = attainment(run.outcomes, self._targets)
         return Trial(candidate, candidate.workers, run, attained, share)
 
-    def _busiest(self, effort: float) -> slice:
-        """The period with the highest load that `effort` is enough to simulate."""
+    def _busiest(self, candidate: Candidate) -> tuple[list[Request], float]:
+        """The requests of the busiest period, and their effort as a multiple of a trial's."""
 
         def load(period: slice) -> float:
             first, last = self._requests[period.start], self._requests[period.stop - 1]
@@ -183,10 +229,12 @@ class ConfigSearch:
             return work_ms / max(last.at_ms - first.at_ms, 1)
 
         efforts, count = self._efforts, len(self._requests)
+        effort = TRIAL_EFFORT * candidate.workers
         last_start = max(bisect_right(efforts, efforts[-1] - effort) - 1, 0)
         starts = range(0, last_start + 1, count // 1000 + 1)
         stops = (min(bisect_right(efforts, efforts[start] + effort), count) for start in starts)
-        return max(map(slice, starts, stops), key=load)
+        peak = max(map(slice, starts, stops), key=load)
+        return self._requests[peak], (efforts[peak.stop] - efforts[peak.start]) / TRIAL_EFFORT
 
 
 def _fewest_workers(trial: Callable[[int], Trial], least: int, guess: int = 1) -> Trial:
@@ -195,18 +243,13 @@ def _fewest_workers(trial: Callable[[int], Trial], least: int, guess: int = 1) -
     while not best.passes and best.workers < MAX_WORKERS:
         low = best.workers
         more = trial(min(2 * low, MAX_WORKERS))
-        if not more.passes and _has_idle_workers(best):
-            return best
+        if not more.passes and best.workers >= len(best.run.outcomes) / best.share:
+            return best  # with a worker for each request, more cannot help
         best = more
     while best.passes and (high := best.workers) - low > max(high // 20, 1):
         middle = trial((low + high) // 2)
         low, best = (low, middle) if middle.passes else (middle.workers, best)
     return best
-
-
-def _has_idle_workers(trial: Trial) -> bool:
-    """With a worker for each request, more cannot help."""
-    return trial.workers >= len(trial.run.outcomes) / trial.share
 
 
 def _efforts(scenario: Scenario, requests: Sequence[Request]) -> list[float]:

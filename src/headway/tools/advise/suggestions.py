@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from headway.tools.advise.search import Trial
+from headway.tools.advise.verdicts import Workload
 from headway.tools.number_formats import counted, percent
 from headway.tools.simulate.fleet import least_ms
 from headway.tools.simulate.scenario import Scenario
@@ -15,12 +16,14 @@ TAIL_INPUTS, TAIL_WORK = 0.05, 0.3
 NEAR_SHARE = 0.8
 
 
-def caching(reuse: float | None, best: Trial) -> Iterator[str]:
+def caching(workloads: Sequence[Workload], best: Trial) -> Iterator[str]:
+    prompts = [each.measures for each in workloads if each.measures.task == "generate"]
+    reused = sum((each.prefix_reuse or 0) * each.input_tokens for each in prompts)
     served = [each for each in best.served if each.output]
     hits = sum([each.cached for each in served]) / max(sum([each.tokens for each in served]), 1)
-    if reuse is None and served:
+    if not reused and served:
         yield "The trace does not show shared prefixes. If prompts have them, the cost is lower."
-    elif reuse is not None and reuse >= NOTABLE:
+    elif reused and (reuse := reused / sum(each.input_tokens for each in prompts)) >= NOTABLE:
         fix = "A larger KV cache would hit more."
         if best.workers > 1:
             fix = "Sending each conversation to one worker would hit more."
@@ -38,12 +41,11 @@ def routing(scenario: Scenario, requests: Sequence[Request]) -> Iterator[str]:
         )
 
 
-def quantization(scenario: Scenario, requests: Sequence[Request], best: Trial) -> Iterator[str]:
-    used = {request.model for request in requests}
+def quantization(scenario: Scenario, best: Trial) -> Iterator[str]:
     work_ms = sum([least_ms(scenario, each.request) for each in best.served])
     fixed = 1 - work_ms / max(best.run.busy_ms, 1e-9)
     for name, model in scenario.profile.models.items():
-        if name in used and model.generates and model.dtype != "int8" and fixed >= 2 * NOTABLE:
+        if model.generates and model.dtype != "int8" and fixed >= 2 * NOTABLE:
             yield (
                 f"{percent(fixed)} of device time is the fixed cost of a step, which is mostly "
                 f"reading weights. In int8, {name} has fewer bytes to read: profile it that way."

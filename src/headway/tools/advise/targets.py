@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import structs
 
 from headway.tools.advise.facts import INTERACTIVE, WorkloadFacts
+from headway.tools.advise.verdicts import Workload
 from headway.tools.number_formats import duration
 from headway.tools.outcomes import OK, Outcome, grouped
 from headway.tools.simulate.fleet import simulate
@@ -22,24 +23,26 @@ MAX_SAMPLED, SPACING_MS = 300, 10**8
 
 @dataclass(frozen=True)
 class Target:
-    ms: float
-    streams: bool  # if so, `ms` applies to the first output
-    gap_ms: float = inf
+    facts: WorkloadFacts
+    may_wait: bool  # for a batching window
+    ms: float  # for the first output of a stream, and else for the whole answer
+    gap_ms: float
     relaxed: str = ""  # the reason, if no number of workers could meet the original target
 
     def latency_ms(self, outcome: Outcome) -> float:
         if outcome.status != OK:
             return inf
-        return outcome.first_ms if self.streams else outcome.total_ms
+        return outcome.first_ms if self.facts.streaming else outcome.total_ms
 
     def is_met(self, outcome: Outcome) -> bool:
         return self.latency_ms(outcome) <= self.ms and (outcome.gap_ms or 0) <= self.gap_ms
 
 
-def target_of(facts: WorkloadFacts, requests: Sequence[Request], scenario: Scenario) -> Target:
+def target_of(workload: Workload, requests: Sequence[Request], scenario: Scenario) -> Target:
     """Relaxes a target that the device cannot meet, so that the search can still size it."""
+    facts, may_wait = workload.facts, workload.verdict.name == "batch-ready"
     max_gap_ms = INTERACTIVE.gap_ms if facts.streaming else inf
-    target = Target(facts.target_ms, facts.streaming, max_gap_ms)
+    target = Target(facts, may_wait, facts.target_ms, max_gap_ms)
     sampled = requests[:: len(requests) // MAX_SAMPLED + 1]
     apart = [structs.replace(each, at_ms=SPACING_MS * n) for n, each in enumerate(sampled)]
     alone = simulate(scenario, apart).outcomes

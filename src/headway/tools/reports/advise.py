@@ -4,9 +4,10 @@ from collections import Counter
 from dataclasses import asdict
 from math import inf
 
-from headway.tools.advise.advise import Advice, CapacityPlan, TraceCost, Workload, cost_of
+from headway.tools.advise.advise import Advice, CapacityPlan
 from headway.tools.advise.search import Trial
 from headway.tools.advise.targets import ATTAINMENT
+from headway.tools.advise.verdicts import Workload
 from headway.tools.number_formats import counted, duration, figure, percent
 from headway.tools.outcomes import grouped
 from headway.tools.reports import charts
@@ -16,44 +17,42 @@ from headway.tools.traces.workloads import tier_name
 NO_SAVING = 0.95  # of the cost: anything above this is no saving
 
 
-def data(advice: Advice, price: float) -> dict[str, object]:
+def data(advice: Advice) -> dict[str, object]:
     plan, workloads = advice.plan, {}
     p95s = _p95s(plan, plan.best) if plan else {}
     for each in advice.workloads:
-        verdict = each.verdict
         workloads[each.name] = {
-            "verdict": verdict.name,
-            "reasons": verdict.reasons,
-            "needs": verdict.needs,
+            "verdict": each.verdict.name,
+            "reasons": each.verdict.reasons,
+            "needs": each.verdict.needs,
             **asdict(each.facts),
             "measures": each.measures,
         }
         if plan and each.name in plan.best.attainment:
             workloads[each.name] |= {
-                "target_ms": plan.goals[each.name].target.ms,
-                "target_was_eased": plan.goals[each.name].target.relaxed != "",
+                "target_ms": plan.targets[each.name].ms,
+                "target_was_eased": plan.targets[each.name].relaxed != "",
                 "within_target": plan.best.attainment[each.name],
                 "p95_ms": p95s[each.name],
             }
     setting = None
     if plan:
-        advised, unbatched = _costs(advice, plan, price)
         setting = {
-            "workers": advised.workers,
+            "workers": plan.cost.workers,
             "prefill_workers": plan.best.candidate.prefill,
-            "meets_targets": advised.is_enough and _meets_original_targets(advice, plan),
-            "batching_helps": _helps(advised, unbatched),
-            "hourly_price": price,
-            "cost": advised,
-            "cost_without_batching": unbatched,
+            "meets_targets": plan.cost.is_enough and _meets_original_targets(advice, plan),
+            "batching_helps": _helps(plan),
+            "hourly_price": advice.price,
+            "cost": plan.cost,
+            "cost_without_batching": plan.unbatched_cost,
             "config": plan.config,
             "other_levers": plan.suggestions,
         }
-    findings = _findings(advice, price)
+    findings = _findings(advice)
     return {"findings": findings, "workloads": workloads, "setting": setting, "notes": advice.notes}
 
 
-def report(advice: Advice, price: float) -> Report:
+def report(advice: Advice) -> Report:
     plan, requests = advice.plan, advice.trace.requests
     sections = [Section("Workloads", _measures(advice.workloads))]
     sections[0].charts = [charts.arrivals(requests), charts.lengths(requests)]
@@ -64,14 +63,14 @@ def report(advice: Advice, price: float) -> Report:
     if plan:
         sections += [
             Section("The cheapest setting", _setting(plan), _windows(plan), code=plan.toml()),
-            _cost_section(advice, plan, price),
+            _cost_section(plan, advice.price),
             Section("Other ways to save", points=plan.suggestions),
         ]
     sections.append(Section("Notes and assumptions", points=advice.notes))
-    return Report(f"Batching advice for {advice.trace.name}", _findings(advice, price), sections)
+    return Report(f"Batching advice for {advice.trace.name}", _findings(advice), sections)
 
 
-def _findings(advice: Advice, price: float) -> list[str]:
+def _findings(advice: Advice) -> list[str]:
     verdicts = Counter(each.verdict.name for each in advice.workloads)
     tally = ", ".join(f"{count} {name}" for name, count in verdicts.items())
     trace, workloads = advice.trace, counted(len(advice.workloads), "workload")
@@ -89,8 +88,8 @@ def _findings(advice: Advice, price: float) -> list[str]:
     ]
     if not (plan := advice.plan):
         return [*findings, "So there is no setting to advise."]
-    advised, unbatched = _costs(advice, plan, price)
-    relaxed = {name: why for name, goal in plan.goals.items() if (why := goal.target.relaxed)}
+    advised, unbatched, price = plan.cost, plan.unbatched_cost, advice.price
+    relaxed = {name: target.relaxed for name, target in plan.targets.items() if target.relaxed}
     findings += [f"This device is too slow for {name}: {why}." for name, why in relaxed.items()]
     targets = "those relaxed targets" if relaxed else "the targets"
     cost = f"{figure(advised.per_million_tokens)} per million tokens, at {price:g} a worker-hour"
@@ -102,7 +101,7 @@ def _findings(advice: Advice, price: float) -> list[str]:
         findings.append(f"{prefill} of them are prefill workers, and the rest decode.")
     if not unbatched.is_enough:
         findings.append("With no batching, no number of workers that was tried meets them.")
-    elif _helps(advised, unbatched):
+    elif _helps(plan):
         times = figure(unbatched.per_million_tokens / advised.per_million_tokens)
         more = counted(unbatched.workers, "worker")
         findings.append(f"With no batching or tiers it would take {more}, at {times}× the cost.")
@@ -115,24 +114,20 @@ def _findings(advice: Advice, price: float) -> list[str]:
 def _meets_original_targets(advice: Advice, plan: CapacityPlan) -> bool:
     left_out = advice.too_long + advice.without_model
     is_whole = left_out <= (1 - ATTAINMENT) * len(advice.trace.requests)
-    return is_whole and not any(goal.target.relaxed for goal in plan.goals.values())
+    return is_whole and not any(target.relaxed for target in plan.targets.values())
 
 
-def _costs(advice: Advice, plan: CapacityPlan, price: float) -> tuple[TraceCost, TraceCost]:
-    span_s = advice.trace.span_s
-    return cost_of(plan.best, span_s, price), cost_of(plan.unbatched, span_s, price)
-
-
-def _helps(advised: TraceCost, unbatched: TraceCost) -> bool:
+def _helps(plan: CapacityPlan) -> bool:
+    advised, unbatched = plan.cost, plan.unbatched_cost
     saves = not unbatched.is_enough or advised.workers < NO_SAVING * unbatched.workers
     return advised.is_enough and saves
 
 
 def _p95s(plan: CapacityPlan, trial: Trial) -> dict[str, float]:
     """Each workload's p95 of the latency that its target limits, over answered requests."""
-    p95s = dict.fromkeys(plan.goals, inf)
+    p95s = dict.fromkeys(plan.targets, inf)
     for name, own in grouped(trial.served).items():
-        latencies = sorted(map(plan.goals[name].target.latency_ms, own))
+        latencies = sorted(map(plan.targets[name].latency_ms, own))
         p95s[name] = latencies[int(ATTAINMENT * len(own))]
     return p95s
 
@@ -146,7 +141,7 @@ def _continuous_batching_note(workload: Workload, plan: CapacityPlan | None) -> 
     if not plan or workload.name not in plan.best.attainment:
         return [f"{gain}."]
     advised = _p95s(plan, plan.best)[workload.name]
-    unbatched = _p95s(plan, plan.unbatched_same_size)[workload.name]
+    unbatched = _p95s(plan, plan.unbatched)[workload.name]
     against = f"against {duration(unbatched)} when served one at a time on as many workers"
     return [f"{gain}: p95 {duration(advised)}, {against}." if advised < inf else f"{gain}."]
 
@@ -169,16 +164,16 @@ def _measures(workloads: list[Workload]) -> list[list[str]]:
 def _setting(plan: CapacityPlan) -> list[list[str]]:
     rows = [["Tier", "Weight", "Window", "Target", "p95", "Within target"]]
     p95s = _p95s(plan, plan.best)
-    for name, goal in plan.goals.items():
+    for name, target in plan.targets.items():
         keys, within = plan.config["tiers"][tier_name(name)], plan.best.attainment.get(name)
         row = [tier_name(name), figure(keys["weight"]), duration(keys["window_ms"])]
         got = ["–", "–"] if within is None else [duration(p95s[name]), percent(within)]
-        rows.append([*row, duration(goal.target.ms), *got])
+        rows.append([*row, duration(target.ms), *got])
     return rows
 
 
-def _cost_section(advice: Advice, plan: CapacityPlan, price: float) -> Section:
-    costs = dict(zip(("As advised", "No batching"), _costs(advice, plan, price), strict=True))
+def _cost_section(plan: CapacityPlan, price: float) -> Section:
+    costs = {"As advised": plan.cost, "No batching": plan.unbatched_cost}
     table = [["", "Workers", "Enough", "Per million tokens", "If workers were never idle"]]
     for name, cost in costs.items():
         prices = map(figure, (cost.per_million_tokens, cost.per_million_tokens_if_full))
@@ -191,7 +186,7 @@ def _cost_section(advice: Advice, plan: CapacityPlan, price: float) -> Section:
 
 
 def _knee(plan: CapacityPlan) -> Chart:
-    lines: dict[str, list[charts.Point]] = {name: [] for name in plan.goals}
+    lines: dict[str, list[charts.Point]] = {name: [] for name in plan.targets}
     for times, trial in plan.growth().items():
         for name, p95_ms in _p95s(plan, trial).items():
             lines[name] += [charts.Point(times, p95_ms)] if p95_ms < inf else []
@@ -200,6 +195,6 @@ def _knee(plan: CapacityPlan) -> Chart:
 
 
 def _windows(plan: CapacityPlan) -> list[str]:
-    if plan.best.candidate.window or not any(goal.may_wait for goal in plan.goals.values()):
+    if plan.best.candidate.window or not any(each.may_wait for each in plan.targets.values()):
         return []
     return ["Batching windows saved almost nothing: batches already fill while requests queue."]

@@ -1,7 +1,6 @@
 """The baseline policies: first come, first served, with no admission control."""
 
 from bisect import bisect_right
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from heapq import heapreplace
@@ -54,28 +53,21 @@ class _FifoQueue:
 
 
 def run_baseline(scenario: Scenario, requests: Sequence[Request], policy: Policy) -> Run:
-    run = Run([Outcome(request) for request in requests])
-    inputs: defaultdict[str, list[tuple[int, Outcome]]] = defaultdict(list)
+    run, plans = Run([Outcome(request) for request in requests]), scenario.plans()
+    by_model: dict[str, _FifoQueue] = {}
     for outcome in run.outcomes:
-        lengths = scenario.lengths(outcome.request)
-        if lengths is None:
+        request, name = outcome.request, outcome.request.model
+        if (lengths := scenario.lengths(request)) is None:
             outcome.status = TOO_LONG
-        else:
-            outcome.tokens = sum(lengths)
-            outcome.output = output_tokens(outcome.request) * len(lengths)
-            inputs[outcome.request.model] += [(length, outcome) for length in lengths]
-    plans = scenario.plans()
-    queues = [
-        _FifoQueue(
-            scenario.profile.models[name],
-            plans[name].blocks * BLOCK or inf,
-            own,
-            [outcome.request.at_ms for _, outcome in own],
-        )
-        for name, own in inputs.items()
-    ]
+            continue
+        outcome.tokens, outcome.output = sum(lengths), output_tokens(request) * len(lengths)
+        if name not in by_model:
+            room = plans[name].blocks * BLOCK or inf
+            by_model[name] = _FifoQueue(scenario.profile.models[name], room)
+        by_model[name].inputs += [(length, outcome) for length in lengths]
+        by_model[name].times_ms += [request.at_ms] * len(lengths)
     free_ms = [0.0] * scenario.profile.lanes
-    while queues := [queue for queue in queues if queue.head < len(queue.inputs)]:
+    while queues := [queue for queue in by_model.values() if queue.head < len(queue.inputs)]:
         queue = min(queues, key=lambda queue: queue.ready_ms(policy))
         start_ms = max(queue.ready_ms(policy), free_ms[0])
         ms = _compute(queue.model, queue.take(policy.size, start_ms), start_ms, run)

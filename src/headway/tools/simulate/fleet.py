@@ -1,7 +1,7 @@
 """Simulates a trace on any number of workers, with the server's own placement."""
 
 import gc
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
@@ -14,40 +14,40 @@ from headway.scheduling.placement import Assignment, Placement
 from headway.scheduling.worker_load import PlacementRequest, WorkerLoad
 from headway.tools.outcomes import REFUSED, TIMED_OUT, TOO_LONG, Outcome
 from headway.tools.simulate.baselines import Policy, run_baseline
-from headway.tools.simulate.event_queue import EventQueue
-from headway.tools.simulate.replay import RequestPart, Run, SimulatedWorker
+from headway.tools.simulate.replay import EventQueue, RequestPart, Run, SimulatedWorker
 from headway.tools.simulate.scenario import Scenario, output_tokens
 from headway.tools.traces.requests import Request
 
 
-def simulate(scenario: Scenario, requests: Sequence[Request], policy: Policy | None = None) -> Run:
-    """Simulates `policy`, or Headway's scheduler if it is None."""
-    if policy:
-        return run_partitions(scenario, partition(scenario, requests), policy)
+def simulate(
+    scenario: Scenario, requests: Sequence[Request], policy: Policy | None = None, stride: int = 1
+) -> Run:
+    """Simulates `policy`, or Headway's scheduler if it is None, on one worker in every `stride`."""
     with _frozen_gc():
-        return Fleet(scenario).replay(requests)
+        if policy is None and stride == 1:
+            return Fleet(scenario).replay(requests)
+        whole, alone = Run(), replace(scenario, workers=1, pools=())
+        for part in partition(scenario, requests)[::stride]:
+            run = run_baseline(alone, part, policy) if policy else Fleet(alone).replay(part)
+            whole.outcomes += run.outcomes
+            whole.busy_ms, whole.padding = whole.busy_ms + run.busy_ms, whole.padding + run.padding
+            whole.batches, whole.rows = whole.batches + run.batches, whole.rows + run.rows
+        return whole
 
 
 class SimulatedRequest:
     """The state of one request, whose jobs may be at several workers."""
 
-    def __init__(
-        self,
-        outcome: Outcome,
-        request: PlacementRequest,
-        scenario: Scenario,
-        now: float,
-        on_end: Callable[[Outcome], None],
-    ) -> None:
+    def __init__(self, fleet: "Fleet", outcome: Outcome, request: PlacementRequest) -> None:
         self.assignments: list[Assignment] = []
         self.started_ms = inf
-        self._outcome, self._request, self._on_end = outcome, request, on_end
+        self._fleet, self._outcome, self._request = fleet, outcome, request
         self._parts: list[tuple[SimulatedWorker, RequestPart]] = []
-        self._unfinished, model = len(request.lengths), scenario.profile.models[request.model]
+        self._unfinished, model = len(request.lengths), fleet.scenario.profile.models[request.model]
         outcome.tokens = sum(request.lengths)
         outcome.output = request.max_new_tokens * len(request.lengths)
         # Subtracted from the clock, this gives the latency, including the front's time.
-        self._origin_ms = now - model.front_ms - model.front_token_ms * outcome.tokens
+        self._origin_ms = fleet.events.now - model.front_ms - model.front_token_ms * outcome.tokens
 
     def submit(
         self,
@@ -64,16 +64,16 @@ class SimulatedRequest:
         )
         self._parts.append((worker, part))
         if self._outcome.status == REFUSED or not worker.submit(part):
-            self._reject(worker.events.now)
+            self._reject()
 
     def expire(self) -> None:
         if self.started_ms == inf and self._parts:
-            self._reject(self._parts[0][0].events.now)
+            self._reject()
 
-    def _reject(self, now: float) -> None:
+    def _reject(self) -> None:
         outcome, is_first_end = self._outcome, self._outcome.status != REFUSED
-        outcome.status, outcome.total_ms, outcome.first_ms = REFUSED, now - self._origin_ms, inf
-        outcome.tokens = outcome.output = 0
+        outcome.status, outcome.total_ms = REFUSED, self._fleet.events.now - self._origin_ms
+        outcome.first_ms, outcome.tokens, outcome.output = inf, 0, 0
         for worker, part in self._parts:
             worker.cancel(part)
         self._end(is_first_end)
@@ -99,7 +99,7 @@ class SimulatedRequest:
             assignment.release()
         self._parts = []
         if is_first_end:
-            self._on_end(self._outcome)
+            self._fleet.on_end(self._outcome)
 
 
 class Fleet:
@@ -108,13 +108,11 @@ class Fleet:
     def __init__(self, scenario: Scenario, *, fast_forwards: bool = True) -> None:
         self.events, self.run = EventQueue(), Run()
         self.on_end: Callable[[Outcome], None] = lambda _: None
-        self._scenario, self._placement = scenario, Placement()
+        self.scenario, self._placement = scenario, Placement()
         loads = scenario.worker_loads()
         self._placement.set_workers(loads)
         self._workers = {
-            load: SimulatedWorker(
-                scenario, load.plans, self.events, self.run, seed, fast_forwards=fast_forwards
-            )
+            load: SimulatedWorker(scenario, load.plans, self.events, self.run, seed, fast_forwards)
             for seed, load in enumerate(loads)
         }
         self._only = self._workers[loads[0]] if len(loads) == 1 else None
@@ -140,11 +138,11 @@ class Fleet:
 
     def arrive(self, request: Request) -> None:
         self.run.outcomes.append(outcome := Outcome(request))
-        if (lengths := self._scenario.lengths(request)) is None:
+        if (lengths := self.scenario.lengths(request)) is None:
             outcome.status = TOO_LONG
             return
-        work, digests = self._scenario.placement_request(request, lengths)
-        state = SimulatedRequest(outcome, work, self._scenario, self.events.now, self.on_end)
+        work, digests = self.scenario.placement_request(request, lengths)
+        state = SimulatedRequest(self, outcome, work)
         if self._only:
             worker = self._only
             state.submit(worker, work, digests, None)
@@ -155,7 +153,7 @@ class Fleet:
                 self._split(state, digests, parts[0], prefill)
             for part in () if prefill else parts:
                 state.submit(self._workers[part.worker], part.request, digests, part)
-        plan, lanes = worker.plans[work.model], self._scenario.profile.lanes
+        plan, lanes = worker.plans[work.model], self.scenario.profile.lanes
         timeout_ms = queue_timeout_ms(work.tier, plan.alone_ms(lengths, lanes, work.max_new_tokens))
         self.events.at(self.events.now + timeout_ms, SimulatedRequest.expire, state)
 
@@ -168,7 +166,7 @@ class Fleet:
             plan, now = decoder.plans[decode.request.model], self.events.now
             moved = max(prefill.request.lengths[0] - decode.cached, 0)
             last = min(moved, plan.cost.tokens_within(plan.step_ms))
-            token_ms = self._scenario.link_ms(plan.name)
+            token_ms = self.scenario.link_ms(plan.name)
             arrives_ms = max(now + last * token_ms, state.started_ms + moved * token_ms)
             self.events.at(arrives_ms, decode_prompt)
 
@@ -206,25 +204,10 @@ def partition(scenario: Scenario, requests: Sequence[Request]) -> list[Sequence[
     return list(parts.values())
 
 
-def run_partitions(
-    scenario: Scenario, parts: Iterable[Sequence[Request]], policy: Policy | None
-) -> Run:
-    whole, alone = Run(), replace(scenario, workers=1, pools=())
-    for part in parts:
-        with _frozen_gc():
-            run = run_baseline(alone, part, policy) if policy else Fleet(alone).replay(part)
-        whole.outcomes += run.outcomes
-        whole.busy_ms, whole.padding = whole.busy_ms + run.busy_ms, whole.padding + run.padding
-        whole.batches, whole.rows = whole.batches + run.batches, whole.rows + run.rows
-    return whole
-
-
 def least_ms(scenario: Scenario, request: Request) -> float:
     """A lower bound on a request's device time: batches so full that the fixed cost is zero."""
-    timing, steps = (
-        scenario.profile.models[request.model].timing,
-        max(output_tokens(request) - 1, 0),
-    )
+    timing = scenario.profile.models[request.model].timing
+    steps = max(output_tokens(request) - 1, 0)
     total_ms = 0.0
     for length in scenario.lengths(request) or ():
         read = steps * (length + steps // 2)

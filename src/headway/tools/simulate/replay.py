@@ -1,10 +1,12 @@
 """One simulated worker: the real scheduler, on a virtual clock and a profiled device."""
 
+import heapq
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
 from math import inf
+from typing import Any
 
 from headway.scheduling import Batch, Job, ModelPlan, Result, Scheduler
 from headway.scheduling.blocks import BLOCK
@@ -12,13 +14,29 @@ from headway.scheduling.placement import Assignment
 from headway.scheduling.steps import MIN_STEP_COST
 from headway.scheduling.worker_load import PlacementRequest
 from headway.tools.outcomes import Outcome
-from headway.tools.simulate.event_queue import EventQueue
 from headway.tools.simulate.fast_forward import DecodingStream, SkippedSteps, fast_forward
 from headway.tools.simulate.scenario import Scenario
 from headway.tools.traces.requests import Request
 
 PAUSE_POINTS, PAUSE_CHECK_MS = 24, 1  # points in a batch; the least time between checks
 NO_NEW_TOKEN, NEW_TOKEN = Result(), Result(new_tokens=1)
+
+
+class EventQueue:
+    """The simulator's events, and its virtual clock."""
+
+    def __init__(self) -> None:
+        self.now = 0.0
+        self._entries: list[tuple[float, int, Callable[[Any], None], object]] = []
+        self._order = count()
+
+    def at(self, when: float, action: Callable[[Any], None], subject: object = None) -> None:
+        heapq.heappush(self._entries, (when, next(self._order), action, subject))
+
+    def run(self, until_ms: float = inf) -> None:
+        while self._entries and self._entries[0][0] <= until_ms:
+            self.now, _, action, subject = heapq.heappop(self._entries)
+            action(subject)
 
 
 @dataclass
@@ -67,8 +85,7 @@ class SimulatedWorker:
         events: EventQueue,
         run: Run,
         seed: int,
-        *,
-        fast_forwards: bool = True,
+        fast_forwards: bool,
     ) -> None:
         self.plans, self.events, self.is_mixed = plans, events, False
         self._models, self._run, self._fast_forwards = scenario.profile.models, run, fast_forwards

@@ -17,13 +17,12 @@ from headway.scheduling.blocks import BLOCK
 from headway.scheduling.plan import GAP_USED
 from headway.scheduling.worker_load import HASH_STRIDE, PlacementRequest, WorkerLoad
 from headway.store.tenants import ANONYMOUS, Tenants
-from headway.telemetry.profile import ModelProfile, Profile
+from headway.telemetry.profile import Profile
 from headway.tools.traces.requests import PREFIX_BLOCK, Request
 from headway.tools.traces.workloads import asked_tier
 
 KINDS = {"embed": "encoder", "generate": "text generator"}
 MAX_MODELS_NOTED = 8
-LINK_GBPS = 10
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class Scenario:
     workers: int = 1
     batch_cap: int | None = None
     pools: tuple[WorkerConfig, ...] = ()  # the workers' pools; empty if all workers are alike
-    link_gbps: float = LINK_GBPS
+    link_gbps: float = 10
 
     def worker_loads(self) -> list[WorkerLoad]:
         loads = []
@@ -178,9 +177,7 @@ def assign_models(
 
 
 def _choose(asked: str, task: str, profile: Profile) -> str | None:
-    def fits(model: ModelProfile) -> bool:
-        return task != "speak" and model.generates == (task == "generate")
-
-    fitting = {name: model.source for name, model in profile.models.items() if fits(model)}
+    models = profile.models if task in KINDS else {}
+    fitting = {name: m.source for name, m in models.items() if m.generates == (task == "generate")}
     named = [name for name, source in fitting.items() if asked in (name, source)]
     return next(iter(named or fitting), None)
