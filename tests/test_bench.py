@@ -13,7 +13,7 @@ from aiohttp import web
 from headway.errors import SetupError
 from headway.tools.bench import client, load_generator
 from headway.tools.bench.bench import BenchPlan, bench
-from headway.tools.bench.load_generator import BenchServer
+from headway.tools.bench.client import BenchServer
 from headway.tools.bench.traffic import RequestShapes
 from headway.tools.outcomes import summarize
 from headway.tools.reports.bench import data, report

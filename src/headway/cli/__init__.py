@@ -10,9 +10,8 @@ import typer
 from headway import __version__
 from headway.cli.advise import advise
 from headway.cli.bench import bench
-from headway.cli.check import check
+from headway.cli.config import check, key
 from headway.cli.embed import embed
-from headway.cli.key import key
 from headway.cli.serve import ServeCommand, serve
 from headway.cli.simulate import simulate
 from headway.cli.usage import usage

@@ -93,7 +93,8 @@ def bench(
     import uvloop
 
     from headway.tools.bench import bench as benchmark
-    from headway.tools.bench.load_generator import MAX_REQUESTS, BenchServer
+    from headway.tools.bench.client import BenchServer
+    from headway.tools.bench.load_generator import MAX_REQUESTS
     from headway.tools.bench.traffic import RequestShapes
     from headway.tools.outcomes import OK
     from headway.tools.reports.bench import data, report

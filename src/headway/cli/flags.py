@@ -3,6 +3,7 @@
 import ipaddress
 import logging
 import os
+from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,18 +18,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 Table = dict[str, Any]
 
-# Flags that have the same name as the configuration key that they set, by section.
-SERVER_KEYS = {
-    *("host", "port", "allow_anonymous", "cors_origins", "state_dir", "max_body_bytes"),
-    *("max_inputs", "metrics_port", "request_log", "otlp_endpoint", "otlp_service_name"),
-    "log_format",
-}
-WORKER_KEYS = {"device", "threads", "lanes"}
-MODEL_KEYS = {
-    *("max_batch_tokens", "max_batch_size", "max_context_tokens", "truncate", "dtype", "pooling"),
-    *("dense_path", "normalize", "token_ids", "default_prompt", "default_prompt_name", "runner"),
-    *("trust_remote_code", "quantization", "kv_cache_tokens", "prefix_cache"),
-}
+WORKER_KEYS = {"device", "threads", "lanes"}  # the batch limits are flags for the models
 # TEI reads these from variables with no prefix.
 TEI_VARIABLES = {
     *("MODEL_ID", "REVISION", "SERVED_MODEL_NAME", "DTYPE", "POOLING", "DENSE_PATH", "PORT"),
@@ -48,11 +38,11 @@ TEI_MODEL = {"normalize": True, "token_ids": "model", "default_pooling": "cls"}
 
 
 def flag(*names: str, help: str, **more: Any) -> Any:
-    """An option that can also be given as HEADWAY_<FLAG>, under any of its names."""
+    """An option, None by default, that is also read from HEADWAY_<FLAG> for each of its names."""
     long = [name.partition("/")[0][2:] for name in names if name.startswith("--")]
     plain = [name.upper().replace("-", "_") for name in long]
     variables = [f"HEADWAY_{name}" for name in plain] + [n for n in plain if n in TEI_VARIABLES]
-    return typer.Option(*names, envvar=variables, show_envvar=False, help=help, **more)
+    return typer.Option(None, *names, envvar=variables, show_envvar=False, help=help, **more)
 
 
 def translate_tei_arguments(arguments: list[str]) -> list[str]:
@@ -75,6 +65,7 @@ def translate_tei_arguments(arguments: list[str]) -> list[str]:
 
 
 def configure(context: typer.Context) -> "Config":
+    """A flag sets the configuration key of the same name."""
     from headway.config import build_config, read_config
 
     # The file is validated alone first, so that any later error comes from the flags.
@@ -126,16 +117,19 @@ def _given(context: typer.Context) -> Table:
 
 
 def _server(server: Table, given: Table) -> Table:
+    from headway.config.schema import ServerConfig
+
     keys = {f"{name}s": [key] for name, key in _only({"api_key", "admin_key"}, given).items()}
-    return (TEI_SERVER if given.get("tei") else {}) | server | _only(SERVER_KEYS, given) | keys
+    defaults = TEI_SERVER if given.get("tei") else {}
+    return defaults | server | _only(ServerConfig.model_fields, given) | keys
 
 
 def _models(models: Table, given: Table) -> Table:
-    from headway.config import DEFAULT_MODEL
+    from headway.config import DEFAULT_MODEL, ModelConfig
 
     sources = given["sources"] or ([] if models else [DEFAULT_MODEL])
     models = _named(sources, given) | models
-    overrides = _only(MODEL_KEYS, given)
+    overrides = _only(ModelConfig.model_fields, given)
     if overrides.keys() & {"default_prompt", "default_prompt_name"}:
         overrides = {"default_prompt": None, "default_prompt_name": None} | overrides
     defaults = TEI_MODEL if given.get("tei") else {}
@@ -160,5 +154,5 @@ def _named(sources: list[str], given: Table) -> Table:
     return {given.get("served_model_name", source): {"source": pinned, "aliases": [source]}}
 
 
-def _only(keys: set[str], given: Table) -> Table:
+def _only(keys: Container[str], given: Table) -> Table:
     return {key: value for key, value in given.items() if key in keys}

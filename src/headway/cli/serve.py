@@ -33,93 +33,73 @@ def serve(
         list[str] | None,
         typer.Argument(metavar="[SOURCE]...", help="A Hugging Face id, id@revision, or a folder."),
     ] = None,
-    config: Annotated[Path | None, flag("--config", help="A TOML configuration.")] = None,
-    tei: Annotated[Switch, flag("--tei", help="Use TEI's defaults where they differ.")] = None,
-    host: Annotated[Text, flag("--host", "--hostname", help="Default: 127.0.0.1.")] = None,
-    port: Annotated[Text, flag("--port", "-p", metavar="<int>", help="Default: 8000.")] = None,
-    api_key: Annotated[Text, flag("--api-key", help="Require this key on every request.")] = None,
-    admin_key: Annotated[
-        Text, flag("--admin-key", help="The key for /admin, /metrics and /dashboard.")
-    ] = None,
-    allow_anonymous: Annotated[
-        Switch, flag("--allow-anonymous", help="Listen beyond loopback with no keys.")
-    ] = None,
-    cors_origins: Annotated[
-        list[str] | None, flag("--cors-allow-origin", help="Allow CORS requests from this origin.")
-    ] = None,
-    state_dir: Annotated[Path | None, flag("--state-dir", help="Stores batches and usage.")] = None,
-    metrics_port: Annotated[
-        Text,
-        flag("--metrics-port", "--prometheus-port", metavar="<int>", help="Open /metrics, no key."),
-    ] = None,
-    request_log: Annotated[
-        Path | None, flag("--request-log", help="A file for each request's sizes and timings.")
-    ] = None,
-    log_format: Annotated[Text, flag("--log-format", help="text (the default) or json.")] = None,
-    json_output: Annotated[Switch, flag("--json-output", help="As --log-format json.")] = None,
-    otlp_endpoint: Annotated[
-        Text, flag("--otlp-endpoint", help="Send traces to this OTLP/HTTP endpoint.")
-    ] = None,
-    otlp_service_name: Annotated[
-        Text, flag("--otlp-service-name", help="Default: headway.")
-    ] = None,
-    max_body_bytes: Annotated[
-        Number, flag("--max-body-bytes", "--payload-limit", help="Default: 16 MiB.")
-    ] = None,
-    max_inputs: Annotated[
-        Number, flag("--max-inputs", "--max-client-batch-size", help="Per request. Default: 2048.")
-    ] = None,
-    model_id: Annotated[Text, flag("--model-id", "--model", help="A SOURCE.")] = None,
-    revision: Annotated[Text, flag("--revision", help="The revision of a single SOURCE.")] = None,
-    served_model_name: Annotated[
-        Text, flag("--served-model-name", help="The name under which to serve a single SOURCE.")
-    ] = None,
-    max_batch_tokens: Annotated[
-        Number,
-        flag("--max-batch-tokens", "--max-num-batched-tokens", help="Default: by measured cost."),
-    ] = None,
-    max_batch_size: Annotated[
-        Number,
-        flag("--max-batch-size", "--max-num-seqs", "--max-batch-requests", help="Default: 256."),
-    ] = None,
-    max_context_tokens: Annotated[
-        Number, flag("--max-context-tokens", "--max-model-len", help="Default: the checkpoint's.")
-    ] = None,
-    truncate: Annotated[
-        Text, flag("--auto-truncate", metavar="[true|false]", help="Default: true.")
-    ] = None,
-    dtype: Annotated[Text, flag("--dtype", help="auto, float32, float16 or bfloat16.")] = None,
-    quantization: Annotated[Text, flag("--quantization", help="int8.")] = None,
-    kv_cache_tokens: Annotated[
-        Number, flag("--kv-cache-tokens", help="Default: from the free memory.")
-    ] = None,
-    prefix_cache: Annotated[
-        Text, flag("--prefix-cache", help="tenant (the default), shared or off.")
-    ] = None,
-    pooling: Annotated[
-        Text, flag("--pooling", help="mean, cls, max, last-token or splade.")
-    ] = None,
-    dense_path: Annotated[Text, flag("--dense-path", help="Another Dense module's folder.")] = None,
-    normalize: Annotated[
-        Switch,
-        flag("--normalize/--no-normalize", help="On /v1/embeddings. Default: as the model says."),
-    ] = None,
-    token_ids: Annotated[
-        Text, flag("--token-ids", help="The vocabulary of id inputs: model, cl100k_base, ...")
-    ] = None,
-    default_prompt: Annotated[Text, flag("--default-prompt", help="Put before each text.")] = None,
-    default_prompt_name: Annotated[
-        Text, flag("--default-prompt-name", help="Use this prompt of the checkpoint by default.")
-    ] = None,
-    runner: Annotated[Text, flag("--runner", help="transformers, or package.module:Class.")] = None,
-    trust_remote_code: Annotated[
-        Switch, flag("--trust-remote-code", help="Run the code that comes with a checkpoint.")
-    ] = None,
-    hf_token: Annotated[Text, flag("--hf-token", "--hf-api-token", help="As HF_TOKEN.")] = None,
-    hub_cache: Annotated[Text, flag("--huggingface-hub-cache", help="As HF_HUB_CACHE.")] = None,
-    device: Annotated[Text, flag("--device", help="auto, cpu, cuda or cuda:N.")] = None,
-    threads: Annotated[Number, flag("--threads", help="Default: the usable cores.")] = None,
-    lanes: Annotated[Number, flag("--lanes", help="Batches that run at once.")] = None,
+    config: Path | None = flag("--config", help="A TOML configuration."),
+    tei: Switch = flag("--tei", help="Use TEI's defaults where they differ."),
+    host: Text = flag("--host", "--hostname", help="Default: 127.0.0.1."),
+    port: Text = flag("--port", "-p", metavar="<int>", help="Default: 8000."),
+    api_key: Text = flag("--api-key", help="Require this key on every request."),
+    admin_key: Text = flag("--admin-key", help="The key for /admin, /metrics and /dashboard."),
+    allow_anonymous: Switch = flag(
+        "--allow-anonymous", help="Listen beyond loopback with no keys."
+    ),
+    cors_origins: list[str] | None = flag(
+        "--cors-allow-origin", help="Allow CORS requests from this origin."
+    ),
+    state_dir: Path | None = flag("--state-dir", help="Stores batches and usage."),
+    metrics_port: Text = flag(
+        "--metrics-port", "--prometheus-port", metavar="<int>", help="Open /metrics, no key."
+    ),
+    request_log: Path | None = flag(
+        "--request-log", help="A file for each request's sizes and timings."
+    ),
+    log_format: Text = flag("--log-format", help="text (the default) or json."),
+    json_output: Switch = flag("--json-output", help="As --log-format json."),
+    otlp_endpoint: Text = flag("--otlp-endpoint", help="Send traces to this OTLP/HTTP endpoint."),
+    otlp_service_name: Text = flag("--otlp-service-name", help="Default: headway."),
+    max_body_bytes: Number = flag("--max-body-bytes", "--payload-limit", help="Default: 16 MiB."),
+    max_inputs: Number = flag(
+        "--max-inputs", "--max-client-batch-size", help="Per request. Default: 2048."
+    ),
+    model_id: Text = flag("--model-id", "--model", help="A SOURCE."),
+    revision: Text = flag("--revision", help="The revision of a single SOURCE."),
+    served_model_name: Text = flag(
+        "--served-model-name", help="The name under which to serve a single SOURCE."
+    ),
+    max_batch_tokens: Number = flag(
+        "--max-batch-tokens", "--max-num-batched-tokens", help="Default: by measured cost."
+    ),
+    max_batch_size: Number = flag(
+        "--max-batch-size", "--max-num-seqs", "--max-batch-requests", help="Default: 256."
+    ),
+    max_context_tokens: Number = flag(
+        "--max-context-tokens", "--max-model-len", help="Default: the checkpoint's."
+    ),
+    truncate: Text = flag("--auto-truncate", metavar="[true|false]", help="Default: true."),
+    dtype: Text = flag("--dtype", help="auto, float32, float16 or bfloat16."),
+    quantization: Text = flag("--quantization", help="int8."),
+    kv_cache_tokens: Number = flag("--kv-cache-tokens", help="Default: from the free memory."),
+    prefix_cache: Text = flag("--prefix-cache", help="tenant (the default), shared or off."),
+    pooling: Text = flag("--pooling", help="mean, cls, max, last-token or splade."),
+    dense_path: Text = flag("--dense-path", help="Another Dense module's folder."),
+    normalize: Switch = flag(
+        "--normalize/--no-normalize", help="On /v1/embeddings. Default: as the model says."
+    ),
+    token_ids: Text = flag(
+        "--token-ids", help="The vocabulary of id inputs: model, cl100k_base, ..."
+    ),
+    default_prompt: Text = flag("--default-prompt", help="Put before each text."),
+    default_prompt_name: Text = flag(
+        "--default-prompt-name", help="Use this prompt of the checkpoint by default."
+    ),
+    runner: Text = flag("--runner", help="transformers, or package.module:Class."),
+    trust_remote_code: Switch = flag(
+        "--trust-remote-code", help="Run the code that comes with a checkpoint."
+    ),
+    hf_token: Text = flag("--hf-token", "--hf-api-token", help="As HF_TOKEN."),
+    hub_cache: Text = flag("--huggingface-hub-cache", help="As HF_HUB_CACHE."),
+    device: Text = flag("--device", help="auto, cpu, cuda or cuda:N."),
+    threads: Number = flag("--threads", help="Default: the usable cores."),
+    lanes: Number = flag("--lanes", help="Batches that run at once."),
 ) -> None:
     """Serve models. With no SOURCE and no configuration: all-MiniLM-L6-v2.
 

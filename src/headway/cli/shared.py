@@ -55,14 +55,16 @@ Page = Annotated[Path | None, Option("--output", "-o", help="Write an HTML repor
 def load_trace(
     path: Path, mapping: list[str] | None, unit: str | None, day_first: bool | None, no_spread: bool
 ) -> "Trace":
-    from headway.tools.traces.fields import read_mapping
+    from headway.tools.traces.fields import NAMES
     from headway.tools.traces.reader import read_trace
     from headway.tools.traces.times import Clock
 
-    try:
-        mapped = read_mapping(mapping or [])
-    except SetupError as error:
-        raise typer.BadParameter(str(error)) from None
+    mapped = {}
+    for field, _, column in (pair.partition("=") for pair in mapping or ()):
+        if field not in NAMES or not column:
+            fields = ", ".join(NAMES)
+            raise typer.BadParameter(f"--map takes FIELD=COLUMN, with a field of {fields}")
+        mapped[field] = column
     return read_trace(path, mapped, Clock(unit, day_first, spreads=not no_spread))
 
 
@@ -85,22 +87,16 @@ def load_profile(
 
     if sources and file:
         raise typer.BadParameter("give --model or --profile, not both")
-    own_models = {
-        name: model.model_copy(update={"fallback": [], "cache": None})
-        for name, model in config.models.items()
-        if not model.upstream
-    }
-    config = config.model_copy(update={"models": own_models})
+    models = {name: model for name, model in config.models.items() if not model.upstream}
     if sources:
-        own = {model.source: (name, model) for name, model in config.models.items()}
+        own = {model.source: (name, model) for name, model in models.items()}
         models = dict(own.get(each, (each, ModelConfig(source=each))) for each in sources)
-        config = config.model_copy(update={"models": models})
     if file:
         profile = read_profile(file)
-    elif config.models:
+    elif models:
         ours = {*(name for name in os.environ if name.startswith("HEADWAY_")), *TEI_VARIABLES}
         environment = {k: v for k, v in os.environ.items() if k not in ours or k.startswith("HF_")}
-        profile = measure(config, environment, trace)
+        profile = measure(config.model_copy(update={"models": models}), environment, trace)
     else:
         profile = example_profile()
         trace.notes.append("Example costs of two CPU cores. For yours, pass --model or --profile.")

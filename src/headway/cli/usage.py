@@ -40,8 +40,8 @@ def _time_option(help: str) -> Any:
 
 
 def usage(
-    config: Annotated[Path | None, flag("--config", help="The server's configuration.")] = None,
-    state_dir: Annotated[Path | None, flag("--state-dir", help="The state folder.")] = None,
+    config: Path | None = flag("--config", help="The server's configuration."),
+    state_dir: Path | None = flag("--state-dir", help="The state folder."),
     since: Annotated[float | None, _time_option("Like 12h, 7d or 2026-03-01T18:00.")] = None,
     until: Annotated[float | None, _time_option("Like --since. Usage is hourly.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
@@ -59,16 +59,13 @@ def usage(
     if as_json:
         print(json.dumps({"tenants": {row.pop("tenant"): row for row in rows}}))
     elif rows:
-        _print_table(rows)
+        from headway.tools.reports.document import print_table
+
+        print_table([["Tenant", *COLUMNS], *map(_cells, rows)], pad_edge=False)
     else:
         print(f"No usage is recorded in {folder}{' for that time' if since or until else ''}.")
 
 
-def _print_table(rows: list[dict[str, Any]]) -> None:
-    from headway.tools.reports.document import print_table
-
-    table = [["Tenant", *COLUMNS]]
-    for row in rows:
-        name = row["tenant"] if row["tenant"].isprintable() else ascii(row["tenant"])
-        table.append([name, *(cell.format_map(row) for cell in COLUMNS.values())])
-    print_table(table, pad_edge=False)
+def _cells(row: dict[str, Any]) -> list[str]:
+    name = row["tenant"] if row["tenant"].isprintable() else ascii(row["tenant"])
+    return [name, *(cell.format_map(row) for cell in COLUMNS.values())]

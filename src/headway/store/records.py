@@ -2,22 +2,14 @@
 
 import secrets
 import time
-from typing import Literal, Self
+from typing import Literal, Self, get_args
 
 from msgspec import Struct, field
 
 KEPT_S = 30 * 86_400  # the default and longest retention of a file, and that of an ended batch
 
-Status = Literal[
-    "validating",
-    "in_progress",
-    "finalizing",
-    "cancelling",
-    "completed",
-    "failed",
-    "expired",
-    "cancelled",
-]
+EndStatus = Literal["completed", "failed", "expired", "cancelled"]
+Status = Literal["validating", "in_progress", "finalizing", "cancelling", EndStatus]
 
 
 def new_id(prefix: str) -> str:
@@ -82,7 +74,7 @@ class BatchRecord(Struct, frozen=True, kw_only=True):
 
     @property
     def has_ended(self) -> bool:
-        return self.status in ("completed", "failed", "expired", "cancelled")
+        return self.status in get_args(EndStatus)
 
     @property
     def result_blobs(self) -> tuple[str, str]:

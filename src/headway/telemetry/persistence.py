@@ -52,7 +52,7 @@ class DiskWriter:
         self._state_dir = server.state_dir
         self._log = server.request_log and RequestLog(server.request_log, server.request_log_bytes)
         self._records: deque[RequestRecord] = deque(maxlen=MAX_UNWRITTEN if self._log else 0)
-        self._usage = _empty_usage()
+        self._usage = defaultdict[usage.UsageKey, UsageRow](lambda: defaultdict(int))
         self._failing: set[str] = set()
         self._writing = asyncio.Lock()
 
@@ -80,7 +80,8 @@ class DiskWriter:
 
     async def write(self) -> None:
         async with self._writing:
-            records, rows, self._usage = [*self._records], self._usage, _empty_usage()
+            records, rows = [*self._records], dict(self._usage)
+            self._usage.clear()
             self._records.clear()
             if records and self._log:
                 await self._try_write("the request log", self._log.write, records)
@@ -102,7 +103,3 @@ class DiskWriter:
 
     def _row(self, tenant: str, model: str, tier: str) -> UsageRow:
         return self._usage[int(time.time()) // usage.HOUR_S * usage.HOUR_S, tenant, model, tier]
-
-
-def _empty_usage() -> defaultdict[usage.UsageKey, UsageRow]:
-    return defaultdict(lambda: defaultdict(int))

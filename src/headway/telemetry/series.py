@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from prometheus_client import Metric
+from prometheus_client.core import HistogramMetricFamily
 
 Labels = tuple[str, ...]
 
@@ -39,14 +40,10 @@ class Histogram:
         row[-1] += value * weight
 
     def family(self) -> Metric:
-        family = Metric(self._name, self._help, "histogram")
+        family = HistogramMetricFamily(self._name, self._help, labels=self._labels)
         edges = [*(repr(float(bound)) for bound in self._bounds), "+Inf"]
         for labels, (*counts, total) in self._rows.copy().items():
-            named = dict(zip(self._labels, labels, strict=True))
-            for edge, count in zip(edges, accumulate(counts), strict=True):
-                family.add_sample(f"{self._name}_bucket", named | {"le": edge}, count)
-            family.add_sample(f"{self._name}_count", named, sum(counts))
-            family.add_sample(f"{self._name}_sum", named, total)
+            family.add_metric(labels, list(zip(edges, accumulate(counts), strict=True)), total)
         return family
 
 

@@ -15,20 +15,20 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib.resources import files
-from itertools import cycle, takewhile
+from itertools import cycle
 from pathlib import Path
-from typing import Any
 
 import aiohttp
 import tomli_w
 import uvloop
 from msgspec import structs
 
-from headway.config import Config
+from headway.config import Config, ModelConfig
 from headway.errors import SetupError
 from headway.telemetry.profile import ModelProfile, Profile, decode_profile
 from headway.tools.bench import traffic
-from headway.tools.bench.load_generator import BenchServer, connect
+from headway.tools.bench.client import BenchServer
+from headway.tools.bench.load_generator import connect
 from headway.tools.outcomes import summarize
 from headway.tools.traces.requests import Request, Trace
 
@@ -93,7 +93,7 @@ async def _send_load(server: BenchServer, model: ModelProfile, sampled: list[Req
             source = (structs.replace(each, model=server.models[0]) for each in cycle(sampled))
             peak = summarize(await generator.closed_loop(source, CLIENTS, STAGE_S, 2))
             arrivals = traffic.poisson(source, BUSY_LOAD * peak.requests_per_second, 1, 0)
-            await generator.open_loop(takewhile(lambda r: r.at_ms < 1000 * BUSY_S, arrivals))
+            await generator.open_loop(arrivals, BUSY_S)
 
 
 async def _export(url: str, key: str) -> Profile:
@@ -108,9 +108,8 @@ async def _export(url: str, key: str) -> Profile:
 @contextmanager
 def _server(config: Config, key: str, environment: Mapping[str, str]) -> Iterator[str]:
     """Starts a server with only the configuration's models and its first worker's device."""
-    table: dict[str, Any] = config.model_dump(
-        mode="json", include={"models"}, exclude_unset=True, exclude_none=True
-    )
+    keys = {"models": {"__all__": ModelConfig.model_fields.keys() - {"fallback", "cache"}}}
+    table = config.model_dump(mode="json", include=keys, exclude_unset=True, exclude_none=True)
     first = next(iter(config.all_workers.values()))
     table["workers"] = {"main": first.model_dump(include=DEVICE_KEYS, exclude_none=True)}
     with tempfile.TemporaryDirectory() as folder:

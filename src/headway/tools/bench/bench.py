@@ -3,16 +3,17 @@
 import asyncio
 import random
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import cycle, islice, takewhile
+from itertools import cycle, islice
 
 import numpy as np
 from msgspec import structs
 
 from headway.errors import SetupError, quoted
 from headway.tools.bench import traffic
-from headway.tools.bench.load_generator import MAX_REQUESTS, BenchServer, LoadGenerator, connect
+from headway.tools.bench.client import BenchServer
+from headway.tools.bench.load_generator import MAX_REQUESTS, LoadGenerator, connect
 from headway.tools.bench.sweep import Sweep, sweep
 from headway.tools.outcomes import Outcome
 from headway.tools.traces.requests import Request, Trace
@@ -76,9 +77,6 @@ async def _run_plan(generator: LoadGenerator, plan: BenchPlan, result: Benchmark
         synthetic = traffic.requests(plan.shapes, result.models, plan.seed)
         return islice(copies if recorded else synthetic, plan.max_requests)
 
-    def within_duration(requests: Iterable[Request]) -> Iterator[Request]:
-        return takewhile(lambda request: request.at_ms < 1000 * plan.seconds, requests)
-
     async def level(clients: int) -> list[Outcome]:
         runs[clients] = await generator.closed_loop(source(), clients, plan.seconds, min_requests=3)
         return runs[clients]
@@ -91,9 +89,9 @@ async def _run_plan(generator: LoadGenerator, plan: BenchPlan, result: Benchmark
         result.notes += [] if found.is_whole else ["The sweep was interrupted before its end."]
     elif plan.rate:
         arrivals = traffic.poisson(source(), plan.rate, plan.burst, plan.seed)
-        result.outcomes = await generator.open_loop(within_duration(arrivals))
+        result.outcomes = await generator.open_loop(arrivals, plan.seconds)
     elif recorded and not plan.concurrency:
-        result.outcomes = await generator.open_loop(within_duration(recorded[: plan.max_requests]))
+        result.outcomes = await generator.open_loop(recorded[: plan.max_requests], plan.seconds)
     else:
         result.outcomes = await generator.closed_loop(source(), plan.concurrency or 1, plan.seconds)
 

@@ -1,22 +1,24 @@
 """One request to an OpenAI-compatible server, timed."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import inf
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 import aiohttp
 import msgspec
 import orjson
 from msgspec import Struct
 
+from headway.backends.upstream.wire import PromptDetails, UpstreamUsage
 from headway.errors import SetupError
 from headway.sse import read_events
-from headway.tools.bench.prompts import PromptGenerator
+from headway.tools.bench.traffic import PromptGenerator
 from headway.tools.outcomes import OK, REFUSED, TIMED_OUT, Outcome
 from headway.tools.traces.requests import Request
+from headway.tools.traces.workloads import asked_tier
 
 PATHS = {"generate": "/chat/completions", "embed": "/embeddings", "speak": "/audio/speech"}
 PROBES = (("generate", True), ("generate", False), ("embed", True), ("speak", True))
@@ -44,14 +46,27 @@ def base_url(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc}{path or '/v1'}"
 
 
-class _PromptDetails(Struct):
-    cached_tokens: int | None = None
+@dataclass(frozen=True)
+class BenchServer:
+    url: str
+    models: Sequence[str]
+    task: str | None = None
+    key: str | None = None
+    keys: Mapping[str, str] = field(default_factory=dict)  # by tenant
+    tier: str | None = None
+    tiers: Container[str] = ()  # the tiers that the server is known to have
+    voice: str = "alloy"
+    timeout_s: float = 600
 
-
-class _TokenUsage(Struct):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    prompt_tokens_details: _PromptDetails | None = None
+    def headers(self, request: Request) -> dict[str, str]:
+        key = self.keys.get(request.tenant, self.key)
+        given = {
+            "content-type": "application/json",
+            "authorization": key and f"Bearer {key}",
+            "x-headway-tenant": request.tenant,
+            "x-headway-tier": quote(self.tier or asked_tier(request, self.tiers)),
+        }
+        return {name: value for name, value in given.items() if value}
 
 
 class _ChunkChoice(Struct):
@@ -64,7 +79,7 @@ class _ResponseBody(Struct):
 
     data: list[msgspec.Raw] | None = None
     choices: list[_ChunkChoice] | None = None
-    usage: _TokenUsage | None = None
+    usage: UpstreamUsage | None = None
     error: Any = None
 
 
@@ -74,30 +89,27 @@ _decode = msgspec.json.Decoder(_ResponseBody).decode
 @dataclass(frozen=True)
 class ModelClient:
     session: aiohttp.ClientSession
-    url: str
+    server: BenchServer
     model: str
     task: str
-    voice: str = "alloy"
+    supports_ignore_eos: bool
     prompts: PromptGenerator = field(default_factory=PromptGenerator)
-    supports_ignore_eos: bool = True
 
     def body(self, request: Request) -> bytes:
         texts = self.prompts.texts(request)
         fields: dict[str, object] = {"input": texts, "encoding_format": "base64"}
         if self.task == "speak":
-            fields = {"input": f"{texts[0]}.", "voice": self.voice, "response_format": "pcm"}
+            fields = {"input": f"{texts[0]}.", "voice": self.server.voice, "response_format": "pcm"}
         elif self.task == "generate":
             fields = {"messages": [{"role": "user", "content": texts[0]}], "stream": True}
             fields |= {"max_tokens": request.output, "stream_options": {"include_usage": True}}
             fields |= {"ignore_eos": True} if self.supports_ignore_eos else {}
         return orjson.dumps({"model": self.model} | fields)
 
-    async def call(
-        self, request: Request, body: bytes, headers: Mapping[str, str], due_ms: float
-    ) -> tuple[Outcome, str]:
+    async def call(self, request: Request, body: bytes, due_ms: float) -> tuple[Outcome, str]:
         """Returns the outcome, and the server's error message if there is one."""
         outcome, message = Outcome(request, tokens=request.tokens), ""
-        url = self.url + PATHS[self.task]
+        url, headers = self.server.url + PATHS[self.task], self.server.headers(request)
         try:
             async with self.session.post(
                 url, data=body, headers=headers, allow_redirects=False
@@ -155,27 +167,25 @@ async def _read_chat_stream(reply: aiohttp.ClientResponse, outcome: Outcome, due
         outcome.status = EMPTY
 
 
-def _record_usage(outcome: Outcome, usage: _TokenUsage | None) -> None:
+def _record_usage(outcome: Outcome, usage: UpstreamUsage | None) -> None:
     if usage:
         outcome.tokens = usage.prompt_tokens or outcome.tokens
         outcome.output = usage.completion_tokens or outcome.output
-        outcome.cached = (usage.prompt_tokens_details or _PromptDetails()).cached_tokens or 0
+        outcome.cached = (usage.prompt_tokens_details or PromptDetails()).cached_tokens or 0
 
 
-async def discover(
-    client: ModelClient, task: str | None, headers: Mapping[str, str]
-) -> ModelClient:
+async def discover(session: aiohttp.ClientSession, server: BenchServer, model: str) -> ModelClient:
     """Probes a model's task, `ignore_eos` support and token counts. This also warms it up."""
 
     async def probe(trial: ModelClient, tokens: int) -> tuple[Outcome, str]:
-        request = Request(0, (tokens,), output=2)
-        return await trial.call(request, trial.body(request), headers, now_ms())
+        request = Request(0, (tokens,), output=2, tenant=next(iter(server.keys), ""))
+        return await trial.call(request, trial.body(request), now_ms())
 
     problems: dict[str, str] = {}
     for name, ignore_eos in PROBES:
-        if task not in (None, name):
+        if server.task not in (None, name):
             continue
-        trial = replace(client, task=name, supports_ignore_eos=ignore_eos)
+        trial = ModelClient(session, server, model, name, ignore_eos)
         short, message = await probe(trial, PROBE_TOKENS[0])
         if short.status == OK:
             long, _ = await probe(trial, PROBE_TOKENS[1])
@@ -186,4 +196,4 @@ async def discover(
         message = "".join(c if c.isprintable() else " " for c in message)
         problems.setdefault(f"{short.status} {message}".strip(), PATHS[name])
     tried = "\n".join(f"  {path}: {problem}" for problem, path in problems.items())
-    raise SetupError(f"the server does not answer for the model {client.model}:\n{tried}")
+    raise SetupError(f"the server does not answer for the model {model}:\n{tried}")

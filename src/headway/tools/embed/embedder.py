@@ -1,7 +1,7 @@
 """Computing the vectors that a checkpoint lacks."""
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, as_completed, wait
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -49,23 +49,17 @@ def missing_chunks(table: Table, checkpoint: Checkpoint, size: int) -> Iterator[
 
 def compute(table: Table, checkpoint: Checkpoint, embedder: Embedder) -> Iterator[TextChunk]:
     """Yields each chunk once its vectors are in the checkpoint."""
-
-    def finished() -> Iterator[TextChunk]:
-        for future in wait(in_flight, return_when=FIRST_COMPLETED).done:
-            future.result()
-            yield in_flight.pop(future)
-
-    in_flight: dict[Future[None], TextChunk] = {}
+    in_flight: set[Future[TextChunk]] = set()
     threads = ThreadPoolExecutor(embedder.concurrency)  # never joined, or Ctrl-C would be slow
     for chunk in missing_chunks(table, checkpoint, embedder.request_size):
         if len(in_flight) == embedder.concurrency:
-            yield from finished()
-        in_flight[threads.submit(_embed_chunk, chunk, checkpoint, embedder)] = chunk
-    while in_flight:
-        yield from finished()
+            done, in_flight = wait(in_flight, return_when=FIRST_COMPLETED)
+            yield from (future.result() for future in done)
+        in_flight.add(threads.submit(_embed_chunk, chunk, checkpoint, embedder))
+    yield from (future.result() for future in as_completed(in_flight))
 
 
-def _embed_chunk(chunk: TextChunk, checkpoint: Checkpoint, embedder: Embedder) -> None:
+def _embed_chunk(chunk: TextChunk, checkpoint: Checkpoint, embedder: Embedder) -> TextChunk:
     """Retries a rejected chunk in halves, to find the bad row or fit the server's limit."""
     rows, texts = chunk
     try:
@@ -79,3 +73,4 @@ def _embed_chunk(chunk: TextChunk, checkpoint: Checkpoint, embedder: Embedder) -
         if vectors.shape[1] != checkpoint.dimensions:
             raise SetupError("the model's vectors have changed their size")
         checkpoint.write(rows, texts, vectors)
+    return chunk

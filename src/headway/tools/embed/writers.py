@@ -1,8 +1,9 @@
 """Writers of a table with its vectors: NumPy, JSON Lines and Parquet."""
 
 import logging
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import BinaryIO, Protocol
+from typing import BinaryIO
 
 import msgspec
 import numpy as np
@@ -20,15 +21,16 @@ log = logging.getLogger(__name__)
 VectorWindows = Iterable[tuple[RowWindow, Floats]]  # a row with no text has a vector of NaN
 
 
-class VectorWriter(Protocol):
+class VectorWriter(ABC):
     """Created before any embedding, so that columns that cannot be written fail early."""
 
-    empty: str  # the value written for a row with no text
+    empty = "null"  # the value written for a row with no text
 
+    @abstractmethod
     def write(self, file: BinaryIO, parts: VectorWindows, shape: tuple[int, int]) -> None: ...
 
 
-class NpyWriter:
+class NpyWriter(VectorWriter):
     empty = "NaN"
 
     def write(self, file: BinaryIO, parts: VectorWindows, shape: tuple[int, int]) -> None:
@@ -38,9 +40,7 @@ class NpyWriter:
             file.write(vectors.tobytes())
 
 
-class JsonLinesWriter:
-    empty = "null"
-
+class JsonLinesWriter(VectorWriter):
     def __init__(self, table: Table, name: str) -> None:
         self._name, self._encode = name, msgspec.json.Encoder(enc_hook=str).encode
         for window in table.windows():
@@ -55,9 +55,7 @@ class JsonLinesWriter:
                 file.write(self._encode(record) + b"\n")
 
 
-class ParquetWriter:
-    empty = "null"
-
+class ParquetWriter(VectorWriter):
     def __init__(self, table: Table, name: str) -> None:
         self._arrow = typing = ArrowSchema(table)
         _check_name(name, typing.schema.names)

@@ -2,19 +2,19 @@
 
 import heapq
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
-from math import inf
-from typing import Any
+from math import ceil, floor, inf
+from typing import Any, NamedTuple
 
 from headway.scheduling import Batch, Job, ModelPlan, Result, Scheduler
 from headway.scheduling.blocks import BLOCK
 from headway.scheduling.placement import Assignment
 from headway.scheduling.steps import MIN_STEP_COST
 from headway.scheduling.worker_load import PlacementRequest
+from headway.telemetry.profile import Timing
 from headway.tools.outcomes import Outcome
-from headway.tools.simulate.fast_forward import DecodingStream, SkippedSteps, fast_forward
 from headway.tools.simulate.scenario import Scenario
 from headway.tools.traces.requests import Request
 
@@ -62,6 +62,17 @@ class RequestPart:
     on_finish: Callable[[float], None]  # for each job
     jobs: list[int] = field(default_factory=list)
     has_started: bool = False
+
+
+class DecodingStream(NamedTuple):
+    left: int  # tokens
+    context: int
+
+
+class SkippedSteps(NamedTuple):
+    ended_ms: float
+    steps: int
+    finished_ms: dict[int, float]  # by how many tokens were left
 
 
 @dataclass(slots=True, eq=False)
@@ -280,3 +291,38 @@ class SimulatedWorker:
         for (job, _, _), ms in zip(batch.slices, charges_ms, strict=True):
             if assignment := self._parts[job.id].assignment:
                 assignment.virtual_time.charge(assignment.request.flow, ms / self._scheduler.lanes)
+
+
+def fast_forward(
+    streams: Sequence[DecodingStream],
+    timing: Timing,
+    now: float,
+    until_ms: float,
+    *,
+    may_overrun: bool,
+    most_steps: int,
+    longest_ms: float,
+) -> SkippedSteps:
+    """Skips steps up to `until_ms`, or with `may_overrun`, to the end of the step then running.
+
+    While all of a worker's jobs are streams in one batch, each step repeats that batch without the
+    finished streams. Most of a chat trace is such steps, so they are timed without the scheduler.
+    """
+    waiting = sorted([stream for stream in streams if stream.left], reverse=True)
+    steps, finished_ms = 0, {0: now}
+    context = sum([stream.context + 1 for stream in waiting])
+    while waiting and now < until_ms and steps < most_steps:
+        rows = len(waiting)
+        ms = timing.ms(rows, context, rows, context)
+        count = min(waiting[-1].left, most_steps) - steps
+        if now + count * ms > until_ms:
+            count = ceil((until_ms - now) / ms) if may_overrun else floor((until_ms - now) / ms)
+        if ms > longest_ms or not count:
+            break
+        midway = context + rows * (count - 1) // 2
+        now += count * timing.ms(rows, midway, rows, midway)
+        steps, context = steps + count, context + rows * count
+        while waiting and waiting[-1].left == steps:
+            context -= waiting.pop().context + 1 + steps
+            finished_ms[steps] = now
+    return SkippedSteps(now, steps, finished_ms)

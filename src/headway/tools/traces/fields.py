@@ -1,10 +1,11 @@
 """The known names of a trace's columns, and parsers for their cells."""
 
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from headway.errors import SetupError, quoted
+from headway.errors import quoted
 from headway.tools.tables.columns import ColumnSelector
 
 NAMES = {  # matched without case or punctuation
@@ -49,7 +50,7 @@ BLANKS = {"", "null", "none", "nan", "n/a", "na", "-", "#n/a"}
 BOOLEANS = dict.fromkeys(("true", "1", "1.0", "yes", "y", "t", "wahr", "vrai"), True)
 BOOLEANS |= dict.fromkeys(("false", "0", "0.0", "no", "n", "f", "falsch", "faux"), False)
 GROUPED = re.compile(r"[1-9]\d{0,2}([,.'’ \xa0\u202f_])\d{3}(\1\d{3})*")  # noqa: RUF001
-MAX_COUNT, MAX_NAME_CHARS = 10**8, 200
+MAX_COUNT, MAX_INPUTS, MAX_NAME_CHARS = 10**8, 65_536, 200
 
 
 def selector(field: str, mapped: Mapping[str, str]) -> ColumnSelector:
@@ -75,25 +76,16 @@ def match(path: Path, names: Sequence[str], mapped: Mapping[str, str]) -> dict[s
     return found
 
 
-def read_mapping(pairs: Sequence[str]) -> dict[str, str]:
-    mapped = {}
-    for field, _, column in (pair.partition("=") for pair in pairs):
-        if field not in NAMES or not column:
-            raise SetupError(f"--map takes FIELD=COLUMN, with a field of {', '.join(NAMES)}")
-        mapped[field] = column
-    return mapped
-
-
 def is_blank(cell: object) -> bool:
     return cell is None or (isinstance(cell, str) and cell.strip().lower() in BLANKS)
 
 
-def count(cell: object) -> int:
+def count(cell: object, maximum: int = MAX_COUNT) -> int:
     """Like the other cell parsers, raises ValueError for a cell that it cannot read."""
     if isinstance(cell, str):
         text = cell.strip().lstrip("'")
         cell = float(re.sub(r"\D", "", text) if GROUPED.fullmatch(text) else text.replace(",", "."))
-    if isinstance(cell, bool) or not isinstance(cell, int | float) or not 0 <= cell <= MAX_COUNT:
+    if isinstance(cell, bool) or not isinstance(cell, int | float) or not 0 <= cell <= maximum:
         raise ValueError
     return round(cell)
 
@@ -108,7 +100,21 @@ def amount(cell: object) -> float:
     return float(cell)
 
 
-def as_list(cell: object) -> Sequence[object] | None:
+def counts(cell: object) -> tuple[int, ...]:
+    """One count or a list of them, without zeros."""
+    cells = _as_list(cell)
+    if cells is not None and len(cells) > MAX_INPUTS:
+        raise ValueError
+    return tuple(filter(None, map(count, [cell] if cells is None else cells)))
+
+
+def ids(cell: object) -> tuple[int, ...]:
+    if (cells := _as_list(cell)) is None:
+        raise ValueError
+    return tuple(each if isinstance(each, int) else hash(str(each)) for each in cells)
+
+
+def _as_list(cell: object) -> Sequence[object] | None:
     """Accepts a JSON list, or a list written as text in a CSV cell."""
     if isinstance(cell, str) and cell.lstrip().startswith("["):
         return re.findall(r"[^\s,;\[\]]+", cell)
@@ -123,7 +129,7 @@ def boolean(cell: object) -> bool:
 
 def label(cell: object) -> str:
     text = " ".join(str(cell).split())[:MAX_NAME_CHARS]
-    return text if text.isprintable() else quoted(text)[1:-1]
+    return sys.intern(text if text.isprintable() else quoted(text)[1:-1])
 
 
 def task(cell: object) -> str:

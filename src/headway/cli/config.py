@@ -1,5 +1,6 @@
-"""`headway check`."""
+"""`headway check` and `headway key`, which help to write a configuration."""
 
+import secrets
 from pathlib import Path
 from typing import Annotated
 
@@ -23,3 +24,11 @@ def check(file: Annotated[Path, typer.Argument(help="A TOML configuration.")]) -
     for name, tenant in config.tenants.items():
         if not tenant.keys and not config.server.gateway_keys:
             print(f"note: tenants.{name} has no keys, so no request can use this tenant")
+
+
+def key() -> None:
+    """Print a new API key, and the hash to put in the configuration."""
+    from headway.config.schema import HASH_PREFIX, key_digest
+
+    new = f"hw_{secrets.token_urlsafe(32)}"
+    print(f"key:  {new}\nhash: {HASH_PREFIX}{key_digest(new).hex()}")
