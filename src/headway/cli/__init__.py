@@ -8,12 +8,11 @@ from typing import Annotated
 import typer
 
 from headway import __version__
-from headway.cli.advise import advise
 from headway.cli.bench import bench
 from headway.cli.config import check, key
 from headway.cli.embed import embed
+from headway.cli.planning import advise, simulate
 from headway.cli.serve import ServeCommand, serve
-from headway.cli.simulate import simulate
 from headway.cli.usage import usage
 from headway.errors import SetupError
 from headway.logs import log_as
@@ -26,13 +25,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command(cls=ServeCommand)(serve)
-app.command()(check)
-app.command()(key)
-app.command()(embed)
-app.command()(usage)
-app.command()(bench)
-app.command()(simulate)
-app.command()(advise)
+for command in (check, key, embed, usage, bench, simulate, advise):
+    app.command()(command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -59,10 +59,6 @@ def _check_upstream(url: str) -> str:
     return url.rstrip("/")
 
 
-def _as_list(value: object) -> object:
-    return [value] if isinstance(value, str) else value
-
-
 def _refuse_boolean(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("must be a number, not true or false")
@@ -71,6 +67,7 @@ def _refuse_boolean(value: object) -> object:
 
 # Numbers may come as strings, since that is how `${NAME}` delivers them.
 _Number = BeforeValidator(_refuse_boolean)
+_OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 _Device = _matching(r"auto|cpu|cuda(:\d+)?", '"auto", "cpu", "cuda", or a device like "cuda:0"')
 _Runner = _matching(r"transformers|[\w.]+:[\w.]+", '"transformers", or like "package.module:Class"')
 _Url = _matching(r"https?://\S+", 'a URL like "http://localhost:4318"')
@@ -86,6 +83,7 @@ Port = Annotated[int, Field(ge=0, le=65535), _Number]
 Seconds = Annotated[int, Field(ge=1, le=86_400), _Number]
 Name = Annotated[str, Field(min_length=1, max_length=1024)]
 Key = Annotated[str, AfterValidator(check_key)]
+UpstreamUrl = Annotated[Name, AfterValidator(_check_upstream)]
 
 
 class ConfigSection(BaseModel):
@@ -155,18 +153,14 @@ class ModelConfig(ConfigSection):
     voices: dict[Name, Name] = {}  # maps a requested voice to a speaker or to another model
     noise_scale: Noise | None = None  # None: as the voice says
     noise_w: Noise | None = None
-    upstream: Annotated[
-        list[Annotated[Name, AfterValidator(_check_upstream)]],
-        Field(max_length=256),
-        BeforeValidator(_as_list),
-    ] = []
+    upstream: Annotated[list[UpstreamUrl], Field(max_length=256), _OneOrMore] = []
     upstream_key: Annotated[str, Field(pattern="^[!-~]+$")] | None = None
     upstream_model: Name | None = None  # None: this model's name, or the only one listed there
     upstream_timeout_s: Seconds = 300  # with no bytes from the upstream
     task: Literal["embed", "rerank", "generate", "speak"] | None = None  # of an upstream
     max_in_flight: Annotated[int, Field(ge=1, le=4096), _Number] = 8  # for each upstream URL
     reserved_in_flight: Annotated[int, Field(ge=0), _Number] | None = None  # None: a quarter
-    fallback: Annotated[list[Name], Field(max_length=16), BeforeValidator(_as_list)] = []
+    fallback: Annotated[list[Name], Field(max_length=16), _OneOrMore] = []
     fallback_after_ms: Target | None = None  # applies only before the first output
     vector_space: Name | None = None  # models with the same value give compatible vectors
     cache: CacheConfig | None = None
@@ -200,8 +194,8 @@ class RuleConfig(ConfigSection):
     """One rule of a route. The rule matches if all of its conditions do."""
 
     model: Name
-    tiers: Annotated[list[Name], BeforeValidator(_as_list)] | None = None
-    tenants: Annotated[list[Name], BeforeValidator(_as_list)] | None = None
+    tiers: Annotated[list[Name], _OneOrMore] | None = None
+    tenants: Annotated[list[Name], _OneOrMore] | None = None
     max_input_tokens: Count | None = None
 
 
@@ -245,8 +239,8 @@ class WorkerConfig(ConfigSection):
     threads: Cores | None = None  # in all; None: the cores that the process may use
     lanes: Cores | None = None  # batches that run at once
     hang_timeout_s: Seconds = 60
-    models: Annotated[list[Name] | None, Field(min_length=1), BeforeValidator(_as_list)] = None
-    tiers: Annotated[list[Name] | None, Field(min_length=1), BeforeValidator(_as_list)] = None
+    models: Annotated[list[Name] | None, Field(min_length=1), _OneOrMore] = None
+    tiers: Annotated[list[Name] | None, Field(min_length=1), _OneOrMore] = None
     role: Role = "both"
     min_prompt_tokens: Count | None = None  # for a prefill worker; None: from the cost model
     replicas: Cores = 1

@@ -21,10 +21,10 @@ def build_config(table: Table, *, all_models: bool = True) -> Config:
         config = Config.model_validate(table)
     except ValidationError as error:
         raise SetupError("\n".join(map(_explain, error.errors()))) from None
-    problems = [*_model_problems(config), *_tenant_problems(config, all_models)]
-    problems += [*_key_problems(config), *_other_problems(config), *_route_problems(config)]
-    problems += _worker_problems(config)
-    problems += [*_reference_problems(config), *_placement_problems(config)] if all_models else ()
+    problems = [*_model_problems(config, all_models), *_tenant_problems(config, all_models)]
+    problems += [*_key_problems(config), *_tier_problems(config)]
+    problems += [*_route_problems(config, all_models), *_worker_problems(config, all_models)]
+    problems += _placement_problems(config) if all_models else ()
     if problems:
         raise SetupError("\n".join(problems))
     return config
@@ -87,37 +87,26 @@ def _unknown(where: str, kind: str, names: Iterable[str], known: Collection[str]
             yield f"{where}: no {kind} is named {name!r}; {_suggest(name, known)}"
 
 
-def _model_problems(config: Config) -> Iterator[str]:
-    owners = {name: name for name in config.models}
+def _model_problems(config: Config, all_models: bool) -> Iterator[str]:
+    owners, known = {name: name for name in config.models}, _model_names(config)
     for name, model in config.models.items():
+        where = dotted(("models", name))
         for alias in model.aliases:
-            if owners.setdefault(alias, name) != name:
-                where = dotted(("models", name, "aliases"))
-                yield f"{where}: {alias!r} already names the model {owners[alias]!r}; remove it"
+            if (owner := owners.setdefault(alias, name)) != name:
+                yield f"{where}.aliases: {alias!r} already names the model {owner!r}; remove it"
+        if all_models:
+            yield from _unknown(f"{where}.fallback", "model", model.fallback, known)
+            if model.cache and (embedder := model.cache.embed_with):
+                yield from _unknown(f"{where}.cache.embed_with", "model", [embedder], known)
+            if {name, *model.aliases} & set(model.fallback):
+                yield f"{where}.fallback: a model cannot be its own fallback"
 
 
 def _model_names(config: Config) -> list[str]:
     return [alias for name, model in config.models.items() for alias in (name, *model.aliases)]
 
 
-def _reference_problems(config: Config) -> Iterator[str]:
-    known = _model_names(config)
-    for name, rules in config.routes.items():
-        for at, rule in enumerate(rules):
-            yield from _unknown(dotted(("routes", name, at, "model")), "model", [rule.model], known)
-    for name, model in config.models.items():
-        where = dotted(("models", name))
-        yield from _unknown(f"{where}.fallback", "model", model.fallback, known)
-        if model.cache and (embedder := model.cache.embed_with):
-            yield from _unknown(f"{where}.cache.embed_with", "model", [embedder], known)
-        if {name, *model.aliases} & set(model.fallback):
-            yield f"{where}.fallback: a model cannot be its own fallback"
-    for name, worker in config.workers.items():
-        where = dotted(("workers", name, "models"))
-        yield from _unknown(where, "model", worker.models or (), known)
-
-
-def _route_problems(config: Config) -> Iterator[str]:
+def _route_problems(config: Config, all_models: bool) -> Iterator[str]:
     for name, rules in config.routes.items():
         if name in _model_names(config):
             yield f"{dotted(('routes', name))}: a model has this name; rename the route"
@@ -126,14 +115,18 @@ def _route_problems(config: Config) -> Iterator[str]:
             yield from _unknown(f"{where}.tiers", "tier", rule.tiers or (), config.all_tiers)
             if rule.tenants and config.tenants and not config.server.gateway_keys:
                 yield from _unknown(f"{where}.tenants", "tenant", rule.tenants, config.tenants)
+            if all_models:
+                yield from _unknown(f"{where}.model", "model", [rule.model], _model_names(config))
 
 
-def _worker_problems(config: Config) -> Iterator[str]:
+def _worker_problems(config: Config, all_models: bool) -> Iterator[str]:
     for name, worker in config.workers.items():
         where = dotted(("workers", name))
         yield from _unknown(f"{where}.tiers", "tier", worker.tiers or (), config.all_tiers)
         if (worker.max_replicas or 0) > worker.replicas and not config.cluster:
             yield f"{where}.max_replicas: autoscaling needs Ray; add [cluster], or remove this key"
+        if all_models and worker.models:
+            yield from _unknown(f"{where}.models", "model", worker.models, _model_names(config))
 
 
 def _placement_problems(config: Config) -> Iterator[str]:
@@ -186,11 +179,11 @@ def _key_problems(config: Config) -> Iterator[str]:
             if owner != (name, key.tier):
                 problem = f"is also a key of {owner[0]}; use a different key here"
                 yield f"{dotted((*where, index))}: {problem}"
-
-
-def _other_problems(config: Config) -> Iterator[str]:
     if config.tenants and config.server.api_keys:
         yield "server.api_keys: with tenants configured, put each key under its tenant instead"
+
+
+def _tier_problems(config: Config) -> Iterator[str]:
     for name, tier in config.all_tiers.items():
         where = dotted(("tiers", name))
         if not re.fullmatch(r"[A-Za-z0-9_.-]+", name):

@@ -3,9 +3,8 @@
 from collections import Counter
 
 from headway.protocol.messages import BatchStats
-from headway.telemetry.metrics import POWERS_OF_2
+from headway.telemetry.metrics import POWERS_OF_2, Histogram, Labels, Scalar
 from headway.telemetry.record import RequestRecord
-from headway.telemetry.series import Histogram, Labels, Scalar
 
 SECONDS = tuple(0.00001 * 1.5**power for power in range(1, 36))
 GROUPS = {"embed": "embed", "sparse": "embed", "rerank": "predict", "classify": "predict"}

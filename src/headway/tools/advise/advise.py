@@ -1,17 +1,17 @@
-"""`headway advise`: a verdict for each workload, a capacity plan, and what the plan costs."""
+"""`headway advise`: a verdict for each workload, a capacity plan, and other ways to save."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
 from typing import Any
 
+import numpy as np
 import tomli_w
 from msgspec import Struct, structs
 
 from headway.scheduling.blocks import BLOCK
 from headway.telemetry.profile import Profile
-from headway.tools.advise import suggestions
 from headway.tools.advise.facts import FactsByWorkload, facts_of
 from headway.tools.advise.search import (
     Candidate,
@@ -23,11 +23,16 @@ from headway.tools.advise.search import (
 )
 from headway.tools.advise.targets import Target, target_of
 from headway.tools.advise.verdicts import Workload, judge, measure, window_for
+from headway.tools.number_formats import counted, percent
 from headway.tools.simulate.baselines import NO_BATCHING
-from headway.tools.simulate.scenario import assign_models
+from headway.tools.simulate.fleet import least_ms
+from headway.tools.simulate.scenario import Scenario, assign_models
 from headway.tools.traces.requests import Request, Trace, group_by
 
 HOUR_S = 3600
+NOTABLE = 0.2
+TAIL_INPUTS, TAIL_WORK = 0.05, 0.3
+NEAR_SHARE = 0.8
 
 
 class TraceCost(Struct):
@@ -85,7 +90,7 @@ def advise(
     for name, requests in groups.items():
         facts = facts_of(name, requests, given)
         measures = measure(requests, span_ms, window_for(facts) if window_ms is None else window_ms)
-        advice.workloads.append(Workload(name, facts, measures, judge(facts, measures, span_ms)))
+        advice.workloads.append(judge(name, facts, measures, span_ms))
     baseline = scenario_of(Candidate(1), {}, profile)
     requests = assign_models(trace.requests, baseline, advice.notes)
     servable = [request for request in requests if baseline.lengths(request)]
@@ -113,10 +118,10 @@ def _plan(requests: list[Request], advice: Advice, profile: Profile) -> Capacity
         _cost(search.unbatched(best.candidate), advice),
         configuration(best.candidate, targets, profile),
         [
-            *suggestions.caching(advice.workloads, best),
-            *suggestions.routing(baseline, requests),
-            *suggestions.quantization(baseline, best),
-            *suggestions.fallback(best, search.trials),
+            *_suggest_caching(advice.workloads, best),
+            *_suggest_routing(baseline, requests),
+            *_suggest_quantization(baseline, best),
+            *_suggest_fallback(best, search.trials),
         ],
         partial(search.growth, best.candidate),
         profile,
@@ -133,3 +138,54 @@ def _cost(trial: Trial, advice: Advice) -> TraceCost:
 
 def _comment(lines: list[str]) -> str:
     return "".join(f"# {line}".rstrip() + "\n" for line in lines)
+
+
+def _suggest_caching(workloads: Sequence[Workload], best: Trial) -> Iterator[str]:
+    prompts = [each.measures for each in workloads if each.measures.task == "generate"]
+    reused = sum((each.prefix_reuse or 0) * each.input_tokens for each in prompts)
+    served = [each for each in best.served if each.output]
+    hits = sum([each.cached for each in served]) / max(sum([each.tokens for each in served]), 1)
+    if not reused and served:
+        yield "The trace does not show shared prefixes. If prompts have them, the cost is lower."
+    elif reused and (reuse := reused / sum(each.input_tokens for each in prompts)) >= NOTABLE:
+        fix = "A larger KV cache would hit more."
+        if best.workers > 1:
+            fix = "Sending each conversation to one worker would hit more."
+        found = f"{percent(reuse)} of prompt tokens repeat; the prefix cache hits {percent(hits)}."
+        yield f"{found} {fix}" if hits < NEAR_SHARE * reuse else f"{found} Keep the cache on."
+
+
+def _suggest_routing(scenario: Scenario, requests: Sequence[Request]) -> Iterator[str]:
+    costs = np.sort([least_ms(scenario, each) / len(each.lengths) for each in requests])
+    longest = costs[len(costs) - int(TAIL_INPUTS * len(costs)) :].sum() / max(costs.sum(), 1e-9)
+    if longest >= TAIL_WORK:
+        yield (
+            f"The costliest {percent(TAIL_INPUTS)} of inputs take {percent(longest)} of the work. "
+            "Routing them to workers of their own, or to a smaller model, would free the rest."
+        )
+
+
+def _suggest_quantization(scenario: Scenario, best: Trial) -> Iterator[str]:
+    work_ms = sum([least_ms(scenario, each.request) for each in best.served])
+    fixed = 1 - work_ms / max(best.run.busy_ms, 1e-9)
+    for name, model in scenario.profile.models.items():
+        if model.generates and model.dtype != "int8" and fixed >= 2 * NOTABLE:
+            yield (
+                f"{percent(fixed)} of device time is the fixed cost of a step, which is mostly "
+                f"reading weights. In int8, {name} has fewer bytes to read: profile it that way."
+            )
+
+
+def _suggest_fallback(best: Trial, trials: Sequence[Trial]) -> Iterator[str]:
+    near = [
+        (trial.workers, trial.worst)
+        for trial in trials
+        if trial.workers < best.workers and trial.worst >= NEAR_SHARE and not trial.meets
+    ]
+    if near:
+        workers, worst = min(near)
+        spared = counted(best.workers - workers, "worker")
+        yield (
+            f"With {counted(workers, 'worker')}, {percent(worst)} of the worst workload meets its "
+            f"target at the peak. A fallback for the rest could replace {spared}."
+        )

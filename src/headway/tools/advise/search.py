@@ -139,7 +139,7 @@ class ConfigSearch:
         fewest = min(max(ceil(self._work_ms[-1] / longest_ms), 1), MAX_WORKERS)
         best = _fewest_workers(lambda workers: self._try(Candidate(workers)), fewest)
         for changes in VARIANTS:
-            best = self._better(best, replace(best.candidate, **changes), fewest)  # type: ignore[arg-type]
+            best = self._better(best, replace(best.candidate, **changes), fewest)
         return self._try_split_pools(self._confirmed(best, fewest), fewest)
 
     def check(self, candidate: Candidate, policy: Policy | None = None) -> Trial:

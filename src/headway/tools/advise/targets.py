@@ -40,7 +40,7 @@ class Target:
 
 def target_of(workload: Workload, requests: Sequence[Request], scenario: Scenario) -> Target:
     """Relaxes a target that the device cannot meet, so that the search can still size it."""
-    facts, may_wait = workload.facts, workload.verdict.name == "batch-ready"
+    facts, may_wait = workload.facts, workload.verdict == "batch-ready"
     max_gap_ms = INTERACTIVE.gap_ms if facts.streaming else inf
     target = Target(facts, may_wait, facts.target_ms, max_gap_ms)
     sampled = requests[:: len(requests) // MAX_SAMPLED + 1]

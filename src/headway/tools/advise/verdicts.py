@@ -16,8 +16,6 @@ from headway.tools.traces.requests import PREFIX_BLOCK, Request, group_by
 SLICES = 60  # the trace is cut into equal time slices, to find peaks and idle periods
 MAX_FILL = 256
 PADDING = ModelPlan("any", CostModel(1, 1, 1), 1, padded=True)
-VerdictName = Literal["batch-ready", "batch-later", "do-not-batch-by-default"]
-
 WINDOW_SHARE, MAX_WINDOW_MS = 0.1, 1000  # of its budget
 EXTREME_SPREAD = 32  # p99 over the median
 MAX_PADDING = 0.5
@@ -113,35 +111,31 @@ def _urgency_mix(requests: Sequence[Request]) -> float:
     return 1 - max(kinds.values()) / len(requests)
 
 
-class Verdict(NamedTuple):
-    name: VerdictName
-    reasons: list[str]
-    needs: list[str]  # what the workload lacks to be batch-ready
-
-
 class Workload(NamedTuple):
     name: str
     facts: WorkloadFacts
     measures: WorkloadStats
-    verdict: Verdict
+    verdict: Literal["batch-ready", "batch-later", "do-not-batch-by-default"]
+    reasons: list[str]
+    needs: list[str]  # what the workload lacks to be batch-ready
 
 
 def window_for(facts: WorkloadFacts) -> float:
     return min(WINDOW_SHARE * facts.target_ms, MAX_WINDOW_MS)
 
 
-def judge(facts: WorkloadFacts, measures: WorkloadStats, span_ms: float) -> Verdict:
+def judge(name: str, facts: WorkloadFacts, measures: WorkloadStats, span_ms: float) -> Workload:
     if blockers := _blockers(facts, measures):
-        return Verdict("do-not-batch-by-default", blockers, [])
+        return Workload(name, facts, measures, "do-not-batch-by-default", blockers, [])
     if needs := _needs(facts, measures, span_ms):
-        return Verdict("batch-later", list(needs.values()), list(needs))
+        return Workload(name, facts, measures, "batch-later", list(needs.values()), list(needs))
     reasons = [
         f"Requests can wait: their budget is {duration(facts.target_ms)}.",
         f"Traffic recurs: it appears in {measures.active_slices} of {SLICES} time slices.",
         f"Input lengths are similar: padding would be {percent(measures.padding)}.",
         f"There is enough volume: {_fill(measures)}.",
     ]
-    return Verdict("batch-ready", reasons, [])
+    return Workload(name, facts, measures, "batch-ready", reasons, [])
 
 
 def _blockers(facts: WorkloadFacts, measures: WorkloadStats) -> list[str]:

@@ -4,7 +4,6 @@ import time
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import inf
-from typing import Any
 from urllib.parse import quote, urlsplit
 
 import aiohttp
@@ -15,6 +14,7 @@ from msgspec import Struct
 from headway.backends.upstream.wire import PromptDetails, UpstreamUsage
 from headway.errors import SetupError
 from headway.sse import read_events
+from headway.tasks.generate.operation import UpstreamCompletion
 from headway.tools.bench.traffic import PromptGenerator
 from headway.tools.outcomes import OK, REFUSED, TIMED_OUT, Outcome
 from headway.tools.traces.requests import Request
@@ -69,21 +69,9 @@ class BenchServer:
         return {name: value for name, value in given.items() if value}
 
 
-class _ChunkChoice(Struct):
-    delta: dict[str, Any] | None = None
-    finish_reason: str | None = None
-
-
-class _ResponseBody(Struct):
-    """A whole response, or one chunk of a stream."""
-
-    data: list[msgspec.Raw] | None = None
-    choices: list[_ChunkChoice] | None = None
+class _UnparsedEmbeddings(Struct):
+    data: list[msgspec.Raw] | None = None  # only counted, so that the client keeps up
     usage: UpstreamUsage | None = None
-    error: Any = None
-
-
-_decode = msgspec.json.Decoder(_ResponseBody).decode
 
 
 @dataclass(frozen=True)
@@ -135,7 +123,7 @@ class ModelClient:
         if self.task == "generate":
             await _read_chat_stream(reply, outcome, due_ms)
         elif self.task == "embed":
-            answer = _decode(await reply.read())
+            answer = msgspec.json.decode(await reply.read(), type=_UnparsedEmbeddings)
             _record_usage(outcome, answer.usage)
             is_complete = len(answer.data or ()) == len(outcome.request.lengths)
             outcome.status = OK if is_complete else UNREADABLE
@@ -152,13 +140,13 @@ async def _read_chat_stream(reply: aiohttp.ClientResponse, outcome: Outcome, due
         if data == b"[DONE]":
             outcome.status = OK
             continue
-        chunk = _decode(data)
+        chunk = msgspec.json.decode(data, type=UpstreamCompletion)
         if chunk.error:
             outcome.status = CUT_SHORT
             return
         usage = chunk.usage or usage
         for choice in chunk.choices or ():
-            if any(value for key, value in (choice.delta or {}).items() if key != "role"):
+            if choice.has_token:
                 outcome.first_ms = min(outcome.first_ms, now_ms() - due_ms)
                 outcome.output += 1
             outcome.status = OK if choice.finish_reason else outcome.status

@@ -67,7 +67,7 @@ class Checkpoint:
                 missing.append(index)
         return vectors, missing
 
-    def release(self) -> None:
+    def close(self) -> None:
         """Unlocks the file, and deletes it if it has no rows. Requests in flight keep it open."""
         status = os.fstat(self._file)
         if status.st_size <= self._start and status.st_nlink:

@@ -4,6 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 
 from rich import progress
@@ -36,16 +37,13 @@ def embed_table(table: Table, out: Path, name: str, start: Callable[[], Embedder
     if empty:
         log.warning("rows with no text, whose vectors are %s: %s", writer.empty, f"{empty:,}")
     try:
-        checkpoint = Checkpoint(checkpoint_path(out))
-        try:
+        with closing(Checkpoint(checkpoint_path(out))) as checkpoint:
             embedder = start()
             checkpoint.begin(embedder.embed([PROBE])[0])
             began = time.monotonic()
             _compute(table, checkpoint, embedder, rows - empty)
             _write(table, checkpoint, writer, out, rows)
             checkpoint.path.unlink()
-        finally:
-            checkpoint.release()
     except OSError as error:
         raise SetupError(f"cannot write {out}: {error.strerror or error}") from None
     took_s, shape = time.monotonic() - began, f"{rows:,} × {checkpoint.dimensions}"

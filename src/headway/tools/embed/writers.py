@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from headway.errors import SetupError, quoted
 from headway.protocol.inputs import Floats
-from headway.tools.tables.parquet import CONVERSION_ERRORS, ArrowSchema, records_of
+from headway.tools.tables.parquet import ArrowSchema, records_of
 from headway.tools.tables.rows import RowWindow, Table
 
 log = logging.getLogger(__name__)
@@ -44,11 +44,11 @@ class JsonLinesWriter(VectorWriter):
     def __init__(self, table: Table, name: str) -> None:
         self._name, self._encode = name, msgspec.json.Encoder(enc_hook=str).encode
         for window in table.windows():
-            _check_name(name, (key for record in _records(window) for key in record))
+            _check_name(name, (key for record in records_of(window) for key in record))
 
     def write(self, file: BinaryIO, parts: VectorWindows, shape: tuple[int, int]) -> None:
         for window, vectors in parts:
-            for record, vector in zip(_records(window), vectors, strict=True):
+            for record, vector in zip(records_of(window), vectors, strict=True):
                 # orjson writes a float32 in its fewest digits, and msgspec any integer.
                 numbers = msgspec.Raw(orjson.dumps(vector, option=orjson.OPT_SERIALIZE_NUMPY))
                 record[self._name] = None if np.isnan(vector[0]) else numbers
@@ -79,13 +79,6 @@ def writer_for(suffix: str, table: Table, name: str) -> VectorWriter:
     if suffix == ".npy":
         return NpyWriter()
     return ParquetWriter(table, name) if suffix == ".parquet" else JsonLinesWriter(table, name)
-
-
-def _records(window: RowWindow) -> list[dict[str, object]]:
-    try:
-        return window.rows if isinstance(window.rows, list) else records_of(window.rows)
-    except CONVERSION_ERRORS as error:
-        raise SetupError(f"a column cannot be written as JSON; write Parquet ({error})") from None
 
 
 def _check_name(name: str, taken: Iterable[str]) -> None:

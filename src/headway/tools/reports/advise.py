@@ -22,9 +22,9 @@ def data(advice: Advice) -> dict[str, object]:
     p95s = _p95s(plan, plan.best) if plan else {}
     for each in advice.workloads:
         workloads[each.name] = {
-            "verdict": each.verdict.name,
-            "reasons": each.verdict.reasons,
-            "needs": each.verdict.needs,
+            "verdict": each.verdict,
+            "reasons": each.reasons,
+            "needs": each.needs,
             **asdict(each.facts),
             "measures": each.measures,
         }
@@ -57,9 +57,9 @@ def report(advice: Advice) -> Report:
     sections = [Section("Workloads", _measures(advice.workloads))]
     sections[0].charts = [charts.arrivals(requests), charts.lengths(requests)]
     for each in advice.workloads:
-        points = [*each.verdict.reasons, *_continuous_batching_note(each, plan)]
+        points = [*each.reasons, *_continuous_batching_note(each, plan)]
         points += [f"Assumed: {assumption}" for assumption in each.facts.assumptions]
-        sections.append(Section(each.name, points=points, badge=each.verdict.name))
+        sections.append(Section(each.name, points=points, badge=each.verdict))
     if plan:
         sections += [
             Section("The cheapest setting", _setting(plan), _windows(plan), code=plan.toml()),
@@ -71,7 +71,7 @@ def report(advice: Advice) -> Report:
 
 
 def _findings(advice: Advice) -> list[str]:
-    verdicts = Counter(each.verdict.name for each in advice.workloads)
+    verdicts = Counter(each.verdict for each in advice.workloads)
     tally = ", ".join(f"{count} {name}" for name, count in verdicts.items())
     trace, workloads = advice.trace, counted(len(advice.workloads), "workload")
     size = f"{counted(len(trace.requests), 'request')} in {duration(1000 * trace.span_s)}"
@@ -133,7 +133,7 @@ def _p95s(plan: CapacityPlan, trial: Trial) -> dict[str, float]:
 
 
 def _continuous_batching_note(workload: Workload, plan: CapacityPlan | None) -> list[str]:
-    if workload.verdict.name != "do-not-batch-by-default":
+    if workload.verdict != "do-not-batch-by-default":
         return []
     if workload.facts.isolated:
         return ["Requests get no window and share no batch. Their tier's priority still applies."]

@@ -70,7 +70,7 @@ class Scenario:
         step_ms = GAP_USED * min(tier.gap_ms for tier in self.config.all_tiers.values())
         plans = {}
         for name, model in self.profile.models.items():
-            own = self._own(name)
+            own = self._configs[name]
             rows = own.max_batch_size if "max_batch_size" in own.model_fields_set else None
             blocks = own.kv_cache_tokens // BLOCK if own.kv_cache_tokens else model.kv_blocks
             plans[name] = ModelPlan(
@@ -89,15 +89,11 @@ class Scenario:
     def max_lengths(self) -> dict[str, int]:
         return {
             name: min(
-                self._own(name).max_context_tokens or self.profile.models[name].max_length,
+                self._configs[name].max_context_tokens or self.profile.models[name].max_length,
                 plan.blocks * BLOCK or 2**31,
             )
             for name, plan in self.plans().items()
         }
-
-    @cached_property
-    def prefix_caches(self) -> dict[str, str]:
-        return {name: self._own(name).prefix_cache for name in self.profile.models}
 
     def flow(self, request: Request) -> tuple[Tenant, Tier]:
         caller = self._tenants.named(request.tenant or ANONYMOUS)
@@ -112,7 +108,7 @@ class Scenario:
 
     def _digests(self, request: Request, tenant: Tenant) -> list[bytes]:
         """Stand-ins for block hashes. The cache only compares them, so integers will do."""
-        owner = cache_owner(self.prefix_caches[request.model], tenant)
+        owner = cache_owner(self._configs[request.model].prefix_cache, tenant)
         blocks = 0 if owner is None else request.lengths[0] // BLOCK
         if request.prefix:
             parts, salt = PREFIX_BLOCK // BLOCK, hash(owner)
@@ -125,20 +121,22 @@ class Scenario:
 
     def _holds(self, pool: WorkerConfig, name: str) -> bool:
         """A model that the configuration does not know is on every worker."""
-        own = self._own(name)
-        known = [each for each, model in self.config.models.items() if model is own]
+        known = [each for each, own in self.config.models.items() if own is self._configs[name]]
         return not known or known[0] in self.config.models_of(pool)
 
     @cached_property
     def _tenants(self) -> Tenants:
         return Tenants(self.config)
 
-    def _own(self, name: str) -> ModelConfig:
-        source = self.profile.models[name].source
-        alike = (model for model in self.config.models.values() if model.source == source)
-        named = self.config.models.get(name)
-        own = named if named and not named.upstream else next(alike, None)
-        return own or ModelConfig(source=source)
+    @cached_property
+    def _configs(self) -> dict[str, ModelConfig]:
+        """Each profiled model's settings: those under its name, or else those for its source."""
+        local = {name: own for name, own in self.config.models.items() if not own.upstream}
+        by_source = {own.source: own for own in reversed(local.values())}
+        return {
+            name: local.get(name) or by_source.get(model.source) or ModelConfig(source=model.source)
+            for name, model in self.profile.models.items()
+        }
 
 
 def output_tokens(request: Request) -> int:

@@ -1,13 +1,17 @@
-"""Choosing a file's reader."""
+"""Opens a file with the reader for its format. The line-by-line readers are here too."""
 
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
-from headway.errors import SetupError
+import msgspec
+
+from headway.errors import SetupError, quoted
 from headway.tools.tables.columns import ColumnSelector
 from headway.tools.tables.delimited import CsvReader
-from headway.tools.tables.lines import JsonLinesReader, PlainTextReader
 from headway.tools.tables.parquet import ParquetTable
-from headway.tools.tables.rows import Table
+from headway.tools.tables.rows import RowTable, Table, TableRow, without_trailing_blanks
 from headway.tools.tables.text import TextFile, is_gzip
 
 HEADERLESS_HINT = "with --column, or pass --format text if it has no header"
@@ -17,6 +21,7 @@ FORMATS = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
 }
+KEY_SEARCH_LINES = 1000  # to find the key that holds the text
 
 
 def open_table(path: Path, kind: str | None, column: str | None, encoding: str | None) -> Table:
@@ -34,3 +39,51 @@ def open_table(path: Path, kind: str | None, column: str | None, encoding: str |
     if kind == "jsonl":
         return JsonLinesReader(file, ColumnSelector(column))
     return PlainTextReader(file)
+
+
+class PlainTextReader(RowTable):
+    """A blank line is an empty row, so that the rows are numbered as the lines are."""
+
+    def __init__(self, file: TextFile) -> None:
+        self._file, self.notes, self.source = file, Counter[str](), "each line"
+
+    def rows(self) -> Iterator[TableRow]:
+        texts = (line.rstrip("\r\n") for line in self._file.lines())
+        rows = (TableRow(text, {"text": text}) if text.strip() else None for text in texts)
+        return without_trailing_blanks(rows)
+
+
+class JsonLinesReader(RowTable):
+    def __init__(self, file: TextFile, column: ColumnSelector) -> None:
+        self._file, self.notes = file, Counter[str]()
+        records = (v for _, v in islice(self._values(), KEY_SEARCH_LINES) if isinstance(v, dict))
+        keys = list({key: None for record in records for key in record})
+        at = column.find(keys)
+        if keys and at is None and (column.requested or len(keys) > 1):
+            raise column.missing(file.path, keys)
+        self._key = keys[at or 0] if keys else column.requested or "text"
+        self.source = f"the key {quoted(self._key)}" if keys else "each line"
+
+    def rows(self) -> Iterator[TableRow]:
+        for number, value in self._values():
+            key, record = self._key, value if isinstance(value, dict) else {self._key: value}
+            if key not in record and (at := ColumnSelector(key).find(list(record))) is not None:
+                key = list(record)[at]
+            text = record.get(key)
+            if isinstance(text, list | dict):
+                problem = f"{quoted(key)} holds a list or an object, not text"
+                raise self._file.problem(number, problem)
+            yield TableRow("" if text is None else str(text), record, number)
+
+    def _values(self) -> Iterator[tuple[int, object]]:
+        for number, line in enumerate(self._file.lines(), 1):
+            if line.strip():
+                yield number, self._parse(number, line)
+
+    def _parse(self, number: int, line: str) -> object:
+        if line.lstrip().startswith("["):
+            raise self._file.problem(number, "this is a JSON array; give one object to a line")
+        try:
+            return msgspec.json.decode(line)
+        except (ValueError, RecursionError) as error:
+            raise self._file.problem(number, f"this is not one JSON object ({error})") from None

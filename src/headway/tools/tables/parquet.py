@@ -92,8 +92,13 @@ class ArrowSchema:
             self.as_json.add(name)
 
 
-def records_of(batch: Any) -> list[Record]:
-    values = [_values(column) for column in batch.columns]
+def records_of(window: RowWindow) -> list[Record]:
+    if isinstance(batch := window.rows, list):
+        return batch
+    try:
+        values = [_values(column) for column in batch.columns]
+    except CONVERSION_ERRORS as error:
+        raise SetupError(f"a column cannot be written as JSON; write Parquet ({error})") from None
     return [dict(zip(batch.schema.names, row, strict=True)) for row in zip(*values, strict=True)]
 
 
