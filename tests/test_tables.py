@@ -15,9 +15,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from headway.errors import SetupError
-from headway.tools.embed.embedder import Embedder, TextRefused
-from headway.tools.embed.run import embed_table
-from headway.tools.tables import rows as row_tables
+from headway.tools.embed.run import Embedder, TextRefused, embed_table
+from headway.tools.tables import table as row_tables
 from headway.tools.tables.formats import open_table
 
 ROWS = [

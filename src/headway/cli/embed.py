@@ -15,7 +15,7 @@ from typer import Option
 from headway.errors import SetupError
 
 if TYPE_CHECKING:
-    from headway.tools.embed.embedder import Embedder
+    from headway.tools.embed.run import Embedder
 
 log = logging.getLogger(__name__)
 Text = str | None
@@ -62,9 +62,8 @@ def embed(
     if os.path.realpath(out) == os.path.realpath(file):
         raise typer.BadParameter("it would replace the input", param_hint="-o")
 
-    from headway.tools.embed.embedder import Embedder
     from headway.tools.embed.remote import RemoteEmbedder
-    from headway.tools.embed.run import checkpoint_path, embed_table
+    from headway.tools.embed.run import Embedder, checkpoint_path, embed_table
     from headway.tools.tables.formats import open_table
 
     def start() -> Embedder:
@@ -86,7 +85,7 @@ def _in_process(
     from headway.interpreter import SWITCH_INTERVAL_S
     from headway.library import Engine, Error
     from headway.protocol.inputs import Floats
-    from headway.tools.embed.embedder import Embedder, TextRefused
+    from headway.tools.embed.run import Embedder, TextRefused
 
     def embed(texts: list[str]) -> Floats:
         try:

@@ -1,7 +1,7 @@
 """`headway advise`: a verdict for each workload, a capacity plan, and other ways to save."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -78,8 +78,7 @@ class Advice:
     workloads: list[Workload]
     notes: list[str]
     plan: CapacityPlan | None = None  # None if no request can be simulated
-    too_long: int = 0  # requests
-    without_model: int = 0  # requests for which the profile has no model
+    left_out: dict[str, int] = field(default_factory=dict)  # requests, by the reason
 
 
 def advise(
@@ -94,8 +93,8 @@ def advise(
     baseline = scenario_of(Candidate(1), {}, profile)
     requests = assign_models(trace.requests, baseline, advice.notes)
     servable = [request for request in requests if baseline.lengths(request)]
-    advice.without_model = len(trace.requests) - len(requests)
-    advice.too_long = len(requests) - len(servable)
+    advice.left_out["too long for the model"] = len(requests) - len(servable)
+    advice.left_out["of a kind that was not simulated"] = len(trace.requests) - len(requests)
     advice.plan = _plan(servable, advice, profile) if servable else None
     return advice
 

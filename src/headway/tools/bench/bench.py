@@ -1,26 +1,37 @@
-"""A run of `headway bench`."""
+"""A run of `headway bench`: an open loop, a closed loop, or a sweep of concurrency."""
 
 import asyncio
+import logging
 import random
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import cycle, islice
+from math import inf
+from statistics import fmean
 
 import numpy as np
-from msgspec import structs
+from msgspec import Struct, structs
 
 from headway.errors import SetupError, quoted
 from headway.tools.bench import traffic
 from headway.tools.bench.client import BenchServer
 from headway.tools.bench.load_generator import MAX_REQUESTS, LoadGenerator, connect
-from headway.tools.bench.sweep import Sweep, sweep
-from headway.tools.outcomes import Outcome
+from headway.tools.outcomes import OK, Outcome, Summary, summarize
 from headway.tools.traces.requests import Request, Trace
 from headway.tools.traces.workloads import TASK_WORDS
 
+log = logging.getLogger(__name__)
+
 LATE_MS = 20
 MAX_SENT_TOKENS = 2_000_000  # of one request
+LEVELS = (1, 4, 8, 16, 32, 64)
+PRECISION = 0.06  # of the knee
+ATTAINMENT = 0.95
+LATENCIES = ("first_output_ms", "gap_ms", "total_ms")
+
+RequestSource = Callable[[], Iterator[Request]]
 
 
 @dataclass(frozen=True)
@@ -46,6 +57,21 @@ class BenchPlan:
         if self.trace and not self.concurrency:
             return f"{self.trace.name} at {self.speed:g}× its speed"
         return f"{self.concurrency or 1} at once{sizes}"
+
+
+class SweepLevel(Struct):
+    concurrency: int
+    meets_target: bool  # at p95, where a request that failed counts as late
+    goodput: float  # requests a second that were answered within the target
+    summary: Summary
+
+
+class Sweep(Struct):
+    target_ms: float
+    levels: list[SweepLevel]
+    knee: SweepLevel | None  # the highest that meets the target, below the first that does not
+    is_bounded: bool  # whether any level missed the target
+    is_whole: bool
 
 
 @dataclass
@@ -77,16 +103,9 @@ async def _run_plan(generator: LoadGenerator, plan: BenchPlan, result: Benchmark
         synthetic = traffic.requests(plan.shapes, result.models, plan.seed)
         return islice(copies if recorded else synthetic, plan.max_requests)
 
-    async def level(clients: int) -> list[Outcome]:
-        runs[clients] = await generator.closed_loop(source(), clients, plan.seconds, min_requests=3)
-        return runs[clients]
-
     recorded = _assign_models(plan, result) if plan.trace else []
-    runs: dict[int, list[Outcome]] = {}
     if plan.sweep_target_ms:
-        result.sweep = found = await sweep(level, plan.sweep_target_ms)
-        result.outcomes = runs[found.knee.concurrency if found.knee else 1]
-        result.notes += [] if found.is_whole else ["The sweep was interrupted before its end."]
+        await _sweep(generator, source, plan.sweep_target_ms, result)
     elif plan.rate:
         arrivals = traffic.poisson(source(), plan.rate, plan.burst, plan.seed)
         result.outcomes = await generator.open_loop(arrivals, plan.seconds)
@@ -139,3 +158,43 @@ def _notes(generator: LoadGenerator) -> list[str]:
         if not client.supports_ignore_eos:
             notes.append(f"{name} does not accept ignore_eos, so its answers may end early.")
     return notes
+
+
+async def _sweep(
+    generator: LoadGenerator, source: RequestSource, target_ms: float, result: Benchmark
+) -> None:
+    """Finds the highest concurrency that meets the latency target."""
+
+    async def measure(concurrency: int) -> None:
+        log.info("measuring concurrency %d", concurrency)
+        run = generator.closed_loop(source(), concurrency, result.plan.seconds, min_requests=3)
+        runs[concurrency] = outcomes = sorted(await run, key=lambda each: each.request.at_ms)
+        # The clients' first requests all arrive together, so they count for rates, not latency.
+        steady = outcomes[concurrency:] or outcomes
+        rates, times = summarize(outcomes), summarize(steady)
+        summary = structs.replace(rates, **{name: getattr(times, name) for name in LATENCIES})
+        good = fmean(each.status == OK and each.first_ms <= target_ms for each in steady)
+        goodput = good * rates.requests / rates.seconds
+        levels[concurrency] = SweepLevel(concurrency, good >= ATTAINMENT, goodput, summary)
+
+    runs: dict[int, list[Outcome]] = {}
+    levels: dict[int, SweepLevel] = {}
+    is_whole = False
+    with suppress(asyncio.CancelledError):  # after Ctrl-C, the levels that are done still count
+        for concurrency in LEVELS:
+            await measure(concurrency)
+        while (span := _bracket(levels)) and max(PRECISION * span[0], 1) < span[1] - span[0] < inf:
+            await measure(int(sum(span)) // 2)
+        is_whole = True
+    if not levels:
+        raise asyncio.CancelledError
+    low, high = _bracket(levels)
+    ordered = [levels[n] for n in sorted(levels)]
+    result.sweep = Sweep(target_ms, ordered, levels.get(low), high < inf, is_whole)
+    result.outcomes = runs[low or 1]
+    result.notes += [] if is_whole else ["The sweep was interrupted before its end."]
+
+
+def _bracket(levels: dict[int, SweepLevel]) -> tuple[int, float]:
+    high = min((n for n, level in levels.items() if not level.meets_target), default=inf)
+    return max((n for n in levels if n < high), default=0), high

@@ -18,7 +18,7 @@ from yarl import URL
 from headway.backends.upstream.errors import retry_after_s
 from headway.errors import SetupError, one_line
 from headway.protocol.inputs import Floats
-from headway.tools.embed.embedder import TextRefused
+from headway.tools.embed.run import TextRefused
 
 log = logging.getLogger(__name__)
 

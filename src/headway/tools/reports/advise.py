@@ -76,14 +76,10 @@ def _findings(advice: Advice) -> list[str]:
     trace, workloads = advice.trace, counted(len(advice.workloads), "workload")
     size = f"{counted(len(trace.requests), 'request')} in {duration(1000 * trace.span_s)}"
     findings = [f"The trace has {size}, in {workloads}: {tally}."]
-    left_out = {
-        "too long for the model": advice.too_long,
-        "of a kind that was not simulated": advice.without_model,
-    }
     findings += [
         f"{percent(count / len(trace.requests))} of its requests are {why}. These need another "
         "model, and are left out of the setting and its cost."
-        for why, count in left_out.items()
+        for why, count in advice.left_out.items()
         if count
     ]
     if not (plan := advice.plan):
@@ -112,8 +108,7 @@ def _findings(advice: Advice) -> list[str]:
 
 
 def _meets_original_targets(advice: Advice, plan: CapacityPlan) -> bool:
-    left_out = advice.too_long + advice.without_model
-    is_whole = left_out <= (1 - ATTAINMENT) * len(advice.trace.requests)
+    is_whole = sum(advice.left_out.values()) <= (1 - ATTAINMENT) * len(advice.trace.requests)
     return is_whole and not any(target.relaxed for target in plan.targets.values())
 
 

@@ -3,8 +3,7 @@
 import numpy as np
 from msgspec import structs
 
-from headway.tools.bench.bench import Benchmark
-from headway.tools.bench.sweep import LEVELS, Sweep
+from headway.tools.bench.bench import LEVELS, Benchmark, Sweep
 from headway.tools.number_formats import counted, duration, figure
 from headway.tools.outcomes import OK, Outcome, by_workload, grouped, summarize
 from headway.tools.reports import charts, summaries

@@ -2,7 +2,7 @@
 
 import heapq
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
 from math import ceil, floor, inf
@@ -13,7 +13,6 @@ from headway.scheduling.blocks import BLOCK
 from headway.scheduling.placement import Assignment
 from headway.scheduling.steps import MIN_STEP_COST
 from headway.scheduling.worker_load import PlacementRequest
-from headway.telemetry.profile import Timing
 from headway.tools.outcomes import Outcome
 from headway.tools.simulate.scenario import Scenario
 from headway.tools.traces.requests import Request
@@ -209,6 +208,11 @@ class SimulatedWorker:
         return running
 
     def _fast_forward(self, running: SimulatedBatch, until_ms: float) -> SkippedSteps | None:
+        """Times the decode steps up to `until_ms` without calling the scheduler.
+
+        While all of a worker's jobs are streams in one batch, each step repeats that batch without
+        the finished streams. Most of a chat trace is such steps, so many are timed at once.
+        """
         batch, upcoming = running.batch, self._upcoming
         if until_ms <= running.ends_ms or any(size < job.pending for job, _, size in batch.slices):
             return None
@@ -218,17 +222,29 @@ class SimulatedWorker:
         most_steps = int(free_blocks * BLOCK / rows)
         if not self._knows_arrivals:  # placement must be told of each end as it happens
             most_steps = min(most_steps, min(streams).left)
-        found = fast_forward(
-            streams,
-            self._models[plan.name].timing,
-            running.ends_ms,
-            until_ms,
-            # Only another model's request is ever quick enough to pause a step of streams.
-            may_overrun=upcoming is None or upcoming.model == plan.name,
-            most_steps=most_steps,
-            longest_ms=max(plan.step_ms, MIN_STEP_COST * plan.cost.fixed_ms),
-        )
-        return found if found.steps else None
+        # Only another model's request is ever quick enough to pause a step of streams.
+        may_overrun = upcoming is None or upcoming.model == plan.name
+        timing = self._models[plan.name].timing
+        longest_ms = max(plan.step_ms, MIN_STEP_COST * plan.cost.fixed_ms)
+
+        waiting = sorted([stream for stream in streams if stream.left], reverse=True)
+        now, steps, finished_ms = running.ends_ms, 0, {0: running.ends_ms}
+        context = sum([stream.context + 1 for stream in waiting])
+        while waiting and now < until_ms and steps < most_steps:
+            rows = len(waiting)
+            ms = timing.ms(rows, context, rows, context)
+            count = min(waiting[-1].left, most_steps) - steps
+            if now + count * ms > until_ms:
+                count = ceil((until_ms - now) / ms) if may_overrun else floor((until_ms - now) / ms)
+            if ms > longest_ms or not count:
+                break
+            midway = context + rows * (count - 1) // 2
+            now += count * timing.ms(rows, midway, rows, midway)
+            steps, context = steps + count, context + rows * count
+            while waiting and waiting[-1].left == steps:
+                context -= waiting.pop().context + 1 + steps
+                finished_ms[steps] = now
+        return SkippedSteps(now, steps, finished_ms) if steps else None
 
     def _end(self, running: SimulatedBatch) -> None:
         if running.is_paused or self.events.now < running.ends_ms or running not in self._running:
@@ -291,38 +307,3 @@ class SimulatedWorker:
         for (job, _, _), ms in zip(batch.slices, charges_ms, strict=True):
             if assignment := self._parts[job.id].assignment:
                 assignment.virtual_time.charge(assignment.request.flow, ms / self._scheduler.lanes)
-
-
-def fast_forward(
-    streams: Sequence[DecodingStream],
-    timing: Timing,
-    now: float,
-    until_ms: float,
-    *,
-    may_overrun: bool,
-    most_steps: int,
-    longest_ms: float,
-) -> SkippedSteps:
-    """Skips steps up to `until_ms`, or with `may_overrun`, to the end of the step then running.
-
-    While all of a worker's jobs are streams in one batch, each step repeats that batch without the
-    finished streams. Most of a chat trace is such steps, so they are timed without the scheduler.
-    """
-    waiting = sorted([stream for stream in streams if stream.left], reverse=True)
-    steps, finished_ms = 0, {0: now}
-    context = sum([stream.context + 1 for stream in waiting])
-    while waiting and now < until_ms and steps < most_steps:
-        rows = len(waiting)
-        ms = timing.ms(rows, context, rows, context)
-        count = min(waiting[-1].left, most_steps) - steps
-        if now + count * ms > until_ms:
-            count = ceil((until_ms - now) / ms) if may_overrun else floor((until_ms - now) / ms)
-        if ms > longest_ms or not count:
-            break
-        midway = context + rows * (count - 1) // 2
-        now += count * timing.ms(rows, midway, rows, midway)
-        steps, context = steps + count, context + rows * count
-        while waiting and waiting[-1].left == steps:
-            context -= waiting.pop().context + 1 + steps
-            finished_ms[steps] = now
-    return SkippedSteps(now, steps, finished_ms)

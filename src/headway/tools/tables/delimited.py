@@ -10,8 +10,14 @@ from itertools import count, islice
 from typing import Any
 
 from headway.errors import SetupError, quoted
-from headway.tools.tables.columns import MAX_COLUMNS, ColumnSelector
-from headway.tools.tables.rows import Record, RowTable, TableRow, without_trailing_blanks
+from headway.tools.tables.table import (
+    MAX_COLUMNS,
+    ColumnSelector,
+    Record,
+    RowTable,
+    TableRow,
+    without_trailing_blanks,
+)
 from headway.tools.tables.text import MAX_LINE_CHARS, TextFile
 
 DELIMITERS = ",;\t|"

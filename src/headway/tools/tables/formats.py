@@ -8,10 +8,15 @@ from pathlib import Path
 import msgspec
 
 from headway.errors import SetupError, quoted
-from headway.tools.tables.columns import ColumnSelector
 from headway.tools.tables.delimited import CsvReader
 from headway.tools.tables.parquet import ParquetTable
-from headway.tools.tables.rows import RowTable, Table, TableRow, without_trailing_blanks
+from headway.tools.tables.table import (
+    ColumnSelector,
+    RowTable,
+    Table,
+    TableRow,
+    without_trailing_blanks,
+)
 from headway.tools.tables.text import TextFile, is_gzip
 
 HEADERLESS_HINT = "with --column, or pass --format text if it has no header"

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from headway.errors import quoted
-from headway.tools.tables.columns import ColumnSelector
+from headway.tools.tables.table import ColumnSelector
 
 NAMES = {  # matched without case or punctuation
     "time": (

@@ -15,9 +15,8 @@ import numpy as np
 from headway.errors import SetupError, quoted
 from headway.protocol.inputs import CHARS_PER_TOKEN
 from headway.telemetry.record import LOG_VERSION
-from headway.tools.tables.columns import MAX_COLUMNS, normalize_name
 from headway.tools.tables.delimited import CsvReader
-from headway.tools.tables.rows import Record
+from headway.tools.tables.table import MAX_COLUMNS, Record, normalize_name
 from headway.tools.tables.text import TextFile
 from headway.tools.traces import fields
 from headway.tools.traces.requests import Request, Trace

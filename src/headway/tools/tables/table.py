@@ -1,14 +1,48 @@
-"""A file's rows, a window at a time, so that memory does not grow with the file."""
+"""What every reader shares: finding a column by name, and reading rows a window at a time."""
 
+import re
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import repeat
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from headway.errors import SetupError, quoted
+
+TEXT_NAMES = ("text", "content", "body", "sentence", "passage", "document", "input")
+MAX_COLUMNS, MAX_SHOWN = 4096, 20
 WINDOW_ROWS, WINDOW_CHARS = 2048, 8 * 2**20
 
 Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ColumnSelector:
+    """Selects the requested column, or else the first default name that the table has."""
+
+    requested: str | None
+    defaults: Sequence[str] = TEXT_NAMES
+    fix: str = "with --column"
+
+    def find(self, names: Sequence[str]) -> int | None:
+        """Prefers an exact match, then one that ignores case and punctuation."""
+        plain = list(map(normalize_name, names))
+        for name in self.defaults if self.requested is None else [self.requested]:
+            for variants, variant in ((names, name), (plain, normalize_name(name))):
+                if variant in variants:
+                    return variants.index(variant)
+        return None
+
+    def missing(self, path: Path, names: Sequence[str]) -> SetupError:
+        shown = ", ".join(map(quoted, names[:MAX_SHOWN])) + ", …" * (len(names) > MAX_SHOWN)
+        name = quoted(self.defaults[0] if self.requested is None else self.requested)
+        return SetupError(f"{path} has no column {name}; choose one of {shown} {self.fix}")
+
+
+def normalize_name(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.casefold()) or name
 
 
 class TableRow(NamedTuple):
@@ -23,7 +57,7 @@ class RowWindow(NamedTuple):
 
 
 class Table(Protocol):
-    """A table that can be read more than once."""
+    """A table that can be read more than once, in memory that does not grow with the file."""
 
     source: str  # describes where the texts are, for the log
     notes: Counter[str]  # counts of the rows and lines that the last pass skipped or padded
