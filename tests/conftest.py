@@ -7,7 +7,7 @@ from importlib.metadata import distribution
 
 import pytest
 
-from headway.cli.flags import TEI_VARIABLES
+from headway.cli.shared import TEI_VARIABLES
 
 pytest.register_assert_rewrite(
     *(f"tests.scheduling.{name}" for name in ("promises", "generation", "speech")),

@@ -1,77 +1,29 @@
 """How the flags of `headway serve` combine with the environment and the file."""
 
 import ipaddress
-import logging
 import os
 from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import typer
 
+from headway.cli.shared import load_config
+from headway.config import DEFAULT_MODEL, Config, ModelConfig, build_config
+from headway.config.schema import ServerConfig
+from headway.config.validation import Table
 from headway.errors import SetupError
 
-if TYPE_CHECKING:
-    from headway.config import Config
-
-log = logging.getLogger(__name__)
-Table = dict[str, Any]
-
 WORKER_KEYS = {"device", "threads", "lanes"}  # the batch limits are flags for the models
-# TEI reads these from variables with no prefix.
-TEI_VARIABLES = {
-    *("MODEL_ID", "REVISION", "SERVED_MODEL_NAME", "DTYPE", "POOLING", "DENSE_PATH", "PORT"),
-    *("MAX_BATCH_TOKENS", "MAX_BATCH_REQUESTS", "MAX_CLIENT_BATCH_SIZE", "AUTO_TRUNCATE"),
-    *("DEFAULT_PROMPT", "DEFAULT_PROMPT_NAME", "PAYLOAD_LIMIT", "API_KEY", "CORS_ALLOW_ORIGIN"),
-    *("HF_TOKEN", "HF_API_TOKEN", "OTLP_ENDPOINT", "OTLP_SERVICE_NAME", "JSON_OUTPUT"),
-}
-# TEI's flags for what Headway does not have, and whether each takes a value.
-TEI_ONLY = {
-    "--max-concurrent-requests": True,
-    "--tokenization-workers": True,
-    "--uds-path": True,
-    "--disable-spans": False,
-}
 TEI_SERVER = {"host": "0.0.0.0", "port": 3000, "allow_anonymous": True, "cors_origins": ["*"]}
 TEI_MODEL = {"normalize": True, "token_ids": "model", "default_pooling": "cls"}
 
 
-def flag(*names: str, help: str, **more: Any) -> Any:
-    """An option, None by default, that is also read from HEADWAY_<FLAG> for each of its names."""
-    long = [name.partition("/")[0][2:] for name in names if name.startswith("--")]
-    plain = [name.upper().replace("-", "_") for name in long]
-    variables = [f"HEADWAY_{name}" for name in plain] + [n for n in plain if n in TEI_VARIABLES]
-    return typer.Option(None, *names, envvar=variables, show_envvar=False, help=help, **more)
-
-
-def translate_tei_arguments(arguments: list[str]) -> list[str]:
-    """Rewrites TEI's and Infinity's arguments, so that their command lines work unchanged."""
-    kept, rest = [], arguments[::-1]
-    while rest:
-        argument = rest.pop()
-        name, equals, value = argument.partition("=")
-        if name in TEI_ONLY:
-            log.warning("%s has no effect here", name)
-            if TEI_ONLY[name] and not equals and rest:
-                rest.pop()
-        elif name in ("--model-id", "--model") and (equals or rest):  # Infinity repeats it
-            kept.append(value if equals else rest.pop())
-        elif argument == "--auto-truncate" and (not rest or rest[-1] not in ("true", "false")):
-            kept.append("--auto-truncate=true")
-        else:
-            kept.append(argument)
-    return kept
-
-
-def configure(context: typer.Context) -> "Config":
+def configure(context: typer.Context) -> Config:
     """A flag sets the configuration key of the same name."""
-    from headway.config import build_config, read_config
-
     # The file is validated alone first, so that any later error comes from the flags.
     path = context.params["config"]
-    file = build_config(read_config(Path(path)) if path else {}, all_models=False)
-    table = file.model_dump(exclude_unset=True)
+    table = load_config(Path(path) if path else None).model_dump(exclude_unset=True)
     given = _given(context)
     table["server"] = _server(table.get("server", {}), given)
     table["models"] = _models(table.get("models", {}), given)
@@ -117,16 +69,12 @@ def _given(context: typer.Context) -> Table:
 
 
 def _server(server: Table, given: Table) -> Table:
-    from headway.config.schema import ServerConfig
-
     keys = {f"{name}s": [key] for name, key in _only({"api_key", "admin_key"}, given).items()}
     defaults = TEI_SERVER if given.get("tei") else {}
     return defaults | server | _only(ServerConfig.model_fields, given) | keys
 
 
 def _models(models: Table, given: Table) -> Table:
-    from headway.config import DEFAULT_MODEL, ModelConfig
-
     sources = given["sources"] or ([] if models else [DEFAULT_MODEL])
     models = _named(sources, given) | models
     overrides = _only(ModelConfig.model_fields, given)

@@ -1,5 +1,6 @@
 """`headway serve` and its flags."""
 
+import logging
 import os
 import sys
 from collections.abc import Callable
@@ -9,22 +10,45 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from headway.cli import flags
-from headway.cli.flags import flag
+from headway.cli.shared import flag
 from headway.interpreter import frozen_gc
 from headway.logs import log_as
 
 if TYPE_CHECKING:
     from headway.config import Config
 
+log = logging.getLogger(__name__)
 Text = str | None
 Number = int | None
 Switch = bool | None
 
+# TEI's flags for what Headway does not have, and whether each takes a value.
+TEI_ONLY = {
+    "--max-concurrent-requests": True,
+    "--tokenization-workers": True,
+    "--uds-path": True,
+    "--disable-spans": False,
+}
+
 
 class ServeCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        return super().parse_args(ctx, flags.translate_tei_arguments(args))
+        """Rewrites TEI's and Infinity's arguments, so that their command lines still work."""
+        kept, rest = [], args[::-1]
+        while rest:
+            argument = rest.pop()
+            name, equals, value = argument.partition("=")
+            if name in TEI_ONLY:
+                log.warning("%s has no effect here", name)
+                if TEI_ONLY[name] and not equals and rest:
+                    rest.pop()
+            elif name in ("--model-id", "--model") and (equals or rest):  # Infinity repeats it
+                kept.append(value if equals else rest.pop())
+            elif argument == "--auto-truncate" and (not rest or rest[-1] not in ("true", "false")):
+                kept.append("--auto-truncate=true")
+            else:
+                kept.append(argument)
+        return super().parse_args(ctx, kept)
 
 
 def serve(
@@ -106,11 +130,13 @@ def serve(
     Each flag can also be given as HEADWAY_<FLAG>, and TEI's under TEI's variables. Flags override
     the environment, which overrides the file. A model flag applies to every model.
     """
+    from headway.cli.flags import configure
+
     # huggingface_hub reads these as it is imported, here and in the worker.
     for variable, value in {"HF_TOKEN": hf_token, "HF_HUB_CACHE": hub_cache}.items():
         if value:
             os.environ[variable] = value
-    _run(config, lambda: flags.configure(context))
+    _run(config, lambda: configure(context))
 
 
 def _run(file: Path | None, read: Callable[[], "Config"]) -> None:

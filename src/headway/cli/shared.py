@@ -1,4 +1,4 @@
-"""What `bench`, `simulate` and `advise` share: their options for traces, profiles and output."""
+"""What the commands share: options for the environment, traces, profiles and output."""
 
 import logging
 import os
@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 from typer import Option
 
-from headway.cli.flags import TEI_VARIABLES
 from headway.errors import SetupError
 
 if TYPE_CHECKING:
@@ -21,6 +20,22 @@ if TYPE_CHECKING:
     from headway.tools.traces.requests import Trace
 
 log = logging.getLogger(__name__)
+
+# TEI reads these from variables with no prefix.
+TEI_VARIABLES = {
+    *("MODEL_ID", "REVISION", "SERVED_MODEL_NAME", "DTYPE", "POOLING", "DENSE_PATH", "PORT"),
+    *("MAX_BATCH_TOKENS", "MAX_BATCH_REQUESTS", "MAX_CLIENT_BATCH_SIZE", "AUTO_TRUNCATE"),
+    *("DEFAULT_PROMPT", "DEFAULT_PROMPT_NAME", "PAYLOAD_LIMIT", "API_KEY", "CORS_ALLOW_ORIGIN"),
+    *("HF_TOKEN", "HF_API_TOKEN", "OTLP_ENDPOINT", "OTLP_SERVICE_NAME", "JSON_OUTPUT"),
+}
+
+
+def flag(*names: str, help: str, **more: Any) -> Any:
+    """An option, None by default, that is also read from HEADWAY_<FLAG> for each of its names."""
+    long = [name.partition("/")[0][2:] for name in names if name.startswith("--")]
+    plain = [name.upper().replace("-", "_") for name in long]
+    variables = [f"HEADWAY_{name}" for name in plain] + [n for n in plain if n in TEI_VARIABLES]
+    return Option(None, *names, envvar=variables, show_envvar=False, help=help, **more)
 
 
 def number(help: str, *names: str, minimum: float = 0.001, maximum: float = 10**8) -> Any:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from headway.cli.flags import flag
+from headway.cli.shared import flag
 
 UNITS_S = {"h": 3600, "d": 86_400}
 COLUMNS = {

@@ -1,10 +1,10 @@
-"""The `headway_*` metrics for Prometheus.
+"""Metrics for Prometheus: `headway_*`, and `te_*` for dashboards that were made for TEI.
 
 Unlike prometheus_client's metric types, these take weights and any name, and use no locks.
 """
 
 from bisect import bisect_left
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -19,6 +19,12 @@ MODEL, FLOW, SERVER = ("model",), ("model", "tier", "tenant"), ("model", "server
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 POWERS_OF_2 = tuple(2**power for power in range(15))
 FRACTIONS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 1)
+
+TEI_SECONDS = tuple(0.00001 * 1.5**power for power in range(1, 36))
+TEI_GROUPS = {"embed": "embed", "sparse": "embed", "rerank": "predict", "classify": "predict"}
+TEI_ERRORS = {"wrong_model": "model_type", "model_failed": "inference", "hung_up": "dropped"}
+# A request that is refused before its model is chosen has no task, so its route decides.
+NON_TEI_ROUTES = ("/completions", "/speech", "/files", "/batches", "/cancel")
 
 
 class Scalar:
@@ -161,3 +167,56 @@ class DeviceMetrics:
         self.occupancy.add(model, batch.occupancy)
         self.padding.add(model, 1 - tokens / batch.tokens)
         self.cost_error.add(model, abs(batch.ran_ms / batch.predicted_ms - 1))
+
+
+class TeiGroup:
+    """Counts and durations: of requests, or of the inputs to embed or to predict."""
+
+    def __init__(self, name: str, labels: Labels = ()) -> None:
+        def duration(part: str) -> Histogram:
+            return Histogram(f"te_{name}_{part}duration", "Seconds.", (), TEI_SECONDS)
+
+        # The type is "unknown" because a counter's name would get the suffix _total.
+        self.count = Scalar(f"te_{name}_count", "Received.", labels, "unknown")
+        self.success = Scalar(f"te_{name}_success", "Answered.", labels, "unknown")
+        self.total, self.tokenization = duration(""), duration("tokenization_")
+        self.queue, self.inference = duration("queue_"), duration("inference_")
+
+    def add(self, record: RequestRecord, labels: Labels, weight: int) -> None:
+        self.count.add(labels, weight)
+        if record.cause is None:
+            self.success.add(labels, weight)
+            self.total.add((), record.total_ms / 1000, weight)
+            self.tokenization.add((), record.tokenize_ms / 1000, weight)
+            self.queue.add((), record.queue_ms / 1000, weight)
+            self.inference.add((), record.model_ms / 1000, weight)
+
+
+class TeiMetrics:
+    def __init__(self) -> None:
+        self.groups = {name: TeiGroup(name) for name in TEI_GROUPS.values()}
+        self.groups["request"] = TeiGroup("request", ("method",))
+        self.failures = Scalar("te_request_failure", "Not answered.", ("err",), "unknown")
+        self.lengths = Histogram("te_request_input_length", "Tokens in an input.", (), POWERS_OF_2)
+        self.queue_size = Scalar("te_queue_size", "Inputs that wait.", (), "gauge")
+        self.batch_size = Histogram("te_batch_next_size", "Inputs in a batch.", (), POWERS_OF_2)
+        self.batch_tokens = Histogram("te_batch_next_tokens", "Tokens in a batch.", (), POWERS_OF_2)
+
+    def add(self, record: RequestRecord) -> None:
+        is_other_task = record.task and record.task not in TEI_GROUPS
+        if is_other_task or record.route.endswith(NON_TEI_ROUTES) or not record.is_routed:
+            return
+        if record.cause:
+            other = "overloaded" if record.status in (429, 503, 504) else "validation"
+            self.failures.add((TEI_ERRORS.get(record.cause, other),))
+        if record.lengths:
+            inputs = len(record.lengths)
+            method = "single" if inputs == 1 and record.task != "rerank" else "batch"
+            self.groups["request"].add(record, (method,), 1)
+            self.groups[TEI_GROUPS[record.task]].add(record, (), inputs)
+            for length, count in Counter(record.lengths).items():
+                self.lengths.add((), length, count)
+
+    def add_batch(self, batch: BatchStats) -> None:
+        self.batch_size.add((), len(batch.jobs))
+        self.batch_tokens.add((), sum(share.tokens for share in batch.shares))

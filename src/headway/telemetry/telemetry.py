@@ -12,12 +12,11 @@ from headway.backends.upstream.backend import Upstream
 from headway.backends.workers.pool import WorkerPool
 from headway.config import Config
 from headway.protocol.messages import BatchStats
-from headway.telemetry.metrics import DeviceMetrics, RequestMetrics, families
+from headway.telemetry.metrics import DeviceMetrics, RequestMetrics, TeiMetrics, families
 from headway.telemetry.persistence import DiskWriter
 from headway.telemetry.profiler import Profiler
 from headway.telemetry.recent import RecentActivity
 from headway.telemetry.record import RequestRecord
-from headway.telemetry.tei import TeiMetrics
 
 WRITE_EVERY_S = 1
 OTHERS = "(others)"

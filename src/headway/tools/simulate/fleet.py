@@ -1,8 +1,7 @@
 """Simulates a trace on any number of workers, with the server's own placement."""
 
 import gc
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import count
 from math import inf
@@ -23,7 +22,8 @@ def simulate(
     scenario: Scenario, requests: Sequence[Request], policy: Policy | None = None, stride: int = 1
 ) -> Run:
     """Simulates `policy`, or Headway's scheduler if it is None, on one worker in every `stride`."""
-    with _frozen_gc():
+    gc.freeze()  # or each garbage collection would walk the whole trace
+    try:
         if policy is None and stride == 1:
             return Fleet(scenario).replay(requests)
         whole, alone = Run(), replace(scenario, workers=1, pools=())
@@ -33,6 +33,8 @@ def simulate(
             whole.busy_ms, whole.padding = whole.busy_ms + run.busy_ms, whole.padding + run.padding
             whole.batches, whole.rows = whole.batches + run.batches, whole.rows + run.rows
         return whole
+    finally:
+        gc.unfreeze()
 
 
 class SimulatedRequest:
@@ -215,13 +217,3 @@ def least_ms(scenario: Scenario, request: Request) -> float:
         total_ms += timing.pair_ms * (length * length // (2 if steps else 1) + read)
         total_ms += timing.context_ms * (length + read)
     return total_ms / scenario.profile.lanes
-
-
-@contextmanager
-def _frozen_gc() -> Iterator[None]:
-    """Freezes the existing objects, or each garbage collection would walk the whole trace."""
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
