@@ -10,7 +10,7 @@ import pytest
 from headway.config import build_config
 from headway.tools.advise.advise import advise
 from headway.tools.advise.facts import GivenFacts
-from headway.tools.advise.targets import attainment
+from headway.tools.advise.search import attainment
 from headway.tools.outcomes import summarize
 from headway.tools.reports.advise import data
 from headway.tools.simulate.fleet import simulate

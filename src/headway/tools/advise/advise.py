@@ -16,12 +16,13 @@ from headway.tools.advise.facts import FactsByWorkload, facts_of
 from headway.tools.advise.search import (
     Candidate,
     ConfigSearch,
+    Target,
     Trial,
     configuration,
     pools,
     scenario_of,
+    target_of,
 )
-from headway.tools.advise.targets import Target, target_of
 from headway.tools.advise.verdicts import Workload, judge, measure, window_for
 from headway.tools.number_formats import counted, percent
 from headway.tools.simulate.baselines import NO_BATCHING

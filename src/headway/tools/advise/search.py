@@ -1,33 +1,37 @@
-"""Searching the simulator for the cheapest setting that meets the targets."""
+"""Searching the simulator for the cheapest setting that meets each workload's latency target."""
 
 import logging
 from bisect import bisect_right
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import accumulate
-from math import ceil
+from math import ceil, inf
 
+import numpy as np
 from msgspec import structs
 
 from headway.config import BUILT_IN_TIERS, WorkerConfig, build_config
 from headway.config.validation import Table
 from headway.scheduling.admission import MIN_WAIT_MS
 from headway.telemetry.profile import Profile
-from headway.tools.advise.facts import INTERACTIVE, MAX_BUDGET_MS
-from headway.tools.advise.targets import ATTAINMENT, MARGIN, Target, attainment
-from headway.tools.advise.verdicts import window_for
-from headway.tools.number_formats import counted
-from headway.tools.outcomes import OK, Outcome
+from headway.tools.advise.facts import INTERACTIVE, MAX_BUDGET_MS, WorkloadFacts
+from headway.tools.advise.verdicts import Workload, window_for
+from headway.tools.number_formats import counted, duration
+from headway.tools.outcomes import OK, Outcome, grouped
 from headway.tools.simulate import fleet
 from headway.tools.simulate.baselines import NO_BATCHING, Policy, prompt_ms
 from headway.tools.simulate.replay import Run
 from headway.tools.simulate.scenario import Scenario
-from headway.tools.traces.requests import Request
-from headway.tools.traces.workloads import tier_name
+from headway.tools.traces.requests import Request, tier_name
 
-BULK_MS = 60_000  # a budget at least this long gets the bulk tier's weight
 log = logging.getLogger(__name__)
+
+ATTAINMENT = 0.95  # of a workload's requests
+MARGIN = 0.01  # beyond that, for the simulator's own error
+RELAX_FACTOR = 2  # times the latency on an idle worker
+MAX_SAMPLED, SPACING_MS = 300, 10**8
+BULK_MS = 60_000  # a budget at least this long gets the bulk tier's weight
 
 MAX_WORKERS, MAX_SPLIT_WORKERS = 4096, 256
 # Effort is counted in scheduler decisions, each about a quarter of a millisecond.
@@ -37,6 +41,49 @@ PEAK_FLOOR = 0.8  # below this, quiet hours cannot make up for the peak
 REQUIRED_SAVING = 0.97  # a variant must use less than this share of the best's device time
 MULTIPLES = (0.5, 1, 1.5, 2, 3, 4, 6, 8)
 VARIANTS = ({"window": 0.25}, {"window": 1}, {"budget": 0.5}, {"budget": 2}, {"is_ranked": False})
+
+
+@dataclass(frozen=True)
+class Target:
+    facts: WorkloadFacts
+    may_wait: bool  # for a batching window
+    ms: float  # for the first output of a stream, and else for the whole answer
+    gap_ms: float
+    relaxed: str = ""  # the reason, if no number of workers could meet the original target
+
+    def latency_ms(self, outcome: Outcome) -> float:
+        if outcome.status != OK:
+            return inf
+        return outcome.first_ms if self.facts.streaming else outcome.total_ms
+
+    def is_met(self, outcome: Outcome) -> bool:
+        return self.latency_ms(outcome) <= self.ms and (outcome.gap_ms or 0) <= self.gap_ms
+
+
+def target_of(workload: Workload, requests: Sequence[Request], scenario: Scenario) -> Target:
+    """Relaxes a target that the device cannot meet, so that the search can still size it."""
+    facts, may_wait = workload.facts, workload.verdict == "batch-ready"
+    max_gap_ms = INTERACTIVE.gap_ms if facts.streaming else inf
+    target = Target(facts, may_wait, facts.target_ms, max_gap_ms)
+    sampled = requests[:: len(requests) // MAX_SAMPLED + 1]
+    apart = [structs.replace(each, at_ms=SPACING_MS * n) for n, each in enumerate(sampled)]
+    alone = fleet.simulate(scenario, apart).outcomes
+    times = [(target.latency_ms(each), each.gap_ms or 0) for each in alone]
+    own_ms, gap_ms = np.quantile(times, ATTAINMENT + MARGIN, axis=0, method="higher").tolist()
+    if own_ms > target.ms:
+        why = f"on an idle worker, the slowest requests take {duration(own_ms)}"
+        ms = RELAX_FACTOR * own_ms
+        target = replace(target, ms=ms, relaxed=f"{why}. The target is now {duration(ms)}")
+    if gap_ms > target.gap_ms:
+        why = f"on an idle worker, tokens are {duration(gap_ms)} apart. The target is twice that"
+        target = replace(target, gap_ms=RELAX_FACTOR * gap_ms, relaxed=target.relaxed or why)
+    return target
+
+
+def attainment(outcomes: Iterable[Outcome], targets: Mapping[str, Target]) -> dict[str, float]:
+    """The share of each workload's requests that met its target."""
+    groups = grouped(outcomes).items()
+    return {name: sum(map(targets[name].is_met, own)) / len(own) for name, own in groups}
 
 
 @dataclass(frozen=True)

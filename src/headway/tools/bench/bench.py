@@ -19,8 +19,7 @@ from headway.tools.bench import traffic
 from headway.tools.bench.client import BenchServer
 from headway.tools.bench.load_generator import MAX_REQUESTS, LoadGenerator, connect
 from headway.tools.outcomes import OK, Outcome, Summary, summarize
-from headway.tools.traces.requests import Request, Trace
-from headway.tools.traces.workloads import TASK_WORDS
+from headway.tools.traces.requests import TASK_WORDS, Request, Trace
 
 log = logging.getLogger(__name__)
 

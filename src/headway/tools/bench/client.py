@@ -17,8 +17,7 @@ from headway.sse import read_events
 from headway.tasks.generate.operation import UpstreamCompletion
 from headway.tools.bench.traffic import PromptGenerator
 from headway.tools.outcomes import OK, REFUSED, TIMED_OUT, Outcome
-from headway.tools.traces.requests import Request
-from headway.tools.traces.workloads import asked_tier
+from headway.tools.traces.requests import Request, asked_tier
 
 PATHS = {"generate": "/chat/completions", "embed": "/embeddings", "speak": "/audio/speech"}
 PROBES = (("generate", True), ("generate", False), ("embed", True), ("speak", True))

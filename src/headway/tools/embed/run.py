@@ -19,9 +19,9 @@ from headway.tools.embed.checkpoint import PROBE, Checkpoint, is_empty
 from headway.tools.embed.writers import VectorWriter, writer_for
 from headway.tools.tables.table import WINDOW_ROWS, RowWindow, Table
 
-REQUEST_CHARS = 64_000
 log = logging.getLogger(__name__)
 
+REQUEST_CHARS = 64_000
 LOG_EVERY_S = 30  # where there is no terminal for a bar
 ROW_CHARS, READ_CHARS = 16, 2000  # for progress: a row's overhead, and the usual truncation
 
@@ -40,53 +40,6 @@ class Embedder:
 class TextChunk(NamedTuple):
     rows: list[int]
     texts: list[str]
-
-
-def missing_chunks(table: Table, checkpoint: Checkpoint, size: int) -> Iterator[TextChunk]:
-    """Yields each window's missing rows, longest first, which keeps padding small."""
-    first_row = 0
-    for texts, _ in table.windows():
-        missing = checkpoint.read(first_row, texts)[1]
-        chunk, chars = TextChunk([], []), 0
-        for index in sorted(missing, key=lambda index: -len(texts[index])):
-            chunk.rows.append(first_row + index)
-            chunk.texts.append(texts[index])
-            chars += len(texts[index])
-            if len(chunk.rows) == size or chars >= REQUEST_CHARS:
-                yield chunk
-                chunk, chars = TextChunk([], []), 0
-        if chunk.rows:
-            yield chunk
-        first_row += len(texts)
-
-
-def compute(table: Table, checkpoint: Checkpoint, embedder: Embedder) -> Iterator[TextChunk]:
-    """Yields each chunk once its vectors are in the checkpoint."""
-    in_flight: set[Future[TextChunk]] = set()
-    threads = ThreadPoolExecutor(embedder.concurrency)  # never joined, or Ctrl-C would be slow
-    for chunk in missing_chunks(table, checkpoint, embedder.request_size):
-        if len(in_flight) == embedder.concurrency:
-            done, in_flight = wait(in_flight, return_when=FIRST_COMPLETED)
-            yield from (future.result() for future in done)
-        in_flight.add(threads.submit(_embed_chunk, chunk, checkpoint, embedder))
-    yield from (future.result() for future in as_completed(in_flight))
-
-
-def _embed_chunk(chunk: TextChunk, checkpoint: Checkpoint, embedder: Embedder) -> TextChunk:
-    """Retries a rejected chunk in halves, to find the bad row or fit the server's limit."""
-    rows, texts = chunk
-    try:
-        vectors = embedder.embed(texts)
-    except TextRefused as error:
-        if len(rows) == 1:
-            raise SetupError(f"row {rows[0] + 1}, {quoted(texts[0])}: {error}") from None
-        for half in (slice(len(rows) // 2), slice(len(rows) // 2, None)):
-            _embed_chunk(TextChunk(rows[half], texts[half]), checkpoint, embedder)
-    else:
-        if vectors.shape[1] != checkpoint.dimensions:
-            raise SetupError("the model's vectors have changed their size")
-        checkpoint.write(rows, texts, vectors)
-    return chunk
 
 
 def checkpoint_path(out: Path) -> Path:
@@ -127,7 +80,7 @@ def _count(table: Table) -> tuple[int, int]:
 
 def _compute(table: Table, checkpoint: Checkpoint, embedder: Embedder, rows: int) -> None:
     left = work = 0
-    for _, texts in missing_chunks(table, checkpoint, WINDOW_ROWS):
+    for _, texts in _missing_chunks(table, checkpoint, WINDOW_ROWS):
         left, work = left + len(texts), work + _work(texts)
     resumed = f"; {rows - left:,} are done already" if left < rows else ""
     log.info("embedding %s rows%s", f"{left:,}", resumed)
@@ -146,13 +99,60 @@ def _compute(table: Table, checkpoint: Checkpoint, embedder: Embedder, rows: int
     )
     with bar:
         task = bar.add_task("", total=work, done=rows - left)
-        for _, texts in compute(table, checkpoint, embedder):
+        for _, texts in _embed_missing(table, checkpoint, embedder):
             left -= len(texts)
             bar.update(task, advance=_work(texts), done=rows - left)
             if bar.disable and time.monotonic() > logged_at + LOG_EVERY_S:
                 logged_at, left_s = time.monotonic(), bar.tasks[0].time_remaining
                 estimate = "" if left_s is None else f", about {left_s:,.0f} s left"
                 log.info("%s of %s rows%s", f"{rows - left:,}", f"{rows:,}", estimate)
+
+
+def _missing_chunks(table: Table, checkpoint: Checkpoint, size: int) -> Iterator[TextChunk]:
+    """Yields each window's missing rows, longest first, which keeps padding small."""
+    first_row = 0
+    for texts, _ in table.windows():
+        missing = checkpoint.read(first_row, texts)[1]
+        chunk, chars = TextChunk([], []), 0
+        for index in sorted(missing, key=lambda index: -len(texts[index])):
+            chunk.rows.append(first_row + index)
+            chunk.texts.append(texts[index])
+            chars += len(texts[index])
+            if len(chunk.rows) == size or chars >= REQUEST_CHARS:
+                yield chunk
+                chunk, chars = TextChunk([], []), 0
+        if chunk.rows:
+            yield chunk
+        first_row += len(texts)
+
+
+def _embed_missing(table: Table, checkpoint: Checkpoint, embedder: Embedder) -> Iterator[TextChunk]:
+    """Yields each chunk once its vectors are in the checkpoint."""
+    in_flight: set[Future[TextChunk]] = set()
+    threads = ThreadPoolExecutor(embedder.concurrency)  # never joined, or Ctrl-C would be slow
+    for chunk in _missing_chunks(table, checkpoint, embedder.request_size):
+        if len(in_flight) == embedder.concurrency:
+            done, in_flight = wait(in_flight, return_when=FIRST_COMPLETED)
+            yield from (future.result() for future in done)
+        in_flight.add(threads.submit(_embed_chunk, chunk, checkpoint, embedder))
+    yield from (future.result() for future in as_completed(in_flight))
+
+
+def _embed_chunk(chunk: TextChunk, checkpoint: Checkpoint, embedder: Embedder) -> TextChunk:
+    """Retries a rejected chunk in halves, to find the bad row or fit the server's limit."""
+    rows, texts = chunk
+    try:
+        vectors = embedder.embed(texts)
+    except TextRefused as error:
+        if len(rows) == 1:
+            raise SetupError(f"row {rows[0] + 1}, {quoted(texts[0])}: {error}") from None
+        for half in (slice(len(rows) // 2), slice(len(rows) // 2, None)):
+            _embed_chunk(TextChunk(rows[half], texts[half]), checkpoint, embedder)
+    else:
+        if vectors.shape[1] != checkpoint.dimensions:
+            raise SetupError("the model's vectors have changed their size")
+        checkpoint.write(rows, texts, vectors)
+    return chunk
 
 
 def _work(texts: Sequence[str]) -> int:

@@ -5,14 +5,13 @@ from dataclasses import asdict
 from math import inf
 
 from headway.tools.advise.advise import Advice, CapacityPlan
-from headway.tools.advise.search import Trial
-from headway.tools.advise.targets import ATTAINMENT
+from headway.tools.advise.search import ATTAINMENT, Trial
 from headway.tools.advise.verdicts import Workload
 from headway.tools.number_formats import counted, duration, figure, percent
 from headway.tools.outcomes import grouped
 from headway.tools.reports import charts
 from headway.tools.reports.document import Chart, Report, Section
-from headway.tools.traces.workloads import tier_name
+from headway.tools.traces.requests import tier_name
 
 NO_SAVING = 0.95  # of the cost: anything above this is no saving
 

@@ -6,9 +6,9 @@ from msgspec import structs
 from headway.tools.bench.bench import LEVELS, Benchmark, Sweep
 from headway.tools.number_formats import counted, duration, figure
 from headway.tools.outcomes import OK, Outcome, by_workload, grouped, summarize
-from headway.tools.reports import charts, summaries
+from headway.tools.reports import charts
 from headway.tools.reports.charts import Point
-from headway.tools.reports.document import Report, Section, at
+from headway.tools.reports.document import Report, Section, at, failures, summary_table
 from headway.tools.traces.requests import group_by
 
 SLICES = 20
@@ -43,10 +43,10 @@ def report(result: Benchmark) -> Report:
         ]
         rows = workloads | ({"all together": summary} if len(workloads) > 1 else {})
         chart = charts.latency("Latency over time", "Seconds", _over_time(result.outcomes))
-        section = Section("Results", summaries.table("Workload", rows), charts=[chart])
+        section = Section("Results", summary_table("Workload", rows), charts=[chart])
     traffic = Section("The traffic", charts=[charts.arrivals(requests), charts.lengths(requests)])
     sections = [section, traffic, Section("Notes", points=result.notes)]
-    return Report(title, findings + summaries.failures(summary), sections)
+    return Report(title, findings + failures(summary), sections)
 
 
 def _knee(sweep: Sweep) -> str:
@@ -72,13 +72,13 @@ def _sweep(sweep: Sweep) -> Section:
     main_levels = {name: run for name, run in runs.items() if int(name) in (*LEVELS, knee)}
     return Section(
         "Results",
-        summaries.table("Concurrency", runs, Goodput=goodput, Target=meets),
+        summary_table("Concurrency", runs, Goodput=goodput, Target=meets),
         charts=[
             charts.latency("The knee", "Concurrency", {"Measured": points}, sweep.target_ms, mark),
             charts.latency(
                 "Throughput against latency",
                 "Tokens a second",
-                {"Labelled by concurrency": summaries.by_throughput(main_levels)},
+                {"Labelled by concurrency": charts.by_throughput(main_levels)},
                 sweep.target_ms,
             ),
         ],

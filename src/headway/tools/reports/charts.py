@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from headway.tools.number_formats import duration, figure
+from headway.tools.outcomes import Summary
 from headway.tools.reports.document import Chart
 from headway.tools.traces.requests import Request, group_by
 
@@ -37,6 +38,14 @@ class Point(NamedTuple):
     x: float
     ms: float
     label: str = ""
+
+
+def by_throughput(summaries: Mapping[str, Summary]) -> list[Point]:
+    return [
+        Point(each.tokens_per_second, each.first_output_ms.p95, label)
+        for label, each in summaries.items()
+        if each.first_output_ms
+    ]
 
 
 def latency(

@@ -1,6 +1,6 @@
-"""A report, shown in a terminal or written as a self-contained HTML page."""
+"""A report and its tables, shown in a terminal or written as a self-contained HTML page."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.resources import files
 
@@ -12,8 +12,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from headway import __version__
-from headway.tools.number_formats import duration
-from headway.tools.outcomes import Latency
+from headway.tools.number_formats import duration, figure, percent
+from headway.tools.outcomes import Latency, Summary
 
 PROSE_WIDTH = 100
 
@@ -64,3 +64,24 @@ def print_table(rows: Sequence[Sequence[str]], *, pad_edge: bool = True) -> None
     for row in rows[1:]:
         table.add_row(*map(Text, row))
     Console(width=2000).print(table)  # wide, so that no number is cut
+
+
+def summary_table(
+    title: str, summaries: Mapping[str, Summary], **more: Mapping[str, str]
+) -> list[list[str]]:
+    """`more` adds columns. Inter-token and total latency are shown only for streams."""
+    streams = any(summary.gap_ms for summary in summaries.values())
+    head = [title, "Requests", "Answered", "Requests/s", "Tokens/s", "First p50", "First p95"]
+    rows = [[*head, *(["Gap p95", "Whole p95"] * streams), *more]]
+    for name, each in summaries.items():
+        row = [name, f"{each.requests:,}", percent(each.answered / max(each.requests, 1))]
+        row += [figure(each.requests_per_second), figure(each.tokens_per_second)]
+        row += [at(each.first_output_ms, "p50"), at(each.first_output_ms, "p95")]
+        row += [at(each.gap_ms, "p95"), at(each.total_ms, "p95")] * streams
+        rows.append([*row, *(column[name] for column in more.values())])
+    return rows
+
+
+def failures(summary: Summary) -> list[str]:
+    errors = ", ".join(f"{count:,} {status}" for status, count in summary.errors.items())
+    return [f"Not answered: {errors}."] if errors else []

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from headway.tools.number_formats import counted, duration, figure, percent
-from headway.tools.reports import charts, summaries
-from headway.tools.reports.document import Chart, Report, Section, at
+from headway.tools.reports import charts
+from headway.tools.reports.document import Chart, Report, Section, at, failures, summary_table
 from headway.tools.simulate.compare import HEADWAY, Comparison, PolicySummary
 
 
@@ -26,7 +26,7 @@ def report(found: Comparison) -> Report:
         f"{at(ours.first_output_ms, 'p95')}, and be {percent(ours.busy)} busy."
     )
     p95s = {name: r.first_output_ms.p95 for name, r in policies.items() if r.first_output_ms}
-    points = {name: summaries.by_throughput({"": result}) for name, result in policies.items()}
+    points = {name: charts.by_throughput({"": result}) for name, result in policies.items()}
     compared = Section("Against the baseline policies", _table("Policy", policies))
     compared.points = ["The baselines refuse no request, so under overload their queues grow."]
     if p95s:
@@ -36,18 +36,18 @@ def report(found: Comparison) -> Report:
         ]
     sections = [compared]
     if len(ours.workloads) > 1:
-        by_workload = summaries.table("Workload", ours.workloads)
+        by_workload = summary_table("Workload", ours.workloads)
         sections.append(Section("Headway, by workload", by_workload))
     if caps := {str(cap): result for cap, result in found.caps.items()}:
         sections.append(Section("The batch cap", _table("Cap", caps), charts=_cap_charts(caps)))
     plots = [charts.arrivals(found.requests), charts.lengths(found.requests)]
     sections += [Section("The trace", charts=plots), Section("Notes", points=found.notes)]
-    findings = [finding, *summaries.failures(ours)]
+    findings = [finding, *failures(ours)]
     return Report(f"Simulation of {found.trace.name}", findings, sections)
 
 
 def _table(title: str, results: Mapping[str, PolicySummary]) -> list[list[str]]:
-    return summaries.table(
+    return summary_table(
         title,
         results,
         Busy={name: percent(each.busy) for name, each in results.items()},

@@ -13,8 +13,7 @@ from headway.tools.outcomes import Summary, by_workload, summarize
 from headway.tools.simulate.baselines import NO_BATCHING, Policy
 from headway.tools.simulate.fleet import simulate
 from headway.tools.simulate.scenario import Scenario, assign_models
-from headway.tools.traces.requests import Request, Trace
-from headway.tools.traces.workloads import asked_tier
+from headway.tools.traces.requests import Request, Trace, asked_tier
 
 HEADWAY = "Headway"
 CAPS = (1, 4, 8, 16, 32, 64, 128, 256)

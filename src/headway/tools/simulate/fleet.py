@@ -173,7 +173,7 @@ class Fleet:
             self.events.at(arrives_ms, decode_prompt)
 
         def decode_prompt(_: None) -> None:
-            decoder.import_blocks(decode.request.model, digests, decode.cached // BLOCK)
+            decoder.scheduler.import_blocks(decode.request.model, digests, decode.cached // BLOCK)
             state.submit(decoder, decode.request, digests, decode)
 
         blocks, decoder = prefill.request.lengths[0] // BLOCK, self._workers[decode.worker]

@@ -99,9 +99,9 @@ class SimulatedWorker:
     ) -> None:
         self.plans, self.events, self.is_mixed = plans, events, False
         self._models, self._run, self._fast_forwards = scenario.profile.models, run, fast_forwards
-        self._scheduler = Scheduler(scenario.profile.lanes)
+        self.scheduler = Scheduler(scenario.profile.lanes)
         for plan in plans.values():
-            self._scheduler.add_model(plan)
+            self.scheduler.add_model(plan)
         self._random, self._ids = random.Random(seed), count()
         self._parts: dict[int, RequestPart] = {}  # by job
         self._left: dict[int, int] = {}  # tokens that a job has yet to give
@@ -122,21 +122,18 @@ class SimulatedWorker:
         most = request.max_new_tokens
         jobs = [Job(next(self._ids), *flow, n, max_new_tokens=most) for n in request.lengths]
         jobs[0].digests = part.digests
-        is_admitted = not self._scheduler.submit(jobs, self.events.now, lead)
+        is_admitted = not self.scheduler.submit(jobs, self.events.now, lead)
         for job in jobs if is_admitted else ():
             part.jobs.append(job.id)
             self._parts[job.id], self._left[job.id] = part, most or 1
         self._dispatch()
         return is_admitted
 
-    def import_blocks(self, model: str, digests: list[bytes], first: int) -> None:
-        self._scheduler.import_blocks(model, digests, first)
-
     def cancel(self, part: RequestPart) -> None:
         if not part.jobs:
             return
         part.on_token = part.on_finish = lambda _: None  # for those that are running
-        for event in self._scheduler.cancel(part.jobs, self.events.now):
+        for event in self.scheduler.cancel(part.jobs, self.events.now):
             del self._parts[event.job], self._left[event.job]
         self._dispatch()
 
@@ -149,7 +146,7 @@ class SimulatedWorker:
 
     def _dispatch(self) -> None:
         """Fills the free lanes, and schedules the next check."""
-        scheduler, lanes = self._scheduler, self._running
+        scheduler, lanes = self.scheduler, self._running
         while len(lanes) < scheduler.lanes and (batch := scheduler.next_batch(self.events.now)):
             lanes.append(self._begin(batch, None))
         if len(scheduler) == sum([len(running.batch.slices) for running in lanes]):
@@ -170,7 +167,7 @@ class SimulatedWorker:
         if self.events.now != self._check_ms:
             return
         self._check_ms = inf
-        if len(self._running) < self._scheduler.lanes:
+        if len(self._running) < self.scheduler.lanes:
             self._dispatch()
             return
         for running in self._running:
@@ -180,7 +177,7 @@ class SimulatedWorker:
             self._check_at(self.events.now + max(longest_ms / 4, PAUSE_CHECK_MS))
 
     def _pause_if_due(self, running: SimulatedBatch) -> None:
-        scheduler = self._scheduler
+        scheduler = self.scheduler
         if not running.skipped and scheduler.should_pause(running.batch, self.events.now):
             batch = scheduler.next_batch(self.events.now, running.batch)
             assert batch is not None
@@ -198,7 +195,7 @@ class SimulatedWorker:
                 if part.assignment:
                     part.assignment.start()
         running = SimulatedBatch(batch, ms, self.events.now + ms, instead_of)
-        if self._fast_forwards and batch.tables and len(slices) == len(self._scheduler):
+        if self._fast_forwards and batch.tables and len(slices) == len(self.scheduler):
             until_ms = self._upcoming.at_ms if self._upcoming else inf
             running.skipped = self._fast_forward(running, until_ms)
         for job, _, _ in slices if running.skipped else ():  # placement must be told at once
@@ -217,7 +214,7 @@ class SimulatedWorker:
         if until_ms <= running.ends_ms or any(size < job.pending for job, _, size in batch.slices):
             return None
         plan, rows = self.plans[batch.model], len(batch.slices)
-        free_blocks = plan.blocks * (1 - self._scheduler.kv_use()[plan.name]) - 2 * rows
+        free_blocks = plan.blocks * (1 - self.scheduler.kv_use()[plan.name]) - 2 * rows
         streams = [DecodingStream(self._left[job.id] - 1, job.tokens) for job, _, _ in batch.slices]
         most_steps = int(free_blocks * BLOCK / rows)
         if not self._knows_arrivals:  # placement must be told of each end as it happens
@@ -279,11 +276,11 @@ class SimulatedWorker:
             if left <= steps:
                 finished.append((job.id, finished_ms[left]))
         known = (cost.fixed_ms, cost.token_ms, cost.pair_ms)
-        self._scheduler.complete(batch, results, self.events.now)
+        self.scheduler.complete(batch, results, self.events.now)
         if running.skipped:  # the scheduler mistook the skipped steps for one slow batch
             cost.fixed_ms, cost.token_ms, cost.pair_ms = known
             cost.learn(batch.tokens, batch.attention, running.ms)
-        run.busy_ms += (running.ms + self.events.now - running.ends_ms) / self._scheduler.lanes
+        run.busy_ms += (running.ms + self.events.now - running.ends_ms) / self.scheduler.lanes
         run.batches, run.rows = run.batches + 1 + steps, run.rows + len(results)
         if self.plans[batch.model].padded:
             run.padding += batch.tokens - sum([size for _, _, size in batch.slices])
@@ -303,7 +300,7 @@ class SimulatedWorker:
                 part.assignment.count_output()
 
     def _charge(self, batch: Batch) -> None:
-        charges_ms = self._scheduler.charges_ms(batch, self.events.now)
+        charges_ms = self.scheduler.charges_ms(batch, self.events.now)
         for (job, _, _), ms in zip(batch.slices, charges_ms, strict=True):
             if assignment := self._parts[job.id].assignment:
-                assignment.virtual_time.charge(assignment.request.flow, ms / self._scheduler.lanes)
+                assignment.virtual_time.charge(assignment.request.flow, ms / self.scheduler.lanes)

@@ -18,8 +18,7 @@ from headway.scheduling.plan import GAP_USED
 from headway.scheduling.worker_load import HASH_STRIDE, PlacementRequest, WorkerLoad
 from headway.store.tenants import ANONYMOUS, Tenants
 from headway.telemetry.profile import Profile
-from headway.tools.traces.requests import PREFIX_BLOCK, Request
-from headway.tools.traces.workloads import asked_tier
+from headway.tools.traces.requests import PREFIX_BLOCK, Request, asked_tier
 
 KINDS = {"embed": "encoder", "generate": "text generator"}
 MAX_MODELS_NOTED = 8

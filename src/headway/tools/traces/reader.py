@@ -19,9 +19,8 @@ from headway.tools.tables.delimited import CsvReader
 from headway.tools.tables.table import MAX_COLUMNS, Record, normalize_name
 from headway.tools.tables.text import TextFile
 from headway.tools.traces import fields
-from headway.tools.traces.requests import Request, Trace
+from headway.tools.traces.requests import Request, Trace, name_workloads
 from headway.tools.traces.times import Clock, read_times, spread
-from headway.tools.traces.workloads import name_workloads
 
 T = TypeVar("T")
 
