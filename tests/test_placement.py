@@ -128,7 +128,7 @@ def test_every_request_ends_and_nothing_stays_assigned(seed):
             0,
             0,
         )
-        assert (len(worker._scheduler), worker._scheduler.kv_use()) == (0, {"generate": 0})
+        assert (len(worker.scheduler), worker.scheduler.kv_use()) == (0, {"generate": 0})
 
 
 def test_shares_hold_over_all_workers():

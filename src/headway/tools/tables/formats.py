@@ -1,4 +1,4 @@
-"""Opens a file with the reader for its format. The line-by-line readers are here too."""
+"""Opens a file as a table: plain text and JSON Lines here, and other formats by their readers."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -82,13 +82,10 @@ class JsonLinesReader(RowTable):
 
     def _values(self) -> Iterator[tuple[int, object]]:
         for number, line in enumerate(self._file.lines(), 1):
-            if line.strip():
-                yield number, self._parse(number, line)
-
-    def _parse(self, number: int, line: str) -> object:
-        if line.lstrip().startswith("["):
-            raise self._file.problem(number, "this is a JSON array; give one object to a line")
-        try:
-            return msgspec.json.decode(line)
-        except (ValueError, RecursionError) as error:
-            raise self._file.problem(number, f"this is not one JSON object ({error})") from None
+            if line.lstrip().startswith("["):
+                raise self._file.problem(number, "this is a JSON array; give one object to a line")
+            try:
+                if line.strip():
+                    yield number, msgspec.json.decode(line)
+            except (ValueError, RecursionError) as error:
+                raise self._file.problem(number, f"this is not one JSON object ({error})") from None

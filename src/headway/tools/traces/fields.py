@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Mapping, Sequence
+from itertools import product
 from pathlib import Path
 
 from headway.errors import quoted
@@ -12,11 +13,7 @@ NAMES = {  # matched without case or punctuation
     "time": (
         *("time", "timestamp", "ts", "arrival", "arrival_time", "arrived_at", "start_time"),
         *("created_at", "created", "datetime", "date_time", "started_at"),
-        *(
-            f"{name}_{unit}"
-            for name in ("time", "timestamp", "ts", "arrival")
-            for unit in ("s", "ms", "us", "ns")
-        ),
+        *map("_".join, product(("time", "timestamp", "ts", "arrival"), ("s", "ms", "us", "ns"))),
         *("epoch", "epoch_ms", "unix_time", "date"),
         "request_time",  # last, since to nginx it is a duration
     ),
