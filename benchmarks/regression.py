@@ -12,28 +12,33 @@ from pathlib import Path
 from benchmarks import completions, servers, workload
 from benchmarks.load import compare, drive, requests_of
 
-ROUNDS, ANSWER_TOKENS = 7, 48
+ROUNDS, ANSWER_TOKENS = 7, 32
+NO_SPECIAL_TOKENS = {str(id_): -100 for id_ in range(17)}  # they have no text to count
 
 
 async def embed(size, clients, seed, client):
-    requests = requests_of(size, workload.mixed(320, seed))
+    requests = requests_of(size, workload.mixed(260, seed))
     return await client.drain(requests, clients), len(requests)
 
 
 async def decode(streams, seed, client):
     prompts, began = completions.prompts(streams, 8, seed), time.perf_counter()
-    await asyncio.gather(
-        *(completions.Stream().run(client, ANSWER_TOKENS, prompt=prompt) for prompt in prompts)
-    )
+    asked = [{"prompt": prompt, "logit_bias": NO_SPECIAL_TOKENS} for prompt in prompts]
+    await asyncio.gather(*(completions.Stream().run(client, ANSWER_TOKENS, **a) for a in asked))
     return streams * ANSWER_TOKENS / (time.perf_counter() - began), streams * ANSWER_TOKENS
+
+
+def processor_us(process):
+    """From Linux's clock for that process, since psutil's counters move in steps of 10 ms."""
+    return 1e6 * time.clock_gettime(~process.pid << 3 | 2)
 
 
 def both_measures(title, unit, scenario, contenders):
     def measure(name, seed):
         front = contenders[name].processes[0]
-        before_s = sum(front.cpu_times()[:2])
+        before_us = processor_us(front)
         rate, count = drive(contenders[name], partial(scenario, seed))
-        front_us[name, seed] = 1e6 * (sum(front.cpu_times()[:2]) - before_s) / count
+        front_us[name, seed] = (processor_us(front) - before_us) / count
         return rate
 
     front_us = {}

@@ -61,8 +61,9 @@ class FaultInjector:
         with (self.folder / "batches").open("a") as batches:
             batches.write(json.dumps(texts) + "\n")
         words = [text.partition(" ")[0] for text in texts]
-        while "hold" in words and not (self.folder / "go").exists():
-            time.sleep(0.01)
+        for word, signal_file in (("hold", "go"), ("wait", "ready")):
+            while word in words and not (self.folder / signal_file).exists():
+                time.sleep(0.01)
         if "crash" in words:
             os.kill(os.getpid(), signal.SIGKILL)
         if "raise" in words:

@@ -19,7 +19,7 @@ from headway.telemetry.record import RequestRecord
 from headway.telemetry.telemetry import MAX_LABELLED, Telemetry
 from tests.admin_client import key_of, run_admin_server
 from tests.checkpoints import save_decoder
-from tests.server_process import TIMEOUT_S, command, count_queued, eventually, frozen, run_server
+from tests.server_process import TIMEOUT_S, command, eventually, run_server
 from tests.voices import STORY, save_voice
 
 CONFIG = """
@@ -32,7 +32,6 @@ models.voice.source = "voice.onnx"
 tiers.standard = { first_output_ms = 100000, gap_ms = 100000, max_queue_ms = 100000 }
 tiers.instant = { weight = 1, first_output_ms = 0.001, max_queue_ms = 100000 }
 tiers.single = { weight = 1, max_batch_size = 1, max_queue_ms = 100000 }
-tiers.delayed = { weight = 1, window_ms = 300, max_queue_ms = 100000 }
 tiers.hasty = { weight = 1, max_queue_ms = 1500 }
 tenants.a.keys = ["${A_KEY}"]
 tenants.b.keys = ["b-secret"]
@@ -124,12 +123,12 @@ def test_queue_time_and_model_time_are_separate_for_each_tenant(server):
 def test_queue_time_includes_waits_between_batches_and_waits_that_time_out(server):
     with ThreadPoolExecutor() as pool:
         with server.holding():
-            # The worker gets both at once, so `held` starts 300 ms into `long`, which takes 720.
-            with frozen(server.worker):
-                long = pool.submit(server.post, "b", ["slow"] * 36, x_headway_tier="single")
-                held = pool.submit(server.post, "a", "hold", x_headway_tier="delayed")
-                eventually(lambda: count_queued(server) == 2)
-            eventually(lambda: server.batches()[-2:] == [["slow"], ["hold"]])
+            long = pool.submit(server.post, "b", ["wait"] + ["slow"] * 50, x_headway_tier="single")
+            eventually(lambda: ["wait"] in server.batches())
+            held = pool.submit(server.post, "a", "hold")
+            eventually(lambda: server.metric("headway_waiting_jobs", tenant="a") == 1)
+            (server.folder / "ready").touch()
+            eventually(lambda: server.batches()[-1] == ["hold"])
             assert server.post("b", "a", x_headway_tier="hasty").status_code == 429
         assert held.result().status_code == 200
     record = server.record(long.result().headers["x-request-id"])

@@ -151,6 +151,8 @@ class WorkerClient:
             del self._rpcs[rpc.id]
 
     def check(self) -> None:
+        if not self.link.is_open:  # a failed write may be the first sign
+            self._set_state("starting")
         if self.state == "starting":
             raise WorkerLost
         if self.link.unsent_bytes > MAX_UNSENT_BYTES:
