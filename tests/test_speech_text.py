@@ -1,9 +1,11 @@
 """What the phonemizer is given to read, and what it makes of it."""
 
+import asyncio
 import json
 import random
 import re
 from contextlib import suppress
+from functools import partial
 
 import pytest
 from piper import PiperConfig, PiperVoice
@@ -11,11 +13,13 @@ from piper.phoneme_ids import DEFAULT_PHONEME_ID_MAP
 
 from headway.checkpoints.voice import read_voice
 from headway.errors import RequestError, SetupError
-from headway.tasks.speak.passages import PART_CHARS, passages
-from headway.tasks.speak.phonemes import ESPEAK, Phonemizer
+from headway.helpers import Helper
+from headway.tasks.speak.passages import PART_CHARS, english_passages, parts
+from headway.tasks.speak.phonemes import Phonemizer
 from tests.texts import TEXTS
 from tests.voices import STORY
 
+HELPER = Helper()
 SETTINGS = {
     "audio": {"sample_rate": 22_050},
     "espeak": {"voice": "en-us"},
@@ -26,7 +30,13 @@ SETTINGS = {
 
 
 def read(text):
-    return [passage for passage in passages(text, english=True) if passage]
+    return [passage for part in parts(text) for passage in english_passages(part)]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def helper():
+    yield HELPER
+    HELPER.stop()
 
 
 @pytest.fixture
@@ -41,7 +51,13 @@ def voice(tmp_path):
 
 
 def sentences(spec, text, most=800):
-    return [ids for ids in Phonemizer(spec).sentences(text, lambda: most) if ids]
+    async def in_helper(step):
+        return HELPER.call(step)
+
+    async def collect():
+        return [ids async for ids in Phonemizer(spec).sentences(text, lambda: most, in_helper)]
+
+    return asyncio.run(collect())
 
 
 def as_piper_reads(text, **settings):
@@ -137,10 +153,9 @@ def test_no_word_is_lost_between_parts():
 
 
 def test_a_long_sentence_is_divided_at_its_pauses(voice):
-    [whole], parts = sentences(voice(), STORY[1]), sentences(voice(), STORY[1], most=120)
-    assert len(parts) == 2
-    assert DEFAULT_PHONEME_ID_MAP[","][0] in parts[0][-6:]
-    assert parts[0][:-1] + parts[1][2:] == whole
+    [whole], [first, second] = sentences(voice(), STORY[1]), sentences(voice(), STORY[1], most=120)
+    assert DEFAULT_PHONEME_ID_MAP[","][0] in first[-6:]
+    assert first[:-1] + second[2:] == whole
 
 
 def test_any_text_gives_sentences_within_the_limit(voice):
@@ -160,22 +175,26 @@ def test_dotted_letters_are_read(voice, language, unit):
     assert sentences(voice(espeak={"voice": language}), unit * 150)
 
 
+def phonemize_unguarded(file, text):
+    return PiperVoice(None, PiperConfig.from_dict(json.loads(file.read_text()))).phonemize(text)
+
+
 def test_espeak_is_started_again_when_it_crashes(voice):
     spec = voice()
     with suppress(RequestError):  # it overflows a buffer, which may or may not be fatal
-        ESPEAK.phonemize(spec.settings_file, "a." * 150)
+        HELPER.call(partial(phonemize_unguarded, spec.settings_file, "a." * 150))
     assert sentences(spec, "Hello.") == as_piper_reads("Hello.")
-    ESPEAK._process.kill()
+    HELPER.process.kill()
     assert sentences(spec, "Hello.") == as_piper_reads("Hello.")
 
 
 def test_espeak_is_replaced_before_its_leak_matters(voice, monkeypatch):
-    monkeypatch.setattr("headway.tasks.speak.espeak.TEXTS_PER_PROCESS", 3)
+    monkeypatch.setattr("headway.helpers.STEPS_PER_PROCESS", 3)
     spec, processes = voice(), set()
     for _ in range(4):
         assert sentences(spec, "Hello.") == as_piper_reads("Hello.")
-        processes.add(ESPEAK._process)
-    assert [process.poll() is None for process in processes].count(True) == 1 < len(processes)
+        processes |= {HELPER.process} - {None}
+    assert [process.poll() is None for process in processes].count(True) <= 1 < len(processes)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

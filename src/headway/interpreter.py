@@ -4,7 +4,7 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-SWITCH_INTERVAL_S = 0.0005  # short, because a lane takes the GIL back after every kernel
+SWITCH_INTERVAL_S = 0.0005  # lanes and the event loop take the GIL back many times a request
 
 
 @contextmanager

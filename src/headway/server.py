@@ -9,6 +9,7 @@ import resource
 import shlex
 import signal
 import socket
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from ipaddress import ip_address
@@ -23,6 +24,7 @@ from headway.api.connections import KEEP_ALIVE_S, MAX_CONNECTIONS, Connection, s
 from headway.batches.service import BatchService
 from headway.config import Config
 from headway.errors import SetupError
+from headway.interpreter import SWITCH_INTERVAL_S
 from headway.service.reloader import Reloader
 from headway.service.service import Service
 from headway.store.tenants import warn_of_keyless
@@ -31,6 +33,7 @@ from headway.tasks.registry import TASKS
 log = logging.getLogger(__name__)
 
 BACKLOG = 4096
+ACCEPTS_PER_PASS = 16  # the event loop accepts one connection from each descriptor in a pass
 EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
     "embed": ("/v1/embeddings", {"input": "Hello"}),
     "sparse": ("/embed_sparse", {"inputs": "Hello"}),
@@ -46,6 +49,7 @@ async def serve(config: Config, file: Path | None, reread: Callable[[], Config])
     _check_exposure(config)
     warn_of_keyless(config)
     _allow_many_files()
+    sys.setswitchinterval(SWITCH_INTERVAL_S)
     server = config.server
     listeners = [_listen(server.host, server.port, "--port")]
     if server.metrics_port is not None:
@@ -55,7 +59,8 @@ async def serve(config: Config, file: Path | None, reread: Callable[[], Config])
     reloader = Reloader(service, file, reread)
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloader.requested.set)
     http = HttpServer(service, batches, next((s.getsockname()[1] for s in listeners[1:]), None))
-    serving = asyncio.create_task(http.serve(listeners))
+    copies = [listeners[0].dup() for _ in range(ACCEPTS_PER_PASS - 1)]
+    serving = asyncio.create_task(http.serve(listeners + copies))
     loaded = asyncio.Event()
     tasks = [
         asyncio.create_task(_load_and_supervise(service, listeners, loaded)),

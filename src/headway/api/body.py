@@ -2,16 +2,22 @@
 
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import msgspec
 from msgspec import Raw, Struct, json
 
+from headway.api.large_json import ID_LIST, PIECE_BYTES, decode_ids, has_more_than, id_lists
 from headway.errors import Cause, RequestError
 
 T = TypeVar("T")
 StructT = TypeVar("StructT", bound=Struct)
 Inputs = str | list[str | int | list[int]]  # texts, or lists of token ids
+
+MAX_VALUES = 2**18  # in one field, apart from token ids; and keys in a whole body
+MAX_IDS = 1_000_000  # in one list
+INPUT_FIELDS = ("input", "inputs", "texts", "documents", "ids")
 
 _split = json.Decoder(dict[str, Raw]).decode
 
@@ -19,8 +25,10 @@ _split = json.Decoder(dict[str, Raw]).decode
 class Body:
     """A JSON object. Each field is decoded at most once, and only if something reads it."""
 
-    def __init__(self, data: bytes) -> None:
-        self.size, self.fields = len(data), _decode(_split, data)
+    def __init__(self, data: bytes | memoryview, max_inputs: int = 0) -> None:
+        if has_more_than(MAX_VALUES, b":", memoryview(data)):
+            raise RequestError(Cause.INVALID, f"The body has more than {MAX_VALUES:,} keys.")
+        self.size, self.fields, self._max_inputs = len(data), _decode(_split, data), max_inputs
         self._values: dict[str, Any] = {}
 
     def has(self, name: str) -> bool:
@@ -28,7 +36,9 @@ class Body:
 
     def get(self, name: str) -> Any:
         if name in self.fields and name not in self._values:
-            self._values[name] = _decode(json.decode, self.fields[name], name)
+            is_large = len(raw := self.fields[name]) > PIECE_BYTES
+            decode = partial(self._decode_large, name) if is_large else json.decode
+            self._values[name] = _decode(decode, raw, name)
         return self._values.get(name)
 
     def parse(self, shape: type[StructT]) -> StructT:
@@ -38,6 +48,19 @@ class Body:
         except msgspec.ValidationError as error:
             field = re.search(r"(?:`\$\.|field `)(\w+)", str(error))
             raise _invalid(error, field[1] if field else None) from None
+
+    def _decode_large(self, name: str, raw: Raw) -> Any:
+        """Counts first, since a value of a few bytes can take a hundred in memory."""
+        if flat := ID_LIST.fullmatch(data := memoryview(raw)):
+            return _ids(name, data[slice(*flat.span(1))])
+        if lists := id_lists(data, self._max_inputs):
+            return [_ids(name, each) for each in lists]
+        if has_more_than(MAX_VALUES, b",[{", data):
+            message = f"{name} holds more than {MAX_VALUES:,} JSON values."
+            if name in INPUT_FIELDS:
+                message += f" One request may have {self._max_inputs:,} inputs."
+            raise RequestError(Cause.INVALID, message, param=name)
+        return json.decode(raw)
 
 
 def items_of(
@@ -54,7 +77,15 @@ def items_of(
     return cast(list[str | list[int]], given)
 
 
-def _decode(decode: Callable[[Any], T], data: bytes | Raw, field: str | None = None) -> T:
+def _ids(name: str, data: memoryview) -> list[int]:
+    if has_more_than(MAX_IDS - 1, b",", data):
+        message = f"A list in {name} has more than {MAX_IDS:,} ids, which is past any context."
+        cause = Cause.PAST_CONTEXT if name == "prompt" else Cause.INVALID
+        raise RequestError(cause, message, param=name)
+    return decode_ids(data)
+
+
+def _decode(decode: Callable[[Any], T], data: Any, field: str | None = None) -> T:
     try:
         return decode(data)
     except msgspec.ValidationError as error:

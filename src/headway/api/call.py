@@ -3,12 +3,14 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
-from headway.api.body import Body
+from headway.api.body import Body, StructT
 from headway.api.serialize import dumps
 from headway.errors import RequestError, server_stopping
 from headway.service.context import RequestContext
+from headway.service.executor import INLINE_BYTES
 from headway.service.request import ServiceRequest
 from headway.service.service import Service
 from headway.store.tenants import SERVICE_TIERS
@@ -37,6 +39,21 @@ class ApiCall:
         self.headers: dict[str, str] = {}  # of the response
         self.path_model: str | None = None  # it overrides the body's
         self.is_tier_fixed = False
+
+    async def load(self, data: bytes | memoryview) -> None:
+        split = partial(Body, data, self.service.config.server.max_inputs)
+        self.body = await self.context.in_thread(split, len(data) > INLINE_BYTES)
+
+    async def parse(self, shape: type[StructT]) -> StructT:
+        return await self.read(partial(self.body.parse, shape))
+
+    async def read(self, step: Callable[[], T]) -> T:
+        """Runs a step whose time grows with the body's size."""
+        return await self.context.in_thread(step, self.body.size > INLINE_BYTES)
+
+    async def write(self, content: object, size: int) -> bytes:
+        """Serializes a response of about `size` bytes."""
+        return await self.context.in_thread(partial(dumps, content), size > INLINE_BYTES)
 
     async def run(self, request: ServiceRequest[Any, T]) -> T:
         context, asked = self.context, self.body.get("service_tier")

@@ -11,7 +11,6 @@ from headway.api.call import ApiCall
 from headway.api.encoders import run_encoder
 from headway.api.endpoint import Endpoint
 from headway.api.openai.errors import KINDS
-from headway.api.serialize import dumps, json_array
 from headway.errors import Cause, RequestError, quoted
 from headway.tasks.encode.inputs import EncodeOptions
 from headway.tasks.encode.outputs import best_first
@@ -39,12 +38,12 @@ def cohere_error(error: RequestError) -> tuple[int, dict[str, object]]:
 
 async def rerank(call: ApiCall) -> bytes:
     """Scores documents against a query, best first."""
-    body = call.body.parse(DocumentsRequest)
+    body = await call.parse(DocumentsRequest)
     if not body.query:
         raise RequestError(Cause.EMPTY, "The query is empty.")
     check_count(call.context, len(body.documents))
     fields = list(dict.fromkeys(body.rank_fields or ["text"]))
-    texts = [_text_of(document, fields) for document in body.documents]
+    texts = await call.read(lambda: [_text_of(document, fields) for document in body.documents])
     options = EncodeOptions(body.truncate, second_text_tokens=body.max_tokens_per_doc)
     request = Rerank(body.query, texts, options, bool(body.raw_scores), model=body.model)
     found, record = await run_encoder(call, request), call.context.record
@@ -56,20 +55,17 @@ async def rerank(call: ApiCall) -> bytes:
         return {"index": index, "relevance_score": found.scores[index], **returned}
 
     version = "2" if record.route.startswith("/v2") else "1"
-    return dumps(
-        {
-            "id": record.id,
-            "object": "rerank",
-            "created": int(time.time()),
-            "model": record.model,
-            "results": await json_array(map(result, best_first(found.ranking_key)[: body.top_n])),
-            "usage": {"prompt_tokens": found.usage.tokens, "total_tokens": found.usage.tokens},
-            "meta": {
-                "api_version": {"version": version},
-                "tokens": {"input_tokens": found.usage.tokens},
-            },
-        }
-    )
+    tokens = found.usage.tokens
+    response = {
+        "id": record.id,
+        "object": "rerank",
+        "created": int(time.time()),
+        "model": record.model,
+        "results": map(result, best_first(found.ranking_key)[: body.top_n]),
+        "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+        "meta": {"api_version": {"version": version}, "tokens": {"input_tokens": tokens}},
+    }
+    return await call.write(response, call.body.size)
 
 
 def _verbatim(document: object) -> orjson.Fragment:

@@ -39,6 +39,7 @@ class Endpoint:
 
     async def _handle(self, http: HttpContext) -> ResponseBody:
         http.admit()
+        await http.context.take_turn()
         if self.body:
             await http.read_body()
             http.watch_for_disconnect()

@@ -1,16 +1,15 @@
 """The HTTP side of a request: its credentials, its body as it arrives, and its headers."""
 
 import asyncio
-import codecs
 import math
 import re
+from codecs import BOM_UTF8
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from urllib.parse import quote
 
 from starlette.requests import ClientDisconnect, Request
 
-from headway.api.body import Body
 from headway.api.call import ApiCall, ErrorFormat
 from headway.batches.service import BatchService
 from headway.errors import Cause, RequestError
@@ -80,7 +79,7 @@ class HttpContext(ApiCall):
         data = bytearray()
         await self.receive(take, self.service.config.server.max_body_bytes)
         self.context.mark_received()
-        self.body = Body(bytes(data).removeprefix(codecs.BOM_UTF8))
+        await self.load(memoryview(data)[len(BOM_UTF8) if data.startswith(BOM_UTF8) else 0 :])
 
     @property
     def declared_size(self) -> int:

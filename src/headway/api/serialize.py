@@ -1,30 +1,39 @@
-"""Writes JSON and server-sent events without holding up other requests."""
+"""Writes JSON and server-sent events."""
 
-import asyncio
-from collections.abc import Iterable
-from time import monotonic
+from collections.abc import Iterator
+from io import BytesIO
 
 import orjson
 
 EVENTS = "text/event-stream; charset=utf-8"
-TURN_S = 0.002
+NUMBER_BYTES = 11  # about what a float32 takes
 
 
 def dumps(content: object) -> bytes:
+    """An iterator is written as an array, item by item.
+
+    So its items are never all in memory, and a thread that writes them lets others have the GIL.
+    """
+    if isinstance(content, Iterator):
+        return _array(content)
     # A float32 array comes out in the fewest digits that read back as the same float32.
-    return orjson.dumps(content, option=orjson.OPT_SERIALIZE_NUMPY)
+    return orjson.dumps(content, _nested, orjson.OPT_SERIALIZE_NUMPY)
 
 
 def event(content: object) -> bytes:
     return b"data: %b\n\n" % dumps(content)
 
 
-async def json_array(items: Iterable[object]) -> orjson.Fragment:
-    """Two thousand vectors take tens of ms to write, so this yields to the event loop."""
-    parts, turn_ends = [], monotonic() + TURN_S
-    for item in items:
-        parts.append(dumps(item))
-        if monotonic() > turn_ends:
-            await asyncio.sleep(0)
-            turn_ends = monotonic() + TURN_S
-    return orjson.Fragment(b"[%b]" % b",".join(parts))
+def _nested(content: object) -> orjson.Fragment:
+    if not isinstance(content, Iterator):
+        raise TypeError
+    return orjson.Fragment(_array(content))
+
+
+def _array(items: Iterator[object]) -> bytes:
+    written = BytesIO()  # not a list of parts, since each result of orjson's holds 4 KB
+    written.write(b"[")
+    for index, item in enumerate(items):
+        written.writelines((b"," if index else b"", dumps(item)))
+    written.write(b"]")
+    return written.getvalue()

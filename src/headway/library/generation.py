@@ -3,13 +3,12 @@
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, json
 
 from headway.errors import Cause, RequestError
 from headway.library import arguments
 from headway.library.results import Chunk, Completion, ToolCall
 from headway.protocol.generation import SamplingParams
-from headway.service.preprocessor import UNKNOWN_SIZE
 from headway.service.request import OutputStream
 from headway.tasks.generate.messages import MAX_MESSAGES, Chat, ChatMessage, ToolChoice, Tools
 from headway.tasks.generate.outputs import Delta, GenerateOutput, merge_deltas
@@ -62,7 +61,7 @@ def build_request(model: str | None, *, stream: bool, **given: object) -> Comple
     return Complete(
         model=model,
         original={k: v for k, v in fields.items() if v not in (None, [])} | {"stream": stream},
-        size=UNKNOWN_SIZE,
+        size=len(json.encode(fields)),
         params=params,
         stream=stream,
         messages=fields.get("messages"),

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from math import inf
@@ -20,8 +20,9 @@ from headway.protocol.messages import Routing
 from headway.scheduling import Tier
 from headway.service.cache import Cache, CachePolicy
 from headway.service.catalog import Catalog
+from headway.service.executor import FairExecutor
+from headway.service.fair_queue import FlowKey
 from headway.service.model import Model
-from headway.service.preprocessor import INLINE_CHARS, Preprocessor
 from headway.service.timer import RequestTimer
 from headway.store.limits import SMALL_BYTES, Limits, SlotLimit
 from headway.store.tenants import Caller
@@ -42,7 +43,7 @@ class SharedState:
     catalog: Catalog
     telemetry: Telemetry
     limits: Limits = field(default_factory=Limits)
-    preprocessor: Preprocessor = field(default_factory=Preprocessor)
+    executor: FairExecutor = field(default_factory=FairExecutor)
     open_requests: dict["RequestContext", None] = field(default_factory=dict)  # oldest first
 
 
@@ -83,6 +84,11 @@ class RequestContext:
         if timer.started or any(handle.started for handle in self._handles):
             return "running"
         return "queued" if timer.queued else "preparing" if timer.received else "receiving"
+
+    @property
+    def _flow(self) -> FlowKey:
+        tenant, tier = self.caller.tenant, self.tier
+        return FlowKey(tenant.name, tier.name, tenant.weight * tier.weight)
 
     def identify(self, caller: Caller) -> None:
         self.caller, self.catalog = caller, self.shared.catalog.seen_by(caller)
@@ -186,12 +192,15 @@ class RequestContext:
         """Has `cleanup` called when this attempt ends."""
         self._cleanups.append(cleanup)
 
-    async def preprocess(self, chars: int, steps: Sequence[Callable[[], T]]) -> list[T]:
-        """Runs steps that read `chars` characters in all: inline if that is few."""
-        if chars <= INLINE_CHARS:
-            return [step() for step in steps]
-        owner = (self.record.tenant, self.record.tier)
-        return await self.shared.preprocessor.run_in_thread(owner, steps)
+    async def take_turn(self) -> None:
+        await self.shared.executor.take_turn(self._flow)
+
+    async def in_thread(self, step: Callable[[], T], is_long: bool = True) -> T:
+        """A step that is not long runs at once, since handing it over would cost more."""
+        return await self.shared.executor.in_thread(self._flow, step) if is_long else step()
+
+    async def in_helper(self, step: Callable[[], T], is_long: bool = True) -> T:
+        return await self.shared.executor.in_helper(self._flow, step) if is_long else step()
 
     def submit(self, backend: Backend[WorkT], work: WorkT) -> RequestHandle[Any]:
         """Charges and queues work. The token limit can refuse only a request's first work."""

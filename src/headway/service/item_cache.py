@@ -18,13 +18,14 @@ async def cached_items(
     items: Sequence[T],
     options: object,
     compute: Callable[[Sequence[T]], Awaitable[Sequence[Vector]]],
+    is_large: bool,
 ) -> Sequence[Vector]:
     """Computes only the inputs that are neither cached nor in flight in the same tier."""
     if (cache := context.cache) is None:
         return await compute(items)
     policy, tenant, tier = context.cache_policy, context.record.tenant, context.record.tier
     salt = digest(options)
-    keys = [digest(salt, item) for item in items]
+    keys = await context.in_thread(lambda: [digest(salt, item) for item in items], is_large)
     missing, found, computed = dict(zip(keys, items, strict=True)), dict[bytes, Vector](), 0
     while missing:
         others = set()

@@ -1,7 +1,7 @@
 """A served model as the service sees it: a name, a kind, and the back end that runs it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,6 +10,7 @@ from headway.backends.upstream.backend import Upstream
 from headway.backends.workers.backend import WorkerBackend
 from headway.checkpoints.encoder import ModelKind
 from headway.config import ModelConfig
+from headway.helpers import Resident
 from headway.scheduling import ModelPlan, Tier
 
 
@@ -37,6 +38,7 @@ class Model:
 
 class LocalModel(Model, ABC):
     backend: WorkerBackend
+    residents: Sequence[Resident] = ()  # what its ordinary requests use in helper processes
 
     def __init__(self, config: ModelConfig, backend: WorkerBackend) -> None:
         self.loaded = loaded = backend.loaded

@@ -39,7 +39,8 @@ class Service:
         self._shared = SharedState(config.server, self.catalog, self.telemetry)
         self.limits, self.open_requests = self._shared.limits, self._shared.open_requests
         self._caches = {name: Cache(m.cache) for name, m in config.models.items() if m.cache}
-        self._retrier = None if launch else Retrier()
+        self._owns_process = launch is None
+        self._retrier = Retrier() if self._owns_process else None
         self.is_stopping = False
         self.reload_error: str | None = None
         self.reconfigure(config)
@@ -71,12 +72,15 @@ class Service:
         await self.pool.start()
         await self._loader.load()
         router.check(self.catalog)
+        if self._owns_process:
+            residents = [each for model in self.catalog.local_models for each in model.residents]
+            await self._shared.executor.start(residents)
 
     async def close(self) -> None:
         await self.pool.stop()
         for upstream in self.catalog.upstreams.values():
             await upstream.close()
-        self._shared.preprocessor.close()
+        self._shared.executor.close()
 
     def open(self, route: str, id_: str | None = None) -> RequestContext:
         return RequestContext(self._shared, route, id_)
@@ -89,7 +93,10 @@ class Service:
             return await with_fallback(context, models, partial(self._run_on, request, context))
 
         context.mark_received()
-        return await (self._retrier.run(context, attempt) if self._retrier else attempt())
+        await context.take_turn()
+        result = await (self._retrier.run(context, attempt) if self._retrier else attempt())
+        await context.take_turn()  # one batch may end hundreds of requests
+        return result
 
     def resolve(self, request: ServiceRequest[Any, Any], caller: Caller, tier: Tier) -> Model:
         """The model that a request would try first."""

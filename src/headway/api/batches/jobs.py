@@ -49,7 +49,7 @@ class BatchRequest(Struct):
 
 async def create_batch(http: HttpContext) -> bytes:
     """Runs a file's requests in the bulk tier."""
-    body = http.body.parse(BatchRequest)
+    body = await http.parse(BatchRequest)
     if body.endpoint not in LINE_HANDLERS:
         message = f"The endpoint {quoted(body.endpoint)} is none of {', '.join(LINE_HANDLERS)}."
         raise RequestError(Cause.INVALID, message, param="endpoint")

@@ -5,7 +5,6 @@ from functools import partial
 from msgspec import Raw
 
 from headway.api.batches.jobs import LINE_HANDLERS
-from headway.api.body import Body
 from headway.api.call import ApiCall, ResponseBody
 from headway.batches.feeder import LineOutcome
 from headway.batches.journal import LineResponse, LineResult
@@ -54,7 +53,8 @@ class DialectLineExecutor:
         caller = tenants.named(batch.tenant)
         call.context.admit(caller, tenants.batch_tier, is_limited=False)
         self._service.limits.check(caller)
-        call.body, call.is_tier_fixed = Body(line.body), True
+        call.is_tier_fixed = True
+        await call.load(line.body)
         return await LINE_HANDLERS[batch.endpoint][0](call)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from headway.api.http import HttpContext
-from headway.api.serialize import dumps, json_array
+from headway.api.serialize import dumps
 from headway.errors import Cause, RequestError
 
 
@@ -22,5 +22,5 @@ async def page_response(found: Sequence[dict[str, object]], limit: int) -> bytes
     """`found` holds one more than the limit if there are more."""
     page = found[:limit]
     ends = {"first_id": page[0]["id"], "last_id": page[-1]["id"]} if page else {}
-    listing = {"object": "list", "data": await json_array(page), "has_more": len(found) > limit}
+    listing = {"object": "list", "data": iter(page), "has_more": len(found) > limit}
     return dumps(listing | {"first_id": None, "last_id": None} | ends)

@@ -32,7 +32,7 @@ async def create_chat_completion(call: ApiCall) -> ResponseBody:
     """Continues a conversation, with the model's own chat template."""
     messages: Any = []
     with suppress(RequestError):  # an upstream may accept what cannot be decoded here
-        messages = call.body.get("messages") or []
+        messages = await call.read(partial(call.body.get, "messages")) or []
     return await generate(call, partial(_parse, call.body), _ChatChoices(call.body), messages)
 
 
@@ -49,6 +49,7 @@ def _parse(given: Body) -> GenerateParams:
 class _ChatChoices:
     id_prefix = "chatcmpl"
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
+    echoed_size = 0
 
     def __init__(self, body: Body) -> None:
         self._with_logprobs, self._started = bool(body.get("logprobs")), set[int]()
@@ -82,11 +83,11 @@ class _ChatChoices:
     def _logprobs(self, delta: Delta, vocabulary: Vocabulary) -> Json | None:
         if not self._with_logprobs:
             return None
-        entries = [
+        entries = (
             _logprob(vocabulary, token.id, token.logprob)
             | {"top_logprobs": [_logprob(vocabulary, *other) for other in token.top_logprobs]}
             for _, token in delta.tokens
-        ]
+        )
         return {"content": entries, "refusal": None}
 
 

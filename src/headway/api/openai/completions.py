@@ -1,6 +1,5 @@
 """`/v1/completions`."""
 
-from collections.abc import Sequence
 from typing import Annotated
 
 from msgspec import Meta
@@ -35,8 +34,8 @@ class _TextCompletion:
 
     def __init__(self, body: Body) -> None:
         self._body, self._with_logprobs = body, body.has("logprobs")
-        self._echoed: Sequence[str | list[int]] = ()
-        self._n, self._started = 1, set[int]()
+        self._echoed: list[str | list[int]] = []
+        self._n, self._started, self.echoed_size = 1, set[int](), 0
 
     def parse(self) -> GenerateParams:
         body = parse_strictly(self._body, CompletionRequest)
@@ -44,7 +43,8 @@ class _TextCompletion:
             message = "echo with logprobs is not supported: a prompt's logprobs are not computed."
             raise RequestError(Cause.UNSUPPORTED, message, param="echo")
         prompts = items_of(body.prompt, "prompt")
-        self._echoed, self._n = prompts if body.echo else (), body.n or 1
+        if body.echo:
+            self._echoed, self._n, self.echoed_size = list(prompts), body.n or 1, self._body.size
         return body.params(prompts, body.max_tokens or DEFAULT_MAX_TOKENS, body.logprobs)
 
     def whole(self, delta: Delta, vocabulary: Vocabulary) -> Json:
@@ -63,9 +63,10 @@ class _TextCompletion:
         if not self._echoed or index in self._started:
             return ""
         self._started.add(index)
-        if isinstance(prompt := self._echoed[index // self._n], str):
-            return prompt
-        return b"".join(map(vocabulary.text, prompt)).decode(errors="ignore")
+        if isinstance(prompt := self._echoed[index // self._n], list):
+            prompt = b"".join(map(vocabulary.text, prompt)).decode(errors="ignore")
+            self._echoed[index // self._n] = prompt  # for its other choices
+        return prompt
 
 
 def _logprobs(delta: Delta, vocabulary: Vocabulary) -> Json:
@@ -73,9 +74,9 @@ def _logprobs(delta: Delta, vocabulary: Vocabulary) -> Json:
     return {
         "tokens": [vocabulary.name(token.id) for token in tokens],
         "token_logprobs": [token.logprob for token in tokens],
-        "top_logprobs": [
+        "top_logprobs": (
             {vocabulary.name(id_): p for id_, p in (*token.top_logprobs, (token.id, token.logprob))}
             for token in tokens
-        ],
+        ),
         "text_offset": [offset for offset, _ in delta.tokens],
     }

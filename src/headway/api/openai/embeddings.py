@@ -8,7 +8,7 @@ from msgspec import Struct
 from headway.api.body import Inputs, items_of
 from headway.api.call import ApiCall
 from headway.api.encoders import run_encoder
-from headway.api.serialize import dumps, json_array
+from headway.api.serialize import NUMBER_BYTES
 from headway.protocol.inputs import Floats
 from headway.tasks.encode.inputs import EncodeOptions
 from headway.tasks.encode.requests import Embed
@@ -26,17 +26,18 @@ class EmbeddingRequest(Struct):
 
 async def create_embeddings(call: ApiCall) -> bytes:
     """Embeds texts. A text that is too long for the model is truncated."""
-    body = call.body.parse(EmbeddingRequest)
+    body = await call.parse(EmbeddingRequest)
     items, options = items_of(body.input), EncodeOptions(body.truncate)
     request = Embed(items, options, body.dimensions, model=body.model)
     vectors, (tokens, _) = await run_encoder(call, request)
     as_base64 = body.encoding_format == "base64"
-    data = await json_array(
+    data = (
         {"object": "embedding", "index": index, "embedding": _base64(row) if as_base64 else row}
         for index, row in enumerate(vectors)
     )
     model, usage = call.context.record.model, {"prompt_tokens": tokens, "total_tokens": tokens}
-    return dumps({"object": "list", "data": data, "model": model, "usage": usage})
+    size = vectors.nbytes if as_base64 else NUMBER_BYTES * vectors.size
+    return await call.write({"object": "list", "data": data, "model": model, "usage": usage}, size)
 
 
 def _base64(vector: Floats) -> str:

@@ -1,14 +1,17 @@
 """What chat and plain completions share: calling the service, and writing JSON or events."""
 
 from collections.abc import AsyncIterator, Callable, Sequence
+from functools import partial
+from time import monotonic
 from typing import Any, Protocol
 
 from msgspec import Struct
 
 from headway.api.call import ApiCall, ResponseBody, StreamedBody
 from headway.api.openai.errors import openai_error
-from headway.api.serialize import EVENTS, dumps, event, json_array
+from headway.api.serialize import EVENTS, event
 from headway.errors import RequestError
+from headway.service.executor import TURN_S
 from headway.service.request import OutputStream, upstream_only_if_refused
 from headway.tasks.generate.outputs import Delta, GenerateOutput, GenerationInfo, TokenUsage
 from headway.tasks.generate.request import Complete, GenerateParams
@@ -38,6 +41,7 @@ class ChoiceFormat(Protocol):
     id_prefix: str
     whole_object: str
     chunk_object: str
+    echoed_size: int  # the most bytes that a choice repeats from the request
 
     def whole(self, delta: Delta, vocabulary: Vocabulary) -> Json: ...
     def chunks(self, delta: Delta, vocabulary: Vocabulary) -> list[Json]: ...
@@ -49,12 +53,12 @@ async def generate(
     choices: ChoiceFormat,
     messages: Sequence[Any] | None = None,
 ) -> ResponseBody:
-    body = call.body.parse(RelayedGeneration)
+    body = await call.parse(RelayedGeneration)
     prompts = body.prompt if isinstance(body.prompt, list) else []
     count = len(prompts) if prompts and not isinstance(prompts[0], int) else 1
     request = Complete(
         model=body.model,
-        params=upstream_only_if_refused(parse),
+        params=await call.read(partial(upstream_only_if_refused, parse)),
         stream=bool(body.stream),
         messages=messages,
         choices=count * max(body.n or 1, int(body.best_of or 1)),
@@ -64,21 +68,22 @@ async def generate(
     call.context.record.stream = request.stream
     outputs = await call.run(request)
     if not request.stream:
-        return await _whole(outputs.first, choices)
+        return await _whole(call, outputs.first, choices)
     with_usage = request.stream_options.get("include_usage") is True
-    return StreamedBody(EVENTS, _events(outputs, choices, with_usage=with_usage), _error_event)
+    return StreamedBody(EVENTS, _events(call, outputs, choices, with_usage), _error_event)
 
 
-async def _whole(output: GenerateOutput, choices: ChoiceFormat) -> bytes:
+async def _whole(call: ApiCall, output: GenerateOutput, choices: ChoiceFormat) -> bytes:
     if not ((info := output.info) and output.usage):
         return output.original[0]
-    written = await json_array(choices.whole(delta, info.vocabulary) for delta in output.deltas)
+    written = (choices.whole(delta, info.vocabulary) for delta in output.deltas)
     head = _head(info, choices.id_prefix, choices.whole_object)
-    return dumps(head | {"choices": written, "usage": _usage(output.usage)})
+    size = output.size + choices.echoed_size * len(output.deltas)
+    return await call.write(head | {"choices": written, "usage": _usage(output.usage)}, size)
 
 
 async def _events(
-    outputs: OutputStream[GenerateOutput], choices: ChoiceFormat, *, with_usage: bool
+    call: ApiCall, outputs: OutputStream[GenerateOutput], choices: ChoiceFormat, with_usage: bool
 ) -> AsyncIterator[bytes]:
     if (info := outputs.first.info) is None:
         async for output in outputs:
@@ -87,8 +92,15 @@ async def _events(
         head = _head(info, choices.id_prefix, choices.chunk_object)
         head |= {"usage": None} if with_usage else {}
         async for output in outputs:
-            chunks = [c for delta in output.deltas for c in choices.chunks(delta, info.vocabulary)]
-            yield b"".join([event(head | {"choices": [chunk]}) for chunk in chunks])
+            written, turn_ends = bytearray(), monotonic() + TURN_S
+            for delta in output.deltas:  # a client that read slowly may be thousands behind
+                for chunk in choices.chunks(delta, info.vocabulary):
+                    written += event(head | {"choices": [chunk]})
+                if monotonic() > turn_ends:
+                    yield bytes(written)
+                    await call.context.take_turn()
+                    written, turn_ends = bytearray(), monotonic() + TURN_S
+            yield bytes(written)
             if with_usage and output.usage:
                 yield event(head | {"choices": [], "usage": _usage(output.usage)})
     yield DONE

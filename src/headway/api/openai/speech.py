@@ -2,6 +2,7 @@
 
 from base64 import b64encode
 from collections.abc import AsyncIterator
+from functools import partial
 from time import monotonic
 from typing import Any, Literal
 
@@ -49,9 +50,10 @@ async def create_speech(call: ApiCall) -> ResponseBody:
         voice = body.voice.id if isinstance(body.voice, CustomVoice) else body.voice
         return SpeechParams(voice, body.response_format or "mp3", body.speed or 1)
 
-    body, call.context.record.stream = call.body.parse(RelayedSpeech), True
+    body, call.context.record.stream = await call.parse(RelayedSpeech), True
     voice = body.voice if isinstance(body.voice, str) else None
-    request = Synthesize(body.input, voice, upstream_only_if_refused(parse), model=body.model)
+    params = await call.read(partial(upstream_only_if_refused, parse))
+    request = Synthesize(body.input, voice, params, model=body.model)
     audio = _AudioStream(stream := await call.run(request))
     if media_type := stream.first.media_type:
         grace_s = min(len(body.input) / CHARS_PER_S, MAX_GRACE_S)

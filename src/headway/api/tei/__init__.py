@@ -1,5 +1,7 @@
 """The endpoints of Text Embeddings Inference, with its fields, defaults and errors."""
 
+from functools import partial
+
 from msgspec import Struct
 
 from headway.api.call import ApiCall
@@ -19,7 +21,7 @@ async def by_shape(call: ApiCall) -> bytes:
     body, catalog = call.body, call.context.catalog
     if body.has("query"):
         return await scores.rerank(call)
-    if isinstance(body.get("inputs"), dict):
+    if isinstance(await call.read(partial(body.get, "inputs")), dict):
         return await embed.similarity(call)
     scoring: tuple[ModelKind, ...] = ("classify", "rerank")
     embedding: tuple[ModelKind, ...] = ("embed", "sparse")

@@ -5,12 +5,14 @@ from msgspec import Struct
 from headway.api.body import Inputs, items_of
 from headway.api.call import ApiCall
 from headway.api.encoders import run_encoder
-from headway.api.serialize import dumps, json_array
+from headway.api.serialize import NUMBER_BYTES, dumps
 from headway.api.tei.wire import PromptOptions
 from headway.errors import Cause, RequestError
 from headway.protocol.inputs import Floats
 from headway.tasks.encode.local_requests import EmbedSparse, EmbedTokens
 from headway.tasks.encode.requests import Embed
+
+TERM_BYTES = 40
 
 
 class InputsRequest(PromptOptions):
@@ -35,30 +37,33 @@ class SimilarityRequest(Struct):
 
 async def embed(call: ApiCall) -> bytes:
     """A list of vectors, even for one input."""
-    body = call.body.parse(EmbedRequest)
+    body = await call.parse(EmbedRequest)
     items, options = items_of(body.inputs), body.options(body.prompt_name)
     request = Embed(items, options, body.dimensions, body.normalize is not False, model=body.model)
-    return dumps(await json_array((await run_encoder(call, request)).vectors))
+    vectors = (await run_encoder(call, request)).vectors
+    return await call.write(iter(vectors), NUMBER_BYTES * vectors.size)
 
 
 async def embed_all(call: ApiCall) -> bytes:
     """The state of every token, with no pooling."""
-    body = call.body.parse(InputsRequest)
+    body = await call.parse(InputsRequest)
     options = body.options(body.prompt_name, per_token=True)
     request = EmbedTokens(items_of(body.inputs), options, model=body.model)
-    return dumps(await json_array((await run_encoder(call, request)).matrices))
+    matrices = (await run_encoder(call, request)).matrices
+    return await call.write(map(iter, matrices), NUMBER_BYTES * sum(m.size for m in matrices))
 
 
 async def embed_sparse(call: ApiCall) -> bytes:
     """The weights that a SPLADE model gives to the terms of its vocabulary."""
-    body = call.body.parse(InputsRequest)
+    body = await call.parse(InputsRequest)
     request = EmbedSparse(items_of(body.inputs), body.options(body.prompt_name), model=body.model)
-    return dumps(await json_array(map(_terms, (await run_encoder(call, request)).matrices)))
+    matrices = (await run_encoder(call, request)).matrices
+    return await call.write(map(_terms, matrices), TERM_BYTES * sum(m.shape[1] for m in matrices))
 
 
 async def similarity(call: ApiCall) -> bytes:
     """The cosine of each sentence with the source."""
-    body = call.body.parse(SimilarityRequest)
+    body = await call.parse(SimilarityRequest)
     if not body.inputs.sentences:
         raise RequestError(Cause.EMPTY, "`inputs.sentences` cannot be empty.")
     given = body.parameters or PromptOptions()

@@ -7,13 +7,14 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 from headway.api import cohere
 from headway.api.call import ApiCall
 from headway.api.encoders import run_encoder
-from headway.api.serialize import dumps, json_array
 from headway.api.tei.wire import TruncateOptions
 from headway.errors import Cause, RequestError
 from headway.tasks.encode.inputs import Item
 from headway.tasks.encode.local_requests import Classify
 from headway.tasks.encode.outputs import best_first
 from headway.tasks.encode.requests import Rerank
+
+PREDICTION_BYTES = 50
 
 
 class RerankRequest(TruncateOptions):
@@ -41,7 +42,7 @@ async def rerank(call: ApiCall) -> bytes:
     if call.body.has("documents") and not call.body.has("texts"):
         call.errors = cohere.cohere_error
         return await cohere.rerank(call)
-    body = call.body.parse(RerankRequest)
+    body = await call.parse(RerankRequest)
     raw = bool(body.raw_scores)
     request = Rerank(body.query, body.texts, body.options(), raw, model=body.model)
     result = await run_encoder(call, request)
@@ -50,12 +51,12 @@ async def rerank(call: ApiCall) -> bytes:
         text = {"text": body.texts[at]} if body.return_text else {}
         return {"index": at, **text, "score": result.scores[at]}
 
-    return dumps(await json_array(map(rank, best_first(result.ranking_key))))
+    return await call.write(map(rank, best_first(result.ranking_key)), call.body.size)
 
 
 async def predict(call: ApiCall) -> bytes:
     """Labels, best first. `["a", "b"]` is one pair; a batch is `[["a"], ["b"]]`."""
-    body = call.body.parse(PredictRequest)
+    body = await call.parse(PredictRequest)
     (items, is_batch), asked = _sequences(body.inputs), body.parameters or PipelineParameters()
     activation = "none" if body.raw_scores else asked.function_to_apply
     request = Classify(items, body.options(), activation, model=body.model)
@@ -66,7 +67,8 @@ async def predict(call: ApiCall) -> bytes:
     )
     # A client that sends `parameters` follows Hugging Face's task schema, which always nests.
     is_nested = is_batch or body.parameters
-    return dumps(await json_array(predictions) if is_nested else next(predictions))
+    size = PREDICTION_BYTES * result.scores.size
+    return await call.write(predictions if is_nested else next(predictions), size)
 
 
 def _sequences(inputs: str | list[str | list[str]]) -> tuple[list[Item], bool]:

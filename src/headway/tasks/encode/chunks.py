@@ -5,12 +5,14 @@ from functools import partial
 from typing import TypeVar
 
 from headway.service.context import RequestContext
+from headway.service.executor import INLINE_CHARS
 from headway.tasks.encode.inputs import Item, length_of
 
 T = TypeVar("T")
 ItemT = TypeVar("ItemT", bound=Item)
 
 CHUNK_CHARS = 16_000
+THREAD_CHARS = 64_000  # a tokenizer takes hundreds of bytes of memory for each character
 ITEM_CHARS = 50  # the overhead of one input, in characters that would take as long
 
 
@@ -21,8 +23,12 @@ def work_chars(items: Sequence[Item]) -> int:
 async def map_chunks(
     context: RequestContext, work: Callable[[Sequence[ItemT]], Sequence[T]], items: Sequence[ItemT]
 ) -> list[T]:
-    steps = [partial(work, chunk) for chunk in _chunks(items)]
-    return [each for chunk in await context.preprocess(work_chars(items), steps) for each in chunk]
+    """`work` must be picklable."""
+    results, is_long = list[T](), work_chars(items) > INLINE_CHARS
+    for chunk in _chunks(items):
+        run = context.in_helper if length_of(chunk[-1]) > THREAD_CHARS else context.in_thread
+        results += await run(partial(work, chunk), is_long)
+    return results
 
 
 def _chunks(items: Sequence[ItemT]) -> Iterator[Sequence[ItemT]]:

@@ -8,6 +8,7 @@ import tiktoken
 from headway.checkpoints.encoder import EncoderSpec
 from headway.config import ModelConfig
 from headway.errors import Cause, RequestError, SetupError, one_line, quoted
+from headway.helpers import Resident
 from headway.protocol.inputs import CHARS_PER_TOKEN, Input, pack_ids
 from headway.tasks.encode.tokenizer import MAX_CHARS_READ, Ids, ModelTokenizer, truncate
 
@@ -34,8 +35,9 @@ def length_of(item: Item) -> int:
     return len(item[0]) + len(item[1]) if isinstance(item, tuple) else len(item)
 
 
-class InputProcessor:
+class InputProcessor(Resident):
     def __init__(self, spec: EncoderSpec, config: ModelConfig, tokenizer: str | None) -> None:
+        super().__init__(spec, config, tokenizer)
         self._spec, self._config = spec, config
         self.tokenizer = None if tokenizer is None else ModelTokenizer(tokenizer, spec)
         self._default_prompt = _default_prompt(spec, config)
@@ -112,10 +114,11 @@ class InputProcessor:
         return RequestError(Cause.PAST_CONTEXT, f"Input validation error: {message}", param="input")
 
 
-class IdReader:
+class IdReader(Resident):
     """Decodes token ids to text, unless they are in the model's own vocabulary."""
 
     def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
         self._are_own = config.token_ids == "model"
         self._foreign = _foreign_vocabulary(config.token_ids)
 

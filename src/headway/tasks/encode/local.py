@@ -10,12 +10,12 @@ from headway.errors import Cause, RequestError
 from headway.protocol.messages import Submit
 from headway.scheduling import Tier
 from headway.service.context import RequestContext
+from headway.service.executor import INLINE_CHARS
 from headway.service.item_cache import Vector
 from headway.service.model import LocalModel
-from headway.service.preprocessor import INLINE_CHARS
 from headway.tasks.encode.chunks import map_chunks, work_chars
 from headway.tasks.encode.inputs import EncodeOptions, InputProcessor, Item
-from headway.tasks.encode.outputs import logits, probabilities, vectors
+from headway.tasks.encode.outputs import logits, probabilities
 from headway.tasks.encode.requests import (
     Embed,
     Embeddings,
@@ -57,7 +57,7 @@ class LocalEncoder(LocalModel):
         normalize = self.config.normalize if request.normalize is None else request.normalize
         if normalize is None:
             normalize = self.spec.normalize or request.dimensions is not None
-        return Embeddings(vectors(encoded.outputs, dimensions, normalize=normalize), encoded.usage)
+        return await encoded.embeddings(context, dimensions, normalize=normalize)
 
     async def rerank(self, request: Rerank, context: RequestContext) -> Relevance:
         encoded = await self.encode(context, request.pairs, request.options)

@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, NamedTuple, TypeVar
-
-from tokenizers import Encoding
 
 from headway.errors import Cause, RequestError
 from headway.protocol.inputs import Floats
@@ -16,7 +15,7 @@ from headway.tasks.encode.inputs import DEFAULT_OPTIONS, EncodeOptions, Item
 from headway.tasks.encode.local import LocalEncoder
 from headway.tasks.encode.outputs import best_first, logits, matrix, probabilities
 from headway.tasks.encode.requests import InputUsage, check_items
-from headway.tasks.encode.tokenizer import MAX_CHARS_READ, Ids, ModelTokenizer
+from headway.tasks.encode.tokenizer import MAX_CHARS_READ, Ids, ModelTokenizer, Tokens
 
 T = TypeVar("T")
 
@@ -96,16 +95,14 @@ class Describe(AnyEncoderRequest[LocalEncoder]):
 
 
 @dataclass
-class Tokenize(AnyEncoderRequest[list[tuple[str, Encoding]]]):
+class Tokenize(AnyEncoderRequest[list[Tokens]]):
     texts: Sequence[str]
     prompt_name: str | None
     special_tokens: bool
 
-    async def run(self, model: LocalEncoder, context: RequestContext) -> list[tuple[str, Encoding]]:
-        def split(texts: Sequence[str]) -> list[tuple[str, Encoding]]:
-            return [(t, tokenizer.split(t, special_tokens=self.special_tokens)) for t in texts]
-
+    async def run(self, model: LocalEncoder, context: RequestContext) -> list[Tokens]:
         tokenizer = _tokenizer_for(context, model, self.texts)
+        split = partial(tokenizer.split, special_tokens=self.special_tokens)
         prompt = model.inputs.prompt(self.prompt_name)
         return await map_chunks(context, split, [prompt + text for text in self.texts])
 
@@ -116,10 +113,8 @@ class Detokenize(AnyEncoderRequest[list[str]]):
     special_tokens: bool
 
     async def run(self, model: LocalEncoder, context: RequestContext) -> list[str]:
-        def join(lists: Sequence[Ids]) -> list[str]:
-            return [tokenizer.join(ids, special_tokens=self.special_tokens) for ids in lists]
-
         tokenizer = _tokenizer_for(context, model, self.lists)
+        join = partial(tokenizer.join, special_tokens=self.special_tokens)
         return await map_chunks(context, join, self.lists)
 
 

@@ -2,14 +2,17 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Protocol
 
 from headway.errors import Cause, RequestError
 from headway.protocol.inputs import Floats
 from headway.service.context import RequestContext
+from headway.service.executor import INLINE_BYTES
 from headway.service.item_cache import Vector, cached_items
 from headway.service.request import ServiceRequest
 from headway.tasks.encode.inputs import DEFAULT_OPTIONS, EncodeOptions, Item, length_of
+from headway.tasks.encode.outputs import vectors
 
 
 class InputUsage(NamedTuple):
@@ -17,15 +20,22 @@ class InputUsage(NamedTuple):
     characters: int
 
 
+class Embeddings(NamedTuple):
+    vectors: Floats
+    usage: InputUsage
+
+
 class EncoderOutputs(NamedTuple):
     outputs: list[bytes]  # float32, one for each input
     lengths: list[int]
     usage: InputUsage
 
-
-class Embeddings(NamedTuple):
-    vectors: Floats
-    usage: InputUsage
+    async def embeddings(
+        self, context: RequestContext, dimensions: int, *, normalize: bool
+    ) -> Embeddings:
+        step = partial(vectors, self.outputs, dimensions, normalize=normalize)
+        is_large = len(self.outputs) * len(self.outputs[0]) > INLINE_BYTES
+        return Embeddings(await context.in_thread(step, is_large), self.usage)
 
 
 class Relevance(NamedTuple):
@@ -81,7 +91,7 @@ async def encode_items(
 ) -> EncoderOutputs:
     """Checks the items, and computes those that the model's cache does not have."""
     characters = check_items(context, items)
-    found = await cached_items(context, items, options, compute)
+    found = await cached_items(context, items, options, compute, characters > INLINE_BYTES)
     lengths = [tokens for _, tokens in found]
     usage = InputUsage(sum(lengths), characters)
     return EncoderOutputs([output for output, _ in found], lengths, usage)

@@ -1,18 +1,33 @@
 """An encoder's tokenizer."""
 
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from functools import partial
+from itertools import chain, compress, groupby
+from typing import NamedTuple
 
 from tokenizers import Encoding, Tokenizer, normalizers
 
 from headway.checkpoints.encoder import EncoderSpec
 from headway.errors import Cause, RequestError, SetupError
+from headway.helpers import Resident
 from headway.protocol.inputs import CHARS_PER_TOKEN
 
 Ids = list[int]
 
 MAX_CHARS_READ = 1_000_000  # of one text, in search of enough tokens
 CUT_MARGIN = 128  # tokens next to a cut, which may differ from those of the whole text
+
+
+class Tokens(NamedTuple):
+    """Every token of a text. Offsets count characters."""
+
+    text: str
+    ids: Sequence[int]
+    starts: Sequence[int]
+    stops: Sequence[int]
+    special: dict[int, str]  # by index
 
 
 @dataclass(frozen=True)
@@ -33,10 +48,11 @@ class SpecialTokens:
         return ids
 
 
-class ModelTokenizer:
+class ModelTokenizer(Resident):
     """Neither truncates nor pads: those are settings of a tokenizer, which all threads share."""
 
     def __init__(self, description: str, spec: EncoderSpec) -> None:
+        super().__init__(description, spec)
         self._tokenizer = tokenizer = Tokenizer.from_str(description)
         tokenizer.no_padding()
         tokenizer.no_truncation()
@@ -77,13 +93,13 @@ class ModelTokenizer:
             raise RequestError(Cause.INVALID, message, param="input")
         return ids
 
-    def split(self, text: str, *, special_tokens: bool) -> Encoding:
-        [encoding] = self._tokenizer.encode_batch([text], add_special_tokens=special_tokens)
-        return encoding
+    def split(self, texts: Sequence[str], *, special_tokens: bool) -> list[Tokens]:
+        encode = partial(self._tokenizer.encode_batch, add_special_tokens=special_tokens)
+        return [_compact(text, *encode([text])) for text in texts]
 
-    def join(self, ids: Ids, *, special_tokens: bool) -> str:
-        [text] = self._tokenizer.decode_batch([self.checked(ids)], not special_tokens)
-        return str(text)
+    def join(self, lists: Sequence[Ids], *, special_tokens: bool) -> list[str]:
+        decode = partial(self._tokenizer.decode_batch, skip_special_tokens=not special_tokens)
+        return [decode([self.checked(ids)])[0] for ids in lists]
 
 
 def truncate(texts: list[Ids], room: int, *, from_end: bool) -> list[Ids]:
@@ -97,6 +113,12 @@ def truncate(texts: list[Ids], room: int, *, from_end: bool) -> list[Ids]:
         text[max(len(text) - length, 0) :] if from_end else text[:length]
         for text, length in zip(texts, lengths, strict=True)
     ]
+
+
+def _compact(text: str, encoding: Encoding) -> Tokens:
+    marked = compress(enumerate(encoding.tokens), encoding.special_tokens_mask)
+    offsets = array("i", chain.from_iterable(encoding.offsets))
+    return Tokens(text, array("i", encoding.ids), offsets[::2], offsets[1::2], dict(marked))
 
 
 def _template(probe: Encoding) -> SpecialTokens:

@@ -20,7 +20,7 @@ from headway.service.request import ServiceRequest
 from headway.tasks.encode.chunks import map_chunks
 from headway.tasks.encode.inputs import EncodeOptions, IdReader, Item
 from headway.tasks.encode.operations import EmbedOperation, ExtraFields, RerankOperation
-from headway.tasks.encode.outputs import logits, vectors
+from headway.tasks.encode.outputs import logits
 from headway.tasks.encode.requests import (
     Embed,
     Embeddings,
@@ -65,8 +65,7 @@ class UpstreamEncoder(UpstreamModel):
         normalize = self.config.normalize if request.normalize is None else request.normalize
         if normalize is None:  # some servers ignore `dimensions`
             normalize = 0 < asked < width
-        rows = vectors(encoded.outputs, asked or width, normalize=normalize)
-        return Embeddings(rows, encoded.usage)
+        return await encoded.embeddings(context, asked or width, normalize=normalize)
 
     async def rerank(self, request: Rerank, context: RequestContext) -> Relevance:
         async def compute(_: object) -> list[Vector]:

@@ -5,6 +5,7 @@ import time
 from array import array
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import accumulate
 
 from msgspec import structs
@@ -20,15 +21,24 @@ from headway.scheduling.blocks import BLOCK
 from headway.scheduling.steps import MIN_STEP_COST
 from headway.scheduling.worker_load import HASH_STRIDE, PlacementRequest
 from headway.service.context import RequestContext
+from headway.service.executor import INLINE_CHARS
 from headway.service.model import LocalModel
 from headway.service.request import OutputStream, local_params
 from headway.tasks.generate.grammar import unusable
 from headway.tasks.generate.messages import Chat
 from headway.tasks.generate.output_processor import OutputProcessor
-from headway.tasks.generate.outputs import GenerateOutput, GenerationInfo, TokenUsage, merge_deltas
+from headway.tasks.generate.outputs import (
+    Delta,
+    GenerateOutput,
+    GenerationInfo,
+    TokenUsage,
+    merge_deltas,
+)
 from headway.tasks.generate.parser import OutputParser
 from headway.tasks.generate.prompts import PromptProcessor
 from headway.tasks.generate.request import Complete
+
+MAX_UNMERGED = 16  # deltas of one choice; each takes a hundred times the memory of its text
 
 
 class LocalGenerator(LocalModel):
@@ -37,6 +47,7 @@ class LocalGenerator(LocalModel):
         assert isinstance(self.loaded.spec, DecoderSpec)
         self.spec = self.loaded.spec
         self._prompts = PromptProcessor(self.name, self.spec, tokenizer or "")
+        self.residents = [self._prompts]
 
     def describe(self) -> str:
         loaded, token_ms = self.loaded, self.plan.cost.predict_ms(1, 1)
@@ -58,7 +69,8 @@ class LocalGenerator(LocalModel):
         self, request: Complete, context: RequestContext
     ) -> OutputStream[GenerateOutput]:
         params, vocabulary = local_params(request.params), self._prompts.vocabulary
-        prepared = await self._prompts.prepare(context, params, request.size)
+        prepare = partial(self._prompts.prepare, params.prompt, params.max_tokens, params.schema)
+        prepared = await context.in_helper(prepare, request.size > INLINE_CHARS)
         prompts, thinking, tools, grammar = prepared
         vocabulary.check(list(params.sampling.logit_bias), "logit_bias")
         stop_ids = frozenset(() if params.ignore_eos else self.spec.stop_ids)
@@ -132,10 +144,12 @@ async def _outputs(
 
 
 async def _merged(outputs: AsyncIterator[GenerateOutput], *, keep_tokens: bool) -> GenerateOutput:
-    by_choice = defaultdict(list)
+    by_choice = defaultdict[int, list[Delta]](list)
     async for last in outputs:
         for delta in last.deltas:
-            by_choice[delta.index].append(delta)
+            (own := by_choice[delta.index]).append(delta)
+            if len(own) > MAX_UNMERGED:
+                own[:] = [merge_deltas(own, keep_tokens=keep_tokens)]
     deltas = [merge_deltas(by_choice[at], keep_tokens=keep_tokens) for at in sorted(by_choice)]
     return GenerateOutput(deltas, last.usage, last.info)
 

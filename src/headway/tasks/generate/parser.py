@@ -153,7 +153,7 @@ class OutputParser:
         if found:
             self._text = rest
             return text.rstrip(), True
-        text = text if self._last else text[: safe_end(text, marker)].rstrip()
+        text = text if self._last else text[: safe_end(text, [marker])].rstrip()
         self._text = self._text[len(text) :]
         return text, False
 

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from msgspec import json
 
 from headway.config import CacheConfig
+from headway.errors import Cause, RequestError
 from headway.protocol.generation import SamplingParams
 from headway.service.cache import digest
 from headway.service.catalog import Catalog
@@ -30,6 +31,12 @@ class GenerateParams:
     stops: Sequence[str] = ()
     ignore_eos: bool = False
     schema: dict[str, Any] | None = None  # of the JSON to write
+
+    def __post_init__(self) -> None:
+        prompts = 1 if isinstance(self.prompt, Chat) else len(self.prompt)
+        if not 0 < prompts * self.sampling.n <= MAX_CHOICES:
+            message = f"Prompts × n must be from 1 to {MAX_CHOICES}."
+            raise RequestError(Cause.INVALID, message, param="prompt")
 
 
 class TextGenerator(Protocol):

@@ -1,5 +1,6 @@
 """Finds stop strings in a text that arrives in pieces."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 
 
@@ -7,7 +8,7 @@ class StopMatcher:
     """Holds text back while it could be the start of a stop string."""
 
     def __init__(self, strings: Sequence[str]) -> None:
-        self._strings = strings
+        self._strings = sorted(strings)
         self.held = ""  # or, after a hit, cut off
         self.hit = False
 
@@ -18,14 +19,15 @@ class StopMatcher:
         if found:  # the first to be completed, so that it does not matter how text arrives
             cut = min(found)[1]
         else:
-            cut = min((safe_end(text, s) for s in self._strings if not last), default=len(text))
+            cut = len(text) if last else safe_end(text, self._strings)
         self.held = text[cut:]
         return text[:cut]
 
 
-def safe_end(text: str, marker: str) -> int:
-    """The start of the longest suffix of `text` that is a prefix of `marker`."""
-    at = text.find(marker[0], max(len(text) - len(marker) + 1, 0))
-    while at >= 0 and not marker.startswith(text[at:]):
-        at = text.find(marker[0], at + 1)
-    return len(text) if at < 0 else at
+def safe_end(text: str, markers: Sequence[str]) -> int:
+    """The start of the longest suffix of `text` that begins one of the sorted `markers`."""
+    for at in range(max(len(text) - max(map(len, markers), default=0), 0), len(text)):
+        nearest = bisect_left(markers, suffix := text[at:])
+        if nearest < len(markers) and markers[nearest].startswith(suffix):
+            return at
+    return len(text)

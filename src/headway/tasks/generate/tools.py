@@ -36,18 +36,21 @@ def native_format(template: str) -> ToolCallFormat | None:
 
 def in_plain_messages(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
     """Writes tools, calls and their results into the contents, with calls in Qwen's format."""
-    plain: list[Message] = []
+    turns: list[tuple[Message, list[str]]] = []
     before = None
     for message in messages:
         role, lines = message["role"], [message["content"]]
         lines += [_format_call(call["function"]) for call in message.get("tool_calls", ())]
         if role == "tool":
             role, lines = "user", ["<tool_response>", *lines, "</tool_response>"]
-        if "tool" in (message["role"], before) and plain and plain[-1]["role"] == role == "user":
-            lines.insert(0, plain.pop()["content"])  # some templates want roles to alternate
+        if "tool" in (message["role"], before) and turns and turns[-1][0]["role"] == role == "user":
+            _, earlier = turns.pop()  # some templates want roles to alternate
+            earlier += lines
+            lines = earlier
         before = message["role"]
         rest = {key: value for key, value in message.items() if key != "tool_calls"}
-        plain.append(rest | {"role": role, "content": "\n".join(filter(None, lines))})
+        turns.append((rest | {"role": role}, lines))
+    plain = [message | {"content": "\n".join(filter(None, lines))} for message, lines in turns]
     if tools:  # in the first message whatever its role, since not every template has a system
         listed = [json.dumps(tool["function"], ensure_ascii=False) for tool in tools]
         example = _format_call({"name": "its name", "arguments": {"parameter": "value"}})

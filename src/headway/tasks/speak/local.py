@@ -23,6 +23,7 @@ class LocalVoice(LocalModel):
         assert isinstance(self.loaded.spec, VoiceSpec)
         self.spec = self.loaded.spec
         self._pipeline = SpeechPipeline(backend, self.spec)
+        self.residents = [self._pipeline.phonemizer]
 
     def describe(self) -> str:
         streams = max(int(MAX_LOAD * self.loaded.lanes / self.plan.play_cost), 1)

@@ -38,19 +38,15 @@ MARKDOWN = MarkdownIt().enable(["table", "strikethrough"])
 MARKDOWN.disable(["code", "html_block", "reference"])
 
 
-def passages(text: str, *, english: bool) -> Iterator[str]:
-    """Yields at least an empty string for every part, so that the caller can let others run."""
-    for part in _parts(text):
-        if not english:
-            yield part
-            continue
-        for line in _lines(MARKDOWN.parse(PRODUCT.sub("×", part))):
-            said = in_words(BULLET.sub("", line.strip()))
-            yield from SENTENCE_END.split(said if PUNCTUATED.search(said) else f"{said}.")
-        yield ""
+def english_passages(part: str) -> list[str]:
+    passages = []
+    for line in _lines(MARKDOWN.parse(PRODUCT.sub("×", part))):
+        said = in_words(BULLET.sub("", line.strip()))
+        passages += SENTENCE_END.split(said if PUNCTUATED.search(said) else f"{said}.")
+    return passages
 
 
-def _parts(text: str) -> Iterator[str]:
+def parts(text: str) -> Iterator[str]:
     start = 0
     while len(text) - start > PART_CHARS:
         span = (text, start + PART_CHARS // 4, start + PART_CHARS)

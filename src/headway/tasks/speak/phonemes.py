@@ -1,44 +1,62 @@
 """Turns a text into its sentences' phoneme ids."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+from typing import Any
 
+from piper import PiperConfig, PiperVoice
+
+from headway.checkpoints.files import read_json
 from headway.checkpoints.voice import VoiceSpec
-from headway.errors import RequestError, SetupError, quoted
-from headway.tasks.speak.espeak import Espeak, piper_for
-from headway.tasks.speak.passages import passages
+from headway.errors import Cause, RequestError, SetupError, quoted
+from headway.helpers import Resident
+from headway.tasks.speak.passages import english_passages, parts
 
 PAUSES = (",;:", " ")  # where a sentence may be divided, best first
 LEAST_PART = 0.25  # of the room, or the pause is too early to be worth it
 IDS_PER_PHONEME = 2  # each is followed by a blank
 # Single letters and full stops. eSpeak gathers them in a buffer, which a longer run overflows.
 DOTTED = re.compile(r"\.(?:(?:(?![^\W_]{2})[^.])*+\.){20}")
-ESPEAK = Espeak()
+
+InHelper = Callable[[Callable[[], Any]], Awaitable[Any]]
 
 
-class Phonemizer:
+class Phonemizer(Resident):
     def __init__(self, spec: VoiceSpec) -> None:
-        self._file, self._piper = spec.settings_file, piper_for(spec.settings_file)
-        self._known, language = self._piper.config.phoneme_id_map, self._piper.config.espeak_voice
-        self._english = language.partition("-")[0] == "en"
+        super().__init__(spec)
+        config = PiperConfig.from_dict(read_json(spec.settings_file))
+        self._piper, self._known = PiperVoice(None, config), config.phoneme_id_map
+        self._english = config.espeak_voice.partition("-")[0] == "en"
         try:
-            ESPEAK.phonemize(self._file, "1")
+            self.phonemize("1")
         except RequestError:
-            raise SetupError(f"eSpeak has no language {quoted(language)}") from None
+            raise SetupError(f"eSpeak has no language {quoted(config.espeak_voice)}") from None
 
-    def sentences(self, text: str, max_ids: Callable[[], int]) -> Iterator[list[int]]:
-        """Yields an empty list after each passage, so that the caller can let others run."""
-        for passage in passages(text, english=self._english):
-            # To Piper, double brackets hold phonemes, and a NUL ends the text.
-            plain = passage.replace("[", " ").replace("\0", " ")
-            parts = filter(has_words, DOTTED.sub("\\g<0>\0", plain).split("\0"))
-            for sentence in (each for part in parts for each in ESPEAK.phonemize(self._file, part)):
-                phonemes = [each for each in sentence if each in self._known]
-                while any(map(str.isalpha, phonemes)):
-                    end = _first_part(phonemes, max_ids() // IDS_PER_PHONEME - 2)
-                    yield self._piper.phonemes_to_ids(phonemes[:end])
-                    phonemes = phonemes[end:]
-            yield []
+    async def sentences(
+        self, text: str, max_ids: Callable[[], int], in_helper: InHelper
+    ) -> AsyncIterator[list[int]]:
+        """A tenant's text is read only in a helper process, since some texts crash eSpeak."""
+        for part in parts(text):
+            passages = await in_helper(partial(english_passages, part)) if self._english else [part]
+            for passage in filter(has_words, passages):
+                for phonemes in await in_helper(partial(self.phonemize, passage)):
+                    while any(map(str.isalpha, phonemes)):
+                        end = _first_part(phonemes, max_ids() // IDS_PER_PHONEME - 2)
+                        yield self._piper.phonemes_to_ids(phonemes[:end])
+                        phonemes = phonemes[end:]
+
+    def phonemize(self, passage: str) -> list[list[str]]:
+        """The phonemes of each sentence."""
+        # To Piper, double brackets hold phonemes, and a NUL ends the text.
+        plain = passage.replace("[", " ").replace("\0", " ")
+        pieces = filter(has_words, DOTTED.sub("\\g<0>\0", plain).split("\0"))
+        try:
+            sentences = [each for piece in pieces for each in self._piper.phonemize(piece)]
+        except Exception as error:
+            message = f"eSpeak could not read the text: {error}."
+            raise RequestError(Cause.MODEL_FAILED, message) from None
+        return [[each for each in sentence if each in self._known] for sentence in sentences]
 
 
 def has_words(text: str) -> bool:

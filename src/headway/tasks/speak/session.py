@@ -1,8 +1,6 @@
 """One request's speech: its sentences go to one worker, and their audio is encoded in order."""
 
 import asyncio
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from math import inf
 from time import monotonic
 from typing import Self
@@ -31,7 +29,6 @@ IDS_PER_CHAR, CHARS_PER_DIGIT = 2, 6
 MIN_IDS = 160  # a sentence of about 80 characters is never divided
 SLACK_USED = 0.5  # of the time until a sentence is due, by the text encoder
 MAX_RESERVED_MS = 10_000  # of a session's work, which is spread over its playback
-PHONEMIZER_THREAD = ThreadPoolExecutor(1, "reader")  # sessions take turns, a passage at a time
 
 RunningSentence = tuple[RequestHandle[bytes], list[AudioWindow]]  # with its unread windows
 
@@ -115,11 +112,9 @@ class SpeechSession:
 
     async def _submit_sentences(self, text: str) -> None:
         try:
-            sentences = self._voice.phonemizer.sentences(text, self._max_ids)
-            run = partial(asyncio.get_running_loop().run_in_executor, PHONEMIZER_THREAD)
-            while (ids := await run(next, sentences, None)) is not None:
-                if ids:
-                    await self._submit(ids)
+            phonemizer, in_helper = self._voice.phonemizer, self._context.in_helper
+            async for ids in phonemizer.sentences(text, self._max_ids, in_helper):
+                await self._submit(ids)
             if not self._input_tokens:
                 raise RequestError(Cause.EMPTY, "There is nothing to speak.", param="input")
         except Exception as error:
