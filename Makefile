@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 SOURCES := pyproject.toml constraints.txt $(wildcard src/headway/kernels/*.[ch])
 BENCHMARKS ?= embeddings flood shares capacity decisions lanes rerank generic generation streams \
-	speech buckets overload telemetry bulk simulator planning upstreams near_misses pools fleet \
+	speech buckets overload neighbors telemetry bulk simulator planning upstreams near_misses pools fleet \
 	quantized everything soak
 
 .PHONY: serve demo test lint bench

@@ -1,5 +1,6 @@
 """Padding in batches of sentences, with length buckets and without. In process, on one lane."""
 
+import asyncio
 import tempfile
 import time
 from dataclasses import replace
@@ -35,15 +36,17 @@ def scheduled(plan, lengths):
         yield [job.id for job, _, _ in batch.slices]
 
 
+async def phoneme_ids(spec, text):
+    return [i async for i in Phonemizer(spec).sentences(text, lambda: MAX_IDS, asyncio.to_thread)]
+
+
 def main():
     spec, device = read_voice(VOICE), Device.choose(WorkerConfig(threads=1))
     with tempfile.TemporaryDirectory() as folder:
         order = Load(0, "voice", spec, ModelConfig(source=VOICE).model_dump_json())
         [(plan, encoder), _] = load_model(order, device, Setup("{}", folder, 0, 0)).stages
-    read = Phonemizer(spec).sentences(" ".join(sentences(WAITING)), lambda: MAX_IDS)
-    items = [
-        BatchItem(SentenceState(Sentence(ids, 0, 1, 0)), 0, len(ids), ()) for ids in read if ids
-    ]
+    read = asyncio.run(phoneme_ids(spec, " ".join(sentences(WAITING))))
+    items = [BatchItem(SentenceState(Sentence(ids, 0, 1, 0)), 0, len(ids), ()) for ids in read]
     lengths = [item.tokens for item in items]
     dense, rows = replace(plan, max_tokens=ROWS * MAX_IDS, max_rows=ROWS), range(len(items))
     ways = {

@@ -16,17 +16,18 @@ class StopMatcher:
         text = self.held + text
         found = [(at + len(s), at) for s in self._strings if (at := text.find(s)) >= 0]
         self.hit = bool(found)
+        cut = len(text)
         if found:  # the first to be completed, so that it does not matter how text arrives
             cut = min(found)[1]
-        else:
-            cut = len(text) if last else safe_end(text, self._strings)
+        elif self._strings and not last:
+            cut = safe_end(text, self._strings)
         self.held = text[cut:]
         return text[:cut]
 
 
 def safe_end(text: str, markers: Sequence[str]) -> int:
     """The start of the longest suffix of `text` that begins one of the sorted `markers`."""
-    for at in range(max(len(text) - max(map(len, markers), default=0), 0), len(text)):
+    for at in range(max(len(text) - max(map(len, markers)), 0), len(text)):
         nearest = bisect_left(markers, suffix := text[at:])
         if nearest < len(markers) and markers[nearest].startswith(suffix):
             return at
