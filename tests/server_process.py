@@ -90,9 +90,13 @@ class Server:
         return self._log.read_text()
 
     @property
-    def worker(self):
+    def workers(self):
         children = psutil.Process(self.process.pid).children()
-        [worker] = [each for each in children if "headway.worker.process" in each.cmdline()]
+        return [each for each in children if "headway.worker.process" in each.cmdline()]
+
+    @property
+    def worker(self):
+        [worker] = self.workers
         return worker
 
     def wait_until_ready(self):

@@ -7,7 +7,6 @@ import time
 from pathlib import Path
 
 import openai
-import psutil
 import pytest
 
 from tests.checkpoints import save_decoder
@@ -152,7 +151,7 @@ def test_a_disconnected_or_stalled_client_frees_its_blocks(server, manner):
         time.sleep(0.5)
         return worker.cpu_times().user > before + 0.02
 
-    [worker] = psutil.Process(server.process.pid).children()
+    worker = server.worker
     body = ENDLESS | {"stream": "unstreamed" not in manner, "logprobs": 20, "n": 4}
     with open_stream(server, body) as connection:
         eventually(is_busy)

@@ -1,6 +1,5 @@
 """Several workers in local processes."""
 
-import psutil
 import pytest
 
 from headway.checkpoints.spec import read
@@ -23,8 +22,7 @@ def llm(tmp_path_factory):
 
 
 def processes(server):
-    children = psutil.Process(server.process.pid).children()
-    return sorted(children, key=lambda each: (each.create_time(), each.pid))
+    return sorted(server.workers, key=lambda each: (each.create_time(), each.pid))
 
 
 class TestSplit:
