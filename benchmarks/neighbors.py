@@ -36,8 +36,8 @@ tenants.chat = { keys = ["chat"], tier = "interactive" }
 tenants.voice = { keys = ["voice"], tier = "interactive" }
 tenants.bulk = { keys = ["bulk"], tier = "bulk" }
 """
-MEASURES = ("query", "token", "gap", "audio")
-IDLE_S, PAUSE_S, FILES = 20, 0.1, 10_000
+MEASURES = ("health", "query", "token", "gap", "audio")
+PAUSE_S, FILES = 0.1, 10_000
 
 
 def session(url, key=None):
@@ -48,7 +48,7 @@ def session(url, key=None):
 
 
 async def live(url, is_over):
-    """Queries come ten times a second. A chat and a voice prompt take turns."""
+    """Queries come about ten times a second. A chat and a voice prompt take turns."""
 
     async def ask(tenant, path, body, first, later=None):
         headers, last = {"authorization": f"Bearer {tenant}"}, time.perf_counter()
@@ -63,6 +63,13 @@ async def live(url, is_over):
             await ask("query", EMBED, {"input": "What do cats eat?"}, "query")
             await asyncio.sleep(rng.expovariate(10))
 
+    async def probes():
+        while not is_over():
+            sent = time.perf_counter()
+            async with client.get("/health/live", raise_for_status=True):
+                times["health"].append(1000 * (time.perf_counter() - sent))
+            await asyncio.sleep(rng.expovariate(20))
+
     async def conversation():
         streamed = heavy_loads.chat(max_tokens=8, ignore_eos=True, stream=True)
         while not is_over():
@@ -72,7 +79,7 @@ async def live(url, is_over):
 
     times, rng = defaultdict(list), random.Random(0)
     async with session(url) as client:
-        await asyncio.gather(queries(), conversation())
+        await asyncio.gather(probes(), queries(), conversation())
     return {name: np.percentile(times[name], 99) for name in MEASURES}
 
 
@@ -154,7 +161,7 @@ async def watching_memory(url, pid):
 
 async def measure(server, bulk, loads, seconds):
     url, loop = server.url, asyncio.get_running_loop()
-    for idle_s in (2, IDLE_S):  # the first warms up
+    for idle_s in (2, 3 * seconds):  # the first warms up
         idle = await live(url, asyncio.create_task(asyncio.sleep(idle_s)).done)
     print(f"{'p99, ms':<32}", *(f"{name:>7}" for name in MEASURES), " memory    slowest  statuses")
     print(f"{'idle':<32}", *(f"{idle[name]:6.0f} " for name in MEASURES), flush=True)
