@@ -15,7 +15,7 @@ PROMPT = np.argsort(-LOGITS)[:3].tolist()
 
 
 def sampler(index=0, **settings):
-    return Sampler(SamplingParams(**settings), PROMPT, index, None)
+    return Sampler(SamplingParams(**settings), PROMPT, index)
 
 
 def choose(chooser, logits):
@@ -58,7 +58,7 @@ def test_draws_follow_the_distribution(settings, processors):
 
 def test_penalties_count_the_answer_and_not_the_prompt():
     def run(**settings):
-        chooser = Sampler(SamplingParams(temperature=0, **settings), [0, 0], 0, None)
+        chooser = Sampler(SamplingParams(temperature=0, **settings), [0, 0], 0)
         return [choose(chooser, np.float32([3, 1.8, 0])) for _ in range(5)]
 
     assert run() == [0, 0, 0, 0, 0]
@@ -111,15 +111,11 @@ def test_the_batched_sampler_matches_the_single_sampler(device):
         {"grammar": "start: /[0-9]+/ /x/", "logit_bias": {ord("x"): -100}},
     ]
     guide = LLTokenizer(TokenizerWrapper(Numerals()))
-    alone, batched = (
-        [
-            Sampler(SamplingParams(seed=1, **each), PROMPT, 0, lambda text: LLMatcher(guide, text))
-            for each in settings
-        ]
-        for _ in range(2)
-    )
+    alone, batched = ([sampler(seed=1, **each) for each in settings] for _ in range(2))
+    matcher = LLMatcher(guide, settings[-1]["grammar"])
     for noise in np.random.default_rng(1).normal(size=(40, len(settings), len(LOGITS))):
         logits = LOGITS + noise.astype(np.float32)
+        alone[-1].mask = batched[-1].mask = matcher.compute_bitmask()
         sampled_tokens = sample_batch(batched, torch.tensor(logits, device=device))
         for one, other, row, sampled in zip(alone, batched, logits, sampled_tokens, strict=True):
             expected = one.sample(row)
@@ -128,6 +124,7 @@ def test_the_batched_sampler_matches_the_single_sampler(device):
             np.testing.assert_allclose(sampled.top_logprobs, expected.top_logprobs, atol=1e-4)
             one.accept(expected.token)
             other.accept(sampled.token)
+        assert matcher.consume_token(sampled_tokens[-1].token)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])

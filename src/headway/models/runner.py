@@ -22,6 +22,7 @@ class Launched(NamedTuple):
 
 Steps = Generator[None, None, T]  # a computation that yields wherever it may be paused
 BatchSteps = Generator[Launched | None, None, T]
+Resume = Callable[[Sequence[int], Result | None], None]  # as `Scheduler.resume`, from any thread
 
 
 class BatchItem(NamedTuple, Generic[T_co]):
@@ -43,6 +44,9 @@ class Runner(ABC):
         """The jobs of a Submit, Generate or Speak, with their payloads. Only for a first stage."""
         raise NotImplementedError
 
+    def prepare(self, command: Any, jobs: Mapping[Job, Any], resume: Resume) -> None:  # noqa: B027
+        """Called once the jobs are admitted, to start the work that parked jobs wait for."""
+
     @abstractmethod
     def run(self, items: Sequence[BatchItem[Any]]) -> BatchSteps[list[Result]]:
         """Computes a batch, and returns one result for each item."""
@@ -53,6 +57,12 @@ class Runner(ABC):
 
     def cancel(self, ids: Sequence[int]) -> None:  # noqa: B027
         """Drops any state that is kept under these ids between jobs."""
+
+    def on_end(self, ids: Sequence[int]) -> None:  # noqa: B027
+        """Called when jobs of any model have ended, with the scheduler's lock held."""
+
+    def close(self) -> None:  # noqa: B027
+        """Ends the runner's own threads and processes."""
 
     def export_blocks(
         self, batch: Batch, items: Sequence[BatchItem[Any]], results: Sequence[Result]

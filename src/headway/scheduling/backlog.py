@@ -38,6 +38,9 @@ class JobEntry:
     protected_ms: float = 0  # from preemption, when the job last got KV blocks
     running: bool = False
     cancelled: bool = False
+    parked: bool = False  # waits for `resume`, and keeps its resource if it has it
+    resumed: bool = False  # while it was running, so that batch cannot park it
+    has_asked: bool = False  # for its resource
 
 
 @dataclass(eq=False, slots=True)

@@ -59,10 +59,12 @@ class Job:
     done: int = 0
     due_ms: float = inf  # the deadline of the next output; the scheduler sets it
     max_new_tokens: int = 0  # 0 for a job that does not generate
-    digests: list[bytes] = field(default_factory=list)  # prefix cache hashes of the full blocks
+    # Prefix cache hashes of the full blocks. The choices of one prompt share the list.
+    digests: list[bytes] = field(default_factory=list)
     playback: Playback | None = None
     at_ms: float = 0  # the position of the next output in the playback
     group: Hashable = None  # a batch holds one group; the scheduler narrows it for isolation
+    starts_parked: bool = False  # then it asks for its resource only once it is resumed
 
     @property
     def is_live(self) -> bool:
@@ -106,3 +108,5 @@ class Result(NamedTuple):
     stage: str | None = None  # the model in which the job restarts, with only its new tokens
     plays_ms: float = 0  # the playing time of the output
     digest: bytes | None = None  # of a block that the new tokens have filled
+    is_silent: bool = False  # the job continues, but has no output to report yet
+    parks: bool = False  # the slice's last token must be computed again, once the job is resumed

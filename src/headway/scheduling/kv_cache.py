@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
 from math import inf
 
 from headway.scheduling.backlog import JobEntry
@@ -20,6 +22,15 @@ PREEMPTION_MARGIN = 2
 MAX_BYPASS_MS = 1000
 
 
+@dataclass(eq=False, slots=True)
+class Prefix:
+    """Cached blocks that jobs start from. It references them once, however many jobs there are."""
+
+    digest: bytes  # of the last block
+    blocks: list[int]
+    users: int = 0
+
+
 @dataclass(slots=True)
 class Allocation:
     """Reserves blocks for a job's known tokens. Each is allocated when it is first computed."""
@@ -28,6 +39,10 @@ class Allocation:
     protected_until_ms: float
     table: list[int] = field(default_factory=list)
     cached: int = 0  # how many of the blocks are in the prefix cache
+    prefix: Prefix | None = None  # the start of the table
+
+    def own_blocks(self) -> list[int]:
+        return self.table[len(self.prefix.blocks) if self.prefix else 0 :]
 
 
 @dataclass(slots=True)
@@ -46,6 +61,7 @@ class KVCacheManager(Resource):
         self._reserved: Counter[Flow] = Counter()
         self._unallocated = 0  # blocks that are reserved, and still in the pool
         self._waiting: dict[Flow, WaitQueue] = {}
+        self._prefixes: dict[bytes, Prefix] = {}
 
     def cached_tokens(self, job: Job) -> int:
         return BLOCK * len(self._prefix(job))
@@ -58,7 +74,7 @@ class KVCacheManager(Resource):
 
     def release(self, entry: JobEntry) -> None:
         if allocation := self._allocations.pop(entry, None):
-            self.pool.release(allocation.table)
+            self._release_blocks(allocation)
             self._unallocated -= allocation.reserved - len(allocation.table)
             self._reserved -= Counter({entry.flow: allocation.reserved})
         else:
@@ -72,14 +88,15 @@ class KVCacheManager(Resource):
         allocation, job = self._allocations[entry], entry.job
         if not allocation.table:
             job.done = 0  # blocks that were cached on arrival may have been evicted since
-        following = job.digests[job.done // BLOCK : (job.tokens - 1) // BLOCK][:1]
+        at = job.done // BLOCK
+        following = job.digests[at : min(at + 1, (job.tokens - 1) // BLOCK)]
         found = self._prefix(job) if self.pool.find(following) else []
         if BLOCK * len(found) > job.done:
-            for block in found:
-                self.pool.reference(block)
-            self.pool.release(allocation.table)
+            prefix = self._share(job.digests[len(found) - 1], found)
+            self._release_blocks(allocation)
             self._unallocated -= len(found) - len(allocation.table)
-            allocation.table, allocation.cached, job.done = found, len(found), BLOCK * len(found)
+            allocation.prefix, allocation.table = prefix, prefix.blocks.copy()
+            allocation.cached, job.done = len(found), BLOCK * len(found)
 
     def block_tables(
         self, entries: Sequence[JobEntry], slices: Sequence[Slice]
@@ -103,10 +120,11 @@ class KVCacheManager(Resource):
     def settle(self, now: float) -> list[tuple[JobEntry, bool]]:
         """Preempts until the reservations fit, then allocates to as many waiting jobs as fit."""
         moved: list[JobEntry] = []
-        while self._unallocated > self.pool.available:
-            idle = self._preemption_order(self._reserved)
-            victim = min(idle, key=lambda entry: self._is_protected(entry, now))
-            moved.append(self._preempt(victim, now))
+        if self._unallocated > self.pool.available:
+            order = partial(self._preemption_order, self._reserved)
+            victims = chain((e for e in order() if not self._is_protected(e, now)), order())
+            while self._unallocated > self.pool.available:
+                moved.append(self._preempt(next(victims), now))
         while self._waiting and self._allocate_next(moved, now):
             pass
         return [(entry, entry in self._allocations) for entry in dict.fromkeys(moved)]
@@ -149,28 +167,40 @@ class KVCacheManager(Resource):
     def _victims_for(self, need: int, load: float, now: float) -> list[JobEntry] | None:
         """The jobs to preempt, or None if that is not enough. Each job keeps one spare block."""
         room = self.pool.available - self._unallocated - len(self._allocations)
-        reserved, released = Counter(self._reserved), Counter[int]()
+        if room >= need:
+            return []
+        reserved, released, left = Counter(self._reserved), Counter[int](), Counter[Prefix]()
         victims: list[JobEntry] = []
-        least_load = PREEMPTION_MARGIN * load
-        while room < need:
-            over = Counter({f: n for f, n in reserved.items() if n / f.weight >= least_load})
-            left = (entry for entry in self._preemption_order(over) if entry not in victims)
-            victim = next((entry for entry in left if not self._is_protected(entry, now)), None)
-            if victim is None:
-                return None
+        for victim in self._preemption_order(reserved, PREEMPTION_MARGIN * load):
+            if self._is_protected(victim, now):
+                continue
             victims.append(victim)
             allocation = self._allocations[victim]
             reserved[victim.flow] -= allocation.reserved
-            released.update(allocation.table)
-            shared = sum(released[b] < self.pool.ref_counts[b] for b in allocation.table)
-            room += 1 + allocation.reserved - shared
-        return victims
+            blocks = allocation.own_blocks()
+            if prefix := allocation.prefix:
+                left[prefix] += 1
+                blocks = allocation.table if left[prefix] == prefix.users else blocks
+            released.update(blocks)
+            room += 1 + allocation.reserved - len(allocation.table)
+            room += sum([released[block] == self.pool.ref_counts[block] for block in blocks])
+            if room >= need:
+                return victims
+        return None
 
-    def _preemption_order(self, reserved: Counter[Flow]) -> list[JobEntry]:
-        """Idle jobs, starting with the newest of the flow that holds most for its weight."""
-        candidates = self._allocations if reserved else ()
-        idle = [e for e in candidates if e.flow in reserved and not e.running]
-        return sorted(idle, key=lambda e: (-reserved[e.flow] / e.flow.weight, -e.job.id))
+    def _preemption_order(self, reserved: Counter[Flow], least: float = 0) -> Iterator[JobEntry]:
+        """Idle jobs, starting with the newest of the flow that holds most for its weight.
+
+        `reserved` may fall between jobs. A flow is spared once it holds less than `least`.
+        """
+        idle: dict[Flow, list[JobEntry]] = {
+            f: [] for f in reserved if reserved[f] / f.weight >= least
+        }
+        for entry in sorted(self._allocations if idle else (), key=lambda entry: entry.job.id):
+            if entry.flow in idle and not entry.running:
+                idle[entry.flow].append(entry)
+        while flows := [f for f in idle if idle[f] and reserved[f] / f.weight >= least]:
+            yield idle[max(flows, key=lambda f: (reserved[f] / f.weight, idle[f][-1].job.id))].pop()
 
     def _is_protected(self, entry: JobEntry, now: float) -> bool:
         return self._allocations[entry].protected_until_ms > now
@@ -195,4 +225,21 @@ class KVCacheManager(Resource):
 
     def _prefix(self, job: Job) -> list[int]:
         """A job's cached prefix. It never covers the last token, whose logits are needed."""
-        return self.pool.find(job.digests[: (job.tokens - 1) // BLOCK])
+        most = min((job.tokens - 1) // BLOCK, len(job.digests))
+        shared = self._prefixes.get(job.digests[most - 1]) if most else None
+        return shared.blocks if shared else self.pool.find(job.digests[:most])
+
+    def _share(self, digest: bytes, blocks: list[int]) -> Prefix:
+        if digest not in self._prefixes:
+            self._prefixes[digest] = Prefix(digest, blocks)
+            for block in blocks:
+                self.pool.reference(block)
+        self._prefixes[digest].users += 1
+        return self._prefixes[digest]
+
+    def _release_blocks(self, allocation: Allocation) -> None:
+        self.pool.release(allocation.own_blocks())
+        if prefix := allocation.prefix:
+            prefix.users -= 1
+            if not prefix.users:
+                self.pool.release(self._prefixes.pop(prefix.digest).blocks)

@@ -80,10 +80,12 @@ class Scheduler:
         plan, resource = self._plans[head.model], self._resource_of[head.model]
         request = head.playback or head  # a playback's sentences come separately, as one request
         groups: dict[str, str | int] = {"tenant": tenant.name, "request": request.id}
+        last = head
         for job in jobs:
             if tenant.isolation in groups:
                 job.group = (job.group, groups[tenant.isolation])
-            job.done = resource.cached_tokens(job)
+            is_sibling = job is not last and job.digests is last.digests
+            job.done, last = last.done if is_sibling else resource.cached_tokens(job), job
         if resource.is_underway(head):
             return self._continue_stream(jobs, now)
         lengths = [job.pending for job in jobs]
@@ -116,6 +118,24 @@ class Scheduler:
                 dropped.append(entry)
         self._settle([entry.flow for entry in dropped], now)
         return [Cancelled(entry.job.id) for entry in dropped]
+
+    def resume(self, ids: Sequence[int], now: float, result: Result | None = None) -> list[Event]:
+        """Queues parked jobs again, or ends them with `result`. It is harmless for other jobs."""
+        entries = list(filter(None, map(self._entries.get, ids)))
+        events: list[Event] = []
+        parked = [entry for entry in entries if entry.parked]
+        for entry in entries:
+            entry.parked, entry.resumed = False, entry.running
+        for entry in parked:
+            if result is not None:
+                events.append(self._finish(entry, result, now))
+            elif entry.has_asked:
+                self._backlog.add(entry, self._plans[entry.job.model])
+            else:
+                self._acquire(entry, now)
+        if parked:
+            self._settle([entry.flow for entry in parked], now)
+        return events
 
     def next_batch(self, now: float, instead_of: Batch | None = None) -> Batch | None:
         """The next batch for a free lane, or for a lane that has paused the batch `instead_of`."""
@@ -236,30 +256,36 @@ class Scheduler:
     ) -> Event | None:
         job, plan = entry.job, self._plans[entry.job.model]
         if result.error is not None:  # its KV blocks may hold bad values, so they are not cached
-            self._end(entry, now)
-            return Cancelled(job.id) if entry.cancelled else Failed(job.id, result.error)
-        job.done += tokens
+            return self._finish(entry, result, now)
+        job.done += tokens - result.parks
         entry.padding += padded - tokens
         caught_up = not job.pending
         job.tokens += result.new_tokens if caught_up else 0
         if result.stage:
             job.model, job.tokens, job.done = result.stage, result.new_tokens, 0
         if result.digest:
-            job.digests.append(result.digest)
+            job.digests = [*job.digests, result.digest]
         resource = self._resource_of[entry.first_model]
         resource.advance(entry, result, now)
-        if entry.cancelled:
-            self._end(entry, now)
-            return Cancelled(job.id)
-        if not job.pending:
-            self._end(entry, now)
-            return Finished(job.id, result.output, entry.padding)
+        if entry.cancelled or not job.pending:
+            return self._finish(entry, result, now)
         entry.window_end_ms = now
+        entry.parked, entry.resumed = result.parks and not entry.resumed, False
+        if entry.parked:
+            return None
         if caught_up:
             job.due_ms = resource.next_due_ms(job, now)
             self._reclassify(entry, now, streams=plan.divisible or resource.is_underway(job))
         self._backlog.add(entry, self._plans[job.model])
-        return Output(job.id, result.output) if caught_up else None
+        return Output(job.id, result.output) if caught_up and not result.is_silent else None
+
+    def _finish(self, entry: JobEntry, result: Result, now: float) -> Event:
+        self._end(entry, now)
+        if entry.cancelled:
+            return Cancelled(entry.job.id)
+        if result.error is not None:
+            return Failed(entry.job.id, result.error)
+        return Finished(entry.job.id, result.output, entry.padding)
 
     def _continue_stream(self, jobs: Sequence[Job], now: float) -> list[Event]:
         """Queues more jobs of a stream that has begun. They are never rejected."""
@@ -276,8 +302,14 @@ class Scheduler:
         self, job: Job, flow: Flow, size_class: SizeClass, ms: float, now: float, until_ms: float
     ) -> None:
         entry = self._entries[job.id] = JobEntry(job, flow, size_class, ms, until_ms, job.model)
-        if self._resource_of[job.model].acquire(entry, now):
-            self._backlog.add(entry, self._plans[job.model])
+        entry.parked = job.starts_parked
+        if not entry.parked:
+            self._acquire(entry, now)
+
+    def _acquire(self, entry: JobEntry, now: float) -> None:
+        entry.has_asked = True
+        if self._resource_of[entry.job.model].acquire(entry, now):
+            self._backlog.add(entry, self._plans[entry.job.model])
 
     def _reclassify(self, entry: JobEntry, now: float, *, streams: bool) -> None:
         """Classifies the work for a job's next output as if it were a new request."""
@@ -293,6 +325,7 @@ class Scheduler:
         for resource in self._resources:
             for entry, is_held in resource.settle(now):
                 changed.append(entry.flow)
+                entry.parked = False  # a preempted job has work to do before it needs to wait
                 if entry.queue is not None:
                     self._backlog.remove(entry)
                 if is_held:
@@ -303,7 +336,8 @@ class Scheduler:
 
     def _end(self, entry: JobEntry, now: float) -> None:
         del self._entries[entry.job.id]
-        self._resource_of[entry.first_model].release(entry)
+        if entry.has_asked:
+            self._resource_of[entry.first_model].release(entry)
         self._shares.end(entry.flow, now)
 
     def _is_full(self) -> bool:

@@ -63,6 +63,8 @@ class Worker:
         with self._lock:
             self._plans[plan.name], self._runners[plan.name] = plan, runner
             self._scheduler.add_model(plan)
+        if self._is_stopped:
+            runner.close()
 
     def handle(self, command: Work) -> None:
         jobs: Mapping[Job, object] = {}
@@ -73,6 +75,8 @@ class Worker:
             self._lock.notify()  # even a cancellation can free memory for a job that waits
         if reports:
             self._publish(reports)
+        elif isinstance(command, messages.JobCommand):  # it is admitted
+            self._runners[command.routing.model].prepare(command, jobs, self._resume)
 
     def run_lane(self, number: int = 0) -> None:
         lane = self._lanes[number]
@@ -89,6 +93,16 @@ class Worker:
         with self._lock:
             self._is_stopped = True
             self._lock.notify_all()
+            runners = list(self._runners.values())
+        for runner in runners:
+            runner.close()
+
+    def _resume(self, ids: Sequence[int], result: Result | None) -> None:
+        with self._lock:
+            events = self._release(self._scheduler.resume(ids, now_ms(), result))
+            self._lock.notify()
+        if events:
+            self._publish(events)
 
     def _apply(self, command: Work, jobs: Mapping[Job, object]) -> Sequence[Report]:
         if isinstance(command, messages.Cancel):
@@ -221,10 +235,12 @@ class Worker:
             return self._scheduler.next_batch(now, instead_of=batch)
 
     def _release(self, events: list[Event]) -> list[Event]:
-        for event in events:
-            if not isinstance(event, Output):
-                del self._payloads[event.job]
-                self._unstarted.discard(event.job)
+        ended = [event.job for event in events if not isinstance(event, Output)]
+        for job in ended:
+            del self._payloads[job]
+            self._unstarted.discard(job)
+        for runner in self._runners.values() if ended else ():
+            runner.on_end(ended)
         return events
 
 

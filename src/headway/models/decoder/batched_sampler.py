@@ -4,7 +4,6 @@ It follows sampler.py rule for rule, and each sequence still draws from its own 
 """
 
 from collections.abc import Sequence
-from itertools import chain
 from math import inf
 
 import numpy as np
@@ -14,6 +13,7 @@ from torch.nn import functional
 
 from headway.models.cuda_stream import upload
 from headway.models.decoder.sampler import CHUNK, NO_TOKEN, SampledToken, Sampler, ranked
+from headway.protocol.inputs import Integers
 
 
 def sample_batch(samplers: Sequence[Sampler], logits: Tensor) -> list[SampledToken]:
@@ -40,14 +40,14 @@ def sample_batch(samplers: Sequence[Sampler], logits: Tensor) -> list[SampledTok
 
 def _adjust(samplers: Sequence[Sampler], logits: Tensor) -> None:
     device = logits.device
-    if any(repeated := [each.repeated() for each in samplers]):
+    if any(map(len, repeated := [each.repeated() for each in samplers])):
         places = _places(repeated, device)
         factors = [each.params.repetition_penalty for each in samplers]
         seen, penalty = logits[places], upload(factors, device, np.float32)[places[0]]
         logits[places] = torch.where(seen > 0, seen / penalty, seen * penalty)
     if any(shifts := [each.shifts() for each in samplers]):
         amounts = upload([by for each in shifts for by in each.values()], device, np.float32)
-        logits[_places([list(each) for each in shifts], device)] += amounts
+        logits[_places([np.fromiter(each, np.int32) for each in shifts], device)] += amounts
     masks = {row: mask for row, each in enumerate(samplers) if (mask := each.allowed()) is not None}
     if masks:
         rows = upload(list(masks), device)
@@ -55,9 +55,9 @@ def _adjust(samplers: Sequence[Sampler], logits: Tensor) -> None:
         logits[rows] = logits[rows].masked_fill_(allowed == 0, -inf)
 
 
-def _places(ids: list[list[int]], device: torch.device) -> tuple[Tensor, Tensor]:
+def _places(ids: list[Integers], device: torch.device) -> tuple[Tensor, Tensor]:
     rows = np.repeat(np.arange(len(ids)), [len(each) for each in ids])
-    return upload(rows, device), upload(np.fromiter(chain.from_iterable(ids), np.int32), device)
+    return upload(rows, device), upload(np.concatenate(ids), device)
 
 
 def _weights(samplers: Sequence[Sampler], lowered: Tensor) -> Tensor:

@@ -1,17 +1,14 @@
-"""The decoder runner, and the state of each sequence that it generates."""
+"""The decoder runner."""
 
-import hashlib
-from array import array
+import logging
 from collections import abc
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import lru_cache, partial
-from itertools import product
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
-from llguidance import LLMatcher
 from msgspec import structs
 
 from headway.checkpoints.decoder import DecoderSpec
@@ -20,61 +17,25 @@ from headway.checkpoints.registry import DECODERS
 from headway.config import ModelConfig
 from headway.errors import SetupError
 from headway.kernels import KernelBackend
-from headway.kernels.operands import Heads
-from headway.models.cuda_stream import paced
+from headway.kernels.operands import Heads, Rows
+from headway.models.cuda_stream import paced, upload
 from headway.models.decoder.batched_sampler import sample_batch
+from headway.models.decoder.grammar_process import ForkServer
+from headway.models.decoder.grammars import GrammarPool
 from headway.models.decoder.llama import Llama
-from headway.models.decoder.sampler import GrammarError, SampledToken, Sampler
+from headway.models.decoder.sampler import SampledToken
+from headway.models.decoder.sequence import Sequence, SharedPrompt
 from headway.models.device import Device
-from headway.models.runner import BatchItem, LoadContext, LoadedModel, Runner, Steps, finish
+from headway.models.runner import BatchItem, LoadContext, LoadedModel, Resume, Runner, Steps, finish
 from headway.models.weights import Weights, count_parameters
-from headway.protocol import generation
-from headway.protocol.generation import Prompt, SamplingParams, Token, encode_token
+from headway.protocol.generation import cache_owner
 from headway.protocol.messages import Generate, KVBlocks
 from headway.scheduling import Batch, Job, Result
 from headway.scheduling.blocks import BLOCK, blocks_for
 
-CACHED_GRAMMARS = 32
+log = logging.getLogger(__name__)
+
 MAX_TRANSFER_BYTES = 8 * 2**20  # the scheduler waits while one message is copied in
-
-
-class Sequence:
-    """A prompt and its generated tokens. `owner` names the prefix cache that it uses, if any."""
-
-    def __init__(
-        self, prompt: Prompt, sampling: SamplingParams, sampler: Sampler, owner: str | None
-    ) -> None:
-        self.ids = array("i", prompt.ids)
-        self.cached = prompt.cached  # prompt tokens skipped before the first slice
-        self.exported = prompt.export_from  # the next KV block to export
-        self._end = len(prompt.ids) + prompt.max_tokens
-        self._sampling, self.sampler = sampling, sampler
-        # A strong hash, since a collision would give one tenant another's state.
-        self._chain = None if owner is None else hashlib.sha256(repr(owner).encode())
-        ends = range(BLOCK, len(self.ids) + 1, BLOCK)
-        self.digests = [digest for end in ends if (digest := self._digest(end))]
-
-    def extend(self, sampled: SampledToken) -> Result:
-        chosen, logprob, others = sampled
-        try:
-            self.sampler.accept(chosen)
-        except GrammarError as error:
-            return Result(encode_token(Token(0, "stop", 0, error=str(error)[:1000])))
-        self.ids.append(chosen)
-        finish = None
-        if chosen in self._sampling.stop_ids or self.sampler.is_complete:
-            finish = "stop"
-        elif len(self.ids) == self._end:
-            finish = "length"
-        token = encode_token(Token(chosen, finish, self.cached or 0, logprob, others))
-        digest = None if len(self.ids) % BLOCK else self._digest(len(self.ids))
-        return Result(token, new_tokens=0 if finish else 1, digest=digest)
-
-    def _digest(self, end: int) -> bytes | None:
-        if self._chain is None:
-            return None
-        self._chain.update(self.ids[end - BLOCK : end])
-        return self._chain.digest()
 
 
 class DecoderRunner(Runner):
@@ -102,23 +63,37 @@ class DecoderRunner(Runner):
         self.spec = structs.replace(spec, max_length=min(spec.max_length, self.blocks * BLOCK))
         self.max_length = self.spec.max_length
         self._prefix_cache = config.prefix_cache
-        vocabulary = generation.guide_tokenizer(self.tokenizer(), spec)
-        self._compiled = lru_cache(CACHED_GRAMMARS)(partial(LLMatcher, vocabulary, log_level=0))
+        self.fork_server = ForkServer(spec)
+        self._grammars = GrammarPool(self.fork_server)
 
     def tokenizer(self) -> str:
         return Path(self.spec.folder, "tokenizer.json").read_text(encoding="utf-8")
 
     def make_jobs(self, command: Generate) -> dict[Job, Sequence]:
-        routing, sampling, jobs = command.routing, command.sampling, {}
-        shared_owner = generation.cache_owner(self._prefix_cache, routing.tenant)
-        samples = product(command.prompts, range(sampling.n))
-        for id_, (prompt, index) in enumerate(samples, command.first_job):
-            sampler = Sampler(sampling, prompt.ids, index, lambda g: self._compiled(g).deep_copy())
-            owner = (prompt.salt or None) if shared_owner is None else shared_owner
-            sequence = Sequence(prompt, sampling, sampler, owner)
-            job = routing.job(id_, len(prompt.ids), max_new_tokens=prompt.max_tokens)
-            job.digests, jobs[job] = sequence.digests, sequence
+        routing, sampling, jobs = command.routing, command.sampling, dict[Job, Sequence]()
+        owner = cache_owner(self._prefix_cache, routing.tenant)
+        for prompt in command.prompts:
+            shared = SharedPrompt(
+                prompt, sampling, (prompt.salt or None) if owner is None else owner
+            )
+            for index in range(sampling.n):
+                job = routing.job(command.first_job + len(jobs), len(prompt.ids))
+                job.max_new_tokens, job.digests = prompt.max_tokens, shared.digests
+                job.starts_parked = bool(sampling.grammar)
+                jobs[job] = Sequence(prompt, shared, sampling, index)
         return jobs
+
+    def prepare(self, command: Generate, jobs: Mapping[Job, Sequence], resume: Resume) -> None:
+        if grammar := command.sampling.grammar:
+            flow = (command.routing.tenant.name, command.routing.tier.name)
+            matchers = {job.id: each.matcher for job, each in jobs.items() if each.matcher}
+            self._grammars.open(flow, grammar, matchers, resume)
+
+    def on_end(self, ids: abc.Sequence[int]) -> None:
+        self._grammars.release(ids)
+
+    def close(self) -> None:
+        self._grammars.close()
 
     def run(self, items: abc.Sequence[BatchItem[Sequence]]) -> Steps[list[Result]]:
         return paced(self._run(items), self.backend.device)
@@ -142,7 +117,9 @@ class DecoderRunner(Runner):
                 # This layout is the same for every kernel back end.
                 kv = self.model.read_blocks(list(item.table[first:end])).cpu()
                 dtype, data = str(kv.dtype).removeprefix("torch."), kv.view(torch.uint8)
-                yield KVBlocks(job.id, sequence.digests[:end], first, dtype, data.numpy().tobytes())
+                yield KVBlocks(
+                    job.id, sequence.prompt.digests[:end], first, dtype, data.numpy().tobytes()
+                )
 
     def import_blocks(self, sent: KVBlocks, blocks: Mapping[int, int]) -> None:
         rows = np.frombuffer(sent.data, np.uint8).reshape(len(sent.digests) - sent.first, -1)
@@ -154,23 +131,45 @@ class DecoderRunner(Runner):
         last_tokens: dict[int, int] = {}  # the last token of each item that samples one
         for index, (sequence, start, size, _) in enumerate(items):
             sequence.cached = start if sequence.cached is None else sequence.cached
-            ids += sequence.ids[start : start + size]
-            if start + size == len(sequence.ids):
+            ids += sequence.ids(start, start + size)
+            if start + size == sequence.length:
                 last_tokens[index] = len(ids) - 1
         logits = yield from self.model.logits(ids, items, list(last_tokens.values()))
         sequences = [items[index].payload for index in last_tokens]
-        batched = None
-        if self.backend.device.type == "cuda":
-            batched = sample_batch([sequence.sampler for sequence in sequences], logits)
-        results = [Result()] * len(items)
-        for row, (index, sequence) in enumerate(zip(last_tokens, sequences, strict=True)):
-            try:
-                sampler = sequence.sampler
-                sampled = batched[row] if batched else sampler.sample(np.asarray(logits[row]))
-                results[index] = sequence.extend(sampled)
-            except Exception as error:  # caught here, since the other rows have already sampled
-                results[index] = Result(error=str(error).partition("\n")[0])
-        return results
+        if isinstance(logits, torch.Tensor) and logits.is_cuda:
+            sampled = _sample_together(sequences, logits)
+        else:
+            sampled = yield from _sample_in_turn(sequences, logits)
+        results = dict(zip(last_tokens, sampled, strict=True))
+        return [results.get(index, Result()) for index in range(len(items))]
+
+
+def _sample_in_turn(sequences: list[Sequence], logits: Rows) -> Steps[list[Result]]:
+    results = []
+    for sequence, row in zip(sequences, logits, strict=True):
+        sample = partial(sequence.sampler.sample, np.asarray(row))
+        results.append(sequence.apply_grammar() or _extend(sequence, sample))
+        yield  # with top_p or logprobs, a step's sampling can take as long as its layers
+    return results
+
+
+def _sample_together(sequences: list[Sequence], logits: torch.Tensor) -> list[Result]:
+    if logits.is_cuda and any(each.matcher and not each.matcher.state for each in sequences):
+        torch.cuda.current_stream().synchronize()  # a mask is not late while the device still works
+    results = [sequence.apply_grammar() for sequence in sequences]
+    rows = [row for row, result in enumerate(results) if result is None]
+    if len(rows) < len(sequences):
+        logits = logits[upload(rows, logits.device)]
+    tokens = iter(sample_batch([sequences[row].sampler for row in rows], logits))
+    pairs = zip(sequences, results, strict=True)
+    return [result or _extend(sequence, tokens.__next__) for sequence, result in pairs]
+
+
+def _extend(sequence: Sequence, sample: Callable[[], SampledToken]) -> Result:
+    try:
+        return sequence.extend(sample())
+    except Exception as error:  # caught here, since the other rows have already sampled
+        return Result(error=str(error).partition("\n")[0])
 
 
 def weight_bytes(spec: DecoderSpec, config: ModelConfig, device: Device) -> int:
@@ -182,6 +181,10 @@ def load(spec: DecoderSpec, context: LoadContext) -> LoadedModel:
     runner = DecoderRunner(spec, context.config, context.device, context.kv_share)
     finish(runner.dummy_run(1, 1, 0))
     plan = context.calibrate(runner, spec.folder, runner.backend.name, runner.dtype, divisible=True)
+    try:
+        runner.fork_server.fork().close()  # or the first schema would wait for it to start
+    except OSError as error:
+        log.warning("the process that compiles schemas did not start: %s", error)
     stages = [(replace(plan, step_ms=context.step_ms, blocks=runner.blocks), runner)]
     return LoadedModel(runner.spec, stages, runner.dtype, runner.tokenizer(), 0, runner.token_bytes)
 

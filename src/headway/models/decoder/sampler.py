@@ -1,25 +1,20 @@
 """Samples a token from logits."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from functools import cached_property
 from math import isfinite
 from typing import NamedTuple
 
 import numpy as np
-from llguidance import LLMatcher
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from headway.protocol.generation import SamplingParams
-from headway.protocol.inputs import Floats
+from headway.protocol.inputs import Floats, Integers
 
 GREEDY_BELOW = 1e-5  # of temperature
 CHUNK = 256  # a cumulative sum over the vocabulary is slow, so a draw picks a chunk first
 NO_TOKEN = -1  # sampled from logits that are not finite
-
-
-class GrammarError(Exception):
-    """A fault in a schema that shows only partway through generation."""
 
 
 class SampledToken(NamedTuple):
@@ -31,21 +26,11 @@ class SampledToken(NamedTuple):
 class Sampler:
     """Samples one sequence, from its own random stream, so other rows cannot change its tokens."""
 
-    def __init__(
-        self,
-        sampling: SamplingParams,
-        prompt: Sequence[int],
-        index: int,
-        compile_grammar: Callable[[str], LLMatcher],
-    ) -> None:
-        self.params, self._index, self._compile = sampling, index, compile_grammar
-        self._seen = set(prompt) if sampling.repetition_penalty != 1 else set()
+    def __init__(self, sampling: SamplingParams, prompt: ArrayLike, index: int) -> None:
+        self.params, self._index = sampling, index
+        self.mask = b""  # from a grammar: a bit for each token that may come next
+        self._prompt = np.asarray(prompt, np.int32)
         self._counts: Counter[int] = Counter()
-
-    @property
-    def is_complete(self) -> bool:
-        """Whether the grammar allows no more tokens."""
-        return self._matcher is not None and self._matcher.is_stopped()
 
     @property
     def is_greedy(self) -> bool:
@@ -68,16 +53,17 @@ class Sampler:
         if token == NO_TOKEN:
             raise ValueError("the model's output holds NaN or infinity")
         self._counts[token] += 1
-        if self._matcher and not self._matcher.consume_token(token):
-            raise GrammarError(self._matcher.get_error())
 
     def uniforms(self) -> tuple[float, float]:
         """The next draw's uniform numbers: one picks a chunk, and one a token within it."""
         return self._random.random(), self._random.random()
 
-    def repeated(self) -> list[int]:
+    def repeated(self) -> Integers:
         """The tokens that get the repetition penalty. As in transformers, the prompt's do too."""
-        return list(self._seen | self._counts.keys()) if self.params.repetition_penalty != 1 else []
+        if self.params.repetition_penalty == 1:
+            return self._prompt[:0]
+        # A token that is listed twice is assigned the same value twice.
+        return np.concatenate([self._prompt, np.fromiter(self._counts, np.int32)])
 
     def shifts(self) -> dict[int, float]:
         """What the other penalties and the bias add to logits."""
@@ -89,20 +75,16 @@ class Sampler:
 
     def allowed(self) -> NDArray[np.uint8] | None:
         """A mask that is zero for each token that the grammar rules out."""
-        matcher = self._matcher
-        return np.frombuffer(matcher.compute_logit_bias(), np.uint8) if matcher else None
+        bits = np.frombuffer(self.mask, np.uint8)
+        return np.unpackbits(bits, bitorder="little") if self.mask else None
 
     @cached_property
     def _random(self) -> np.random.Generator:
         seed = self.params.seed
         return np.random.default_rng(None if seed is None else [seed % 2**64, self._index])
 
-    @cached_property
-    def _matcher(self) -> LLMatcher | None:
-        return self._compile(self.params.grammar) if self.params.grammar else None
-
     def _adjusted(self, logits: Floats) -> Floats:
-        if seen := self.repeated():
+        if len(seen := self.repeated()):
             penalty = self.params.repetition_penalty
             logits[seen] *= np.where(logits[seen] > 0, 1 / penalty, penalty)
         if shifts := self.shifts():

@@ -3,8 +3,6 @@
 import json
 from typing import Any
 
-from llguidance import LLMatcher
-
 from headway.errors import Cause, RequestError
 from headway.tasks.generate.template import END_THINK, THINK, Thinking
 from headway.tasks.generate.tools import ToolSet
@@ -13,6 +11,7 @@ from headway.tasks.generate.vocabulary import Vocabulary
 Schema = dict[str, Any]
 
 MAX_CHARS = 1_000_000
+MAX_OPTIONAL = 5000  # properties of one object. The time to compile them grows with their square
 NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 # Given free white space, a small model may write nothing else.
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -26,12 +25,12 @@ def needs_grammar(schema: Schema | None, tools: ToolSet | None) -> bool:
 def grammar_for(
     vocabulary: Vocabulary, schema: Schema | None, tools: ToolSet | None, thinking: Thinking
 ) -> str:
-    """`schema` applies to an output that calls no tool."""
+    """`schema` applies to an output that calls no tool. The worker compiles the text."""
     rules = _LarkRules(vocabulary)
     thought = f"{rules.text_until(END_THINK)} /\\n{{0,2}}/" if thinking != Thinking.NO else ""
     if thinking == Thinking.MAYBE:
         thought = f"({rules.marker(THINK)} {thought})?"
-    param = "tools" if tools and (tools.required or schema is None) else "response_format"
+    param = grammar_param(schema, tools)
     try:
         grammar = rules.source(f"{thought} ({_answer(rules, schema, tools)})")
     except RecursionError:
@@ -39,16 +38,32 @@ def grammar_for(
     if len(grammar) > MAX_CHARS:
         message = f"Schemas may have {MAX_CHARS:,} characters in all."
         raise RequestError(Cause.INVALID, message, param=param)
-    matcher = LLMatcher(vocabulary.guide, grammar, log_level=0)
-    matcher.compute_bitmask()
-    if matcher.is_stopped():
-        raise unusable(matcher.get_error() or "it allows no answer", param)
+    if _most_optional(rules.schemas) > MAX_OPTIONAL:
+        raise unusable(f"an object may have {MAX_OPTIONAL:,} optional properties", param)
     return grammar
 
 
-def unusable(problem: str, param: str | None = None) -> RequestError:
+def grammar_param(schema: Schema | None, tools: ToolSet | None) -> str:
+    """The parameter that is blamed for a grammar's errors."""
+    return "tools" if tools and (tools.required or schema is None) else "response_format"
+
+
+def unusable(problem: str, param: str) -> RequestError:
     problem = problem.partition("\n")[0][:300]
     return RequestError(Cause.INVALID, f"A schema cannot be used: {problem}", param=param)
+
+
+def _most_optional(schemas: list[Schema]) -> int:
+    most, nodes = 0, list[Any](schemas)
+    while nodes:
+        if isinstance(node := nodes.pop(), dict):
+            names, required = node.get("properties"), node.get("required")
+            if isinstance(names, dict):
+                most = max(most, len(names) - (len(required) if isinstance(required, list) else 0))
+            nodes += node.values()
+        elif isinstance(node, list):
+            nodes += node
+    return most
 
 
 def _answer(rules: "_LarkRules", schema: Schema | None, tools: ToolSet | None) -> str:
@@ -81,6 +96,7 @@ class _LarkRules:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
+        self.schemas: list[Schema] = []
         self._lines = ["TEXT: /(.|\\n)*/"]
 
     def add(self, expression: str, options: str = "") -> str:
@@ -89,6 +105,7 @@ class _LarkRules:
         return name
 
     def json(self, schema: Schema) -> str:
+        self.schemas.append(schema)
         # A rule of its own keeps each schema the root of its `$ref`s.
         own = schema.get("x-guidance")
         options = {"x-guidance": LAYOUT | (own if isinstance(own, dict) else {})}

@@ -22,7 +22,7 @@ from headway.scheduling.worker_load import HASH_STRIDE, PlacementRequest
 from headway.service.context import RequestContext
 from headway.service.model import LocalModel
 from headway.service.request import OutputStream, local_params
-from headway.tasks.generate.grammar import unusable
+from headway.tasks.generate.grammar import grammar_param, unusable
 from headway.tasks.generate.messages import Chat
 from headway.tasks.generate.output_processor import OutputProcessor
 from headway.tasks.generate.outputs import GenerateOutput, GenerationInfo, TokenUsage, merge_deltas
@@ -80,7 +80,8 @@ class LocalGenerator(LocalModel):
         )
         handle = context.submit(self.backend, work)
         info = GenerationInfo(secrets.token_hex(12), int(time.time()), self.name, vocabulary)
-        outputs = _outputs(context, handle, choices, sampling.n, info)
+        blamed = grammar_param(params.schema, tools)
+        outputs = _outputs(context, handle, choices, sampling.n, info, blamed)
         if request.stream:
             return await OutputStream.start(outputs)
         return OutputStream(await _merged(outputs, keep_tokens=sampling.logprobs is not None))
@@ -105,6 +106,7 @@ async def _outputs(
     choices: Sequence[OutputProcessor],
     n: int,
     info: GenerationInfo,
+    schema_param: str,
 ) -> AsyncIterator[GenerateOutput]:
     def count_cached() -> None:
         record.cached_tokens = sum(choice.cached for choice in choices[::n])
@@ -117,7 +119,7 @@ async def _outputs(
             if (choice := choices[index]).finish:  # the worker had not yet heard of its stop string
                 continue
             if (token := decode_token(output)).error is not None:
-                raise unusable(token.error)
+                raise unusable(token.error, schema_param)
             deltas.append(choice.take(token))
             if choice.finish:
                 running -= 1

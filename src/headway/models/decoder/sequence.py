@@ -1,0 +1,93 @@
+"""The state of a generated sequence, and the prompt that a request's choices share."""
+
+import hashlib
+from array import array
+
+import numpy as np
+from msgspec import structs
+
+from headway.models.decoder.grammars import Matcher, failure
+from headway.models.decoder.sampler import SampledToken, Sampler
+from headway.protocol.generation import Prompt, SamplingParams, Token, encode_token
+from headway.scheduling import Result
+from headway.scheduling.blocks import BLOCK
+
+
+class SharedPrompt:
+    """Built once for all `n` choices. `owner` names the prefix cache that it uses, if any."""
+
+    def __init__(self, prompt: Prompt, sampling: SamplingParams, owner: str | None) -> None:
+        self.ids = array("i", prompt.ids)
+        self.distinct = np.unique(self.ids if sampling.repetition_penalty != 1 else self.ids[:0])
+        self.digests: list[bytes] = []
+        # A strong hash, since a collision would give one tenant another's state.
+        self.chain = None if owner is None else hashlib.sha256(repr(owner).encode())
+        if chain := self.chain:
+            for end in range(BLOCK, len(self.ids) + 1, BLOCK):
+                chain.update(self.ids[end - BLOCK : end])
+                self.digests.append(chain.digest())
+
+
+class Sequence:
+    """Under a grammar, a token is reported a step after it is sampled.
+
+    Only the grammar knows whether a token is the last, and it reads the token during that step.
+    """
+
+    def __init__(
+        self, prompt: Prompt, shared: SharedPrompt, sampling: SamplingParams, index: int
+    ) -> None:
+        self.prompt, self.length = shared, len(shared.ids)
+        self.cached = prompt.cached  # prompt tokens skipped before the first slice
+        self.exported = prompt.export_from  # the next KV block to export
+        self.sampler = Sampler(sampling, shared.distinct, index)
+        self.matcher = Matcher() if sampling.grammar else None
+        self._generated, self._max_tokens = array("i"), prompt.max_tokens
+        self._chain = shared.chain and shared.chain.copy()
+        self._unreported: Token | None = None
+
+    def ids(self, start: int, end: int) -> "array[int]":
+        known = len(self.prompt.ids)
+        return (
+            self.prompt.ids[start:end]
+            + self._generated[max(start - known, 0) : max(end - known, 0)]
+        )
+
+    def apply_grammar(self) -> Result | None:
+        """Gives the sampler its mask. Returns a result instead if no token is to be sampled."""
+        if self.matcher is None:
+            return None
+        if (state := self.matcher.state) is None:
+            return Result(parks=True)
+        if state.error is not None:
+            return failure(state)
+        if (last := self._unreported) and (last.finish or not state.mask):
+            finish = last.finish if state.mask else "stop"
+            return Result(encode_token(structs.replace(last, finish=finish)))
+        self.sampler.mask = state.mask
+        return None
+
+    def extend(self, sampled: SampledToken) -> Result:
+        chosen, logprob, others = sampled
+        self.sampler.accept(chosen)
+        self._generated.append(chosen)
+        self.length += 1
+        finish = None
+        if chosen in self.sampler.params.stop_ids:
+            finish = "stop"
+        elif len(self._generated) == self._max_tokens:
+            finish = "length"
+        token = Token(chosen, finish, self.cached or 0, logprob, others)
+        if self.matcher is None:
+            return Result(encode_token(token), new_tokens=0 if finish else 1, digest=self._digest())
+        self.matcher.advance(chosen)
+        last, self._unreported = self._unreported, token
+        output = encode_token(last) if last else b""
+        return Result(output, new_tokens=1, digest=self._digest(), is_silent=last is None)
+
+    def _digest(self) -> bytes | None:
+        """Of the block that the last token has filled."""
+        if self._chain is None or self.length % BLOCK:
+            return None
+        self._chain.update(self.ids(self.length - BLOCK, self.length))
+        return self._chain.digest()
