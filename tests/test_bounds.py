@@ -15,14 +15,14 @@ import pytest
 from headway.store.limits import MAX_TENANT_BYTES
 from tests.admin_client import head, run_admin_server
 from tests.checkpoints import save_decoder
-from tests.server_process import eventually
+from tests.server_process import eventually, frozen
 from tests.voices import save_voice
 
 CONFIG = """
 server.receive_timeout_s = 300
 server.send_timeout_s = 300
 server.gateway_keys = ["gateway-secret"]
-models.llm = {{ source = "llm", kv_cache_tokens = 4096 }}
+models.llm = {{ source = "llm", kv_cache_tokens = 16384 }}
 models.voice.source = "voice.onnx"
 models.pairs.runner = "tests.own_runners:Overlap"
 models.tiny.source = "{tiny}"
@@ -35,6 +35,8 @@ server.send_timeout_s = 5
 models.tiny.source = "{tiny}"
 tenants.a.keys = ["a-secret"]
 """
+HELLO, TOOL_RESULT = {"role": "user", "content": "Hello"}, {"role": "tool", "content": "a " * 2000}
+ECHO = {"echo": True, "max_tokens": 1}
 MIB = 2**20
 HEADROOM = 900 * MIB  # of address space, which counts threads' stacks and heaps whole
 
@@ -50,7 +52,7 @@ def memory_capped(folder, config):
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, tiny):
     folder = tmp_path_factory.mktemp("server")
-    save_decoder(folder / "llm")
+    save_decoder(folder / "llm", max_position_embeddings=8192)
     save_voice(folder / "voice.onnx")
     with memory_capped(folder, CONFIG.format(tiny=tiny)) as server:
         yield server
@@ -103,6 +105,65 @@ def test_input_past_a_limit_is_refused_with_little_work(server, path, body, name
     assert reply.status_code in (400, 413, 422)
     assert named in reply.text
     assert sum(front.cpu_times()[:2]) - before_s < 5  # CPU time, which load does not add to
+
+
+def heavy_tools():
+    properties = {f"field_{n}": {"description": "word " * 200} for n in range(30)}
+    function = {"name": "f", "parameters": {"properties": properties}}
+    return [{"type": "function", "function": function}] * 500
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "expected"),
+    [
+        ("/v1/embeddings", lambda: {"input": [[5]] * 3_000_000}, 400),
+        ("/v1/chat/completions", lambda: {"messages": [HELLO], "tools": heavy_tools()}, 400),
+        ("/v1/chat/completions", lambda: {"messages": [HELLO, *[TOOL_RESULT] * 4000]}, 400),
+        ("/tokenize", lambda: {"model": "tiny", "inputs": "1," * 100_000}, 200),
+        ("/v1/completions", lambda: {"prompt": [7] * 8000, "n": 128} | ECHO, 200),
+        ("/v1/completions", lambda: {"prompt": [7] * 8000, "n": 128, "stream": True} | ECHO, 200),
+    ],
+    ids=["lists", "tools", "tool results", "tokenize", "echo", "streamed echo"],
+)
+def test_heavy_requests_cost_the_event_loop_little_time_and_memory(server, path, body, expected):
+    def loop_s():
+        [loop] = [each for each in front.threads() if each.id == front.pid]
+        return loop.user_time + loop.system_time  # CPU time, which load does not add to
+
+    def size(field):
+        return 1024 * int(re.search(rf"{field}:\s*(\d+)", (proc / "status").read_text())[1])
+
+    front, proc = psutil.Process(server.process.pid), Path(f"/proc/{server.process.pid}")
+    (proc / "clear_refs").write_text("5")  # resets the peak
+    before_s, before = loop_s(), size("VmRSS")
+    reply = server.post("a", body(), path)
+    assert reply.status_code == expected
+    assert loop_s() - before_s < 0.5
+    assert size("VmHWM") - before < 10 * (len(reply.request.content) + len(reply.content))
+
+
+def test_a_voice_prompt_is_read_before_another_tenant_s_backlog(server, pool):
+    def queued_at(id_):
+        record = server.record(id_)
+        return record["time"] + (record["receive_ms"] + record["tokenize_ms"]) / 1000
+
+    def count_preparing():
+        return sum(request["state"] == "preparing" for request in server.queue())
+
+    body = json.dumps({"input": "It costs $5.50 at 3:05 p.m. " * 70}).encode()
+    helpers = set(psutil.Process(server.process.pid).children()) - {server.worker}
+    with ExitStack() as connections, ExitStack() as freeze:
+        for helper in helpers:
+            freeze.enter_context(frozen(helper))
+        for number in range(200):
+            start = head("a", len(body), "/v1/audio/speech", f"x-request-id: book-{number}\r\n")
+            connections.enter_context(server.connect()).sendall(start + body)
+        eventually(lambda: len(server.queue()) == 200)
+        prompt = pool.submit(server.post, "b", {"input": "Hi."}, "/v1/audio/speech")
+        eventually(lambda: prompt.done() or count_preparing() == 201)
+        freeze.close()
+        prompt_at = queued_at(prompt.result().raise_for_status().headers["x-request-id"])
+    assert sum(queued_at(f"book-{number}") < prompt_at for number in range(200)) < 100
 
 
 def test_a_body_with_no_stated_length_is_cut_off(server):
