@@ -1,5 +1,6 @@
 """Runs a model from text to output in this process, with no server."""
 
+from array import array
 from collections import defaultdict
 
 import pytest
@@ -66,7 +67,7 @@ class InProcessDecoder:
         jobs = range(self._jobs, self._jobs + len(prompts))
         self._jobs = jobs.stop
         routing = Routing(Tenant("t"), Tier("any", max_queue_ms=1e12), "m")
-        asked = [Prompt(ids, max_tokens) for ids in prompts]
+        asked = [Prompt(array("i", ids), max_tokens) for ids in prompts]
         self._worker.handle(Generate(jobs.start, routing, asked, SamplingParams(temperature=0)))
         while batch := self._worker._scheduler.next_batch(now_ms()):
             self.batches.append(batch)

@@ -35,6 +35,8 @@ TOOL = {
     "type": "function",
     "function": {"name": "weather", "parameters": Weather.model_json_schema()},
 }
+UNUSABLE = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
+UNUSABLE_TOOL = {"type": "function", "function": {"name": "f", "parameters": UNUSABLE}}
 OTHER_TOOL = {"type": "function", "function": {"name": "time"}}
 
 
@@ -302,8 +304,13 @@ def nested(depth):
                 "response_format",
                 says,
             )
-            for s, says in [({"type": "wrong"}, "wrong"), (nested(300), "cannot be used")]
+            for s, says in [
+                ({"type": "wrong"}, "wrong"),
+                (nested(300), "cannot be used"),
+                ({"items": {"properties": dict.fromkeys(range(5001), True)}}, "5,000 optional"),
+            ]
         ),
+        ({"tools": [UNUSABLE_TOOL], "tool_choice": "required"}, "tools", "uniqueItems"),
     ],
 )
 def test_bad_requests(server, change, param, says, stream):

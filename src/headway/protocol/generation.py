@@ -1,5 +1,7 @@
 """The payloads of text generation: prompts, sampling parameters and tokens."""
 
+from array import array
+
 from llguidance import LLTokenizer
 from msgspec import Struct, field, msgpack
 
@@ -25,7 +27,7 @@ class SamplingParams(Struct, frozen=True):
 
 
 class Prompt(Struct, frozen=True, array_like=True):
-    ids: list[int]
+    ids: array  # type: ignore[type-arg]  # of int32, which is sent with no work for each id
     max_tokens: int  # to generate
     # For disaggregated prefill:
     salt: str = ""  # stands in for the cache owner when the prefix cache is off

@@ -1,6 +1,7 @@
 """The commands that the front sends to a worker, the reports that come back, and their framing."""
 
 import struct
+from array import array
 from typing import Any
 
 from msgspec import Struct, msgpack
@@ -179,10 +180,12 @@ Command = Setup | Load | Work
 Reply = Loaded | LoadFailed | Ack
 Report = Reply | Started | Event | Heartbeat | BatchStats | KVBlocks
 
-decode_command = msgpack.Decoder(Command).decode
+# The hooks are for a prompt's ids.
+encode = msgpack.Encoder(enc_hook=array.tobytes).encode
+decode_command = msgpack.Decoder(Command, dec_hook=lambda _, ids: array("i", ids)).decode
 decode_reports = msgpack.Decoder(list[Report]).decode
 
 
 def frame(message: object) -> bytes:
-    body = msgpack.encode(message)
+    body = encode(message)
     return HEADER.pack(len(body)) + body

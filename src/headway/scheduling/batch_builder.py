@@ -26,7 +26,7 @@ class BatchBuilder:
         self._group: Hashable = None
         self._slices: list[Slice] = []
         self._tokens = self._attention = self._longest = 0
-        self._ms = plan.cost.fixed_ms
+        self._ms, self._sampling_ms = plan.cost.fixed_ms, 0.0
 
     def fill(self, backlog: Backlog, leader: JobQueue) -> None:
         """Adds jobs from the leader's flow, then from the other flows in rank order."""
@@ -45,7 +45,8 @@ class BatchBuilder:
     def build(self) -> Batch:
         slices = tuple(self._slices)
         tables = self._resource.block_tables(self.entries, slices)
-        return Batch(self._plan.name, slices, self._tokens, self._attention, self._ms, tables)
+        work = (self._tokens, self._attention, self._ms)
+        return Batch(self._plan.name, slices, *work, tables, self._sampling_ms)
 
     def _time_limits(self, limit_ms: float) -> tuple[float, float]:
         floor_ms = MIN_BATCH_COST * self._plan.cost.fixed_ms
@@ -73,13 +74,14 @@ class BatchBuilder:
             tokens, attention = rows * longest, rows * longest * longest
         else:
             tokens, attention = self._tokens + size, self._attention + size * (job.done + size)
-        ms = plan.cost.predict_ms(tokens, attention)
+        ms = plan.cost.predict_ms(tokens, attention) + self._sampling_ms + job.sampling_ms
         max_rows = min(self._max_rows, job.tier.max_batch_size)
         if rows > 1 and (rows > max_rows or tokens > plan.max_tokens or ms > self._limit_ms):
             return False
         self._slices.append(Slice(job, job.done, size))
         self._tokens, self._attention, self._longest = tokens, attention, longest
         self._ms, self._max_rows = ms, max_rows
+        self._sampling_ms += job.sampling_ms
         self._apply_deadline(job.due_ms)
         return True
 

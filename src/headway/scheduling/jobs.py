@@ -65,6 +65,7 @@ class Job:
     at_ms: float = 0  # the position of the next output in the playback
     group: Hashable = None  # a batch holds one group; the scheduler narrows it for isolation
     starts_parked: bool = False  # then it asks for its resource only once it is resumed
+    sampling_ms: float = 0  # as last measured. It depends on the request, so no cost model has it
 
     @property
     def is_live(self) -> bool:
@@ -92,6 +93,7 @@ class Batch:
     attention: int  # pairs of a token and one that it attends to
     predicted_ms: float
     tables: tuple[tuple[int, ...], ...] = ()  # each slice's block table, if there is a KV cache
+    sampling_ms: float = 0  # the part of the prediction that is not from the cost model
 
     @property
     def context(self) -> int:
@@ -110,3 +112,4 @@ class Result(NamedTuple):
     digest: bytes | None = None  # of a block that the new tokens have filled
     is_silent: bool = False  # the job continues, but has no output to report yet
     parks: bool = False  # the slice's last token must be computed again, once the job is resumed
+    sampling_ms: float = 0  # processor time for the output, beyond the model's

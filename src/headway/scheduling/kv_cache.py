@@ -63,8 +63,12 @@ class KVCacheManager(Resource):
         self._waiting: dict[Flow, WaitQueue] = {}
         self._prefixes: dict[bytes, Prefix] = {}
 
-    def cached_tokens(self, job: Job) -> int:
-        return BLOCK * len(self._prefix(job))
+    def count_cached(self, jobs: Sequence[Job]) -> None:
+        """A prompt's later choices will find the blocks that its first computes."""
+        digests = None
+        for job in jobs:
+            blocks = _cacheable(job) if job.digests is digests else len(self._prefix(job))
+            job.done, digests = BLOCK * blocks, job.digests
 
     def acquire(self, entry: JobEntry, now: float) -> bool:
         queue = self._waiting.setdefault(entry.flow, WaitQueue())
@@ -89,7 +93,7 @@ class KVCacheManager(Resource):
         if not allocation.table:
             job.done = 0  # blocks that were cached on arrival may have been evicted since
         at = job.done // BLOCK
-        following = job.digests[at : min(at + 1, (job.tokens - 1) // BLOCK)]
+        following = job.digests[at : min(at + 1, _cacheable(job))]
         found = self._prefix(job) if self.pool.find(following) else []
         if BLOCK * len(found) > job.done:
             prefix = self._share(job.digests[len(found) - 1], found)
@@ -224,8 +228,7 @@ class KVCacheManager(Resource):
         self._unallocated += blocks
 
     def _prefix(self, job: Job) -> list[int]:
-        """A job's cached prefix. It never covers the last token, whose logits are needed."""
-        most = min((job.tokens - 1) // BLOCK, len(job.digests))
+        most = _cacheable(job)
         shared = self._prefixes.get(job.digests[most - 1]) if most else None
         return shared.blocks if shared else self.pool.find(job.digests[:most])
 
@@ -243,3 +246,8 @@ class KVCacheManager(Resource):
             prefix.users -= 1
             if not prefix.users:
                 self.pool.release(self._prefixes.pop(prefix.digest).blocks)
+
+
+def _cacheable(job: Job) -> int:
+    """A cached prefix never covers the last token, whose logits are needed."""
+    return min((job.tokens - 1) // BLOCK, len(job.digests))

@@ -10,8 +10,8 @@ from headway.scheduling.jobs import Batch, Job, Result, Slice
 class Resource:
     """KV memory or real-time capacity. This base class never makes a job wait."""
 
-    def cached_tokens(self, job: Job) -> int:
-        return 0
+    def count_cached(self, jobs: Sequence[Job]) -> None:
+        """Sets `done` to the tokens that each of a new request's jobs will not have to compute."""
 
     def is_underway(self, job: Job) -> bool:
         """Whether the job continues a stream that has begun, and so may not be refused."""

@@ -80,12 +80,10 @@ class Scheduler:
         plan, resource = self._plans[head.model], self._resource_of[head.model]
         request = head.playback or head  # a playback's sentences come separately, as one request
         groups: dict[str, str | int] = {"tenant": tenant.name, "request": request.id}
-        last = head
         for job in jobs:
             if tenant.isolation in groups:
                 job.group = (job.group, groups[tenant.isolation])
-            is_sibling = job is not last and job.digests is last.digests
-            job.done, last = last.done if is_sibling else resource.cached_tokens(job), job
+        resource.count_cached(jobs)
         if resource.is_underway(head):
             return self._continue_stream(jobs, now)
         lengths = [job.pending for job in jobs]
@@ -208,7 +206,8 @@ class Scheduler:
             run.instead_of.paused_ms += measured_ms
             run.instead_of.pauses.append((run.tier_weight, run.size, measured_ms))
         if all(result.error is None for result in results):
-            plan.cost.learn(batch.tokens, batch.attention, measured_ms)
+            modeled = 1 - batch.sampling_ms / batch.predicted_ms
+            plan.cost.learn(batch.tokens, batch.attention, modeled * measured_ms)
         self._charge(run, measured_ms)
         scale = measured_ms / batch.predicted_ms
         resource = self._resource_of[run.entries[0].first_model]
@@ -263,6 +262,7 @@ class Scheduler:
         job.tokens += result.new_tokens if caught_up else 0
         if result.stage:
             job.model, job.tokens, job.done = result.stage, result.new_tokens, 0
+        job.sampling_ms = result.sampling_ms or job.sampling_ms
         if result.digest:
             job.digests = [*job.digests, result.digest]
         resource = self._resource_of[entry.first_model]
@@ -371,5 +371,6 @@ class Scheduler:
         """Each slice pays for its own work, and in proportion for padding and the fixed cost."""
         cost = self._plans[batch.model].cost
         own_ms = [cost.marginal_ms(size, size * (start + size)) for _, start, size in batch.slices]
-        scale = batch.predicted_ms / sum(own_ms)
-        return [ms * scale for ms in own_ms]
+        scale = (batch.predicted_ms - batch.sampling_ms) / sum(own_ms)
+        pairs = zip(own_ms, batch.slices, strict=True)
+        return [ms * scale + piece.job.sampling_ms for ms, piece in pairs]

@@ -10,9 +10,12 @@ from headway.scheduling.plan import GAP_USED
 
 MIN_STEP_COST = 3  # in fixed costs: no gap makes a step shorter, or throughput collapses
 STREAMS_FRACTION = 2 / 3  # of a step, while prompts wait
+LOWER_TIERS_FRACTION = 0.6  # of a step that carries a higher tier's stream
 
 
 class StepBuilder(BatchBuilder):
+    _top_weight = 0.0  # of the highest tier among the step's streams with a target
+
     def _time_limits(self, limit_ms: float) -> tuple[float, float]:
         floor_ms = MIN_STEP_COST * self._plan.cost.fixed_ms
         limit_ms = min(self._plan.step_ms, inf if self._interrupts else limit_ms)
@@ -68,9 +71,16 @@ class StepBuilder(BatchBuilder):
         self._limit_ms = whole_ms
 
     def _take_one(self, entry: JobEntry) -> bool:
-        if not self._add(entry.job):
+        whole_ms, tier = self._limit_ms, entry.job.tier
+        if tier.weight < self._top_weight:
+            lower_ms = max(LOWER_TIERS_FRACTION * self._plan.step_ms, self._floor_ms)
+            self._limit_ms = min(whole_ms, lower_ms)
+        fits, self._limit_ms = self._add(entry.job), whole_ms
+        if not fits:
             return False
         self.entries.append(entry)
+        if entry.size_class.streams and tier.gap_ms < inf:
+            self._top_weight = max(self._top_weight, tier.weight)
         if entry.size_class.streams and self._now + self._ms <= entry.job.due_ms:
             self.due_ms = min(self.due_ms, entry.job.due_ms)
         return True

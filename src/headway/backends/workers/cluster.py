@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from typing import Any
 
-from msgspec import msgpack, structs
+from msgspec import structs
 
 from headway.backends.workers.link import EXIT_WAIT_S, Link
 from headway.config import WorkerConfig
@@ -95,9 +95,9 @@ class RayLink:
         if isinstance(command, ImportBlocks):  # in a list, the reference is passed on as it is
             bare = structs.replace(command, blocks=structs.replace(command.blocks, data=b""))
             method = self._actor.import_blocks.options(concurrency_group="blocks")
-            method.remote(self._session, msgpack.encode(bare), [command.blocks.data])
+            method.remote(self._session, messages.encode(bare), [command.blocks.data])
             return
-        self._unsent.append(msgpack.encode(command))
+        self._unsent.append(messages.encode(command))
         self.unsent_bytes += len(self._unsent[-1])
         self._sending = self._sending or asyncio.create_task(self._flush())
 

@@ -50,6 +50,7 @@ class MatcherState(NamedTuple):
     mask: bytes = b""  # a bit for each token that may come next; empty if the output is complete
     error: str | None = None
     is_lost: bool = False  # the error is the server's, and not the grammar's
+    took_ms: float = 0
 
 
 class Channel:
@@ -203,9 +204,11 @@ def _compile(text: str, tokenizer: LLTokenizer, channel: Channel) -> LLMatcher:
 
 
 def _advance(matcher: LLMatcher, token: int) -> MatcherState:
+    started = time.perf_counter()
     if not matcher.consume_token(token):
         return MatcherState(error=matcher.get_error()[:1000])
-    return MatcherState(b"" if matcher.is_stopped() else matcher.compute_bitmask())
+    mask = b"" if matcher.is_stopped() else matcher.compute_bitmask()
+    return MatcherState(mask, took_ms=1000 * (time.perf_counter() - started))
 
 
 if __name__ == "__main__":

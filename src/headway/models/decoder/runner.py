@@ -1,6 +1,8 @@
 """The decoder runner."""
 
 import logging
+import secrets
+import time
 from collections import abc
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -73,9 +75,9 @@ class DecoderRunner(Runner):
         routing, sampling, jobs = command.routing, command.sampling, dict[Job, Sequence]()
         owner = cache_owner(self._prefix_cache, routing.tenant)
         for prompt in command.prompts:
-            shared = SharedPrompt(
-                prompt, sampling, (prompt.salt or None) if owner is None else owner
-            )
+            # With the prefix cache off, a salt still lets the choices share their prompt's blocks.
+            salt = prompt.salt or (secrets.token_hex(16) if sampling.n > 1 else None)
+            shared = SharedPrompt(prompt, sampling, salt if owner is None else owner)
             for index in range(sampling.n):
                 job = routing.job(command.first_job + len(jobs), len(prompt.ids))
                 job.max_new_tokens, job.digests = prompt.max_tokens, shared.digests
@@ -147,8 +149,11 @@ class DecoderRunner(Runner):
 def _sample_in_turn(sequences: list[Sequence], logits: Rows) -> Steps[list[Result]]:
     results = []
     for sequence, row in zip(sequences, logits, strict=True):
-        sample = partial(sequence.sampler.sample, np.asarray(row))
-        results.append(sequence.apply_grammar() or _extend(sequence, sample))
+        started, sample = time.thread_time(), partial(sequence.sampler.sample, np.asarray(row))
+        result = sequence.apply_grammar() or _extend(sequence, sample)
+        # A mask is computed on the cores that the step runs on, so it lengthens the step too.
+        took_ms = 1000 * (time.thread_time() - started) + sequence.mask_ms
+        results.append(result._replace(sampling_ms=took_ms))
         yield  # with top_p or logprobs, a step's sampling can take as long as its layers
     return results
 

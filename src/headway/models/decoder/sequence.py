@@ -17,8 +17,9 @@ class SharedPrompt:
     """Built once for all `n` choices. `owner` names the prefix cache that it uses, if any."""
 
     def __init__(self, prompt: Prompt, sampling: SamplingParams, owner: str | None) -> None:
-        self.ids = array("i", prompt.ids)
-        self.distinct = np.unique(self.ids if sampling.repetition_penalty != 1 else self.ids[:0])
+        self.ids: array[int] = prompt.ids
+        ordered = np.sort(self.ids if sampling.repetition_penalty != 1 else self.ids[:0])
+        self.distinct = ordered[np.diff(ordered, prepend=-1) > 0]  # np.unique is far slower
         self.digests: list[bytes] = []
         # A strong hash, since a collision would give one tenant another's state.
         self.chain = None if owner is None else hashlib.sha256(repr(owner).encode())
@@ -42,6 +43,7 @@ class Sequence:
         self.exported = prompt.export_from  # the next KV block to export
         self.sampler = Sampler(sampling, shared.distinct, index)
         self.matcher = Matcher() if sampling.grammar else None
+        self.mask_ms = 0.0  # the time that the last mask took
         self._generated, self._max_tokens = array("i"), prompt.max_tokens
         self._chain = shared.chain and shared.chain.copy()
         self._unreported: Token | None = None
@@ -64,7 +66,7 @@ class Sequence:
         if (last := self._unreported) and (last.finish or not state.mask):
             finish = last.finish if state.mask else "stop"
             return Result(encode_token(structs.replace(last, finish=finish)))
-        self.sampler.mask = state.mask
+        self.sampler.mask, self.mask_ms = state.mask, state.took_ms
         return None
 
     def extend(self, sampled: SampledToken) -> Result:

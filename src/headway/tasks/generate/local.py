@@ -142,7 +142,7 @@ async def _merged(outputs: AsyncIterator[GenerateOutput], *, keep_tokens: bool) 
     return GenerateOutput(deltas, last.usage, last.info)
 
 
-def _prefix_hashes(ids: list[int], owner: str) -> list[int]:
+def _prefix_hashes(ids: Sequence[int], owner: str) -> list[int]:
     """A weak hash is enough, since a collision only sends a request to the wrong worker."""
     packed, size = array("i", ids[:-1]).tobytes(), 4 * HASH_STRIDE
     strides = (packed[at : at + size] for at in range(0, len(packed) - size + 1, size))

@@ -1,6 +1,7 @@
 """A decoder's tokenizer, with the checks against its context length."""
 
 import re
+from array import array
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -64,7 +65,7 @@ class Vocabulary:
             total = len(ids) + (max_tokens or 0)
             raise self._past_context(f"you requested {total} tokens ({parts})", param)
         self.check(ids, param)
-        return Prompt(ids, max_tokens or self._context - len(ids))
+        return Prompt(array("i", ids), max_tokens or self._context - len(ids))
 
     def check(self, ids: list[int], param: str) -> None:
         if ids and not 0 <= min(ids) <= max(ids) < self._size:
