@@ -50,7 +50,7 @@ class MatcherState(NamedTuple):
     mask: bytes = b""  # a bit for each token that may come next; empty if the output is complete
     error: str | None = None
     is_lost: bool = False  # the error is the server's, and not the grammar's
-    took_ms: float = 0
+    took_ms: float = 0  # as the worker sees it
 
 
 class Channel:
@@ -163,8 +163,7 @@ def _serve(channel: Channel, tokenizer: LLTokenizer) -> None:
     channel.send(True)
     text, limit_s = channel.receive(Compile)
     signal.setitimer(signal.ITIMER_PROF, limit_s)  # its signal is fatal
-    start = _compile(text, tokenizer, channel)
-    mask = start.compute_bitmask()
+    start, mask = _compile(text, tokenizer, channel)
     error = (start.get_error()[:1000] or "it allows no answer") if start.is_stopped() else None
     channel.send(MatcherState(mask, error))
     matchers: dict[int, LLMatcher] = {}
@@ -182,15 +181,16 @@ def _serve(channel: Channel, tokenizer: LLTokenizer) -> None:
             matchers.pop(job, None)
 
 
-def _compile(text: str, tokenizer: LLTokenizer, channel: Channel) -> LLMatcher:
+def _compile(text: str, tokenizer: LLTokenizer, channel: Channel) -> tuple[LLMatcher, bytes]:
     """Compiles at a low priority, on a thread, since a priority cannot be raised again."""
 
     def run() -> None:
         if sys.platform == "linux":  # where niceness belongs to a thread
             os.nice(COMPILE_NICENESS)
-        compiled.append(LLMatcher(tokenizer, text, log_level=0))
+        matcher = LLMatcher(tokenizer, text, log_level=0)
+        compiled.append((matcher, matcher.compute_bitmask()))
 
-    compiled: list[LLMatcher] = []
+    compiled: list[tuple[LLMatcher, bytes]] = []
     thread, limits = threading.Thread(target=run), resource.getrlimit(resource.RLIMIT_DATA)
     with suppress(ValueError):  # the hard limit is lower
         resource.setrlimit(resource.RLIMIT_DATA, (MAX_COMPILE_BYTES, limits[1]))
@@ -204,11 +204,9 @@ def _compile(text: str, tokenizer: LLTokenizer, channel: Channel) -> LLMatcher:
 
 
 def _advance(matcher: LLMatcher, token: int) -> MatcherState:
-    started = time.perf_counter()
     if not matcher.consume_token(token):
         return MatcherState(error=matcher.get_error()[:1000])
-    mask = b"" if matcher.is_stopped() else matcher.compute_bitmask()
-    return MatcherState(mask, took_ms=1000 * (time.perf_counter() - started))
+    return MatcherState(b"" if matcher.is_stopped() else matcher.compute_bitmask())
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
 """A decoder's compiled grammars. Compiling and masks run beside the steps, and flows take turns."""
 
 import threading
+import time
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -22,6 +23,7 @@ from headway.scheduling import Result
 MAX_COMPILE_S = 10  # of processor time, so a busy host refuses no more than an idle one
 MAX_GRAMMARS = 256  # in use. A flow gets another only while it holds fewer than are free
 CACHED_GRAMMARS = 32  # not in use
+MAX_MASK_MS = 5  # of a mask's time that counts toward a step, which does not wait for it
 THREADS = 4  # flows that compile at once, and flows that compute masks at once
 TOO_COSTLY = (
     f"compiling it takes over {MAX_COMPILE_S} s of processor time, "
@@ -202,7 +204,7 @@ class GrammarPool:
         assert grammar.channel
         with self._lock:
             asked, grammar.ended = Advance(list(grammar.tokens.items()), grammar.ended), []
-        states: Sequence[MatcherState]
+        started = time.monotonic()
         try:
             grammar.channel.send(asked)
             states = grammar.channel.receive(list[MatcherState])
@@ -212,11 +214,12 @@ class GrammarPool:
             with self._lock:
                 self._drop(grammar)
         jobs = [job for job, _ in asked.tokens[: len(states)]]
+        each_ms = min(1000 * (time.monotonic() - started) / max(len(jobs), 1), MAX_MASK_MS)
         with self._lock:
             for job, state in zip(jobs, states, strict=True):
                 if job in grammar.matchers:
                     del grammar.tokens[job]
-                    grammar.matchers[job].state = state
+                    grammar.matchers[job].state = state._replace(took_ms=each_ms)
             grammar.has_turn = False
             if grammar.tokens or grammar.ended:
                 self._queue_turn(grammar)
