@@ -216,4 +216,4 @@ def no_block_leaks(seed):
     cache = sim.scheduler._kv_caches[plan.name]
     assert (cache.pool.available, cache._unallocated) == (plan.blocks, 0)
     assert len({*cache.pool._free, *cache.pool._evictable}) == plan.blocks
-    assert not any([cache._allocations, cache._waiting, cache._reserved])
+    assert not any([cache._allocations, cache._waiting, cache.reserved])

@@ -292,7 +292,7 @@ def nothing_leaks(seed):
     assert not scheduler._runs
     assert not scheduler._backlog._pools
     assert not scheduler._backlog._queues
-    scheduler.retry_after_ms(Tenant("new"), BULK, "small", [1], sim.now + 60_000)
+    scheduler.admit(-1, Tenant("new"), BULK, "small", [1], sim.now + 60_000)
     assert sum(map(len, scheduler._shares._tenants.values())) == 1
 
 

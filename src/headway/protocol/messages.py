@@ -26,6 +26,7 @@ class Routing(Struct, frozen=True, array_like=True):
     tier: Tier
     model: str
     lead: Lead | None = None
+    ticket: int | None = None  # the id of the `Admit` that has admitted the request
 
     def job(self, id_: int, tokens: int, **fields: Any) -> Job:
         return Job(id_, self.tenant, self.tier, self.model, tokens, **fields)
@@ -53,12 +54,16 @@ class Load(_Message, frozen=True):
     copies: int = 1  # copies that must fit on the device: this one and later ones
 
 
-class Probe(_Message, frozen=True):
-    """Asks whether a request of about these lengths would be admitted. Answered by `Ack`."""
+class Admit(_Message, frozen=True):
+    """Asks to admit a request of about these lengths, before it is prepared. Answered by `Ack`.
+
+    The id is then a ticket, which the front must submit work with, or cancel.
+    """
 
     id: int
     routing: Routing
     lengths: list[int]
+    max_new_tokens: int = 0
 
 
 class Submit(_Message, frozen=True):
@@ -106,7 +111,7 @@ class Speak(_Message, frozen=True):
 
 
 class Cancel(_Message, frozen=True):
-    ids: list[int]  # of jobs and playbacks
+    ids: list[int]  # of jobs, playbacks and tickets
 
 
 class Ping(_Message, frozen=True):
@@ -174,7 +179,7 @@ class BatchStats(_Message, frozen=True):
 
 
 JobCommand = Submit | Generate | Speak
-Work = Probe | JobCommand | ImportBlocks | Cancel | Ping
+Work = Admit | JobCommand | ImportBlocks | Cancel | Ping
 Command = Setup | Load | Work
 Reply = Loaded | LoadFailed | Ack
 Report = Reply | Started | Event | Heartbeat | BatchStats | KVBlocks

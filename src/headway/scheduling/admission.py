@@ -1,16 +1,35 @@
-"""Admission control: a request's predicted queue wait, and the limit on it."""
+"""Admission control: a request's predicted queue wait, and the limit on it.
 
+A request that takes time to prepare is admitted first, from an estimate of its lengths. Until it is
+submitted it holds a ticket, which counts as queued work.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from math import ceil
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from headway.scheduling.backlog import Backlog, JobEntry
 from headway.scheduling.jobs import Tier
-from headway.scheduling.shares import LOAD_MEMORY_MS, FairShares, Flow, SizeClass, decay
+from headway.scheduling.kv_cache import KVCacheManager
+from headway.scheduling.kv_wait import KVDemand, OutputLengths, predict_kv_wait
+from headway.scheduling.plan import ModelPlan
+from headway.scheduling.shares import LOAD_MEMORY_MS, FairShares, Flow, decay, size_of
 
 # With no limit set, a request may wait in proportion to its size, so bulk ingestion is queued, not
 # rejected. Sixteen requests of one class fit, even if the last is half the size of the others.
 WAIT_FACTOR = 32
 MIN_WAIT_MS, MAX_WAIT_MS = 5_000, 300_000
 FORECAST_MS = 5_000  # how long the recent arrival rate is expected to last
+FORECAST_SLACK = 1.7  # times the default limit, for waits that rest on a guess
 MAX_LIGHT_LOAD = 0.5
-TIMEOUT_USED = 0.85
 MAX_JOBS = 250_000  # bounds memory on a device so fast that the wait limit does not
+JOB_LIMIT_RETRY_MS = 1000
+ESTIMATE_LEARNING_RATE = 0.25
+
+ClassKey = tuple[int, str]  # a size and a model, as in `Flow.classes`
 
 
 def wait_limit_ms(tier: Tier, alone_ms: float) -> float:
@@ -20,50 +39,215 @@ def wait_limit_ms(tier: Tier, alone_ms: float) -> float:
     return min(max(WAIT_FACTOR * alone_ms, MIN_WAIT_MS), MAX_WAIT_MS)
 
 
-def queue_timeout_ms(tier: Tier, alone_ms: float) -> float:
-    """How long an admitted request may wait to start before it times out.
-
-    A configured limit is strict. The default allows for a wrong prediction, since a rejection after
-    a long wait is the worst outcome.
-    """
-    return wait_limit_ms(tier, alone_ms) * (2 if tier.max_queue_ms is None else 1)
+def forecast_limit_ms(tier: Tier, alone_ms: float) -> float:
+    """The limit on a wait that depends on future arrivals, or on the lengths of outputs."""
+    return wait_limit_ms(tier, alone_ms) * (FORECAST_SLACK if tier.max_queue_ms is None else 1)
 
 
-def excess_ms(
-    shares: FairShares,
-    flow: Flow,
-    size_class: SizeClass,
-    total_ms: float,
-    alone_ms: float,
-    now: float,
-) -> float:
-    """How far a new request's wait would exceed its limit, for queued or for forecast work.
+class Demand(NamedTuple):
+    """What a request asks of the device."""
 
-    The forecast is a guess, so it is compared only with the time-out, which by default is longer.
-    """
-    queued_ms = _work_ahead_ms(flow, size_class, shares.total_weight, total_ms, 0)
-    forecast = FORECAST_MS / LOAD_MEMORY_MS * decay(flow.load_at_ms, now)
-    forecast_ms = _work_ahead_ms(flow, size_class, shares.total_weight, total_ms, forecast)
-    # Light work has no backlog to count, since it goes first.
-    forecast_ms /= 1 - min(shares.light_load_beside(flow, now), MAX_LIGHT_LOAD)
-    limit_ms, timeout_ms = wait_limit_ms(flow.tier, alone_ms), queue_timeout_ms(flow.tier, alone_ms)
-    forecast_limit_ms = max(TIMEOUT_USED * timeout_ms, limit_ms)
-    return max(queued_ms / shares.lanes - limit_ms, forecast_ms / shares.lanes - forecast_limit_ms)
+    flow: Flow
+    plan: ModelPlan
+    lengths: Sequence[int]  # the tokens to compute, by job
+    max_new_tokens: int
 
 
-def _work_ahead_ms(
-    flow: Flow, size_class: SizeClass, total_weight: float, total_ms: float, forecast: float
-) -> float:
-    """The wait for a class's last job, if its siblings add `forecast` times their recent load."""
-    # Each sibling class gets as much time as this one, for as long as it has work.
-    classes, backlog_ms = [*flow.classes.values(), *flow.streams.values()], size_class.backlog_ms
-    own_ms = sum([min(each.backlog_ms + forecast * each.load_ms, backlog_ms) for each in classes])
-    others_ms = total_ms - sum([other.backlog_ms for other in flow.waiting])
-    return min(own_ms * total_weight / flow.weight, own_ms + others_ms)
+class Ticket(NamedTuple):
+    demand: Demand  # corrected by how the flow's earlier estimates turned out
+    cost_ms: float
+    key: ClassKey
+    estimated_tokens: int  # before that correction
+    estimated_key: ClassKey
 
 
-def is_over_job_limit(flow: Flow, total_weight: float, total_jobs: int) -> bool:
-    """Past `MAX_JOBS`, flows that hold more than their share are rejected; at twice that, all."""
-    if total_jobs < MAX_JOBS:
-        return False
-    return total_jobs >= 2 * MAX_JOBS or flow.unfinished > MAX_JOBS * flow.weight / total_weight / 2
+@dataclass(slots=True)
+class Estimates:
+    """How a flow's estimates of one size have turned out."""
+
+    ratio: float  # tokens to compute for each estimated one; a cached prefix makes it small
+    last_jobs: dict[ClassKey, int] = field(default_factory=dict)  # by the class that each joined
+
+
+@dataclass(slots=True)
+class FlowHistory:
+    estimates: dict[ClassKey, Estimates] = field(default_factory=dict)
+    outputs: dict[str, OutputLengths] = field(default_factory=dict)  # by model
+
+
+@dataclass(slots=True)
+class Preparing:
+    """One flow's tickets, and their totals."""
+
+    tickets: dict[int, Ticket] = field(default_factory=dict)
+    ms: dict[ClassKey, float] = field(default_factory=dict)
+    counts: Counter[ClassKey] = field(default_factory=Counter)
+    jobs: int = 0
+
+    def count(self, ticket: Ticket, sign: int) -> None:
+        self.jobs += sign * len(ticket.demand.lengths)
+        self.counts[ticket.key] += sign
+        self.ms[ticket.key] = self.ms.get(ticket.key, 0) + sign * ticket.cost_ms
+        if not self.counts[ticket.key]:
+            del self.counts[ticket.key], self.ms[ticket.key]
+
+
+NOTHING_PREPARING = Preparing()
+
+
+class Admission:
+    """Reads the scheduler's state, and changes none of it."""
+
+    def __init__(
+        self,
+        shares: FairShares,
+        backlog: Backlog,
+        entries: Mapping[int, JobEntry],
+        kv_caches: Mapping[str, KVCacheManager],
+    ) -> None:
+        self._shares, self._backlog = shares, backlog
+        self._entries, self._kv_caches = entries, kv_caches
+        self._preparing: dict[Flow, Preparing] = {}
+        self._flow_of: dict[int, Flow] = {}  # by ticket
+        self._histories = WeakKeyDictionary[Flow, FlowHistory]()  # forgotten with their flows
+
+    def retry_after_ms(
+        self, demand: Demand, now: float, joined: Iterable[tuple[ClassKey, float]] = ()
+    ) -> float | None:
+        """None if the request may be admitted, or else how long to wait.
+
+        `joined` names other classes that the request may join, each with a request's cost there.
+        """
+        flow, plan, lengths, max_new_tokens = demand
+        if self._is_over_job_limit(flow):
+            return JOB_LIMIT_RETRY_MS
+        cost_ms, decode_ms = plan.request_ms(lengths), plan.decode_ms(max_new_tokens)
+        excess_ms = self._kv_wait_ms(demand)
+        excess_ms -= forecast_limit_ms(flow.tier, cost_ms / self._shares.lanes + decode_ms)
+        for key, ms in [((size_of(plan, cost_ms), plan.name), cost_ms), *joined]:
+            alone_ms = ms / self._shares.lanes + decode_ms
+            excess_ms = max(excess_ms, self._excess_ms(flow, key, alone_ms, now))
+        return excess_ms if excess_ms > 0 else None
+
+    def admit(self, id_: int, estimate: Demand, now: float) -> float | None:
+        """As `retry_after_ms`, but an admitted request gets a ticket under this id."""
+        flow, plan, lengths, _ = demand = estimate
+        estimated_key, joined = _key(plan, plan.request_ms(lengths)), []
+        if known := self._history(flow).estimates.get(estimated_key):
+            demand = estimate._replace(lengths=[ceil(known.ratio * n) for n in lengths])
+            # Or requests that are always misjudged would always find their class empty.
+            last = [(key, self._entries.get(job)) for key, job in known.last_jobs.items()]
+            joined = [(key, entry.request_ms) for key, entry in last if entry]
+        if (retry_ms := self.retry_after_ms(demand, now, joined)) is None:
+            cost_ms = plan.request_ms(demand.lengths)
+            ticket = Ticket(demand, cost_ms, _key(plan, cost_ms), sum(lengths), estimated_key)
+            preparing, self._flow_of[id_] = self._preparing.setdefault(flow, Preparing()), flow
+            preparing.tickets[id_] = ticket
+            preparing.count(ticket, 1)
+        return retry_ms
+
+    def release(self, id_: int) -> Ticket | None:
+        if (flow := self._flow_of.pop(id_, None)) is None:
+            return None
+        preparing = self._preparing[flow]
+        preparing.count(ticket := preparing.tickets.pop(id_), -1)
+        if not preparing.tickets:
+            del self._preparing[flow]
+        return ticket
+
+    def redeem(self, id_: int, demand: Demand, size: int, last_job: int) -> None:
+        """Releases the ticket of a request that has been queued, and learns from its estimate."""
+        if (ticket := self.release(id_)) is None:  # another worker admitted the request
+            return
+        ratio, history = sum(demand.lengths) / ticket.estimated_tokens, self._history(demand.flow)
+        known = history.estimates.setdefault(ticket.estimated_key, Estimates(ratio))
+        known.ratio += ESTIMATE_LEARNING_RATE * (ratio - known.ratio)
+        known.last_jobs[size, demand.plan.name] = last_job
+
+    def learn_output(self, entry: JobEntry) -> None:
+        """Called when a job that generates ends."""
+        self._outputs(entry.flow, entry.first_model).learn(entry.job)
+
+    def _excess_ms(self, flow: Flow, key: ClassKey, alone_ms: float, now: float) -> float:
+        """How far the wait in a class would exceed its limit, for queued or for forecast work."""
+        shares, size_class = self._shares, flow.classes.get(key)
+        backlog_ms = self._preparing.get(flow, NOTHING_PREPARING).ms.get(key, 0)
+        backlog_ms += size_class.backlog_ms if size_class else 0
+        if not backlog_ms:
+            return 0
+        # Each sibling class gets as much time as this one, for as long as it has work.
+        siblings = list(self._class_loads(flow))
+        forecast = FORECAST_MS / LOAD_MEMORY_MS * decay(flow.load_at_ms, now)
+        queued_ms = sum([min(ms, backlog_ms) for ms, _ in siblings])
+        forecast_ms = sum([min(ms + forecast * load_ms, backlog_ms) for ms, load_ms in siblings])
+        queued_ms, forecast_ms = (self._shared_ms(flow, ms) for ms in (queued_ms, forecast_ms))
+        # Light work has no backlog to count, since it goes first.
+        forecast_ms /= 1 - min(shares.light_load_beside(flow, now), MAX_LIGHT_LOAD)
+        return max(
+            queued_ms / shares.lanes - wait_limit_ms(flow.tier, alone_ms),
+            forecast_ms / shares.lanes - forecast_limit_ms(flow.tier, alone_ms),
+        )
+
+    def _class_loads(self, flow: Flow) -> Iterator[tuple[float, float]]:
+        """Each class's work, queued or being prepared, and its recent load."""
+        preparing_ms = self._preparing.get(flow, NOTHING_PREPARING).ms
+        for key, size_class in flow.classes.items():
+            yield size_class.backlog_ms + preparing_ms.get(key, 0), size_class.load_ms
+        yield from ((ms, 0) for key, ms in preparing_ms.items() if key not in flow.classes)
+        yield from ((each.backlog_ms, each.load_ms) for each in flow.streams.values())
+
+    def _shared_ms(self, flow: Flow, own_ms: float) -> float:
+        """The lane time that passes while a flow gets `own_ms`, and others get their shares."""
+        others = [(other, each) for other, each in self._preparing.items() if other is not flow]
+        others_ms = self._backlog.total_ms - sum([each.backlog_ms for each in flow.waiting])
+        others_ms += sum([ms for _, each in others for ms in each.ms.values()])
+        return min(own_ms / self._share(flow), own_ms + others_ms)
+
+    def _share(self, flow: Flow) -> float:
+        """A flow's fraction of the device, once the work that is being prepared is queued."""
+        joining = {each: _weight(each) for each in (flow, *self._preparing) if not each.weight}
+        return (flow.weight or joining[flow]) / (self._shares.total_weight + sum(joining.values()))
+
+    def _kv_wait_ms(self, demand: Demand) -> float:
+        flow, plan = demand.flow, demand.plan
+        if (cache := self._kv_caches.get(plan.name)) is None:
+            return 0
+        tickets = self._preparing.get(flow, NOTHING_PREPARING).tickets.values()
+        preparing = [_kv_demand(each.demand) for each in tickets if each.demand.plan is plan]
+        own_ms = predict_kv_wait(
+            cache,
+            plan,
+            flow,
+            flow.weight or _weight(flow),
+            _kv_demand(demand),
+            preparing,
+            lambda holder: self._outputs(holder, plan.name),
+        )
+        return self._shared_ms(flow, own_ms) / self._shares.lanes if own_ms else 0
+
+    def _is_over_job_limit(self, flow: Flow) -> bool:
+        """Past `MAX_JOBS`, flows that hold over their share are rejected; at twice that, all."""
+        total = len(self._entries) + sum([each.jobs for each in self._preparing.values()])
+        if total < MAX_JOBS:
+            return False
+        own = flow.unfinished + self._preparing.get(flow, NOTHING_PREPARING).jobs
+        return total >= 2 * MAX_JOBS or own > MAX_JOBS * self._share(flow) / 2
+
+    def _history(self, flow: Flow) -> FlowHistory:
+        return self._histories.get(flow) or self._histories.setdefault(flow, FlowHistory())
+
+    def _outputs(self, flow: Flow, model: str) -> OutputLengths:
+        return self._history(flow).outputs.setdefault(model, OutputLengths())
+
+
+def _key(plan: ModelPlan, cost_ms: float) -> ClassKey:
+    return size_of(plan, cost_ms), plan.name
+
+
+def _weight(flow: Flow) -> float:
+    return flow.tenant.weight * flow.tier.weight
+
+
+def _kv_demand(demand: Demand) -> KVDemand:
+    jobs = len(demand.lengths)
+    return KVDemand(sum(demand.lengths) // jobs, demand.max_new_tokens, jobs)

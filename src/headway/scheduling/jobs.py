@@ -59,6 +59,7 @@ class Job:
     done: int = 0
     due_ms: float = inf  # the deadline of the next output; the scheduler sets it
     max_new_tokens: int = 0  # 0 for a job that does not generate
+    prompt_tokens: int = 0  # `tokens` on arrival; the scheduler sets it
     digests: list[bytes] = field(default_factory=list)  # prefix cache hashes of the full blocks
     playback: Playback | None = None
     at_ms: float = 0  # the position of the next output in the playback
@@ -68,6 +69,10 @@ class Job:
     def is_live(self) -> bool:
         """Whether a listener plays the output as it is generated."""
         return self.playback is not None and self.tier.first_output_ms < inf
+
+    @property
+    def generated(self) -> int:
+        return self.tokens - self.prompt_tokens
 
     @property
     def pending(self) -> int:

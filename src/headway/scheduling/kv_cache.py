@@ -1,7 +1,7 @@
 """Allocates a model's KV cache among flows. A job is batched only while it has an allocation."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from math import inf
 
@@ -43,9 +43,21 @@ class KVCacheManager(Resource):
     def __init__(self, blocks: int) -> None:
         self.pool = BlockPool(blocks)
         self._allocations: dict[JobEntry, Allocation] = {}
-        self._reserved: Counter[Flow] = Counter()
+        self.reserved: Counter[Flow] = Counter()
         self._unallocated = 0  # blocks that are reserved, and still in the pool
         self._waiting: dict[Flow, WaitQueue] = {}
+
+    @property
+    def room(self) -> int:
+        """The blocks that a waiting job may take. Each running job keeps one spare."""
+        return self.pool.available - self._unallocated - len(self._allocations)
+
+    def reserved_by_job(self) -> dict[JobEntry, int]:
+        return {entry: allocation.reserved for entry, allocation in self._allocations.items()}
+
+    def waiting(self, flow: Flow) -> Collection[JobEntry]:
+        """A flow's jobs that have no allocation, oldest first."""
+        return self._waiting[flow].oldest if flow in self._waiting else ()
 
     def cached_tokens(self, job: Job) -> int:
         return BLOCK * len(self._prefix(job))
@@ -60,7 +72,7 @@ class KVCacheManager(Resource):
         if allocation := self._allocations.pop(entry, None):
             self.pool.release(allocation.table)
             self._unallocated -= allocation.reserved - len(allocation.table)
-            self._reserved -= Counter({entry.flow: allocation.reserved})
+            self.reserved -= Counter({entry.flow: allocation.reserved})
         else:
             queue = self._waiting[entry.flow]
             queue.oldest.discard(entry)
@@ -104,7 +116,7 @@ class KVCacheManager(Resource):
         """Preempts until the reservations fit, then allocates to as many waiting jobs as fit."""
         moved: list[JobEntry] = []
         while self._unallocated > self.pool.available:
-            idle = self._preemption_order(self._reserved)
+            idle = self._preemption_order(self.reserved)
             victim = min(idle, key=lambda entry: self._is_protected(entry, now))
             moved.append(self._preempt(victim, now))
         while self._waiting and self._allocate_next(moved, now):
@@ -116,7 +128,7 @@ class KVCacheManager(Resource):
         most_load, least_weight = inf, 0.0  # limits on a flow that bypasses earlier ones
         for flow in sorted(self._waiting, key=self._priority):
             queue = self._waiting[flow]
-            queue.starved_ms = inf if self._reserved[flow] else min(queue.starved_ms, now)
+            queue.starved_ms = inf if self.reserved[flow] else min(queue.starved_ms, now)
             waited_ms = max(now - queue.starved_ms, 0)
             for entry in self._candidates(queue):
                 need, load = blocks_for(entry.job.tokens), self._load(entry)
@@ -147,9 +159,8 @@ class KVCacheManager(Resource):
                 yield smallest
 
     def _victims_for(self, need: int, load: float, now: float) -> list[JobEntry] | None:
-        """The jobs to preempt, or None if that is not enough. Each job keeps one spare block."""
-        room = self.pool.available - self._unallocated - len(self._allocations)
-        reserved, released = Counter(self._reserved), Counter[int]()
+        """The jobs to preempt, or None if that is not enough."""
+        room, reserved, released = self.room, Counter(self.reserved), Counter[int]()
         victims: list[JobEntry] = []
         least_load = PREEMPTION_MARGIN * load
         while room < need:
@@ -177,10 +188,10 @@ class KVCacheManager(Resource):
 
     def _load(self, entry: JobEntry) -> float:
         """The blocks that a job's flow would hold with it, divided by the flow's weight."""
-        return (self._reserved[entry.flow] + blocks_for(entry.job.tokens)) / entry.flow.weight
+        return (self.reserved[entry.flow] + blocks_for(entry.job.tokens)) / entry.flow.weight
 
     def _priority(self, flow: Flow) -> tuple[float, int]:
-        return self._reserved[flow] / flow.weight, self._waiting[flow].oldest.first().job.id
+        return self.reserved[flow] / flow.weight, self._waiting[flow].oldest.first().job.id
 
     def _preempt(self, entry: JobEntry, now: float) -> JobEntry:
         self.release(entry)
@@ -190,7 +201,7 @@ class KVCacheManager(Resource):
 
     def _reserve(self, entry: JobEntry, blocks: int) -> None:
         self._allocations[entry].reserved += blocks
-        self._reserved[entry.flow] += blocks
+        self.reserved[entry.flow] += blocks
         self._unallocated += blocks
 
     def _prefix(self, job: Job) -> list[int]:

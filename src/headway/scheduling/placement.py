@@ -94,6 +94,10 @@ class PlacementResult(NamedTuple):
     parts: list[Assignment]  # empty if no worker can take the request now
     prefill: Assignment | None = None
 
+    @property
+    def assignments(self) -> list[Assignment]:
+        return [*self.parts, *filter(None, [self.prefill])]
+
 
 class Placement:
     def __init__(self) -> None:

@@ -55,10 +55,6 @@ class ModelPlan:
         """About how long a job that may generate `max_new_tokens` will decode for, alone."""
         return min(max_new_tokens, TYPICAL_OUTPUT_TOKENS) * self.cost.predict_ms(1, 1)
 
-    def alone_ms(self, lengths: Sequence[int], lanes: int, max_new_tokens: int) -> float:
-        """About how long a request takes on an idle device."""
-        return self.request_ms(lengths) / lanes + self.decode_ms(max_new_tokens)
-
     @property
     def full_batch_ms(self) -> float:
         return self.cost.predict_ms(self.max_tokens, self.max_tokens)

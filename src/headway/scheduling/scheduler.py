@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from math import inf
 
-from headway.scheduling import admission
+from headway.scheduling.admission import Admission, Demand
 from headway.scheduling.backlog import LIGHT, Backlog, JobEntry, JobQueue
 from headway.scheduling.batch_builder import BatchBuilder
 from headway.scheduling.events import Cancelled, Event, Failed, Finished, Output, Rejected
@@ -14,10 +14,8 @@ from headway.scheduling.plan import ModelPlan
 from headway.scheduling.realtime import RealtimeAdmission
 from headway.scheduling.resource import Resource
 from headway.scheduling.running_batch import RunningBatch
-from headway.scheduling.shares import FairShares, Flow, SizeClass, size_of
+from headway.scheduling.shares import FairShares, Flow, SizeClass
 from headway.scheduling.steps import StepBuilder
-
-JOB_LIMIT_RETRY_MS = 1000
 
 
 class Scheduler:
@@ -37,6 +35,7 @@ class Scheduler:
         self._resources: list[Resource] = []  # those that can make a job wait
         self._kv_caches: dict[str, KVCacheManager] = {}
         self._realtime = RealtimeAdmission(lanes)  # shared by all models
+        self._admission = Admission(self._shares, self._backlog, self._entries, self._kv_caches)
 
     def __len__(self) -> int:
         """The number of unfinished jobs."""
@@ -52,8 +51,9 @@ class Scheduler:
         distinct = dict.fromkeys(self._resource_of.values())
         self._resources = [each for each in distinct if type(each) is not Resource]
 
-    def retry_after_ms(
+    def admit(
         self,
+        ticket: int,
         tenant: Tenant,
         tier: Tier,
         model: str,
@@ -61,21 +61,21 @@ class Scheduler:
         now: float,
         max_new_tokens: int = 0,
     ) -> float | None:
-        """None if a request of these lengths would be admitted, or else how long to wait."""
-        plan, shares = self._plans[model], self._shares
-        flow, cost_ms = shares.flow(tenant, tier, now), plan.request_ms(lengths)
-        if admission.is_over_job_limit(flow, shares.total_weight, len(self)):
-            return JOB_LIMIT_RETRY_MS
-        size_class = flow.classes.get((size_of(plan, cost_ms), model))
-        if size_class is None or not size_class.waiting:
-            return None
-        alone_ms = cost_ms / self.lanes + plan.decode_ms(max_new_tokens)
-        total_ms = self._backlog.total_ms
-        excess_ms = admission.excess_ms(shares, flow, size_class, total_ms, alone_ms, now)
-        return excess_ms if excess_ms > 0 else None
+        """Admits a request from estimated lengths, or returns how long to wait before a retry.
 
-    def submit(self, jobs: Sequence[Job], now: float, lead: Lead | None = None) -> list[Event]:
-        """Queues one request's jobs, or rejects them all. Ids must rise with arrival."""
+        The request counts as queued until it is submitted with its ticket, or that is cancelled.
+        """
+        flow = self._shares.flow(tenant, tier, now)
+        estimate = Demand(flow, self._plans[model], lengths, max_new_tokens)
+        return self._admission.admit(ticket, estimate, now)
+
+    def submit(
+        self, jobs: Sequence[Job], now: float, lead: Lead | None = None, ticket: int | None = None
+    ) -> list[Event]:
+        """Queues one request's jobs. Without a ticket it may reject them all instead.
+
+        Ids must rise with arrival.
+        """
         head, tenant, tier = jobs[0], jobs[0].tenant, jobs[0].tier
         plan, resource = self._plans[head.model], self._resource_of[head.model]
         request = head.playback or head  # a playback's sentences come separately, as one request
@@ -83,16 +83,18 @@ class Scheduler:
         for job in jobs:
             if tenant.isolation in groups:
                 job.group = (job.group, groups[tenant.isolation])
-            job.done = resource.cached_tokens(job)
+            job.done, job.prompt_tokens = resource.cached_tokens(job), job.tokens
         if resource.is_underway(head):
             return self._continue_stream(jobs, now)
-        lengths = [job.pending for job in jobs]
-        retry_ms = self.retry_after_ms(tenant, tier, plan.name, lengths, now, head.max_new_tokens)
-        retry_ms = retry_ms or resource.retry_after_ms(head)
-        if retry_ms is not None:
-            return [Rejected(job.id, retry_ms) for job in jobs]
-        flow, cost_ms = self._shares.flow(tenant, tier, now), plan.request_ms(lengths)
+        flow, lengths = self._shares.flow(tenant, tier, now), [job.pending for job in jobs]
+        demand, cost_ms = Demand(flow, plan, lengths, head.max_new_tokens), plan.request_ms(lengths)
+        if ticket is None:
+            retry_ms = self._admission.retry_after_ms(demand, now) or resource.retry_after_ms(head)
+            if retry_ms is not None:
+                return [Rejected(job.id, retry_ms) for job in jobs]
         size_class = self._shares.classify(flow, plan, cost_ms, now)
+        if ticket is not None:
+            self._admission.redeem(ticket, demand, size_class.size, jobs[-1].id)
         self._shares.begin(flow, len(jobs))
         if lead:
             self._shares.apply_lead(flow, lead)
@@ -103,7 +105,9 @@ class Scheduler:
         return []
 
     def cancel(self, ids: Sequence[int], now: float) -> list[Event]:
-        """Ends playbacks and waiting jobs at once, and running jobs when their batch completes."""
+        """Ends tickets, playbacks and waiting jobs at once, and running jobs with their batch."""
+        for id_ in ids:
+            self._admission.release(id_)
         for resource in self._resources:
             resource.cancel(ids)
         dropped = []
@@ -303,6 +307,8 @@ class Scheduler:
 
     def _end(self, entry: JobEntry, now: float) -> None:
         del self._entries[entry.job.id]
+        if entry.job.max_new_tokens and entry.job.done >= entry.job.prompt_tokens:
+            self._admission.learn_output(entry)
         self._resource_of[entry.first_model].release(entry)
         self._shares.end(entry.flow, now)
 

@@ -30,7 +30,7 @@ class SizeClass:
     backlog_ms: float = 0
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Flow:
     """One tenant's work in one tier."""
 

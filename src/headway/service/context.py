@@ -14,6 +14,8 @@ from typing import Any, TypeVar
 
 from headway.backends import Backend, WorkT
 from headway.backends.handle import RequestHandle
+from headway.backends.workers.backend import WorkerBackend
+from headway.backends.workers.ticket import Ticket
 from headway.config.schema import ServerConfig
 from headway.errors import Cause, RequestError
 from headway.protocol.messages import Routing
@@ -72,7 +74,7 @@ class RequestContext:
         self._handles: set[RequestHandle[Any]] = set()
         self._cleanups: list[Callable[[], None]] = []
         self._is_limited = self._is_timed = self._is_abortable = False
-        self._held_bytes = self._spent_tokens = 0
+        self._held_bytes = self._spent_tokens = self._estimated_tokens = 0
         self._deadline: asyncio.TimerHandle | None = None
         self._task: asyncio.Task[Any] | None = None  # while it is inside `guard`
         self._interruption: RequestError | None = None
@@ -194,16 +196,28 @@ class RequestContext:
         return await self.shared.preprocessor.run_in_thread(owner, steps)
 
     def submit(self, backend: Backend[WorkT], work: WorkT) -> RequestHandle[Any]:
-        """Charges and queues work. The token limit can refuse only a request's first work."""
+        """Charges and queues work."""
         if self.aborted:
             raise self.aborted
-        if self._is_limited and not self.timer.queued:
-            self.shared.limits.check(self.caller, "tokens")
+        self._check_tokens()
         self.timer.queued = self.timer.queued or monotonic()
         self.record.lengths += work.lengths
-        self._spend(sum(work.lengths))
+        self._spend(sum(work.lengths) - self._estimated_tokens)
+        self._estimated_tokens = 0
         self._handles.add(handle := backend.submit(self.routing, work))
         return handle
+
+    async def admit_estimate(
+        self, backend: WorkerBackend, lengths: list[int], max_tokens: int = 0, choices: int = 1
+    ) -> Ticket:
+        """Admits and charges work before it is prepared, so that it is not refused afterward."""
+        by_job = [length for length in lengths for _ in range(choices)]
+        ticket = await backend.admit(self.routing, by_job, max_tokens)
+        self.defer(ticket.close)
+        self._check_tokens()
+        self._estimated_tokens = sum(lengths)
+        self._spend(self._estimated_tokens)
+        return ticket
 
     async def collect(self, handle: RequestHandle[T]) -> list[T]:
         """Waits for each job's only output, and releases the handle."""
@@ -244,6 +258,7 @@ class RequestContext:
         """Ends a failed attempt, and refunds its tokens."""
         self._end_attempt()
         self._spend(-self._spent_tokens)
+        self._estimated_tokens = 0
         self.timer.restart()
         record, self.error, self.padding = self.record, self.aborted, 0
         record.lengths, record.output_tokens, record.cached_tokens, record.audio_ms = [], 0, 0, 0
@@ -273,6 +288,11 @@ class RequestContext:
         record.total_ms = round(1000 * (monotonic() - self.timer.arrived), 3)
         self.error = self.aborted = None  # their tracebacks lead back here, and hold the text
         return shared.telemetry.add_request(record) if is_recorded else None
+
+    def _check_tokens(self) -> None:
+        """The token limit can refuse only a request's first work, and only once."""
+        if self._is_limited and not self.timer.queued and not self._estimated_tokens:
+            self.shared.limits.check(self.caller, "tokens")
 
     def _end_attempt(self) -> None:
         while self._handles:

@@ -106,13 +106,14 @@ class Worker:
             if blocks := self._scheduler.import_blocks(command.model, sent.digests, sent.first):
                 self._runners[command.model].import_blocks(sent, blocks)
             return [Ack(command.id, None)]
-        if isinstance(command, messages.Probe):
+        if isinstance(command, messages.Admit):
             flow = (command.routing.tenant, command.routing.tier, command.routing.model)
-            retry_ms = self._scheduler.retry_after_ms(*flow, command.lengths, now_ms())
-            return [Ack(command.id, retry_ms)]
+            asked = (command.lengths, now_ms(), command.max_new_tokens)
+            return [Ack(command.id, self._scheduler.admit(command.id, *flow, *asked))]
         self._payloads.update({job.id: payload for job, payload in jobs.items()})
         self._unstarted.update(job.id for job in jobs)
-        return self._release(self._scheduler.submit(list(jobs), now_ms(), command.routing.lead))
+        lead, ticket = command.routing.lead, command.routing.ticket
+        return self._release(self._scheduler.submit(list(jobs), now_ms(), lead, ticket))
 
     def _next_batch(self, *, may_wait: bool) -> Batch | None:
         with self._lock:

@@ -18,7 +18,7 @@ from headway.config import ModelConfig
 from headway.errors import Cause, RequestError
 from headway.protocol.messages import Routing
 from headway.scheduling import Batch, Event, Job, ModelPlan, Rejected, Result, Scheduler, Tier
-from headway.scheduling.admission import queue_timeout_ms
+from headway.scheduling.admission import wait_limit_ms
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ class UpstreamQueue:
 
     def submit(self, routing: Routing, work: UpstreamWork) -> UpstreamHandle:
         tenant, tier, plan = routing.tenant, routing.tier, work.plan
-        timeout_ms = queue_timeout_ms(tier, plan.request_ms(work.sizes))
+        timeout_ms = tier.max_queue_ms or 2 * wait_limit_ms(tier, plan.request_ms(work.sizes))
         ids = range(self._next_id, self._next_id + len(work.jobs))
         self._next_id, handle = ids.stop, UpstreamHandle(ids, self._cancel, work, timeout_ms)
         if error := self._unavailable(handle):
@@ -80,7 +80,9 @@ class UpstreamQueue:
             self._jobs[id_] = UpstreamJob(handle, operation, index, payload)
             jobs.append(Job(id_, tenant, tier, plan.name, work.sizes[index], group=operation))
         self._report(self._scheduler.submit(jobs, 1000 * monotonic()))
-        handle.must_start_within(timeout_ms)
+        # By default the wait ends only if it outlasts a hung call, since nothing restarts a server.
+        hung_ms = 0 if tier.max_queue_ms else 1000 * self._config.upstream_timeout_s
+        handle.must_start_within(timeout_ms + hung_ms)
         self._dispatch_now_and_in(tier.window_ms / 1000)
         return handle
 

@@ -7,15 +7,14 @@ from dataclasses import dataclass
 
 from msgspec import structs
 
-from headway.backends.handle import RequestHandle, queue_full, queue_timeout
+from headway.backends.handle import RequestHandle
 from headway.backends.workers.client import Submission
 from headway.backends.workers.pool import WorkerPool
+from headway.backends.workers.ticket import Ticket
 from headway.errors import RequestError, WorkerLost
 from headway.protocol import messages
 from headway.protocol.generation import Prompt, SamplingParams, decode_token
-from headway.protocol.messages import Ack, Loaded, Routing
-from headway.scheduling import Tier
-from headway.scheduling.admission import queue_timeout_ms
+from headway.protocol.messages import Loaded, Routing
 from headway.scheduling.blocks import BLOCK
 from headway.scheduling.placement import Assignment, PlacementResult
 from headway.scheduling.worker_load import PlacementRequest
@@ -32,8 +31,9 @@ class WorkerWork:
     placement: PlacementRequest | Assignment  # an assignment pins one job to a reserved worker
     # Builds one worker's message from its first job's id, and its slice of the request's jobs.
     message: Callable[[int, Routing, slice], messages.Command]
-    queue_timeout_ms: float | None
     streams: bool = False
+    ticket: Ticket | None = None  # without one, the worker decides on admission now
+    may_time_out: bool = True  # False for work that continues a stream
 
 
 class WorkerBackend:
@@ -59,10 +59,14 @@ class WorkerBackend:
     def submit(self, routing: Routing, work: WorkerWork) -> RequestHandle[bytes]:
         if isinstance(work.placement, Assignment):
             return self._submit_pinned(routing, work, work.placement)
+        if ticket := work.ticket:
+            ticket.release_estimates()
+            routing = structs.replace(routing, ticket=ticket.id)
         placed = self._place(work.placement)
+        if ticket:
+            ticket.redeem(placed)
         handle = self.pool.open_handle(len(work.placement.lengths), placed.parts, work.streams)
-        if work.queue_timeout_ms is not None:
-            handle.must_start_within(work.queue_timeout_ms)
+        _limit_wait(handle, routing, work)
         for part in placed.parts:
             span = slice(part.first, part.first + len(part.request.lengths))
             jobs = handle.jobs[span]
@@ -85,24 +89,18 @@ class WorkerBackend:
             worker.cancel(ids)
         reserved.release()
 
-    def queue_timeout_ms(self, tier: Tier, lengths: list[int], max_tokens: int = 0) -> float:
-        alone_ms = self.loaded.plan.alone_ms(lengths, self.loaded.lanes, max_tokens)
-        return queue_timeout_ms(tier, alone_ms)
+    async def admit(self, routing: Routing, lengths: list[int], max_tokens: int = 0) -> Ticket:
+        """Admits a request of about these lengths, or raises. The caller must close the ticket.
 
-    async def check_admission(self, routing: Routing, lengths: list[int]) -> None:
-        """Raises if a request of about these lengths would be refused."""
-        load = self.pool.placement.best(placement_request(routing, lengths))
-        if load is None:
-            raise WorkerLost
-        worker, timeout_ms = self.pool.workers[load], self.queue_timeout_ms(routing.tier, lengths)
-        worker.check()
+        No worker rejects work that is submitted with the ticket.
+        """
+        ticket = Ticket(self.pool, self._place(placement_request(routing, lengths, max_tokens)))
         try:
-            async with asyncio.timeout(timeout_ms / 1000):
-                reply = await worker.call(messages.Probe(self.pool.new_id(), routing, lengths))
-        except TimeoutError:
-            raise queue_timeout(timeout_ms) from None
-        if isinstance(reply, Ack) and reply.retry_after_ms is not None:
-            raise queue_full(reply.retry_after_ms)
+            await ticket.obtain(routing)
+        except BaseException:
+            ticket.close()
+            raise
+        return ticket
 
     def _submit_pinned(
         self, routing: Routing, work: WorkerWork, reserved: Assignment
@@ -115,8 +113,7 @@ class WorkerBackend:
         message = work.message(job, _with_lead(routing, reserved), slice(1))
         worker.send(message, handle.jobs, Submission(handle, None))
         reserved.start()
-        if work.queue_timeout_ms is not None:
-            handle.must_start_within(work.queue_timeout_ms)
+        _limit_wait(handle, routing, work)
         return handle
 
     async def _prefill_then_decode(
@@ -167,7 +164,7 @@ class WorkerBackend:
 
     def _place(self, request: PlacementRequest) -> PlacementResult:
         placed = self.pool.placement.place(request)
-        assignments = [*placed.parts, *filter(None, [placed.prefill])]
+        assignments = placed.assignments
         try:
             if not assignments:
                 raise WorkerLost
@@ -184,6 +181,12 @@ def placement_request(
     routing: Routing, lengths: Sequence[int], max_tokens: int = 0
 ) -> PlacementRequest:
     return PlacementRequest(routing.tenant, routing.tier, routing.model, lengths, max_tokens)
+
+
+def _limit_wait(handle: RequestHandle[bytes], routing: Routing, work: WorkerWork) -> None:
+    """Only a configured limit ends the wait of an admitted request. A hung worker is replaced."""
+    if work.may_time_out and routing.tier.max_queue_ms is not None:
+        handle.must_start_within(routing.tier.max_queue_ms)
 
 
 def _with_lead(routing: Routing, assignment: Assignment) -> Routing:

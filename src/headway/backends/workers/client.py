@@ -29,7 +29,7 @@ STUCK_FRACTION = 0.25  # of the time-out, for a batch that makes no progress
 MAX_BACKOFF_S = 30
 
 State = Literal["starting", "ready", "doubtful"]  # a doubtful worker has missed several pings
-Rpc = messages.Load | messages.Probe | messages.ImportBlocks  # the commands that get a reply
+Rpc = messages.Load | messages.Admit | messages.ImportBlocks  # the commands that get a reply
 
 
 class WorkerListener(Protocol):
@@ -133,7 +133,7 @@ class WorkerClient:
                 if has_another(request.model, request.tier.name):
                     submission.handle.fail(WorkerLost())
         for rpc, reply in self._rpcs.values():
-            if not isinstance(rpc, messages.Probe) or reply.done():
+            if not isinstance(rpc, messages.Admit) or reply.done():
                 continue
             if has_another(rpc.routing.model, rpc.routing.tier.name):
                 reply.set_exception(WorkerLost())

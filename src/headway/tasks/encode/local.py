@@ -73,12 +73,12 @@ class LocalEncoder(LocalModel):
     async def _compute(
         self, context: RequestContext, options: EncodeOptions, items: Sequence[Item]
     ) -> list[Vector]:
-        backend, routing = self.backend, context.routing
+        backend, routing, ticket = self.backend, context.routing, None
         if work_chars(items) <= INLINE_CHARS:
             inputs = self.inputs.encode(items, options)
         else:
             # Admission comes first, so that a flood is refused before it costs any tokenizing.
-            await backend.check_admission(routing, list(map(self.inputs.estimate, items)))
+            ticket = await context.admit_estimate(backend, list(map(self.inputs.estimate, items)))
             inputs = await map_chunks(context, partial(self.inputs.encode, options=options), items)
         lengths = [each.tokens for each in inputs]
         if options.per_token and sum(lengths) > MAX_TOKEN_STATES:
@@ -88,6 +88,6 @@ class LocalEncoder(LocalModel):
             lengths,
             placement_request(routing, lengths),
             lambda first_job, routing, part: Submit(first_job, routing, inputs[part]),
-            backend.queue_timeout_ms(routing.tier, lengths),
+            ticket=ticket,
         )
         return list(zip(await context.collect(context.submit(backend, work)), lengths, strict=True))

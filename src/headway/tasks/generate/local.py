@@ -22,6 +22,7 @@ from headway.scheduling.worker_load import HASH_STRIDE, PlacementRequest
 from headway.service.context import RequestContext
 from headway.service.model import LocalModel
 from headway.service.request import OutputStream, local_params
+from headway.tasks.generate.admission import admit
 from headway.tasks.generate.grammar import unusable
 from headway.tasks.generate.messages import Chat
 from headway.tasks.generate.output_processor import OutputProcessor
@@ -58,6 +59,7 @@ class LocalGenerator(LocalModel):
         self, request: Complete, context: RequestContext
     ) -> OutputStream[GenerateOutput]:
         params, vocabulary = local_params(request.params), self._prompts.vocabulary
+        ticket = await admit(context, self.backend, params, request.size, self.spec.max_length)
         prepared = await self._prompts.prepare(context, params, request.size)
         prompts, thinking, tools, grammar = prepared
         vocabulary.check(list(params.sampling.logit_bias), "logit_bias")
@@ -70,13 +72,13 @@ class LocalGenerator(LocalModel):
             )
             for index in range(len(prompts) * sampling.n)
         ]
-        lengths, max_tokens = [len(prompt.ids) for prompt in prompts], prompts[0].max_tokens
+        lengths = [len(prompt.ids) for prompt in prompts]
         work = WorkerWork(
             lengths,
             self._placement(context.routing, prompts, sampling.n),
             lambda first_job, routing, _: Generate(first_job, routing, prompts, sampling),
-            self.backend.queue_timeout_ms(context.routing.tier, lengths, max_tokens),
             streams=True,
+            ticket=ticket,
         )
         handle = context.submit(self.backend, work)
         info = GenerationInfo(secrets.token_hex(12), int(time.time()), self.name, vocabulary)

@@ -17,7 +17,6 @@ from headway.protocol.inputs import Floats
 from headway.protocol.messages import Speak
 from headway.protocol.speech import MAX_IDS, AudioWindow, Sentence, decode_window
 from headway.scheduling import Playback
-from headway.scheduling.admission import queue_timeout_ms
 from headway.service.context import RequestContext
 from headway.store.limits import SlotLimit
 from headway.tasks.speak.audio import AudioEncoder
@@ -131,13 +130,12 @@ class SpeechSession:
         """Returns once the sentence's length is known, and with it the next one's deadline."""
         backend, at_ms = self._voice.backend, self._next_sentence_ms
         sentence = Sentence(ids, self._speaker, self._params.speed, at_ms)
-        alone_ms = self._audio_ms * backend.loaded.plan.play_cost / backend.loaded.lanes
         work = WorkerWork(
             [len(ids)],
             self._reserved,
             lambda job, routing, _: Speak(job, routing, self._playback, sentence),
-            None if at_ms else queue_timeout_ms(self._context.routing.tier, alone_ms),
             streams=True,
+            may_time_out=not at_ms,
         )
         handle = self._context.submit(backend, work)
         self._input_tokens += len(ids)

@@ -7,7 +7,6 @@ from itertools import count
 from math import inf
 from typing import cast
 
-from headway.scheduling.admission import queue_timeout_ms
 from headway.scheduling.blocks import BLOCK
 from headway.scheduling.placement import Assignment, Placement
 from headway.scheduling.worker_load import PlacementRequest, WorkerLoad
@@ -43,6 +42,7 @@ class SimulatedRequest:
     def __init__(self, fleet: "Fleet", outcome: Outcome, request: PlacementRequest) -> None:
         self.assignments: list[Assignment] = []
         self.started_ms = inf
+        self._tickets: dict[SimulatedWorker, int] = {}
         self._fleet, self._outcome, self._request = fleet, outcome, request
         self._parts: list[tuple[SimulatedWorker, RequestPart]] = []
         self._unfinished, model = len(request.lengths), fleet.scenario.profile.models[request.model]
@@ -50,6 +50,14 @@ class SimulatedRequest:
         outcome.output = request.max_new_tokens * len(request.lengths)
         # Subtracted from the clock, this gives the latency, including the front's time.
         self._origin_ms = fleet.events.now - model.front_ms - model.front_token_ms * outcome.tokens
+
+    def admit(self, worker: SimulatedWorker, assignment: Assignment) -> None:
+        """Asks now for a worker to admit the part that it will get later."""
+        self.assignments.append(assignment)
+        if (ticket := worker.admit(assignment.request)) is None:
+            self._reject()
+        else:
+            self._tickets[worker] = ticket
 
     def submit(
         self,
@@ -65,7 +73,8 @@ class SimulatedRequest:
             request, digests, assignment, self._start, self._report_output, then or self._finish
         )
         self._parts.append((worker, part))
-        if self._outcome.status == REFUSED or not worker.submit(part):
+        ticket = self._tickets.pop(worker, None)
+        if self._outcome.status == REFUSED or not worker.submit(part, ticket):
             self._reject()
 
     def expire(self) -> None:
@@ -78,6 +87,8 @@ class SimulatedRequest:
         outcome.first_ms, outcome.tokens, outcome.output = inf, 0, 0
         for worker, part in self._parts:
             worker.cancel(part)
+        for worker, ticket in self._tickets.items():
+            worker.scheduler.cancel([ticket], self._fleet.events.now)
         self._end(is_first_end)
 
     def _start(self, now: float, cached: int) -> None:
@@ -146,18 +157,15 @@ class Fleet:
         work, digests = self.scenario.placement_request(request, lengths)
         state = SimulatedRequest(self, outcome, work)
         if self._only:
-            worker = self._only
-            state.submit(worker, work, digests, None)
+            state.submit(self._only, work, digests, None)
         else:
             parts, prefill = self._placement.place(work)
-            worker = self._workers[parts[0].worker]
             if prefill:
                 self._split(state, digests, parts[0], prefill)
             for part in () if prefill else parts:
                 state.submit(self._workers[part.worker], part.request, digests, part)
-        plan, lanes = worker.plans[work.model], self.scenario.profile.lanes
-        timeout_ms = queue_timeout_ms(work.tier, plan.alone_ms(lengths, lanes, work.max_new_tokens))
-        self.events.at(self.events.now + timeout_ms, SimulatedRequest.expire, state)
+        if (limit_ms := work.tier.max_queue_ms) is not None:
+            self.events.at(self.events.now + limit_ms, SimulatedRequest.expire, state)
 
     def _split(
         self, state: SimulatedRequest, known: list[bytes], decode: Assignment, prefill: Assignment
@@ -179,7 +187,7 @@ class Fleet:
         blocks, decoder = prefill.request.lengths[0] // BLOCK, self._workers[decode.worker]
         own = [next(self._private) for _ in range(blocks - len(known))]
         digests = [*known, *cast(list[bytes], own)][:blocks]
-        state.assignments.append(decode)
+        state.admit(decoder, decode)
         state.submit(self._workers[prefill.worker], prefill.request, digests, prefill, prefilled)
 
 

@@ -114,7 +114,13 @@ class SimulatedWorker:
         """Tells a lone worker the next arrival, which bounds how far it may fast-forward."""
         self._knows_arrivals, self._upcoming = True, upcoming
 
-    def submit(self, part: RequestPart) -> bool:
+    def admit(self, request: PlacementRequest) -> int | None:
+        """A ticket for a request that is submitted later, or None if it is rejected."""
+        ticket, flow = next(self._ids), (request.tenant, request.tier, request.model)
+        asked = (request.lengths, self.events.now, request.max_new_tokens)
+        return None if self.scheduler.admit(ticket, *flow, *asked) else ticket
+
+    def submit(self, part: RequestPart, ticket: int | None = None) -> bool:
         """Returns whether the request is admitted."""
         self._stop_fast_forward()
         request, lead = part.request, part.assignment.lead if part.assignment else None
@@ -122,7 +128,7 @@ class SimulatedWorker:
         most = request.max_new_tokens
         jobs = [Job(next(self._ids), *flow, n, max_new_tokens=most) for n in request.lengths]
         jobs[0].digests = part.digests
-        is_admitted = not self.scheduler.submit(jobs, self.events.now, lead)
+        is_admitted = not self.scheduler.submit(jobs, self.events.now, lead, ticket)
         for job in jobs if is_admitted else ():
             part.jobs.append(job.id)
             self._parts[job.id], self._left[job.id] = part, most or 1

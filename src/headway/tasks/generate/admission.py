@@ -1,0 +1,32 @@
+"""Admits a chat or a completion from its size, before it is rendered or tokenized."""
+
+from headway.backends.workers.backend import WorkerBackend
+from headway.backends.workers.ticket import Ticket
+from headway.protocol.inputs import CHARS_PER_TOKEN
+from headway.service.context import RequestContext
+from headway.service.preprocessor import INLINE_CHARS
+from headway.tasks.generate.messages import Chat
+from headway.tasks.generate.request import MAX_CHOICES, GenerateParams
+
+
+async def admit(
+    context: RequestContext,
+    backend: WorkerBackend,
+    params: GenerateParams,
+    size: int,
+    max_length: int,
+) -> Ticket | None:
+    """`size` is the body's. None if the request is left to be judged when it is submitted."""
+    prompt, choices = params.prompt, params.sampling.n
+    if isinstance(prompt, Chat):
+        lengths = [size // CHARS_PER_TOKEN]
+    elif not 0 < len(prompt) * choices <= MAX_CHOICES:
+        return None  # it is about to be found invalid
+    elif size <= INLINE_CHARS and params.schema is None and len(backend.pool.workers) == 1:
+        return None  # tokenizing is quicker than asking, and no second worker can refuse it later
+    else:
+        lengths = [len(p) // CHARS_PER_TOKEN if isinstance(p, str) else len(p) for p in prompt]
+    # Only the tokenizer can tell that a prompt is too long, so here it just fills the context.
+    lengths = [min(max(length, 1), max_length - 1) for length in lengths]
+    max_tokens = min(params.max_tokens or max_length, max_length - lengths[0])
+    return await context.admit_estimate(backend, lengths, max_tokens, choices)
