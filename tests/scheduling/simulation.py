@@ -101,17 +101,29 @@ class Simulation:
         if until < inf:
             self.now = until
 
-    def submit(self, tenant, tier, plan, lengths, *, script=None, on_end=None, shared=0, **fields):
+    def submit(
+        self,
+        tenant,
+        tier,
+        plan,
+        lengths,
+        *,
+        script=None,
+        on_end=None,
+        shared=0,
+        ticket=None,
+        **fields,
+    ):
         """Its first `shared` tokens are the same as in every other request that has any."""
         jobs = [Job(next(self.ids), tenant, tier, plan.name, n, **fields) for n in lengths]
         for job in jobs if plan.blocks else ():
-            job.max_new_tokens = 256
+            job.max_new_tokens = job.max_new_tokens or 256
             job.digests = [_digest(job, at, shared) for at in range(job.tokens // BLOCK)]
         request = Request(jobs, self.now, script, on_end)
         for job in jobs:
             self.request_of[job.id] = request
             self.waiting[job.id] = job
-        self._publish(self.scheduler.submit(jobs, self.now))
+        self._publish(self.scheduler.submit(jobs, self.now, ticket=ticket))
         self._start_batches()
         return request
 

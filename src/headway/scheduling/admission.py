@@ -13,8 +13,7 @@ from weakref import WeakKeyDictionary
 
 from headway.scheduling.backlog import Backlog, JobEntry
 from headway.scheduling.jobs import Tier
-from headway.scheduling.kv_cache import KVCacheManager
-from headway.scheduling.kv_wait import KVDemand, OutputLengths, predict_kv_wait
+from headway.scheduling.kv_wait import KVDemand, KVWaits
 from headway.scheduling.plan import ModelPlan
 from headway.scheduling.shares import LOAD_MEMORY_MS, FairShares, Flow, decay, size_of
 
@@ -24,6 +23,7 @@ WAIT_FACTOR = 32
 MIN_WAIT_MS, MAX_WAIT_MS = 5_000, 300_000
 FORECAST_MS = 5_000  # how long the recent arrival rate is expected to last
 FORECAST_SLACK = 1.7  # times the default limit, for waits that rest on a guess
+HARD_LIMIT_USED = 0.9  # past a configured limit a request times out, so errors need room
 MAX_LIGHT_LOAD = 0.5
 MAX_JOBS = 250_000  # bounds memory on a device so fast that the wait limit does not
 JOB_LIMIT_RETRY_MS = 1000
@@ -41,7 +41,8 @@ def wait_limit_ms(tier: Tier, alone_ms: float) -> float:
 
 def forecast_limit_ms(tier: Tier, alone_ms: float) -> float:
     """The limit on a wait that depends on future arrivals, or on the lengths of outputs."""
-    return wait_limit_ms(tier, alone_ms) * (FORECAST_SLACK if tier.max_queue_ms is None else 1)
+    factor = FORECAST_SLACK if tier.max_queue_ms is None else HARD_LIMIT_USED
+    return factor * wait_limit_ms(tier, alone_ms)
 
 
 class Demand(NamedTuple):
@@ -51,6 +52,7 @@ class Demand(NamedTuple):
     plan: ModelPlan
     lengths: Sequence[int]  # the tokens to compute, by job
     max_new_tokens: int
+    cached: int = 0  # tokens of the first job's prompt, besides those
 
 
 class Ticket(NamedTuple):
@@ -67,12 +69,6 @@ class Estimates:
 
     ratio: float  # tokens to compute for each estimated one; a cached prefix makes it small
     last_jobs: dict[ClassKey, int] = field(default_factory=dict)  # by the class that each joined
-
-
-@dataclass(slots=True)
-class FlowHistory:
-    estimates: dict[ClassKey, Estimates] = field(default_factory=dict)
-    outputs: dict[str, OutputLengths] = field(default_factory=dict)  # by model
 
 
 @dataclass(slots=True)
@@ -103,13 +99,13 @@ class Admission:
         shares: FairShares,
         backlog: Backlog,
         entries: Mapping[int, JobEntry],
-        kv_caches: Mapping[str, KVCacheManager],
+        kv_waits: Mapping[str, KVWaits],
     ) -> None:
         self._shares, self._backlog = shares, backlog
-        self._entries, self._kv_caches = entries, kv_caches
+        self._entries, self._kv_waits = entries, kv_waits
         self._preparing: dict[Flow, Preparing] = {}
         self._flow_of: dict[int, Flow] = {}  # by ticket
-        self._histories = WeakKeyDictionary[Flow, FlowHistory]()  # forgotten with their flows
+        self._estimates = WeakKeyDictionary[Flow, dict[ClassKey, Estimates]]()
 
     def retry_after_ms(
         self, demand: Demand, now: float, joined: Iterable[tuple[ClassKey, float]] = ()
@@ -118,7 +114,7 @@ class Admission:
 
         `joined` names other classes that the request may join, each with a request's cost there.
         """
-        flow, plan, lengths, max_new_tokens = demand
+        flow, plan, lengths, max_new_tokens, _ = demand
         if self._is_over_job_limit(flow):
             return JOB_LIMIT_RETRY_MS
         cost_ms, decode_ms = plan.request_ms(lengths), plan.decode_ms(max_new_tokens)
@@ -131,10 +127,11 @@ class Admission:
 
     def admit(self, id_: int, estimate: Demand, now: float) -> float | None:
         """As `retry_after_ms`, but an admitted request gets a ticket under this id."""
-        flow, plan, lengths, _ = demand = estimate
+        flow, plan, lengths, *_ = demand = estimate
         estimated_key, joined = _key(plan, plan.request_ms(lengths)), []
-        if known := self._history(flow).estimates.get(estimated_key):
-            demand = estimate._replace(lengths=[ceil(known.ratio * n) for n in lengths])
+        if known := self._estimates.get(flow, {}).get(estimated_key):
+            corrected = [ceil(known.ratio * tokens) for tokens in lengths]
+            demand = estimate._replace(lengths=corrected, cached=max(lengths[0] - corrected[0], 0))
             # Or requests that are always misjudged would always find their class empty.
             last = [(key, self._entries.get(job)) for key, job in known.last_jobs.items()]
             joined = [(key, entry.request_ms) for key, entry in last if entry]
@@ -159,14 +156,11 @@ class Admission:
         """Releases the ticket of a request that has been queued, and learns from its estimate."""
         if (ticket := self.release(id_)) is None:  # another worker admitted the request
             return
-        ratio, history = sum(demand.lengths) / ticket.estimated_tokens, self._history(demand.flow)
-        known = history.estimates.setdefault(ticket.estimated_key, Estimates(ratio))
+        ratio = sum(demand.lengths) / ticket.estimated_tokens
+        estimates = self._estimates.setdefault(demand.flow, {})
+        known = estimates.setdefault(ticket.estimated_key, Estimates(ratio))
         known.ratio += ESTIMATE_LEARNING_RATE * (ratio - known.ratio)
         known.last_jobs[size, demand.plan.name] = last_job
-
-    def learn_output(self, entry: JobEntry) -> None:
-        """Called when a job that generates ends."""
-        self._outputs(entry.flow, entry.first_model).learn(entry.job)
 
     def _excess_ms(self, flow: Flow, key: ClassKey, alone_ms: float, now: float) -> float:
         """How far the wait in a class would exceed its limit, for queued or for forecast work."""
@@ -210,19 +204,11 @@ class Admission:
 
     def _kv_wait_ms(self, demand: Demand) -> float:
         flow, plan = demand.flow, demand.plan
-        if (cache := self._kv_caches.get(plan.name)) is None:
+        if (waits := self._kv_waits.get(plan.name)) is None:
             return 0
         tickets = self._preparing.get(flow, NOTHING_PREPARING).tickets.values()
         preparing = [_kv_demand(each.demand) for each in tickets if each.demand.plan is plan]
-        own_ms = predict_kv_wait(
-            cache,
-            plan,
-            flow,
-            flow.weight or _weight(flow),
-            _kv_demand(demand),
-            preparing,
-            lambda holder: self._outputs(holder, plan.name),
-        )
+        own_ms = waits.predict_ms(flow, flow.weight or _weight(flow), _kv_demand(demand), preparing)
         return self._shared_ms(flow, own_ms) / self._shares.lanes if own_ms else 0
 
     def _is_over_job_limit(self, flow: Flow) -> bool:
@@ -232,12 +218,6 @@ class Admission:
             return False
         own = flow.unfinished + self._preparing.get(flow, NOTHING_PREPARING).jobs
         return total >= 2 * MAX_JOBS or own > MAX_JOBS * self._share(flow) / 2
-
-    def _history(self, flow: Flow) -> FlowHistory:
-        return self._histories.get(flow) or self._histories.setdefault(flow, FlowHistory())
-
-    def _outputs(self, flow: Flow, model: str) -> OutputLengths:
-        return self._history(flow).outputs.setdefault(model, OutputLengths())
 
 
 def _key(plan: ModelPlan, cost_ms: float) -> ClassKey:
@@ -250,4 +230,4 @@ def _weight(flow: Flow) -> float:
 
 def _kv_demand(demand: Demand) -> KVDemand:
     jobs = len(demand.lengths)
-    return KVDemand(sum(demand.lengths) // jobs, demand.max_new_tokens, jobs)
+    return KVDemand(sum(demand.lengths) // jobs, demand.max_new_tokens, jobs, demand.cached)

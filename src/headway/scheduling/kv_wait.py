@@ -1,9 +1,11 @@
 """Predicts how long a new request would wait for KV blocks."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from headway.scheduling.backlog import JobEntry
 from headway.scheduling.blocks import BLOCK, blocks_for
@@ -14,6 +16,7 @@ from headway.scheduling.shares import Flow
 
 SAMPLED_JOBS = 32  # of a flow's waiting jobs, which keeps the decision quick
 SPARE_BLOCKS = 1.5  # of a job: one to grow into, and half of its last
+PREEMPTION_COST = 1.25  # jobs that grow side by side overfill the cache, and some are recomputed
 LEARNING_RATE = 0.1
 OVERRUN = 0.25  # a long output is expected to grow by this fraction of what it has
 
@@ -23,17 +26,13 @@ class OutputLengths:
     """How many tokens one flow's jobs generate, where `max_new_tokens` does not stop them."""
 
     typical: float = TYPICAL_OUTPUT_TOKENS
-    seen: int = 0
+    seen: int = 1
 
     def learn(self, job: Job) -> None:
         made = job.generated + 1
         if made < job.max_new_tokens or made > self.typical:
             self.seen += 1
             self.typical += max(1 / self.seen, LEARNING_RATE) * (made - self.typical)
-
-    def left(self, max_new_tokens: int, made: int = 0) -> float:
-        """The tokens that a job has yet to generate."""
-        return max(min(max_new_tokens - made, max(self.typical - made, OVERRUN * made)), 1)
 
 
 class KVDemand(NamedTuple):
@@ -42,99 +41,125 @@ class KVDemand(NamedTuple):
     tokens: int  # of each prompt, not counting a cached prefix
     max_new_tokens: int
     jobs: float
+    cached: int  # the tokens of that prefix
 
     @property
     def blocks(self) -> int:
         return blocks_for(self.tokens) + 1  # each job keeps a spare one
 
+    @property
+    def whole_blocks(self) -> int:
+        """What must be free for a job to start, even if it then shares most of it."""
+        return blocks_for(self.cached + self.tokens)
 
-def predict_kv_wait(
-    cache: KVCacheManager,
-    plan: ModelPlan,
-    flow: Flow,
-    weight: float,
-    new: KVDemand,
-    preparing: Sequence[KVDemand],
-    outputs_of: Callable[[Flow], OutputLengths],
-) -> float:
-    """The lane time until the new request's first job gets blocks, in ms.
 
-    The flow's share of the cache holds some number of its jobs at once. Each that ends makes room
-    for the next, so the wait is a whole number of turns, plus what is left of one running job.
+class KVWaits:
+    """A flow's share of the cache holds some number of its jobs at once: its slots.
+
+    Each job that ends makes room for the next. So a wait is a whole number of turns in a slot, plus
+    what is left of one running job.
     """
-    ahead, most_blocks = _ahead(cache, flow, new, preparing)
-    wanted = sum([each.jobs * each.blocks for each in ahead]) + new.blocks - 1
-    if wanted <= cache.room:
-        return 0
-    held = cache.reserved_by_job()
-    own = [entry for entry in held if entry.flow is flow and held[entry] <= most_blocks]
-    others = {other: blocks for other, blocks in cache.reserved.items() if other is not flow}
-    least_load = PREEMPTION_MARGIN * (cache.reserved[flow] + wanted) / weight
-    preemptible = sum([max(blocks - least_load * f.weight, 0) for f, blocks in others.items()])
-    if (lacking := wanted - cache.room - preemptible) <= 0:
-        return 0
-    if not ahead:
-        return _freed_in_ms(plan, held, lacking, outputs_of)
 
-    jobs, outputs = sum([each.jobs for each in ahead]), outputs_of(flow)
-    prompt = sum([each.jobs * each.tokens for each in ahead]) / jobs
-    steps = sum([each.jobs * outputs.left(each.max_new_tokens) for each in ahead]) / jobs
-    tokens = int(prompt + steps / 2)  # of a job that is halfway through
-    share = min(_share(cache.pool.size, weight, others), most_blocks)
-    blocks = tokens / BLOCK + SPARE_BLOCKS
-    slots = max(int(share / blocks), len(own), 1)
-    free, needed = slots - len(own), min(max(int(new.blocks / blocks), 1), slots)
-    turns, slot = divmod(round(jobs) + needed - 1 - free, slots)
-    if turns < 0:
-        return 0
-    context = sum([entry.job.tokens for entry in held]) + free * tokens
-    step_ms = _step_ms(plan, len(held) + free, context)
-    prefill_ms = slots * plan.price_ms(int(prompt))
-    left = [*sorted([outputs.left(e.job.max_new_tokens, e.job.generated) for e in own]), steps]
-    last = left[min(slot, len(own))]
-    return (turns * steps + last) * step_ms + (turns + min(last / steps, 1)) * prefill_ms
+    def __init__(self, cache: KVCacheManager, plan: ModelPlan) -> None:
+        self._cache, self._plan = cache, plan
+        self._outputs = WeakKeyDictionary[Flow, OutputLengths]()  # forgotten with their flows
 
+    def learn(self, entry: JobEntry) -> None:
+        """Called when a job ends. Its flow's later outputs are expected to be as long."""
+        if entry.job.done >= entry.job.prompt_tokens:
+            self._outputs.setdefault(entry.flow, OutputLengths()).learn(entry.job)
 
-def _freed_in_ms(
-    plan: ModelPlan,
-    held: Mapping[JobEntry, int],
-    blocks: float,
-    outputs_of: Callable[[Flow], OutputLengths],
-) -> float:
-    """When enough jobs will have ended, in any flows, to free this many blocks."""
-    step_ms, ends = _step_ms(plan, len(held), sum([entry.job.tokens for entry in held])), []
-    for entry, reserved in held.items():
-        job = entry.job
-        steps = outputs_of(entry.flow).left(job.max_new_tokens, job.generated)
-        ends.append((plan.price_ms(job.pending, job.done) + steps * step_ms, reserved + 1))
-    for end_ms, freed in sorted(ends):
-        if (blocks := blocks - freed) <= 0:
-            return end_ms
-    return max(ends, default=(0,))[0]
+    def predict_ms(
+        self, flow: Flow, weight: float, new: KVDemand, preparing: Sequence[KVDemand]
+    ) -> float:
+        """The lane time until the new request's first job gets blocks."""
+        cache = self._cache
+        ahead, most_blocks = self._ahead(flow, new, preparing)
+        wanted = sum([each.jobs * each.blocks for each in ahead]) + new.whole_blocks
+        others = {other: blocks for other, blocks in cache.reserved.items() if other is not flow}
+        least_load = PREEMPTION_MARGIN * (cache.reserved[flow] + wanted) / weight
+        preemptible = sum([max(blocks - least_load * f.weight, 0) for f, blocks in others.items()])
+        if (lacking := wanted - cache.room - preemptible) <= 0:
+            return 0
+        if not ahead:
+            return self._freed_in_ms(lacking)
+        by_weight = cache.pool.size * weight / (weight + sum([other.weight for other in others]))
+        share = max(by_weight, cache.pool.size - sum(others.values()))
+        return self._turns_ms(flow, new, ahead, min(share, most_blocks), most_blocks)
 
+    def _ahead(
+        self, flow: Flow, new: KVDemand, preparing: Sequence[KVDemand]
+    ) -> tuple[list[KVDemand], int]:
+        """The flow's jobs that get blocks before the new one, and the most that they may hold."""
+        waiting, size = self._cache.waiting(flow), self._cache.pool.size
+        sample = [each.job for each in islice(waiting, 0, None, len(waiting) // SAMPLED_JOBS + 1)]
+        jobs = len(waiting) / max(len(sample), 1)
+        ahead = [KVDemand(j.pending, j.max_new_tokens - j.generated, jobs, j.done) for j in sample]
+        ahead += preparing
+        oldest = ahead[0].whole_blocks if ahead else 0
+        bypass = min(oldest // PREEMPTION_MARGIN, size - oldest)
+        if new.whole_blocks < bypass:
+            most = min(2 * new.whole_blocks, bypass)
+            return [each for each in ahead if each.whole_blocks <= most], bypass
+        return ahead, size
 
-def _ahead(
-    cache: KVCacheManager, flow: Flow, new: KVDemand, preparing: Sequence[KVDemand]
-) -> tuple[list[KVDemand], float]:
-    """The flow's jobs that get blocks before the new one, and the most blocks that they share."""
-    waiting = cache.waiting(flow)
-    sample = [each.job for each in islice(waiting, 0, None, len(waiting) // SAMPLED_JOBS + 1)]
-    jobs = len(waiting) / max(len(sample), 1)
-    ahead = [KVDemand(j.pending, j.max_new_tokens - j.generated, jobs) for j in sample]
-    ahead += preparing
-    oldest = ahead[0].blocks if ahead else 0
-    bypass = min(oldest // PREEMPTION_MARGIN, cache.pool.size - oldest)
-    if new.blocks <= bypass:
-        return [each for each in ahead if each.blocks <= min(2 * new.blocks, bypass)], bypass
-    return ahead, cache.pool.size
+    def _turns_ms(
+        self, flow: Flow, new: KVDemand, ahead: list[KVDemand], share: float, most_blocks: int
+    ) -> float:
+        def mean(value: Callable[[KVDemand], float]) -> float:
+            return sum([each.jobs * value(each) for each in ahead]) / jobs
 
+        jobs, held = sum([each.jobs for each in ahead]), self._cache.reserved_by_job()
+        prompt, cached = mean(lambda each: each.tokens), mean(lambda each: each.cached)
+        steps = mean(lambda each: self._left(flow, each.max_new_tokens))
+        blocks = (prompt + steps / 2) / BLOCK + SPARE_BLOCKS  # of a job that is halfway through
+        # A shared prefix is held once, but a job starts only if its whole prompt would fit beside
+        # it. And while a job that is larger than most waits, the blocks before it stay unused.
+        unused = (2 * cached + mean(lambda each: (each.tokens - prompt) ** 2) / prompt / 2) / BLOCK
+        own = [entry.job for entry in held if entry.flow is flow and held[entry] <= most_blocks]
+        slots = max(int((share - unused) / blocks), len(own), 1)
+        free, needed = slots - len(own), min(max(int(new.blocks / blocks), 1), slots)
+        turns, slot = divmod(round(jobs) + needed - 1 - free, slots)
+        if turns < 0:
+            return 0
+        left = sorted([self._left(flow, job.max_new_tokens, job.generated) for job in own])
+        last = left[slot] if slot < len(own) else steps
+        step_ms = self._step_ms(held, free, int(cached + prompt + steps / 2))
+        step_ms += self._others_prefill_ms(held, flow)
+        prefill_ms = slots * self._plan.price_ms(int(prompt), int(cached))
+        ms = (turns * steps + last) * step_ms + (turns + min(last / steps, 1)) * prefill_ms
+        return ms * (PREEMPTION_COST if slots > 1 else 1)
 
-def _share(size: int, weight: float, others: Mapping[Flow, int]) -> float:
-    """A flow's blocks: its share by weight, or all that the other flows leave."""
-    total_weight = weight + sum([other.weight for other in others])
-    return max(size * weight / total_weight, size - sum(others.values()))
+    def _freed_in_ms(self, blocks: float) -> float:
+        """When enough jobs will have ended, in any flows, to free this many blocks."""
+        held, ends = self._cache.reserved_by_job(), []
+        step_ms = self._step_ms(held)
+        for entry, reserved in held.items():
+            job = entry.job
+            steps = self._left(entry.flow, job.max_new_tokens, job.generated)
+            ends.append((self._plan.price_ms(job.pending, job.done) + steps * step_ms, reserved))
+        for end_ms, reserved in sorted(ends):
+            if (blocks := blocks - reserved - 1) <= 0:
+                return end_ms
+        return max(ends, default=(0,))[0]
 
+    def _step_ms(self, held: Collection[JobEntry], jobs: int = 0, tokens: int = 0) -> float:
+        """The time for a token of every stream, if `jobs` more join that are this long."""
+        plan, rows = self._plan, len(held) + jobs
+        context = sum([entry.job.tokens for entry in held]) + jobs * tokens
+        steps = max(rows / plan.max_rows, 1)
+        return steps * plan.cost.fixed_ms + plan.cost.marginal_ms(rows, context)
 
-def _step_ms(plan: ModelPlan, rows: int, context: int) -> float:
-    """The time in which each of these streams gets a token."""
-    return max(rows / plan.max_rows, 1) * plan.cost.fixed_ms + plan.cost.marginal_ms(rows, context)
+    def _others_prefill_ms(self, held: Collection[JobEntry], flow: Flow) -> float:
+        """For each step. A flow with waiting jobs starts a prompt whenever one of its jobs ends."""
+        ms = 0.0
+        for other, count in Counter([e.flow for e in held if e.flow is not flow]).items():
+            if oldest := next(iter(self._cache.waiting(other)), None):
+                steps = self._left(other, oldest.job.max_new_tokens)
+                ms += count * self._plan.price_ms(oldest.job.pending) / steps
+        return ms
+
+    def _left(self, flow: Flow, max_new_tokens: int, made: int = 0) -> float:
+        """The tokens that a job is expected to generate from now on."""
+        typical = self._outputs[flow].typical if flow in self._outputs else TYPICAL_OUTPUT_TOKENS
+        return max(min(max_new_tokens - made, max(typical - made, OVERRUN * made)), 1)

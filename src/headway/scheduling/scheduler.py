@@ -10,6 +10,7 @@ from headway.scheduling.batch_builder import BatchBuilder
 from headway.scheduling.events import Cancelled, Event, Failed, Finished, Output, Rejected
 from headway.scheduling.jobs import Batch, Job, Lead, Result, Tenant, Tier
 from headway.scheduling.kv_cache import KVCacheManager
+from headway.scheduling.kv_wait import KVWaits
 from headway.scheduling.plan import ModelPlan
 from headway.scheduling.realtime import RealtimeAdmission
 from headway.scheduling.resource import Resource
@@ -34,8 +35,9 @@ class Scheduler:
         self._resource_of: dict[str, Resource] = {}  # by model
         self._resources: list[Resource] = []  # those that can make a job wait
         self._kv_caches: dict[str, KVCacheManager] = {}
+        self._kv_waits: dict[str, KVWaits] = {}
         self._realtime = RealtimeAdmission(lanes)  # shared by all models
-        self._admission = Admission(self._shares, self._backlog, self._entries, self._kv_caches)
+        self._admission = Admission(self._shares, self._backlog, self._entries, self._kv_waits)
 
     def __len__(self) -> int:
         """The number of unfinished jobs."""
@@ -45,6 +47,7 @@ class Scheduler:
         self._plans[plan.name], self._resource_of[plan.name] = plan, Resource()
         if plan.blocks:
             self._resource_of[plan.name] = self._kv_caches[plan.name] = KVCacheManager(plan.blocks)
+            self._kv_waits[plan.name] = KVWaits(self._kv_caches[plan.name], plan)
         elif plan.play_cost:
             self._realtime.add_model(plan.name, plan.play_cost)
             self._resource_of[plan.name] = self._realtime
@@ -87,11 +90,12 @@ class Scheduler:
         if resource.is_underway(head):
             return self._continue_stream(jobs, now)
         flow, lengths = self._shares.flow(tenant, tier, now), [job.pending for job in jobs]
-        demand, cost_ms = Demand(flow, plan, lengths, head.max_new_tokens), plan.request_ms(lengths)
+        demand = Demand(flow, plan, lengths, head.max_new_tokens, head.done)
         if ticket is None:
             retry_ms = self._admission.retry_after_ms(demand, now) or resource.retry_after_ms(head)
             if retry_ms is not None:
                 return [Rejected(job.id, retry_ms) for job in jobs]
+        cost_ms = plan.request_ms(lengths)
         size_class = self._shares.classify(flow, plan, cost_ms, now)
         if ticket is not None:
             self._admission.redeem(ticket, demand, size_class.size, jobs[-1].id)
@@ -307,8 +311,8 @@ class Scheduler:
 
     def _end(self, entry: JobEntry, now: float) -> None:
         del self._entries[entry.job.id]
-        if entry.job.max_new_tokens and entry.job.done >= entry.job.prompt_tokens:
-            self._admission.learn_output(entry)
+        if kv_waits := self._kv_waits.get(entry.first_model):
+            kv_waits.learn(entry)
         self._resource_of[entry.first_model].release(entry)
         self._shares.end(entry.flow, now)
 
