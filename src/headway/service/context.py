@@ -148,6 +148,7 @@ class RequestContext:
             self._task = self._interruption = task = None
         if error:
             self.error = error
+            self._charge_estimate(0)  # before the response's headers report what is left
             try:
                 raise error.with_traceback(None) from None
             finally:
@@ -200,10 +201,10 @@ class RequestContext:
         if self.aborted:
             raise self.aborted
         self._check_tokens()
+        self._charge_estimate(0)
         self.timer.queued = self.timer.queued or monotonic()
         self.record.lengths += work.lengths
-        self._spend(sum(work.lengths) - self._estimated_tokens)
-        self._estimated_tokens = 0
+        self._spend(sum(work.lengths))
         self._handles.add(handle := backend.submit(self.routing, work))
         return handle
 
@@ -215,8 +216,7 @@ class RequestContext:
         ticket = await backend.admit(self.routing, by_job, max_tokens)
         self.defer(ticket.close)
         self._check_tokens()
-        self._estimated_tokens = sum(lengths)
-        self._spend(self._estimated_tokens)
+        self._charge_estimate(sum(lengths))
         return ticket
 
     async def collect(self, handle: RequestHandle[T]) -> list[T]:
@@ -258,7 +258,6 @@ class RequestContext:
         """Ends a failed attempt, and refunds its tokens."""
         self._end_attempt()
         self._spend(-self._spent_tokens)
-        self._estimated_tokens = 0
         self.timer.restart()
         record, self.error, self.padding = self.record, self.aborted, 0
         record.lengths, record.output_tokens, record.cached_tokens, record.audio_ms = [], 0, 0, 0
@@ -294,7 +293,14 @@ class RequestContext:
         if self._is_limited and not self.timer.queued and not self._estimated_tokens:
             self.shared.limits.check(self.caller, "tokens")
 
+    def _charge_estimate(self, tokens: int) -> None:
+        """Replaces the charge for work that is being prepared."""
+        if tokens != self._estimated_tokens:
+            self._spend(tokens - self._estimated_tokens)
+            self._estimated_tokens = tokens
+
     def _end_attempt(self) -> None:
+        self._charge_estimate(0)
         while self._handles:
             self.release(next(iter(self._handles)))
         while self._cleanups:
