@@ -59,6 +59,7 @@ class Job:
     done: int = 0
     due_ms: float = inf  # the deadline of the next output; the scheduler sets it
     max_new_tokens: int = 0  # 0 for a job that does not generate
+    prompt_tokens: int = 0  # `tokens` on arrival; the scheduler sets it
     # Prefix cache hashes of the full blocks. The choices of one prompt share the list.
     digests: list[bytes] = field(default_factory=list)
     playback: Playback | None = None
@@ -71,6 +72,10 @@ class Job:
     def is_live(self) -> bool:
         """Whether a listener plays the output as it is generated."""
         return self.playback is not None and self.tier.first_output_ms < inf
+
+    @property
+    def generated(self) -> int:
+        return self.tokens - self.prompt_tokens
 
     @property
     def pending(self) -> int:

@@ -4,20 +4,19 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from math import inf
 
-from headway.scheduling import admission
+from headway.scheduling.admission import Admission, Demand
 from headway.scheduling.backlog import LIGHT, Backlog, JobEntry, JobQueue
 from headway.scheduling.batch_builder import BatchBuilder
 from headway.scheduling.events import Cancelled, Event, Failed, Finished, Output, Rejected
 from headway.scheduling.jobs import Batch, Job, Lead, Result, Tenant, Tier
 from headway.scheduling.kv_cache import KVCacheManager
+from headway.scheduling.kv_wait import KVWaits
 from headway.scheduling.plan import ModelPlan
 from headway.scheduling.realtime import RealtimeAdmission
 from headway.scheduling.resource import Resource
 from headway.scheduling.running_batch import RunningBatch
-from headway.scheduling.shares import FairShares, Flow, SizeClass, size_of
+from headway.scheduling.shares import FairShares, Flow, SizeClass
 from headway.scheduling.steps import StepBuilder
-
-JOB_LIMIT_RETRY_MS = 1000
 
 
 class Scheduler:
@@ -36,7 +35,9 @@ class Scheduler:
         self._resource_of: dict[str, Resource] = {}  # by model
         self._resources: list[Resource] = []  # those that can make a job wait
         self._kv_caches: dict[str, KVCacheManager] = {}
+        self._kv_waits: dict[str, KVWaits] = {}
         self._realtime = RealtimeAdmission(lanes)  # shared by all models
+        self._admission = Admission(self._shares, self._backlog, self._entries, self._kv_waits)
 
     def __len__(self) -> int:
         """The number of unfinished jobs."""
@@ -46,14 +47,16 @@ class Scheduler:
         self._plans[plan.name], self._resource_of[plan.name] = plan, Resource()
         if plan.blocks:
             self._resource_of[plan.name] = self._kv_caches[plan.name] = KVCacheManager(plan.blocks)
+            self._kv_waits[plan.name] = KVWaits(self._kv_caches[plan.name], plan)
         elif plan.play_cost:
             self._realtime.add_model(plan.name, plan.play_cost)
             self._resource_of[plan.name] = self._realtime
         distinct = dict.fromkeys(self._resource_of.values())
         self._resources = [each for each in distinct if type(each) is not Resource]
 
-    def retry_after_ms(
+    def admit(
         self,
+        ticket: int,
         tenant: Tenant,
         tier: Tier,
         model: str,
@@ -61,21 +64,21 @@ class Scheduler:
         now: float,
         max_new_tokens: int = 0,
     ) -> float | None:
-        """None if a request of these lengths would be admitted, or else how long to wait."""
-        plan, shares = self._plans[model], self._shares
-        flow, cost_ms = shares.flow(tenant, tier, now), plan.request_ms(lengths)
-        if admission.is_over_job_limit(flow, shares.total_weight, len(self)):
-            return JOB_LIMIT_RETRY_MS
-        size_class = flow.classes.get((size_of(plan, cost_ms), model))
-        if size_class is None or not size_class.waiting:
-            return None
-        alone_ms = cost_ms / self.lanes + plan.decode_ms(max_new_tokens)
-        total_ms = self._backlog.total_ms
-        excess_ms = admission.excess_ms(shares, flow, size_class, total_ms, alone_ms, now)
-        return excess_ms if excess_ms > 0 else None
+        """Admits a request from estimated lengths, or returns how long to wait before a retry.
 
-    def submit(self, jobs: Sequence[Job], now: float, lead: Lead | None = None) -> list[Event]:
-        """Queues one request's jobs, or rejects them all. Ids must rise with arrival."""
+        The request counts as queued until it is submitted with its ticket, or that is cancelled.
+        """
+        flow = self._shares.flow(tenant, tier, now)
+        estimate = Demand(flow, self._plans[model], lengths, max_new_tokens)
+        return self._admission.admit(ticket, estimate, now)
+
+    def submit(
+        self, jobs: Sequence[Job], now: float, lead: Lead | None = None, ticket: int | None = None
+    ) -> list[Event]:
+        """Queues one request's jobs. Without a ticket it may reject them all instead.
+
+        Ids must rise with arrival.
+        """
         head, tenant, tier = jobs[0], jobs[0].tenant, jobs[0].tier
         plan, resource = self._plans[head.model], self._resource_of[head.model]
         request = head.playback or head  # a playback's sentences come separately, as one request
@@ -83,16 +86,20 @@ class Scheduler:
         for job in jobs:
             if tenant.isolation in groups:
                 job.group = (job.group, groups[tenant.isolation])
+            job.prompt_tokens = job.tokens
         resource.count_cached(jobs)
         if resource.is_underway(head):
             return self._continue_stream(jobs, now)
-        lengths = [job.pending for job in jobs]
-        retry_ms = self.retry_after_ms(tenant, tier, plan.name, lengths, now, head.max_new_tokens)
-        retry_ms = retry_ms or resource.retry_after_ms(head)
-        if retry_ms is not None:
-            return [Rejected(job.id, retry_ms) for job in jobs]
-        flow, cost_ms = self._shares.flow(tenant, tier, now), plan.request_ms(lengths)
+        flow, lengths = self._shares.flow(tenant, tier, now), [job.pending for job in jobs]
+        demand = Demand(flow, plan, lengths, head.max_new_tokens, head.done)
+        if ticket is None:
+            retry_ms = self._admission.retry_after_ms(demand, now) or resource.retry_after_ms(head)
+            if retry_ms is not None:
+                return [Rejected(job.id, retry_ms) for job in jobs]
+        cost_ms = plan.request_ms(lengths)
         size_class = self._shares.classify(flow, plan, cost_ms, now)
+        if ticket is not None:
+            self._admission.redeem(ticket, demand, size_class.size, jobs[-1].id)
         self._shares.begin(flow, len(jobs))
         if lead:
             self._shares.apply_lead(flow, lead)
@@ -103,7 +110,9 @@ class Scheduler:
         return []
 
     def cancel(self, ids: Sequence[int], now: float) -> list[Event]:
-        """Ends playbacks and waiting jobs at once, and running jobs when their batch completes."""
+        """Ends tickets, playbacks and waiting jobs at once, and running jobs with their batch."""
+        for id_ in ids:
+            self._admission.release(id_)
         for resource in self._resources:
             resource.cancel(ids)
         dropped = []
@@ -336,6 +345,8 @@ class Scheduler:
 
     def _end(self, entry: JobEntry, now: float) -> None:
         del self._entries[entry.job.id]
+        if kv_waits := self._kv_waits.get(entry.first_model):
+            kv_waits.learn(entry)
         if entry.has_asked:
             self._resource_of[entry.first_model].release(entry)
         self._shares.end(entry.flow, now)

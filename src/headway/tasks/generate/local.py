@@ -24,6 +24,7 @@ from headway.service.context import RequestContext
 from headway.service.executor import INLINE_CHARS
 from headway.service.model import LocalModel
 from headway.service.request import OutputStream, local_params
+from headway.tasks.generate.admission import admit
 from headway.tasks.generate.grammar import grammar_param, unusable
 from headway.tasks.generate.messages import Chat
 from headway.tasks.generate.output_processor import OutputProcessor
@@ -69,6 +70,7 @@ class LocalGenerator(LocalModel):
         self, request: Complete, context: RequestContext
     ) -> OutputStream[GenerateOutput]:
         params, vocabulary = local_params(request.params), self._prompts.vocabulary
+        ticket = await admit(context, self.backend, params, request.size, self.spec.max_length)
         prepare = partial(self._prompts.prepare, params.prompt, params.max_tokens, params.schema)
         prepared = await context.in_helper(prepare, request.size > INLINE_CHARS)
         prompts, thinking, tools, grammar = prepared
@@ -82,13 +84,13 @@ class LocalGenerator(LocalModel):
             )
             for index in range(len(prompts) * sampling.n)
         ]
-        lengths, max_tokens = [len(prompt.ids) for prompt in prompts], prompts[0].max_tokens
+        lengths = [len(prompt.ids) for prompt in prompts]
         work = WorkerWork(
             lengths,
             self._placement(context.routing, prompts, sampling.n),
             lambda first_job, routing, _: Generate(first_job, routing, prompts, sampling),
-            self.backend.queue_timeout_ms(context.routing.tier, lengths, max_tokens),
             streams=True,
+            ticket=ticket,
         )
         handle = context.submit(self.backend, work)
         info = GenerationInfo(secrets.token_hex(12), int(time.time()), self.name, vocabulary)
