@@ -7,7 +7,7 @@ BENCHMARKS ?= embeddings flood shares capacity decisions lanes rerank generic ge
 	speech buckets overload telemetry bulk simulator planning upstreams near_misses pools fleet \
 	quantized everything soak
 
-.PHONY: serve demo test lint bench
+.PHONY: serve demo test faults lint bench
 
 # make serve ARGS="--config headway.toml"
 # make serve EXTRAS=speech ARGS="rhasspy/piper-voices:en_US-ljspeech-medium"
@@ -21,6 +21,10 @@ demo: $(VENV)/.servespeech
 test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE= \
 		$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+# The suite's sweep of faults in batch jobs, with more seeds.
+faults: $(VENV)/.dev
+	FAULT_SEEDS=5000 $(BIN)/pytest tests/test_batch_faults.py --timeout 0 -k seeded
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

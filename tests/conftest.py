@@ -13,6 +13,7 @@ pytest.register_assert_rewrite(
     *(f"tests.scheduling.{name}" for name in ("promises", "generation", "speech")),
     "tests.server_process",
     "tests.batches",
+    "tests.batch_harness",
 )
 for name in [*TEI_VARIABLES, "HOSTNAME", *(n for n in os.environ if n.startswith("HEADWAY_"))]:
     if name != "HF_TOKEN":

@@ -91,7 +91,7 @@ def test_a_journal_cut_at_any_byte_is_resumed_exactly(tmp_path):
         for tail in (b"", b"\0" * 500 + b"\n"):  # as a power cut can leave it
             paths[0].write_bytes(whole[0][:cut] + tail)
             journal = Journal(*paths)
-            journal.recover()
+            list(journal.recover())
             assert len(journal.done) == 1 + whole[0][:cut].count(b"\n")
             journal.append(answers)
             assert [path.read_bytes() for path in paths] == whole

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import threading
 import zlib
 from base64 import b64encode
@@ -47,6 +48,8 @@ class Mock:
     refusals: list = field(default_factory=list)  # (status, body, headers), for the next calls
     is_holding: bool = False  # while set, calls that say "hold" or "linger" wait
     most_inputs: int = 1000
+    outage: int | None = None  # while set, the status of every call; the probe still passes
+    usage: object = None  # given a call's number of inputs, returns its usage
     used: set = field(default_factory=set)  # connections; "stale" aborts one that is reused
     peak: int = 0
     port: int = 0
@@ -63,6 +66,7 @@ class Mock:
         self.is_holding = False
         eventually(lambda: not self.open)
         self.seen, self.refusals, self.peak, self.most_inputs = [], [], 0, 1000
+        self.outage = self.usage = None
 
     @contextmanager
     def holding(self):
@@ -122,6 +126,10 @@ class Mock:
         if self.refusals:
             status, content, headers = self.refusals.pop(0)
             return web.json_response(content, status=status, headers=headers)
+        if self.outage:
+            return web.Response(status=self.outage)
+        if drawn := re.search(r"draw (\d+)", call.text):
+            return web.Response(status=int(drawn[1]))
         if "stale" in call.text and request.transport in self.used:
             request.transport.abort()
         self.used.add(request.transport)
@@ -149,7 +157,7 @@ class Mock:
             return web.json_response({"message": "too many", "code": 413}, status=413)
         rows = [b64encode(vector(text).tobytes()).decode() for text in body["input"]]
         data = [{"index": at, "embedding": row} for at, row in enumerate(rows)]
-        usage = {"prompt_tokens": 100 * len(rows)}
+        usage = self.usage(len(rows)) if self.usage else {"prompt_tokens": 100 * len(rows)}
         return web.json_response({"data": data[::-1], "usage": usage})
 
     async def _chat(self, request, call):
@@ -159,7 +167,8 @@ class Mock:
         if not call.body.get("stream"):
             message = {"role": "assistant", "content": "".join(WORDS)}
             choice = {"index": 0, "message": message, "finish_reason": "stop"}
-            return web.json_response(head | {"choices": [choice], "usage": usage})
+            whole = head | {"choices": [choice], "usage": self.usage(1) if self.usage else usage}
+            return web.Response(text=json.dumps(whole, indent=2 if "indent" in call.text else None))
         deltas = [{"role": "assistant"}, *({"content": word} for word in WORDS)]
         chunks = [head | {"choices": [{"index": 0, "delta": delta}]} for delta in deltas]
         chunks.append(head | {"choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}]})

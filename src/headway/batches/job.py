@@ -3,26 +3,30 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import AbstractAsyncContextManager, closing
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, aclosing, suppress
 from functools import partial
+from operator import attrgetter
 from typing import Any, Protocol
 
 from msgspec import structs
 
-from headway.batches import lines
-from headway.batches.disk import ENDING_RESERVE, RESULT_RESERVE, DiskManager
-from headway.batches.feeder import MAX_BYTES, MAX_IN_FLIGHT, LineFeeder, LineOutcome
-from headway.batches.journal import Journal, LineError, LineResult
-from headway.batches.lines import LineSpan, RequestLine
-from headway.errors import RequestError
-from headway.store.batches import BatchStore
+from headway.batches import index, lines
+from headway.batches.disk import ENDING_RESERVE, RESULT_RESERVE, DiskManager, Steps, pieces
+from headway.batches.feeder import LineFeeder, LineOutcome, Setbacks
+from headway.batches.files import MAX_FILE_BYTES
+from headway.batches.index import IndexWriter
+from headway.batches.journal import LINE_FAILED, Journal, LineError, LineResult
+from headway.batches.lines import RequestLine
+from headway.errors import Cause, RequestError
+from headway.store.batches import BatchStore, sync
 from headway.store.records import BatchCounts, BatchError, BatchRecord, FileRecord, Status, now
 
 log = logging.getLogger(__name__)
 
-RETRY_S = 1
-RETRY_SCANS = 20  # a retry scans the input again, so it waits this many times as long as a scan
+RETRY_S, MAX_RETRY_S = 1, 60
+RETRY_SCANS = 20  # a retry reads the index again, so it waits this many times as long as that takes
+MAX_BUGS = 3  # in a row, with no line finished between them
 ERROR_BYTES = 250  # of the error row for a line that never ran, without its custom_id
 CANCELLED = BatchError(
     "batch_cancelled", "The batch was cancelled before every request was answered."
@@ -30,6 +34,9 @@ CANCELLED = BatchError(
 EXPIRED = BatchError("batch_expired", "The batch expired before every request was answered.")
 SERVER_ERROR = BatchError(
     "server_error", "The server failed. Its log has the details, under the batch's id."
+)
+INPUT_DAMAGED = BatchError(
+    "input_file_damaged", "The server's copy of the input file has been cut, changed or removed."
 )
 QUOTA_EXCEEDED = "storage_quota_exceeded"
 NEXT_STATUSES: dict[Status, tuple[Status, ...]] = {
@@ -52,23 +59,36 @@ class LineExecutor(Protocol):
 
 
 class BatchJob:
+    """After an error in any step, a job starts again from what is stored, as after a kill."""
+
     def __init__(self, batch: BatchRecord, store: BatchStore, disk: DiskManager) -> None:
-        self._batch, self._store, self._disk = batch, store, disk
-        self._input = store.blobs / batch.input_blob
-        self.journal = Journal(*(store.blobs / blob for blob in batch.result_blobs))
+        self._batch, self._store, self._disk, self._tenant = batch, store, disk, batch.tenant
+        self._input, self._index = store.blobs / batch.input_blob, store.blobs / batch.index_blob
+        self._journal = self._empty_journal()
+        self._is_recovered = not batch.tally.total  # no line can have run
+        self._setbacks = Setbacks()
         self._disk_error: RequestError | None = None  # cleared by the next successful write
         self._blocked_by: RequestError | None = None  # why its lines cannot run for now
         self._deadline: asyncio.Timeout | None = None
         self._charged_bytes, self._reserved_bytes = 0, batch.reserved_bytes
-        self._transition_lock = asyncio.Lock()
+        self._transition_lock, self._recovery_lock = asyncio.Lock(), asyncio.Lock()
 
     @property
     def batch(self) -> BatchRecord:
         """The current record, with live counts and the reason why the batch waits, if it does."""
         batch, error = self._batch, self._disk_error or self._blocked_by
-        tally = structs.replace(self.journal.counts, total=batch.tally.total)
+        tally = structs.replace(self._journal.counts, total=batch.tally.total)
         waits = [BatchError("waiting", f"{error.message} The batch waits.")] if error else []
         return structs.replace(batch, tally=tally, problems=batch.problems + waits)
+
+    async def recover(self) -> None:
+        """Reads the counts back from the result files, unless that has been done."""
+        async with self._recovery_lock:
+            if not self._is_recovered:
+                journal = self._empty_journal()
+                await self._disk.scan(self._tenant, journal.recover())
+                self._journal, self._is_recovered = journal, True
+            self.charge_quota()
 
     async def cancel(self) -> None:
         await self._transition("cancelling")
@@ -77,36 +97,61 @@ class BatchJob:
 
     async def run(self, executor: LineExecutor, slot: Slot) -> None:
         """Returns when the batch has ended. If this task is cancelled, a restart resumes it."""
-        try:
-            if not self._batch.tally.total:
-                await self._validate(executor)
-            if self._batch.status == "in_progress":
-                await self._run_until_deadline(executor, slot)
-            if not self._batch.has_ended:
-                await self._fail_remaining_lines()
-        except Exception:
-            log.exception("%s hit a bug, or cannot read its input", self._batch.id)
-            await self._finalize(SERVER_ERROR)
-        if not self._batch.has_ended:
-            await self._finish()
-        self.charge_quota()
+        bugs = most_done = 0
+        while True:
+            try:
+                return await self._resume(executor, slot, gives_up=bugs >= MAX_BUGS)
+            except Exception as error:
+                if isinstance(error, RequestError) and error.cause is Cause.STORAGE:
+                    await self._wait_for_disk(error)
+                    continue
+                log.exception("%s hit a bug", self._batch.id)
+            done, self._is_recovered = len(self._journal.done), False
+            bugs, most_done = 1 if done > most_done else bugs + 1, max(done, most_done)
+            await asyncio.sleep(min(RETRY_S * bugs, MAX_RETRY_S))
 
     def charge_quota(self) -> None:
-        size = self.journal.size + (0 if self._batch.has_ended else self._reserved_bytes)
-        self._disk.used[self._batch.tenant] += size - self._charged_bytes
+        size = self._journal.size + (0 if self._batch.has_ended else self._reserved_bytes)
+        self._disk.used[self._tenant] += size - self._charged_bytes
         self._charged_bytes = size
 
+    @property
+    def _may_run(self) -> bool:
+        """A batch that was finalizing has lines to run if a power cut took their results."""
+        return self._batch.status in ("in_progress", "finalizing") and not self._batch.problems
+
+    @property
+    def _is_complete(self) -> bool:
+        return len(self._journal.done) >= self._batch.tally.total
+
+    def _empty_journal(self) -> Journal:
+        return Journal(*(self._store.blobs / blob for blob in self._batch.result_blobs))
+
+    async def _resume(self, executor: LineExecutor, slot: Slot, *, gives_up: bool) -> None:
+        await self.recover()
+        if not (self._batch.has_ended or self._batch.tally.total or self._batch.problems):
+            # An input that the disk cannot read must not keep the batch validating for ever.
+            gives_up |= bool(self._disk_error) and now() >= self._batch.expires_at
+            await (self._finalize(SERVER_ERROR) if gives_up else self._validate(executor))
+        elif not (self._batch.has_ended or self._is_complete):
+            if gives_up and self._may_run:
+                await self._finalize(SERVER_ERROR)
+            await self._check_index()
+        if self._may_run:
+            await self._run_until_deadline(executor, slot)
+        if not self._batch.has_ended:
+            await self._fail_remaining_lines()
+            await self._finish()
+        self.charge_quota()
+        with suppress(RequestError):  # then the next start removes it
+            await self._disk.wait(self._tenant, self._index.unlink)
+
     async def _validate(self, executor: LineExecutor) -> None:
-        batch = self._batch
-        arguments = (
-            batch.endpoint,
-            executor.max_request_bytes,
-            partial(executor.resolve, batch.tenant),
-        )
-        report = await self._disk.scan(batch.tenant, lines.validate, self._input, *arguments)
+        resolve = partial(executor.resolve, self._tenant)
+        report, crc32 = await self._write_index(executor.max_request_bytes, resolve)
         reserved_bytes = report.id_bytes + report.total * ERROR_BYTES
         try:
-            self._disk.check_quota(batch.tenant, reserved_bytes)
+            self._disk.check_quota(self._tenant, reserved_bytes - self._reserved_bytes)
         except RequestError as error:
             report.problems.append(BatchError(QUOTA_EXCEEDED, error.message))
         if report.problems:
@@ -116,35 +161,83 @@ class BatchJob:
         self.charge_quota()
         model = report.models.pop() if len(report.models) == 1 else None
         start = partial(self._transition, "in_progress", model=model, reserved_bytes=reserved_bytes)
-        await self._retry(partial(start, tally=BatchCounts(report.total)))
+        await self._retry(partial(start, tally=BatchCounts(report.total), index_crc32=crc32))
+
+    async def _check_index(self) -> None:
+        """Builds the index again if it is damaged, or if 0.1.0, which kept none, began the job."""
+        found = await self._disk.scan(self._tenant, index.checksum(self._index))
+        if not found or found != self._batch.index_crc32:
+            # The batch was accepted, so a model or a limit that has changed since is no problem.
+            report, crc32 = await self._write_index(MAX_FILE_BYTES, lambda model: model)
+            if report.problems and self._may_run:
+                await self._finalize(INPUT_DAMAGED)
+            await self._transition(self._batch.status, index_crc32=crc32)
+
+    async def _write_index(
+        self, max_bytes: int, resolve: Callable[[str], str]
+    ) -> tuple[lines.Validation, int]:
+        """Returns what is wrong with the input, and the index's checksum."""
+        batch = self._batch
+        is_ending = batch.status not in ("validating", "in_progress") or now() >= batch.expires_at
+        writer = IndexWriter(self._index, ENDING_RESERVE if is_ending else RESULT_RESERVE)
+        steps = lines.validate(self._input, batch.endpoint, max_bytes, resolve, writer)
+        report = await self._disk.scan(self._tenant, steps)
+        await self._disk.wait(self._tenant, sync, self._index)
+        size, crc32 = await self._disk.query(self._tenant, self._store.uploaded, batch)
+        if not report.has_stopped and (size != report.size or crc32 not in (None, report.crc32)):
+            report.problems = [INPUT_DAMAGED]
+        return report, writer.crc32
 
     async def _run_until_deadline(self, executor: LineExecutor, slot: Slot) -> None:
-        problem = None
+        problem = INPUT_DAMAGED  # nothing else makes the last pass leave a line out
         try:
             async with asyncio.timeout(self._batch.expires_at - time.time()) as deadline:
                 self._deadline = deadline
-                while wait_s := await self._run_lines(executor, slot):
+                while not self._is_complete and (wait_s := await self._run_lines(executor, slot)):
                     await asyncio.sleep(wait_s)
         except TimeoutError:
+            if not deadline.expired():
+                raise
             problem = EXPIRED
         except RequestError as error:
+            if error.cause is not Cause.QUOTA:
+                raise
             problem = BatchError(QUOTA_EXCEEDED, error.message)
         finally:
             self._deadline = self._blocked_by = None
-        await self._finalize(problem if len(self.journal.done) < self._batch.tally.total else None)
+        await self._finalize(None if self._is_complete else problem)
 
     async def _run_lines(self, executor: LineExecutor, slot: Slot) -> float:
-        """Runs the remaining lines. If they are blocked, returns the seconds until a retry."""
-        async with slot():
-            began, spans = time.monotonic(), await self._remaining()
-            wait_s = max(RETRY_SCANS * (time.monotonic() - began), RETRY_S)
-            feeder = LineFeeder(spans, self._read, partial(executor.run_line, self._batch))
-            with closing(feeder):
-                while feeder:
-                    self._disk.check_quota(self._batch.tenant)
-                    results, self._blocked_by = await feeder.next_results(), feeder.blocked_by
-                    await self._append(results, RESULT_RESERVE)
-        return wait_s if self._blocked_by else 0
+        """Runs the remaining lines. If it defers some, returns the seconds until a retry."""
+        read = partial(self._disk.run, self._tenant, lines.read, self._input)
+        feeder = LineFeeder(read, partial(self._run_line, executor), self._setbacks)
+        async with slot(), aclosing(feeder):
+            began = time.monotonic()
+            await self._disk.run_steps(self._tenant, self._add_remaining(feeder))
+            scan_s = time.monotonic() - began
+            while feeder:
+                self._disk.check_quota(self._tenant)
+                results, self._blocked_by = await feeder.next_results(), feeder.blocked_by
+                for piece in pieces(results, attrgetter("size")):
+                    await self._append(piece)
+        wait_s = max(RETRY_SCANS * scan_s, RETRY_S * max(feeder.strikes, 1))
+        return min(wait_s, MAX_RETRY_S) if feeder.blocked_by or feeder.strikes else 0
+
+    def _add_remaining(self, feeder: LineFeeder) -> Steps[None]:
+        for piece in index.read(self._index):
+            for entry in piece:
+                if entry.span.number not in self._journal.done:
+                    feeder.add(entry)
+            yield
+
+    async def _run_line(self, executor: LineExecutor, line: RequestLine) -> LineOutcome:
+        try:
+            return await executor.run_line(self._batch, line)
+        except RequestError:
+            raise
+        except Exception:
+            log.exception("line %d of %s hit a bug", line.number, self._batch.id)
+            return LineOutcome(LineResult.of(line.custom_id, line.number, LINE_FAILED))
 
     async def _finalize(self, problem: BatchError | None) -> None:
         """Stores the reason for stopping first, so that a restart ends the batch the same way."""
@@ -152,35 +245,35 @@ class BatchJob:
         await self._retry(partial(self._transition, "finalizing", problems=problems))
 
     async def _fail_remaining_lines(self) -> None:
-        if len(self.journal.done) == self._batch.tally.total:
+        if self._is_complete:
             return
         problem = next(iter(self._batch.problems), CANCELLED)
-        reason = LineError(problem.code, problem.message)
-        for chunk in _chunks(await self._remaining()):
-            results = [LineResult.of(line, error=reason) for line in await self._read(chunk)]
-            await self._append(results, ENDING_RESERVE)
+        steps = self._write_errors(LineError(problem.code, problem.message))
+        await self._disk.scan(self._tenant, steps)
+        if not self._is_complete and INPUT_DAMAGED not in self._batch.problems:
+            await self._transition(self._batch.status, problems=[problem, INPUT_DAMAGED])
+
+    def _write_errors(self, error: LineError) -> Steps[None]:
+        for piece in index.read(self._index):
+            results = [LineResult.of(each.custom_id, each.span.number, error) for each in piece]
+            self._journal.append(results, ENDING_RESERVE)
+            yield
 
     async def _finish(self) -> None:
-        await self._retry(partial(self._disk.run, self.journal.seal))
-        tenant, kept_s = self._batch.tenant, self._batch.output_kept_s
+        await self._disk.wait(self._tenant, self._journal.seal)
+        kept_s = self._batch.output_kept_s
         files = [
-            FileRecord.new(tenant, "batch_output", path.name, size, kept_s, path.name)
-            for path, size in self.journal.sizes.items()
+            FileRecord.new(self._tenant, "batch_output", path.name, size, kept_s, path.name)
+            for path, size in self._journal.sizes.items()
         ]
         output, errors = (file.id if file.bytes else None for file in files)
         changes: dict[str, Any] = {"output_file_id": output, "error_file_id": errors}
         changes |= {"tally": self.batch.tally, "files": [file for file in files if file.bytes]}
         await self._retry(partial(self._transition, _final_status(self._batch), **changes))
 
-    async def _remaining(self) -> list[LineSpan]:
-        spans = await self._disk.scan(self._batch.tenant, lines.index, self._input)
-        return [span for span in spans if span.number not in self.journal.done]
-
-    async def _read(self, spans: list[LineSpan]) -> list[RequestLine]:
-        return await asyncio.to_thread(lines.read, self._input, spans)
-
-    async def _append(self, results: list[LineResult], reserve_bytes: int) -> None:
-        await self._retry(partial(self._disk.run, self.journal.append, results, reserve_bytes))
+    async def _append(self, results: list[LineResult]) -> None:
+        append = partial(self._journal.append, results, RESULT_RESERVE)
+        await self._retry(partial(self._disk.run, self._tenant, append))
         self.charge_quota()
 
     async def _transition(
@@ -193,7 +286,7 @@ class BatchJob:
                 changes |= {"status": status, "reached": batch.reached | {status: now()}}
             if changes:
                 batch = structs.replace(batch, **changes)
-                await self._disk.run(self._store.save, files, batch)
+                await self._disk.query(self._tenant, self._store.save, files, batch)
                 self._batch = batch
 
     async def _retry(self, write: Callable[[], Awaitable[None]]) -> None:
@@ -202,25 +295,19 @@ class BatchJob:
             try:
                 await write()
             except RequestError as error:
-                if not self._disk_error:
-                    log.error("%s waits: %s", self._batch.id, error.message)
-                self._disk_error = error
-                await asyncio.sleep(RETRY_S)
+                await self._wait_for_disk(error)
             else:
                 self._disk_error = None
                 return
+
+    async def _wait_for_disk(self, error: RequestError) -> None:
+        if not self._disk_error:
+            log.error("%s waits: %s", self._batch.id, error.message)
+        self._disk_error = error
+        await asyncio.sleep(RETRY_S)
 
 
 def _final_status(batch: BatchRecord) -> Status:
     if batch.status == "cancelling":
         return "cancelled"
     return "expired" if batch.problems == [EXPIRED] else "failed" if batch.problems else "completed"
-
-
-def _chunks(spans: list[LineSpan]) -> Iterator[list[LineSpan]]:
-    start = size = 0
-    for end, span in enumerate(spans, 1):
-        size += span.size
-        if size >= MAX_BYTES or end - start == MAX_IN_FLIGHT or end == len(spans):
-            yield spans[start:end]
-            start, size = end, 0

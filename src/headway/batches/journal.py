@@ -3,19 +3,27 @@
 No other record of progress is kept, so a crash can neither lose nor repeat a line.
 """
 
+import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
+from typing import BinaryIO, Self
 
 import msgspec
 from msgspec import Raw, Struct
 
-from headway.batches.disk import check_free
-from headway.batches.lines import RequestLine
+from headway.backends.upstream.wire import UpstreamUsage
+from headway.batches.disk import Steps, check_free
 from headway.store.batches import sync
 from headway.store.records import BatchCounts, new_id
+
+log = logging.getLogger(__name__)
+
+ROW_START, RESPONSE_ROW_END = b'{"id":"batch_req_', b',"error":null}\n'
+# JSON allows these in a string, but Python's `splitlines` ends a line at them.
+SEPARATORS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028, 0x2029)}
+NOT_JSON = (ValueError, RecursionError)
 
 
 class LineResponse(Struct):
@@ -25,10 +33,15 @@ class LineResponse(Struct):
 
 
 class LineError(Struct):
-    """Why a request was not run."""
+    """Why a request has no response."""
 
     code: str
     message: str
+
+
+LINE_FAILED = LineError(
+    "server_error", "The server failed on this line. Its log has the details, under the batch's id."
+)
 
 
 class LineResult(Struct):
@@ -39,28 +52,26 @@ class LineResult(Struct):
     error: LineError | None = None
 
     @classmethod
-    def of(
-        cls, line: RequestLine, response: LineResponse | None = None, error: LineError | None = None
-    ) -> Self:
-        return cls(new_id("batch_req_"), line.custom_id, line.number, response, error)
+    def of(cls, custom_id: str, line: int, outcome: LineResponse | LineError) -> Self:
+        if isinstance(outcome, LineError):
+            return cls(new_id("batch_req_"), custom_id, line, error=outcome)
+        return cls(new_id("batch_req_"), custom_id, line, outcome)
 
     @property
     def has_failed(self) -> bool:
         return self.response is None or self.response.status_code != 200
 
-
-class _LineTokenDetails(Struct):
-    cached_tokens: int | None = None
-
-
-class _LineUsage(Struct):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    prompt_tokens_details: _LineTokenDetails | None = None
+    @property
+    def size(self) -> int:
+        return len(self.response.body) if self.response else 0
 
 
 class _LineBody(Struct):
-    usage: _LineUsage | None = None
+    usage: UpstreamUsage | None = None
+
+
+class JournalCut(Exception):
+    """A file no longer has rows that were written to it, so the journal must be recovered."""
 
 
 class Journal:
@@ -75,50 +86,107 @@ class Journal:
     def size(self) -> int:
         return sum(self.sizes.values())
 
-    def recover(self) -> None:
-        """Reads each file back, up to its first incomplete line."""
+    def recover(self) -> Steps[None]:
+        """Reads each file back, up to its first row that is incomplete or repeats a line."""
         for path in filter(Path.exists, self.sizes):
-            with path.open("rb") as file, suppress(ValueError):
-                for text in file:
-                    if not text.endswith(b"\n"):
-                        break
-                    self._count(msgspec.json.decode(text, type=LineResult))
-                    self.sizes[path] += len(text)
+            with path.open("r+b") as file:
+                for row in _rows(file):
+                    if row:
+                        text, result = row
+                        if result.line in self.done:
+                            break
+                        if (mended := _one_line(text)) != text:
+                            os.pwrite(file.fileno(), mended, self.sizes[path])
+                        self._count(path, len(text), result, _usage(result))
+                    yield
 
     def append(self, results: Sequence[LineResult], reserve_bytes: int = 0) -> None:
         """Skips lines that are already written, so a failed call can be repeated."""
+        rows = [_encode(result) for result in results if result.line not in self.done]
         for path, has_failed in zip(self.sizes, (False, True), strict=True):
-            new = [r for r in results if r.has_failed == has_failed and r.line not in self.done]
-            if new:
-                self._write(path, new, reserve_bytes)
+            if new := [row for row in rows if row[1].has_failed == has_failed]:
+                self._write(path, b"".join([text for text, _, _ in new]), reserve_bytes)
+                for text, result, usage in new:
+                    self._count(path, len(text), result, usage)
 
     def seal(self) -> None:
         for path, size in self.sizes.items():
             if size:
-                os.truncate(path, size)
+                self._truncate(path)
                 sync(path)
             else:
                 path.unlink(missing_ok=True)
 
-    def _write(self, path: Path, results: Sequence[LineResult], reserve_bytes: int) -> None:
-        data = msgspec.json.Encoder().encode_lines(results)
+    def _write(self, path: Path, data: bytes, reserve_bytes: int) -> None:
         check_free(path.parent, len(data) + reserve_bytes)
-        with path.open("ab") as file:
-            file.truncate(self.sizes[path])  # drops a partial line from a crash or a full disk
-            file.write(data)
-        self.sizes[path] += len(data)
-        for result in results:
-            self._count(result)
+        self._truncate(path)
+        try:
+            with path.open("ab") as file:
+                file.write(data)
+        except OSError:
+            self._truncate(path)  # its whole rows may yet be written to the other file
+            raise
 
-    def _count(self, result: LineResult) -> None:
+    def _truncate(self, path: Path) -> None:
+        """Drops what a crash or a full disk left after the last row that counts."""
+        size = path.stat().st_size if path.exists() else 0
+        if size < self.sizes[path]:
+            raise JournalCut(f"{path.name} has {size:,} of its {self.sizes[path]:,} bytes")
+        if size > self.sizes[path]:
+            os.truncate(path, self.sizes[path])
+
+    def _count(self, path: Path, size: int, result: LineResult, usage: UpstreamUsage) -> None:
         counts = self.counts
-        if result.response is None or result.has_failed:
+        if result.has_failed:
             counts.failed += 1
         else:
-            usage = msgspec.json.decode(result.response.body, type=_LineBody).usage or _LineUsage()
-            details = usage.prompt_tokens_details or _LineTokenDetails()
             counts.completed += 1
             counts.input_tokens += usage.prompt_tokens or 0
             counts.output_tokens += usage.completion_tokens or 0
-            counts.cached_tokens += details.cached_tokens or 0
+            counts.cached_tokens += usage.prompt_tokens_details.cached_tokens or 0
+        self.sizes[path] += size
         self.done.add(result.line)
+
+
+def _encode(result: LineResult) -> tuple[bytes, LineResult, UpstreamUsage]:
+    """An upstream's body comes as it was sent, so it may be indented, or not be UTF-8."""
+    try:
+        # Compacting also checks that the row can be read back.
+        text = _one_line(msgspec.json.format(msgspec.json.encode(result), indent=-1) + b"\n")
+    except NOT_JSON:
+        assert result.response
+        log.exception("the response to %s is not JSON", result.response.request_id)
+        return _encode(LineResult.of(result.custom_id, result.line, LINE_FAILED))
+    for separator, escaped in () if text.isascii() else SEPARATORS.items():
+        text = text.replace(separator, escaped)
+    return text, result, _usage(result)
+
+
+def _one_line(row: bytes) -> bytes:
+    """Makes a row one line of UTF-8. Its length stays the same, so it can be mended in place."""
+    if not row.isascii():
+        row = row.decode(errors="surrogateescape").encode(errors="replace")
+    return row[:-1].replace(b"\n", b" ").replace(b"\r", b" ") + b"\n"
+
+
+def _usage(result: LineResult) -> UpstreamUsage:
+    if result.response:
+        with suppress(*NOT_JSON):
+            body = msgspec.json.decode(result.response.body, type=_LineBody)
+            return body.usage or UpstreamUsage()
+    return UpstreamUsage()
+
+
+def _rows(file: BinaryIO) -> Iterator[tuple[bytes, LineResult] | None]:
+    """Yields None for a line that ends no row: 0.1.0 kept the line breaks in an upstream's body."""
+    held: list[bytes] = []
+    for line in file:
+        if not line.endswith(b"\n") or (held and line.startswith(ROW_START)):
+            return
+        held.append(line)
+        row = None
+        if len(held) == 1 or line.endswith(RESPONSE_ROW_END):
+            with suppress(*NOT_JSON):
+                text = b"".join(held)
+                row, held = (text, msgspec.json.decode(text, type=LineResult)), []
+        yield row

@@ -3,18 +3,22 @@
 import codecs
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
+from io import BytesIO
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, BinaryIO, NamedTuple
+from zlib import crc32
 
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from headway.batches.files import MAX_FILE_BYTES
+from headway.batches.disk import Steps, pieces
+from headway.batches.index import IndexEntry, IndexWriter, LineSpan
 from headway.errors import RequestError, quoted
 from headway.store.records import BatchError
 
 MAX_LINES, MAX_BLANK_LINES, MAX_PROBLEMS = 50_000, 200_000, 100
+MAX_ALL_LINES = MAX_LINES + MAX_BLANK_LINES
 ENVELOPE_BYTES = 4096  # allowed for the rest of a line, beyond its body
 BLANK = codecs.BOM_UTF8 + b" \t\r\n"  # concatenated files have a byte order mark in the middle
 
@@ -29,15 +33,6 @@ class _LineEnvelope(Struct):
 class _BodyOptions(Struct):
     model: str | None = None
     stream: bool | None = None
-
-
-class LineSpan(NamedTuple):
-    """Where a line is in its file. Sorting groups lines by model, and then by length."""
-
-    model: str
-    size: int
-    number: int  # of the line, from 1
-    offset: int
 
 
 class RequestLine(NamedTuple):
@@ -61,63 +56,91 @@ class Validation:
     id_bytes: int = 0
     models: set[str] = field(default_factory=set)
     problems: list[BatchError] = field(default_factory=list)
+    size: int = 0  # of what was read, as is the checksum
+    crc32: int = 0
+    has_stopped: bool = False  # before the file's end
 
 
-def validate(path: Path, url: str, max_bytes: int, resolve: Callable[[str], str]) -> Validation:
-    """Checks each line's envelope. An invalid body fails only its own line, when that runs."""
-    report, first_lines = Validation(), dict[str, int]()
-    for number, _, text in _read_lines(path, max_bytes + ENVELOPE_BYTES):
-        report.total += 1
-        try:
-            _check_size(number, report.total, text, max_bytes)
-            request, body = _parse(text)
-            first_line = first_lines.setdefault(request.custom_id, number)
-            _check(request, body, url, first_line, number)
-            report.id_bytes += len(msgspec.json.encode(request.custom_id))
-            if body.model:
-                report.models.add(resolve(body.model))
-        except RequestError as error:
-            problem = BatchError("model_not_found", error.message, "body.model", number)
-            report.problems.append(problem)
-        except _BadLine as error:
-            report.problems.append(error.problem(number))
-            if isinstance(error, _FatalLine):
+def validate(
+    path: Path, url: str, max_bytes: int, resolve: Callable[[str], str], index: IndexWriter
+) -> Steps[Validation]:
+    """Checks and indexes each line's envelope. An invalid body fails only its line, later."""
+    validator = _Validator(url, max_bytes, lru_cache(resolve))
+    report = validator.report
+    index.add([])
+    with _open(path) as file:
+        for piece in pieces(iter(partial(file.readline, max_bytes + ENVELOPE_BYTES + 1), b""), len):
+            index.add(list(validator.take(piece)))
+            if report.has_stopped:
                 break
-        if len(report.problems) == MAX_PROBLEMS:
-            break
+            yield
     if not report.total:
         report.problems.append(BatchError("empty_file", "The file holds no requests."))
     return report
 
 
-def index(path: Path) -> list[LineSpan]:
-    """The lines of a validated file, in the order in which they should run."""
-    lines = _read_lines(path)
-    return sorted(LineSpan(_parse(text)[1].model or "", len(text), n, at) for n, at, text in lines)
+class _Validator:
+    def __init__(self, url: str, max_bytes: int, resolve: Callable[[str], str]) -> None:
+        self.report = Validation()
+        self._url, self._max_bytes, self._resolve = url, max_bytes, resolve
+        self._number, self._first_lines = 0, dict[str, int]()
+
+    def take(self, texts: list[bytes]) -> Iterator[IndexEntry]:
+        """Skips blank lines, unless they exceed a limit."""
+        report, max_bytes = self.report, self._max_bytes + ENVELOPE_BYTES
+        for text in texts:
+            self._number = number = self._number + 1
+            try:
+                if text.strip(BLANK) or len(text) > max_bytes or number > MAX_ALL_LINES:
+                    yield self._entry(number, text)
+            except _BadLine as error:
+                report.problems.append(error.problem(number))
+                if isinstance(error, _FatalLine) or len(report.problems) == MAX_PROBLEMS:
+                    report.has_stopped = True
+                    return
+            report.size, report.crc32 = report.size + len(text), crc32(text, report.crc32)
+
+    def _entry(self, number: int, text: bytes) -> IndexEntry:
+        report = self.report
+        report.total += 1
+        _check_size(number, report.total, text, self._max_bytes)
+        request, body = _parse(text)
+        first_line = self._first_lines.setdefault(request.custom_id, number)
+        _check(request, body, self._url, first_line, number)
+        report.id_bytes += len(msgspec.json.encode(request.custom_id))
+        try:
+            if model := body.model and self._resolve(body.model):
+                report.models.add(model)
+        except RequestError as error:
+            raise _BadLine("model_not_found", error.message, "body.model") from None
+        span = LineSpan(len(text), number, report.size, crc32(text))
+        return IndexEntry(request.custom_id, model or "", span)
 
 
-def read(path: Path, wanted: Sequence[LineSpan]) -> list[RequestLine]:
-    lines = []
-    with path.open("rb", buffering=0) as file:
-        for span in wanted:
-            file.seek(span.offset)
-            request = msgspec.json.decode(file.read(span.size).strip(BLANK), type=_LineEnvelope)
-            lines.append(RequestLine(span.number, request.custom_id, bytes(request.body)))
-    return lines
+def read(path: Path, wanted: Sequence[LineSpan]) -> list[RequestLine | None]:
+    """Gives None for a line that has changed since its validation."""
+    with _open(path) as file:
+        return [_read_line(file, span) for span in wanted]
 
 
-def _read_lines(path: Path, max_bytes: int = MAX_FILE_BYTES) -> Iterator[tuple[int, int, bytes]]:
-    """Yields (number, offset, text), skipping blank lines unless they exceed a limit."""
-    with path.open("rb") as file:
-        offset = 0
-        for number, text in enumerate(iter(partial(file.readline, max_bytes + 1), b""), 1):
-            if text.strip(BLANK) or len(text) > max_bytes or number > MAX_LINES + MAX_BLANK_LINES:
-                yield number, offset, text
-            offset += len(text)
+def _read_line(file: BinaryIO, span: LineSpan) -> RequestLine | None:
+    file.seek(span.offset)
+    if crc32(text := file.read(span.size)) != span.crc32:
+        return None
+    request = msgspec.json.decode(text.strip(BLANK), type=_LineEnvelope)
+    return RequestLine(span.number, request.custom_id, bytes(request.body))
+
+
+def _open(path: Path) -> BinaryIO:
+    """A file that is gone is as one that was cut to nothing."""
+    try:
+        return path.open("rb")
+    except FileNotFoundError:
+        return BytesIO()
 
 
 def _check_size(number: int, requests: int, text: bytes, max_bytes: int) -> None:
-    if requests > MAX_LINES or number > MAX_LINES + MAX_BLANK_LINES:
+    if requests > MAX_LINES or number > MAX_ALL_LINES:
         limits = f"{MAX_LINES:,} requests and {MAX_BLANK_LINES:,} blank lines"
         raise _FatalLine("too_many_lines", f"A batch may have at most {limits}.")
     if b"\0" in text[:4]:

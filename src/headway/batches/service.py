@@ -3,17 +3,16 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
-from weakref import WeakValueDictionary
 
-from headway.batches.disk import DiskManager
-from headway.batches.files import Files
+from headway.batches.disk import DiskManager, TenantSlots
+from headway.batches.files import SERVER, Files
 from headway.batches.job import BatchJob, LineExecutor
-from headway.errors import Cause, RequestError, SetupError, overloaded, quoted
+from headway.errors import Cause, RequestError, overloaded, quoted
 from headway.store.batches import BatchStore
 from headway.store.records import BatchRecord
 
@@ -33,8 +32,7 @@ class BatchJobs:
         self._unfinished = {job.batch.id: job for job in unfinished}
         self._counts = Counter(job.batch.tenant for job in unfinished)
         self._unstarted: asyncio.Queue[BatchJob] = asyncio.Queue()
-        self._slots: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
-        self._all_slots = asyncio.Semaphore(MAX_ALL_RUNNING)
+        self._slots = TenantSlots(MAX_RUNNING, MAX_ALL_RUNNING)
         for job in unfinished:
             job.charge_quota()
             self._unstarted.put_nowait(job)
@@ -48,12 +46,12 @@ class BatchJobs:
         await asyncio.shield(self._create(batch))  # or a disconnect could store it unstarted
 
     async def find(self, tenant: str, id_: str) -> BatchRecord:
-        if batch := await self._disk.run(self._store.batch, tenant, id_):
+        if batch := await self._disk.query(tenant, self._store.batch, tenant, id_):
             return await self._current(batch)
         raise RequestError(Cause.NOT_FOUND, f"There is no batch {quoted(id_)}.")
 
     async def page(self, tenant: str, after: str | None, count: int) -> list[BatchRecord]:
-        stored = await self._disk.run(self._store.batches, tenant, after, count)
+        stored = await self._disk.query(tenant, self._store.batches, tenant, after, count)
         return [await self._current(batch) for batch in stored]
 
     async def cancel(self, tenant: str, id_: str) -> BatchRecord:
@@ -71,12 +69,13 @@ class BatchJobs:
             tasks.create_task(self._sweep())
             while True:
                 tasks.create_task(self._run(await self._unstarted.get(), executor))
+                await asyncio.sleep(0)  # a restart may resume thousands
 
     async def _create(self, batch: BatchRecord) -> None:
         self._counts[batch.tenant] += 1
         try:
-            await self._disk.run(self._store.add, batch)
-        except RequestError:
+            await self._disk.query(batch.tenant, self._store.add, batch)
+        except Exception:
             self._counts -= Counter([batch.tenant])
             raise
         job = self._unfinished[batch.id] = BatchJob(batch, self._store, self._disk)
@@ -84,28 +83,31 @@ class BatchJobs:
 
     async def _current(self, stored: BatchRecord) -> BatchRecord:
         if job := self._unfinished.get(stored.id):
+            with suppress(RequestError):  # the job shows why it waits
+                await job.recover()
             return job.batch
         if stored.has_ended:
             return stored
         # The batch has ended since `stored` was read.
-        return await self._disk.run(self._store.batch, stored.tenant, stored.id) or stored
+        tenant = stored.tenant
+        return await self._disk.query(tenant, self._store.batch, tenant, stored.id) or stored
 
     async def _run(self, job: BatchJob, executor: LineExecutor) -> None:
         batch = job.batch
-        await job.run(executor, partial(self._slot, batch.tenant))
+        await job.run(executor, partial(self._slots.hold, batch.tenant))
         del self._unfinished[batch.id]
         self._counts -= Counter([batch.tenant])
 
-    @asynccontextmanager
-    async def _slot(self, tenant: str) -> AsyncIterator[None]:
-        own = self._slots.setdefault(tenant, asyncio.Semaphore(MAX_RUNNING))
-        async with own, self._all_slots:
-            yield
-
     async def _sweep(self) -> NoReturn:
         while True:
-            with suppress(RequestError):  # the next request that uses the disk reports it
-                self._disk.note_removed(await self._disk.run(self._store.sweep))
+            try:
+                await self.files.sweep()
+                while await self._disk.query(SERVER, self._store.forget_old_batches):
+                    pass
+            except RequestError:
+                pass  # the next request that uses the disk reports it
+            except Exception:
+                log.exception("deleting expired files hit a bug")
             await asyncio.sleep(SWEEP_S)
 
 
@@ -138,8 +140,8 @@ class BatchService:
 
     async def _open(self) -> BatchJobs:
         try:
-            store, unfinished, self._disk.used = await self._disk.run(self._recover)
-        except (SetupError, RequestError, ValueError) as error:
+            store, unfinished, self._disk.used = await self._disk.query(SERVER, self._load)
+        except Exception as error:
             problem = str(error).removesuffix(".")
             if problem != self._last_error:
                 log.error("no batch jobs can run from %s: %s", self._folder, problem)
@@ -152,12 +154,10 @@ class BatchService:
         self._opened.set()
         return self._jobs
 
-    def _recover(self) -> tuple[BatchStore, list[BatchJob], Counter[str]]:
+    def _load(self) -> tuple[BatchStore, list[BatchJob], Counter[str]]:
         store = BatchStore(self._folder)
         try:
             jobs = [BatchJob(batch, store, self._disk) for batch in store.unfinished()]
-            for job in jobs:
-                job.journal.recover()
             return store, jobs, store.bytes_by_tenant()
         except BaseException:
             store.close()

@@ -65,6 +65,7 @@ class RequestContext:
         self.error: RequestError | None = None  # what ended the request
         self.aborted: RequestError | None = None  # an error that no retry undoes
         self.has_fallback = False  # then the request is refused where it would otherwise wait
+        self.retries_later = False  # then an upstream's 502, 503 or 504 is not waited out
         self.is_isolated = False  # then its jobs share no batch with other requests
         # Lets a cached stream outlive its first client. It is given the function that closes.
         self.on_close: Callable[[Callable[[], None]], None] | None = None

@@ -26,4 +26,5 @@ def relay(
         headers["traceparent"] = record.traceparent
     sizes = [min(length + output_size, MAX_PRICED_TOKENS) for length in lengths]
     work = UpstreamWork(model.plan, jobs, lengths, sizes, headers, context.has_fallback, streams)
+    work.retries_later = context.retries_later
     return cast(UpstreamHandle, context.submit(model.backend, work))

@@ -1,13 +1,13 @@
 """The folder of batch jobs: an index in SQLite, and a file for each upload and each result.
 
-Every method blocks, and all are called on one thread.
+Every method blocks, and all but `unlink` are called on one thread.
 """
 
 import fcntl
 import os
 import sqlite3
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from headway.store.records import KEPT_S, BatchRecord, FileRecord, now
 
 VERSION = b"1"
 MAX_KEPT_BATCHES = 10_000  # ended batches of one tenant
+SWEPT_ROWS = 64  # in one call
 SCHEMA = """
     CREATE TABLE IF NOT EXISTS files (
         id TEXT PRIMARY KEY, tenant TEXT NOT NULL, purpose TEXT NOT NULL, filename TEXT NOT NULL,
@@ -28,11 +29,14 @@ SCHEMA = """
         id TEXT PRIMARY KEY, tenant TEXT NOT NULL, input_file_id TEXT NOT NULL,
         ended_at INTEGER, record BLOB NOT NULL
     );
+    CREATE TABLE IF NOT EXISTS checksums (file_id TEXT PRIMARY KEY, crc32 INTEGER NOT NULL);
     CREATE INDEX IF NOT EXISTS files_by_tenant ON files (tenant, id);
+    CREATE INDEX IF NOT EXISTS files_by_purpose ON files (tenant, purpose, id);
     CREATE INDEX IF NOT EXISTS files_by_expiry ON files (expires_at);
     CREATE INDEX IF NOT EXISTS batches_by_tenant ON batches (tenant, id);
     CREATE INDEX IF NOT EXISTS batches_by_end ON batches (ended_at);
 """
+INSERT_FILE = "INSERT INTO files VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
 UNUSED = "id NOT IN (SELECT input_file_id FROM batches WHERE ended_at IS NULL)"
 LAST_ID = "~"  # sorts after every id
 
@@ -40,6 +44,7 @@ LAST_ID = "~"  # sorts after every id
 class BatchStore:
     def __init__(self, folder: Path) -> None:
         self.blobs, index = folder / "files", folder / "index.sqlite3"
+        self._removing: set[str] = set()  # files whose content is being deleted
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with ExitStack() as opened:
             lock = os.open(folder / "format", os.O_RDWR | os.O_CREAT, 0o600)
@@ -62,13 +67,19 @@ class BatchStore:
         self, tenant: str, purpose: str | None, after: str | None, count: int, ascending: bool
     ) -> list[FileRecord]:
         order = "id > ? ORDER BY id" if ascending else "id < ? ORDER BY id DESC"
-        where = f"tenant = ? AND expires_at > ? AND purpose = coalesce(?, purpose) AND {order}"
+        of_purpose = "purpose = ?" if purpose else "? IS NULL"
+        where = f"tenant = ? AND expires_at > ? AND {of_purpose} AND {order}"
         start = after or ("" if ascending else LAST_ID)
         return self._files(f"{where} LIMIT ?", tenant, now(), purpose, start, count)
 
     def count_files(self, tenant: str) -> int:
         query = "SELECT count(*) FROM files WHERE tenant = ?"
         return int(self._database.execute(query, (tenant,)).fetchone()[0])
+
+    def uploaded(self, batch: BatchRecord) -> tuple[int, int | None]:
+        """The size and checksum of a batch's input at its upload. 0.1.0 kept no checksum."""
+        query = "SELECT bytes, crc32 FROM files LEFT JOIN checksums ON file_id = id WHERE id = ?"
+        return self._database.execute(query, (batch.input_file_id,)).fetchone() or (0, None)
 
     def bytes_by_tenant(self) -> Counter[str]:
         query = "SELECT tenant, sum(bytes) FROM files GROUP BY tenant"
@@ -86,51 +97,80 @@ class BatchStore:
 
     def add(self, batch: BatchRecord) -> None:
         """Checks the input file again, since a client may have deleted it meanwhile."""
-        if not self._files("id = ?", batch.input_file_id):
+        if batch.input_file_id in self._removing or not self._files("id = ?", batch.input_file_id):
             raise RequestError(Cause.NOT_FOUND, f"There is no file {batch.input_file_id}.")
         self.save([], batch)
 
-    def save(self, files: Iterable[FileRecord], batch: BatchRecord | None = None) -> None:
+    def add_upload(self, file: FileRecord, crc32: int) -> None:
+        """Its content must be on disk already."""
+        sync(self.blobs)
+        with self._database as database:
+            database.execute(INSERT_FILE, structs.astuple(file))
+            database.execute("INSERT INTO checksums VALUES (?, ?)", (file.id, crc32))
+
+    def save(self, files: Iterable[FileRecord], batch: BatchRecord) -> None:
         """One transaction. The files' contents must be on disk already."""
         sync(self.blobs)
         with self._database as database:
-            rows = map(structs.astuple, files)
-            database.executemany("INSERT INTO files VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
-            if batch:
-                ended_at = batch.reached[batch.status] if batch.has_ended else None
-                row = (batch.id, batch.tenant, batch.input_file_id, ended_at, json.encode(batch))
-                database.execute("REPLACE INTO batches VALUES (?, ?, ?, ?, ?)", row)
+            ended_at = batch.reached[batch.status] if batch.has_ended else None
+            row = (batch.id, batch.tenant, batch.input_file_id, ended_at, json.encode(batch))
+            # A commit that was reported as failed may have stored the results under other ids.
+            for stored in self._batches("id = ?", batch.id):
+                ids = (stored.output_file_id, stored.error_file_id)
+                database.execute("DELETE FROM files WHERE id IN (?, ?)", ids)
+            database.executemany(INSERT_FILE, map(structs.astuple, files))
+            database.execute("REPLACE INTO batches VALUES (?, ?, ?, ?, ?)", row)
+            if batch.has_ended:
                 database.execute(
                     "DELETE FROM batches WHERE id IN (SELECT id FROM batches WHERE tenant = ? "
                     "AND ended_at IS NOT NULL ORDER BY id DESC LIMIT -1 OFFSET ?)",
                     (batch.tenant, MAX_KEPT_BATCHES),
                 )
 
-    def delete(self, file: FileRecord) -> list[FileRecord]:
-        """Returns the removed files. A running batch's input is only hidden, until that ends."""
-        if removed := self._remove(f"id = ? AND {UNUSED}", file.id):
-            return removed
+    def start_deleting(self, file: FileRecord) -> list[FileRecord]:
+        """Returns the files to unlink. A running batch's input is only hidden, until that ends."""
+        if unused := self._start_removing(f"id = ? AND {UNUSED}", file.id):
+            return unused
         with self._database as database:
             database.execute("UPDATE files SET expires_at = 0 WHERE id = ?", (file.id,))
         return []
 
-    def sweep(self) -> list[FileRecord]:
-        with self._database as database:
-            database.execute("DELETE FROM batches WHERE ended_at < ?", (now() - KEPT_S,))
-        return self._remove(f"expires_at <= ? AND {UNUSED}", now())
+    def start_sweeping(self) -> list[FileRecord]:
+        """Returns some expired files to unlink."""
+        return self._start_removing(f"expires_at <= ? AND {UNUSED} LIMIT ?", now(), SWEPT_ROWS)
 
-    def _remove(self, where: str, *values: object) -> list[FileRecord]:
-        files = self._files(where, *values)
-        for file in files:  # before the rows, since on a full disk SQLite needs the space
+    def unlink(self, files: Iterable[FileRecord]) -> None:
+        """Comes before `forget`, since on a full disk SQLite needs the space."""
+        for file in files:
             (self.blobs / file.blob).unlink(missing_ok=True)
+
+    def forget(self, files: Sequence[FileRecord]) -> list[FileRecord]:
+        """Returns those files that no other call has forgotten first."""
+        ids = [(file.id,) for file in files]
         with self._database as database:
-            database.executemany("DELETE FROM files WHERE id = ?", [(f.id,) for f in files])
+            database.executemany("DELETE FROM checksums WHERE file_id = ?", ids)
+            database.executemany("DELETE FROM files WHERE id = ?", ids)
+        removed = [file for file in files if file.id in self._removing]
+        self._removing -= {file.id for file in files}
+        return removed
+
+    def forget_old_batches(self) -> int:
+        """Forgets some, and returns how many."""
+        old = "SELECT id FROM batches WHERE ended_at < ? LIMIT ?"
+        with self._database as database:
+            values = (now() - KEPT_S, SWEPT_ROWS)
+            return database.execute(f"DELETE FROM batches WHERE id IN ({old})", values).rowcount
+
+    def _start_removing(self, where: str, *values: object) -> list[FileRecord]:
+        files = self._files(where, *values)
+        self._removing |= {file.id for file in files}
         return files
 
     def _remove_orphans(self) -> None:
-        """Deletes the partial uploads that a crash left behind."""
+        """Deletes the partial uploads and the indexes that a crash left behind."""
         known = {blob for (blob,) in self._database.execute("SELECT blob FROM files")}
-        known.update(blob for batch in self.unfinished() for blob in batch.result_blobs)
+        for batch in self.unfinished():
+            known.update(batch.result_blobs, [batch.index_blob])
         for path in self.blobs.iterdir():
             if path.name not in known and path.is_file():
                 path.unlink()

@@ -67,6 +67,7 @@ class BatchRecord(Struct, frozen=True, kw_only=True):
     reached: dict[str, int] = {}  # the time at which the batch entered each status
     model: str | None = None
     reserved_bytes: int = 0  # of the tenant's quota, for an error file that lists every line
+    index_crc32: int | None = None
     problems: list[BatchError] = []
     tally: BatchCounts = field(default_factory=BatchCounts)  # live counts are in the journal
     output_file_id: str | None = None
@@ -79,3 +80,7 @@ class BatchRecord(Struct, frozen=True, kw_only=True):
     @property
     def result_blobs(self) -> tuple[str, str]:
         return f"{self.id}_output.jsonl", f"{self.id}_error.jsonl"
+
+    @property
+    def index_blob(self) -> str:
+        return f"index_{self.id}"

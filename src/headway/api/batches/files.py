@@ -1,23 +1,20 @@
 """`/v1/files`."""
 
-import asyncio
-from collections.abc import AsyncIterator
+from functools import partial
 
 from msgspec import structs
 
 from headway.api.batches.pages import asked_page, page_response, whole_number
 from headway.api.batches.uploads import FORM_BYTES, Form
 from headway.api.call import StreamedBody
-from headway.api.endpoint import PART_BYTES
 from headway.api.http import HttpContext
 from headway.api.serialize import dumps
-from headway.batches.disk import fault
 from headway.batches.files import MAX_FILE_BYTES, Files
 from headway.errors import Cause, RequestError
 from headway.store.limits import SlotLimit
 from headway.store.records import KEPT_S, FileRecord
 
-MAX_LISTED = 10_000
+MAX_LISTED, LISTED_AT_ONCE = 10_000, 200
 TRANSFERS = SlotLimit("uploads and downloads", per_tenant=64, total=512)
 ANCHOR, SECONDS = "expires_after[anchor]", "expires_after[seconds]"
 
@@ -27,7 +24,7 @@ async def create_file(http: HttpContext) -> bytes:
     files, request = await _files(http), http.request
     http.context.take_slot(TRANSFERS)
     with files.upload(http.tenant) as upload:
-        form = Form(request.headers.get("content-type", ""), upload.write)
+        form = Form(request.headers.get("content-type", ""), upload)
         upload.check_room(max(http.declared_size - FORM_BYTES, 0))
         await http.receive(form.take, MAX_FILE_BYTES + FORM_BYTES)
         fields = form.fields()
@@ -48,8 +45,8 @@ async def list_files(http: HttpContext) -> bytes:
     if (order := query.get("order", "desc")) not in ("asc", "desc"):
         raise RequestError(Cause.INVALID, "order must be 'asc' or 'desc'.", param="order")
     purpose = query.get("purpose") or None
-    found = await files.page(http.tenant, purpose, after, limit + 1, rising=order == "asc")
-    return await page_response(list(map(_described, found)), limit)
+    fetch = partial(files.page, http.tenant, purpose, rising=order == "asc")
+    return await page_response(fetch, _described, after, limit, LISTED_AT_ONCE)
 
 
 async def retrieve_file(http: HttpContext) -> bytes:
@@ -67,20 +64,12 @@ async def delete_file(http: HttpContext) -> bytes:
 
 async def download_file(http: HttpContext) -> StreamedBody:
     """The file's content."""
-
-    async def parts() -> AsyncIterator[bytes]:
-        try:
-            while part := await asyncio.to_thread(content.read, PART_BYTES):
-                yield part
-        except OSError as error:
-            raise fault(error) from None
-
     files, file = await _named(http)
     http.context.take_slot(TRANSFERS)
     content = await files.open(file)
     http.context.defer(content.close)
     http.headers |= {"content-length": str(file.bytes), "x-content-type-options": "nosniff"}
-    return StreamedBody("application/octet-stream", parts())
+    return StreamedBody("application/octet-stream", content.parts())
 
 
 async def _files(http: HttpContext) -> Files:

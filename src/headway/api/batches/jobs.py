@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Annotated, Literal, get_args
 
 from msgspec import Meta, Struct, to_builtins
@@ -25,6 +26,7 @@ LINE_HANDLERS: dict[str, tuple[Callable[[ApiCall], Awaitable[ResponseBody]], Err
     "/v1/rerank": (cohere.rerank, cohere.cohere_error),
     "/v2/rerank": (cohere.rerank, cohere.cohere_error),
 }
+LISTED_AT_ONCE = 10  # a batch may list a hundred errors
 UNITS_S = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 SHOWN = (
     *("id", "endpoint", "model", "input_file_id", "completion_window", "status"),
@@ -77,8 +79,8 @@ async def create_batch(http: HttpContext) -> bytes:
 async def list_batches(http: HttpContext) -> bytes:
     """The tenant's batches, newest first. Takes `after` and `limit`."""
     after, limit = asked_page(http, 20, 100)
-    found = await (await http.batches.jobs()).page(http.tenant, after, limit + 1)
-    return await page_response(list(map(_described, found)), limit)
+    fetch = partial((await http.batches.jobs()).page, http.tenant)
+    return await page_response(fetch, _described, after, limit, LISTED_AT_ONCE)
 
 
 async def retrieve_batch(http: HttpContext) -> bytes:

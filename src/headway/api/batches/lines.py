@@ -1,20 +1,29 @@
 """Runs a batch job's lines through the dialects' handlers, so that the results are the same."""
 
+import asyncio
+from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import Any, TypeVar
 
 from msgspec import Raw
 
 from headway.api.batches.jobs import LINE_HANDLERS
 from headway.api.body import Body
 from headway.api.call import ApiCall, ResponseBody
+from headway.backends.upstream.errors import FailedAlone
+from headway.batches.disk import TenantSlots
 from headway.batches.feeder import LineOutcome
 from headway.batches.journal import LineResponse, LineResult
 from headway.batches.lines import RequestLine
 from headway.errors import Cause, RequestError
 from headway.service.model import Model
+from headway.service.request import ServiceRequest
 from headway.service.service import Service
 from headway.store.records import BatchRecord
 
+T = TypeVar("T")
+
+LINES_AT_ONCE = 8
 BATCHES_AHEAD = 4  # for each lane: one runs, and the others are spread over length buckets
 STEPS_AHEAD, MIN_LINES = 2, 4
 # Not the line's fault. Even its model or its tenant may be back after a restart or a reload.
@@ -22,20 +31,40 @@ TEMPORARY = {Cause.OVERLOADED, Cause.QUEUE_TIMEOUT, Cause.PAUSED, Cause.UNAVAILA
 TEMPORARY |= {Cause.UNKNOWN_MODEL, Cause.UNAUTHORIZED}
 
 
+class _LineCall(ApiCall):
+    """A device's batch ends hundreds of lines at once, so they write their responses in turn."""
+
+    pace: Callable[[], Awaitable[None]]
+
+    async def run(self, request: ServiceRequest[Any, T]) -> T:
+        try:
+            result = await super().run(request)
+        except RequestError:
+            await self.pace()
+            raise
+        self.context.finish_work()  # or its times would include the wait
+        await self.pace()
+        return result
+
+
 class DialectLineExecutor:
     """Lines always run in the bulk tier, and outside their tenant's rate limits."""
 
     def __init__(self, service: Service) -> None:
         self._service, self.max_request_bytes = service, service.config.server.max_body_bytes
+        self._turns = TenantSlots(LINES_AT_ONCE, LINES_AT_ONCE)
 
     def resolve(self, tenant: str, model: str) -> str:
         service = self._service
         return service.catalog.seen_by(service.tenants.named(tenant)).resolve(model)
 
     async def run_line(self, batch: BatchRecord, line: RequestLine) -> LineOutcome:
+        await self._pace(batch.tenant)
         service = self._service
         context = service.open(batch.endpoint, f"{batch.id}:{line.number}")
-        call = ApiCall(service, context, LINE_HANDLERS[batch.endpoint][1])
+        context.retries_later = True
+        call = _LineCall(service, context, LINE_HANDLERS[batch.endpoint][1])
+        call.pace = partial(self._pace, batch.tenant)
         status, body = await call.respond(partial(self._handle, call, batch, line))
         error, record = context.error, context.record
         context.close(status)
@@ -43,9 +72,18 @@ class DialectLineExecutor:
         if error and (error.cause in TEMPORARY or (error.cause is Cause.CANCELLED and is_paused)):
             raise error
         assert isinstance(body, bytes)  # lines that stream are refused with their file
-        result = LineResult.of(line, LineResponse(status, record.id, Raw(body)))
+        response = LineResponse(status, record.id, Raw(body))
         model = context.model if record.lengths else None
-        return LineOutcome(result, _concurrency(model, record.lengths) if model else None)
+        return LineOutcome(
+            LineResult.of(line.custom_id, line.number, response),
+            _concurrency(model, record.lengths) if model else None,
+            is_strike=isinstance(error, FailedAlone),
+        )
+
+    async def _pace(self, tenant: str) -> None:
+        """Lets only a few lines go on in each iteration of the event loop."""
+        async with self._turns.hold(tenant):
+            await asyncio.sleep(0)
 
     async def _handle(self, call: ApiCall, batch: BatchRecord, line: RequestLine) -> ResponseBody:
         tenants = self._service.tenants
@@ -64,5 +102,6 @@ def _concurrency(model: Model, lengths: list[int]) -> int:
     if plan.divisible:
         per_lane = STEPS_AHEAD * min(plan.cost.tokens_within(plan.step_ms), plan.max_rows) / rows
     else:
-        per_lane = BATCHES_AHEAD * min(plan.max_tokens / sum(lengths), plan.max_rows / rows)
+        tokens = max(sum(lengths), rows)  # an upstream may count none
+        per_lane = BATCHES_AHEAD * min(plan.max_tokens / tokens, plan.max_rows / rows)
     return max(round(per_lane * model.backend.lanes("bulk")), MIN_LINES)

@@ -1,10 +1,15 @@
 """Cursor pagination."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
+
+from msgspec import json
 
 from headway.api.http import HttpContext
-from headway.api.serialize import dumps, json_array
 from headway.errors import Cause, RequestError
+from headway.store.records import BatchRecord, FileRecord
+
+RecordT = TypeVar("RecordT", FileRecord, BatchRecord)
 
 
 def whole_number(text: str, most: int, param: str) -> int:
@@ -18,9 +23,22 @@ def asked_page(http: HttpContext, default: int, most: int) -> tuple[str | None, 
     return query.get("after"), whole_number(query.get("limit", str(default)), most, "limit")
 
 
-async def page_response(found: Sequence[dict[str, object]], limit: int) -> bytes:
-    """`found` holds one more than the limit if there are more."""
-    page = found[:limit]
-    ends = {"first_id": page[0]["id"], "last_id": page[-1]["id"]} if page else {}
-    listing = {"object": "list", "data": await json_array(page), "has_more": len(found) > limit}
-    return dumps(listing | {"first_id": None, "last_id": None} | ends)
+async def page_response(
+    fetch: Callable[[str | None, int], Awaitable[Sequence[RecordT]]],
+    describe: Callable[[RecordT], object],
+    after: str | None,
+    limit: int,
+    piece_rows: int,
+) -> bytes:
+    """Fetches and writes a piece at a time. Each fetch waits for its tenant's turn."""
+    parts: list[bytes] = []
+    first_id, last_id, has_more = None, None, True
+    while limit and has_more:
+        count = min(limit, piece_rows)
+        found = await fetch(last_id or after, count + 1)
+        has_more, limit = len(found) > count, limit - count
+        if piece := found[:count]:
+            first_id, last_id = first_id or piece[0].id, piece[-1].id
+            parts += [b",", json.encode(list(map(describe, piece)))[1:-1]]
+    ending = json.encode({"has_more": has_more, "first_id": first_id, "last_id": last_id})
+    return b"".join([b'{"object":"list","data":[', *parts[1:], b"],", ending[1:]])

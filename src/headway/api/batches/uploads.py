@@ -1,21 +1,22 @@
 """A streaming parser for a multipart form, which writes its one file to disk."""
 
-from collections.abc import Awaitable, Callable
-
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
+from headway.batches.disk import Steps
+from headway.batches.files import Upload
 from headway.errors import Cause, RequestError
 
 FORM_BYTES = 64 * 1024  # beside the file
 MAX_PARTS, MAX_FILENAME_CHARS = 16, 512
+PARSED_AT_ONCE = 8192  # the parser goes through some input a byte at a time
 
 
 class Form:
-    def __init__(self, content_type: str, write: Callable[[bytes], Awaitable[None]]) -> None:
+    def __init__(self, content_type: str, upload: Upload) -> None:
         self.filename: str | None = None
         self._fields: dict[str, bytearray] = {}
-        self._write, self._unwritten = write, bytearray()
+        self._upload, self._unwritten = upload, bytearray()
         self._part, self._head = bytearray(), bytearray()
         self._parts, self._other_bytes, self._is_whole = 0, 0, False
         kind, options = parse_options_header(content_type)
@@ -37,22 +38,27 @@ class Form:
             raise _malformed(str(error)) from None
 
     async def take(self, chunk: bytes) -> None:
-        try:
-            self._parser.write(chunk)
-        except FormParserError as error:
-            raise _malformed(str(error)) from None
+        await self._upload.parse(self._parse(chunk))
         self._other_bytes += len(chunk) - len(self._unwritten)
         if self._other_bytes > FORM_BYTES:
             raise _malformed(f"beside a field named file, it may have {FORM_BYTES:,} bytes")
         if data := bytes(self._unwritten):
             self._unwritten.clear()
-            await self._write(data)
+            await self._upload.write(data)
 
     def fields(self) -> dict[str, str]:
         """Call it once the whole body has been read."""
         if not self._is_whole:
             raise _malformed("it is cut short")
         return {name: value.decode(errors="replace") for name, value in self._fields.items()}
+
+    def _parse(self, chunk: bytes) -> Steps[None]:
+        try:
+            for start in range(0, len(chunk), PARSED_AT_ONCE):
+                self._parser.write(chunk[start : start + PARSED_AT_ONCE])
+                yield
+        except FormParserError as error:
+            raise _malformed(str(error)) from None
 
     def _on_head(self, data: bytes, start: int, end: int) -> None:
         self._head += data[start:end]

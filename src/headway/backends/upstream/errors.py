@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from enum import Enum, auto
+from typing import Literal
 
 import msgspec
 
-from headway.errors import Cause
+from headway.errors import Cause, RequestError
 
 MAX_MESSAGE_CHARS = 500
 TOO_LONG = re.compile(
@@ -42,6 +43,18 @@ class UpstreamError(Exception):
         super().__init__(what)
         self.kind, self.cause, self.retry_after_s = kind, cause, retry_after_s
         self.param: str | None = None
+        self.path = ""  # of the call
+        # A 502, 503 or 504 may be the input's doing, until a canary shows whether the server works.
+        self.canary: Literal["not sent", "answered", "failed"] = "not sent"
+
+    @property
+    def may_be_input(self) -> bool:
+        is_gateway_error = self.kind is ErrorKind.BUSY and self.cause is Cause.UNAVAILABLE
+        return is_gateway_error and self.canary != "failed"
+
+
+class FailedAlone(RequestError):
+    """A request drew a 502, 503 or 504 from a server that then answered a canary."""
 
 
 def failed(what: str) -> UpstreamError:

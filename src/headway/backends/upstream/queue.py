@@ -11,9 +11,10 @@ from time import monotonic
 
 from headway.backends.handle import queue_full
 from headway.backends.upstream import errors
-from headway.backends.upstream.errors import ErrorKind, UpstreamError
+from headway.backends.upstream.canary import call_with_canary
+from headway.backends.upstream.errors import ErrorKind, FailedAlone, UpstreamError
 from headway.backends.upstream.request import UpstreamHandle, UpstreamJob, UpstreamWork
-from headway.backends.upstream.server import TRIAL_S, UpstreamServer
+from headway.backends.upstream.server import TRIAL_S, UpstreamServer, backoff_s
 from headway.config import ModelConfig
 from headway.errors import Cause, RequestError
 from headway.protocol.messages import Routing
@@ -40,6 +41,10 @@ class UpstreamCall:
     began: float
     wanted: int  # jobs that are not cancelled
     task: "asyncio.Task[Sequence[object]]"
+
+    @property
+    def is_shared(self) -> bool:
+        return len({job.handle for job in self.jobs}) > 1
 
 
 class UpstreamQueue:
@@ -143,7 +148,7 @@ class UpstreamQueue:
         # vLLM identifies a call by this header, and one request may have several calls in flight.
         call_id = f"{own.get('x-request-id', 'merged')}-{secrets.token_hex(6)}"
         headers = {**own, "x-request-id": call_id, "x-headway-tier": tier.name}
-        task = asyncio.create_task(jobs[0].operation.call(server, jobs, headers))
+        task = asyncio.create_task(call_with_canary(server, jobs, headers))
         call = UpstreamCall(batch, jobs, server, is_interactive, monotonic(), len(jobs), task)
         self._calls |= dict.fromkeys(ids, call)
         server.in_flight, server.sent_at = server.in_flight + 1, call.began
@@ -169,6 +174,8 @@ class UpstreamQueue:
             server.record_outcome(error, tenant)
             self._retry_or_fail(call, error)
             self._scheduler.put_back(batch, 1000 * now)
+            if error.may_be_input and not call.is_shared:
+                self._back_off_request(call, error)
             self.on_health_change()
         self._dispatch_now_and_in(server.backoff_until - now)
         if server.backoff_until > now:
@@ -202,14 +209,14 @@ class UpstreamQueue:
 
     def _retry_or_fail(self, call: UpstreamCall, error: UpstreamError) -> None:
         """A shared call that fails is split, so no request gets an error that another caused."""
-        jobs, kind = call.jobs, error.kind
-        is_shared = len({job.handle for job in jobs}) > 1
+        jobs, kind, is_shared = call.jobs, error.kind, call.is_shared
         is_halved = kind is ErrorKind.TOO_LARGE and len(jobs) > 1 and not is_shared
         is_transient = kind in (ErrorKind.BUSY, ErrorKind.DOWN)
         failed = set()
         for at, (job, (scheduled, _, _)) in enumerate(zip(jobs, call.batch.slices, strict=True)):
             job.handle.count_sent(-1)
-            if is_transient:
+            job.gateway_errors += error.may_be_input
+            if is_transient and not (is_shared and error.may_be_input):
                 job.refusals += 1
             elif is_shared or is_halved:
                 half = (jobs[0], 2 * at // len(jobs))
@@ -226,6 +233,30 @@ class UpstreamQueue:
                 self._add_time(call, {handle})
             handle.fail(self._request_error(error, wait_ms))
             handle.close()
+
+    def _back_off_request(self, call: UpstreamCall, error: UpstreamError) -> None:
+        """Only the request that drew the error waits, and it holds no slot meanwhile."""
+        jobs = [job for job, _, _ in call.batch.slices if job.id in self._jobs]
+        if not jobs:
+            return
+        handle, now = call.jobs[0].handle, monotonic()
+        wait_s = backoff_s(error, call.jobs[0].refusals)
+        is_in_time = handle.sent or now + wait_s < handle.start_deadline
+        if is_in_time and not (handle.retries_later or handle.has_fallback):
+            self._scheduler.cancel([job.id for job in jobs], 1000 * now)
+            asyncio.get_running_loop().call_later(wait_s, self._requeue, jobs)
+            return
+        if handle.retries_later and error.canary == "answered":
+            message = f"The upstream of {self._name} works, but for this request it {error}"
+            handle.fail(FailedAlone(Cause.UPSTREAM_FAILED, message))
+        else:
+            handle.fail(self._request_error(error, 1000 * wait_s))
+        handle.close()
+
+    def _requeue(self, jobs: list[Job]) -> None:
+        if jobs := [job for job in jobs if job.id in self._jobs]:
+            self._report(self._scheduler.submit(jobs, 1000 * monotonic()))
+            self._dispatch_now_and_in(jobs[0].tier.window_ms / 1000)
 
     def _request_error(self, error: UpstreamError, retry_after_ms: float | None) -> RequestError:
         message = f"The upstream of {self._name} {error}"

@@ -22,6 +22,7 @@ class UpstreamWork:
     headers: Mapping[str, str]  # sent only with a call that no other request shares
     has_fallback: bool
     streams: bool = False
+    retries_later: bool = False  # its caller does, so a gateway error is reported at once
 
 
 class UpstreamHandle(RequestHandle[Any]):
@@ -35,6 +36,7 @@ class UpstreamHandle(RequestHandle[Any]):
         super().__init__(jobs, cancel, streams=work.streams)
         self.lengths = list(work.lengths)  # corrected as the server reports them
         self.headers, self.has_fallback, self.has_output = work.headers, work.has_fallback, False
+        self.retries_later = work.retries_later
         self.start_deadline = monotonic() + timeout_ms / 1000
         self.sent = 0  # jobs that are in flight, or done
         self._unread_bytes, self._is_read = 0, asyncio.Event()
@@ -68,6 +70,7 @@ class UpstreamJob:
     payload: Any = field(repr=False)
     refusals: int = 0
     failures: int = 0
+    gateway_errors: int = 0  # those refusals that its input may have caused
 
 
 class Operation(Hashable, Protocol):

@@ -43,6 +43,7 @@ class UpstreamServer:
         self.backoff_until = self.sent_at = self.succeeded_at = 0.0
         self.backoff_cause = Cause.OVERLOADED
         self.outcomes: Counter[str] = Counter()
+        self.is_suspect = False  # it has given a gateway error, and no answer since
         self._backoffs = 0  # in a row
         self._failed = deque[str](maxlen=FAILURES_TO_BACK_OFF)  # tenants of the last failures
         self._succeeded: dict[str, float] = {}  # the last two tenants that succeeded, and when
@@ -106,6 +107,9 @@ class UpstreamServer:
                     raise errors.of_reply(response.status, response.headers, text)
                 self._backoffs = 0
                 yield response
+        except UpstreamError as error:
+            error.path = path
+            raise
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
             raise errors.unreachable() from None
         except TimeoutError:
@@ -127,16 +131,18 @@ class UpstreamServer:
         now = monotonic()
         self.outcomes[error.kind.name.lower() if error else "ok"] += 1
         if error is None or error.kind in (ErrorKind.REFUSED, ErrorKind.TOO_LARGE):
-            self._backoffs, self.succeeded_at = 0, now
+            self._backoffs, self.succeeded_at, self.is_suspect = 0, now, False
             self._failed.clear()
             others = [each for each in self._succeeded.items() if each[0] != tenant]
             self._succeeded = dict([*others[-1:], (tenant, now)])
         elif error.kind is ErrorKind.DOWN:
             self.mark_up(False)
+        elif error.may_be_input:
+            self.is_suspect = error.canary == "not sent"
         elif error.kind is ErrorKind.BUSY:
-            backoff_s = min(MIN_BACKOFF_S * 2 ** min(self._backoffs, 10), MAX_BACKOFF_S)
-            retry_after_s = min(error.retry_after_s, MAX_RETRY_AFTER_S)
-            self._back_off(error, max(retry_after_s, backoff_s * (now >= self.backoff_until)))
+            # A call that was in flight when the backoff began extends it only by its Retry-After.
+            refusals = self._backoffs + 1 if now >= self.backoff_until else 0
+            self._back_off(error, backoff_s(error, refusals))
         else:
             if not self._failed:
                 log.warning("%s, the upstream of %s, %s", self.url, self._name, error)
@@ -163,6 +169,12 @@ class UpstreamServer:
         self._backoffs += now >= self.backoff_until  # concurrent calls count once
         self.backoff_until = max(self.backoff_until, now + seconds)
         self.backoff_cause = error.cause if error.cause is Cause.OVERLOADED else Cause.UNAVAILABLE
+
+
+def backoff_s(error: UpstreamError, refusals: int) -> float:
+    """How long to wait after so many refusals in a row."""
+    doubling_s = min(MIN_BACKOFF_S * 2 ** min(refusals - 1, 10), MAX_BACKOFF_S) if refusals else 0
+    return max(doubling_s, min(error.retry_after_s, MAX_RETRY_AFTER_S))
 
 
 async def read(

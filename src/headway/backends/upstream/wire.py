@@ -1,26 +1,39 @@
 """The JSON that goes to an upstream and comes back."""
 
 from collections.abc import Mapping
-from typing import Annotated, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from headway.backends.upstream.errors import malformed
 
 T = TypeVar("T")
-TokenCount = Annotated[int, Meta(ge=0, le=2**31)]
+MAX_TOKENS = 2**31
 
 
 class PromptDetails(Struct):
-    cached_tokens: TokenCount | None = None
+    cached_tokens: int | None = None
 
 
 class UpstreamUsage(Struct):
-    prompt_tokens: TokenCount | None = None
-    completion_tokens: TokenCount | None = None
-    total_tokens: TokenCount | None = None
-    prompt_tokens_details: PromptDetails | None = None
+    """A count that makes no sense becomes None, since the answer may be good all the same."""
+
+    prompt_tokens: Any = None
+    completion_tokens: Any = None
+    total_tokens: Any = None
+    prompt_tokens_details: Any = None
+
+    def __post_init__(self) -> None:
+        counts = map(_count, (self.prompt_tokens, self.completion_tokens, self.total_tokens))
+        self.prompt_tokens, self.completion_tokens, self.total_tokens = counts
+        details = self.prompt_tokens_details
+        cached = details.get("cached_tokens") if isinstance(details, dict) else None
+        self.prompt_tokens_details = PromptDetails(_count(cached))
+
+
+def _count(given: object) -> int | None:
+    return int(given) if isinstance(given, int | float) and 0 <= given <= MAX_TOKENS else None
 
 
 def encode_request(passed_on: Mapping[str, object], own: Mapping[str, object]) -> bytes:

@@ -120,11 +120,13 @@ class _EncoderCall:
         return outputs
 
     def _apportion(self) -> None:
-        """Divides the call's token count among its inputs, in proportion to their estimates."""
-        sums = [0, *accumulate(job.handle.lengths[job.index] for job in self.jobs)]
-        edges = pairwise(round(each * self.tokens / sums[-1]) for each in sums)
+        """Gives each input a token, and divides the rest in proportion to their estimates."""
+        least = int(self.tokens >= len(self.jobs))
+        rest = self.tokens - least * len(self.jobs)
+        sums = [0, *accumulate(max(job.handle.lengths[job.index], 1) for job in self.jobs)]
+        edges = pairwise(round(each * rest / sums[-1]) for each in sums)
         for job, (start, end) in zip(self.jobs, edges, strict=True) if self.tokens else ():
-            job.handle.lengths[job.index] = end - start
+            job.handle.lengths[job.index] = least + end - start
 
 
 def _in_order(rows: list[RowT]) -> list[RowT]:
