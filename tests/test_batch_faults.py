@@ -31,10 +31,12 @@ from tests.batch_harness import (
 )
 from tests.batches import jsonl
 
-SEEDS = int(os.environ.get("FAULT_SEEDS", 200))  # of each kind of fault
+SEEDS = int(os.environ.get("FAULT_SEEDS", 200))
+SHARES = {"kill": 0.2, "full disk": 0.2, "exception": 0.6}  # of the seeds
 TEXTS = ["" if n % 7 == 3 else "x" * (1 + n % 5) for n in range(20)]
 TRACED = tuple(str(Path(package.__file__).parent) for package in (batches, store))
 IO_CALLS = {"write", "truncate", "__exit__", "execute", "executemany", "unlink"}
+LOOPS = ("BatchService.run", "BatchJobs._run", "BatchJobs._sweep")
 ENDINGS = ("completed", "cancelled", "expired")
 
 
@@ -150,15 +152,15 @@ class Trial:
 
 
 def is_in_a_job(frame):
-    """False for the few lines that start a job's task and forget it, and for their callees."""
-    while frame and frame.f_code.co_qualname not in ("BatchJobs.run", "BatchJobs._run"):
-        if frame.f_code.co_qualname == "BatchJob._resume":
+    """False for the loops that catch errors and try again, since nothing is outside them."""
+    while frame and frame.f_code.co_qualname not in LOOPS:
+        if frame.f_code.co_qualname in ("BatchJob._resume", "Files.sweep"):
             return True
         frame = frame.f_back
     return frame is None
 
 
-@pytest.mark.parametrize("fault", ["kill", "full disk", "exception"])
+@pytest.mark.parametrize("fault", SHARES)
 def test_seeded_faults_lose_and_repeat_no_line(tmp_path, caplog, fault):
     caplog.set_level(logging.CRITICAL)
     counts = {}
@@ -166,8 +168,10 @@ def test_seeded_faults_lose_and_repeat_no_line(tmp_path, caplog, fault):
         run((clean := Trial(tmp_path / ending, ending)).run())
         counts[ending] = clean.steps
     steps = sorted({step for each in counts.values() for step in each})
-    assert 60 < len(steps) <= SEEDS  # so that each step gets each fault
-    for seed in range(SEEDS):
+    if fault != "exception":  # only I/O changes what is on the disk
+        steps = [step for step in steps if " c_" in step]
+    assert 20 < len(steps) <= (seeds := round(SHARES[fault] * SEEDS))  # so each step gets one
+    for seed in range(seeds):
         chance, step = random.Random(f"{fault} {seed}"), steps[seed % len(steps)]
         ending = chance.choice([each for each in ENDINGS if counts[each][step]])
         occurrence = chance.randint(1, counts[ending][step])

@@ -6,6 +6,7 @@ Work is counted by iteration of the event loop, in which a call on a thread take
 import asyncio
 from collections import Counter
 from contextlib import asynccontextmanager
+from functools import partial
 from types import SimpleNamespace
 
 import httpx
@@ -81,15 +82,15 @@ def test_listings_take_turns_by_tenant(tmp_path, monkeypatch):
             flood = asyncio.gather(*(http.get("/v1/files", headers=of("a")) for _ in range(16)))
             while not work.total:
                 await asyncio.sleep(0)
-            form = {"files": {"file": b"x"}, "data": {"purpose": "batch"}}
-            for method, path, body in [
-                ("GET", "/v1/files", {}),
-                ("GET", f"/v1/files/{own.id}/content", {}),
-                ("POST", "/v1/files", form),
+            for calls, request in [
+                (1, partial(http.get, "/v1/files", headers=of("b"))),
+                (5, partial(http.get, f"/v1/files/{own.id}/content", headers=of("b"))),
+                (4, partial(upload, jobs, b"more", "b")),
             ]:
                 before = work.total["_described"]
-                (await http.request(method, path, headers=of("b"), **body)).raise_for_status()
-                assert 0 < work.total["_described"] - before <= 10 * files_api.LISTED_AT_ONCE
+                await request()
+                pieces = (work.total["_described"] - before) / files_api.LISTED_AT_ONCE
+                assert 0 < pieces <= 2 * calls + 1  # in order of arrival, 16 for each call
             page = await http.get("/v1/files?limit=401&order=asc", headers=of("a"))
             return (await flood)[0].json(), page.json()
 

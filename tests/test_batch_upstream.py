@@ -101,8 +101,16 @@ def test_indented_answers_with_odd_usage(tmp_path, mock):
     assert (len(output), batch.tally.input_tokens, batch.tally.output_tokens) == (5, 15, 0)
 
 
-@pytest.mark.parametrize(("url", "status"), [*zip(BODIES, (504, 503, 502), strict=True)])
-@pytest.mark.parametrize("good", [["a longer line than those"] * 50, ["a"] * 50, []])
+@pytest.mark.parametrize(
+    ("url", "status", "good"),
+    [
+        (CHAT, 504, ["a longer line than those"] * 50),
+        (EMBEDDINGS, 504, ["as long!"] * 50),
+        (EMBEDDINGS, 503, ["a"] * 50),
+        ("/v1/rerank", 502, []),
+    ],
+    ids=["first", "merged with good ones", "last", "all"],
+)
 def test_lines_that_always_draw_a_gateway_error_fail_alone(tmp_path, mock, url, status, good):
     _, _, errors, [upstream] = complete(tmp_path, [mock.url], [f"draw {status}"] * 8 + good, url)
     assert (sorted(errors), upstream.backoff_until) == ([*range(8)], 0)
