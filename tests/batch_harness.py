@@ -7,10 +7,11 @@ import selectors
 import sqlite3
 from collections import Counter
 from contextlib import asynccontextmanager
+from types import SimpleNamespace
 
 from msgspec import Raw
 
-from headway.batches import disk
+from headway.batches import disk, job
 from headway.batches.feeder import LineOutcome
 from headway.batches.journal import LineResponse, LineResult
 from headway.batches.service import BatchService
@@ -55,14 +56,19 @@ def run(coroutine):
 
 
 def make_repeatable(monkeypatch):
-    """A turn is one step, whatever the machine's speed. Nothing waits for the real disk."""
+    """Jobs go by the loop's clock, a turn is one step, and nothing waits for the real disk."""
+
+    def clock():
+        return began + asyncio.get_running_loop().time()
 
     def connect(path):
         database = real_connect(path)
         database.execute("PRAGMA synchronous = OFF")
         return database
 
-    real_connect = sqlite3.connect
+    real_connect, began = sqlite3.connect, now()
+    monkeypatch.setattr(job, "time", SimpleNamespace(time=clock, monotonic=clock))
+    monkeypatch.setattr(job, "now", lambda: int(clock()))
     monkeypatch.setattr(sqlite3, "connect", connect)
     monkeypatch.setattr(os, "fsync", lambda _: None)
     monkeypatch.setattr(disk, "TURN_S", 0)
@@ -121,8 +127,8 @@ async def submit(jobs, content, endpoint="/v1/embeddings", tenant="a", window_s=
         completion_window=f"{window_s}s",
         output_kept_s=KEPT_S,
         metadata=None,
-        created_at=now(),
-        expires_at=now() + window_s,
+        created_at=job.now(),
+        expires_at=job.now() + window_s,
     )
     await jobs.create(batch)
     return batch

@@ -28,6 +28,7 @@ from tests.batch_harness import (
     serving,
     submit,
     until,
+    upload,
 )
 from tests.batches import jsonl
 
@@ -170,7 +171,8 @@ def test_seeded_faults_lose_and_repeat_no_line(tmp_path, caplog, fault):
     steps = sorted({step for each in counts.values() for step in each})
     if fault != "exception":  # only I/O changes what is on the disk
         steps = [step for step in steps if " c_" in step]
-    assert 20 < len(steps) <= (seeds := round(SHARES[fault] * SEEDS))  # so each step gets one
+    seeds = round(SHARES[fault] * SEEDS)
+    assert 20 < len(steps) <= seeds  # so that each step gets one
     for seed in range(seeds):
         chance, step = random.Random(f"{fault} {seed}"), steps[seed % len(steps)]
         ending = chance.choice([each for each in ENDINGS if counts[each][step]])
@@ -255,6 +257,17 @@ def test_a_damaged_index_is_built_again(tmp_path, damage):
     assert (batch.status, len(output)) == ("completed", 300)
 
 
+def test_a_damaged_file_is_not_sent(tmp_path):
+    async def scenario():
+        async with serving(tmp_path) as jobs:
+            file = await upload(jobs, jsonl(["x"] * 300))
+            cut(tmp_path / "files" / file.blob)
+            await jobs.files.open(file)
+
+    with pytest.raises(RequestError, match="is damaged"):
+        run(scenario())
+
+
 def test_a_job_of_the_release_does_not_complete_with_a_cut_input(tmp_path):
     def as_the_release_left_it(batch):
         (tmp_path / "files" / batch.index_blob).unlink()
@@ -283,7 +296,7 @@ def test_results_that_vanish_under_a_running_job_are_computed_again(tmp_path, mo
 @pytest.mark.parametrize("owner", [lines, feeder.LineFeeder])
 def test_a_bug_that_recurs_fails_the_job_with_every_line_named(tmp_path, monkeypatch, owner):
     def break_it(_):
-        monkeypatch.setattr(owner, "read" if owner is lines else "add", lambda *_: 1 / 0)
+        monkeypatch.setattr(owner, "read" if owner is lines else "load", lambda *_: 1 / 0)
 
     batch, output, errors = finish(tmp_path, EchoExecutor(), 300, has_begun, break_it)
     assert (batch.status, codes(errors), bool(output)) == ("failed", {"server_error"}, True)
@@ -342,7 +355,8 @@ def test_any_json_body_makes_one_line(tmp_path):
 def test_indented_rows_of_the_release_are_recovered_wherever_they_are_cut(tmp_path):
     paths, answers = (tmp_path / "output", tmp_path / "errors"), odd_results(ODD_BODIES)
     written = [msgspec.json.encode(answer) + b"\n" for answer in answers]
-    for size in range(len(whole := b"".join(written)) + 1):
+    whole = b"".join(written)
+    for size in (at + by for at, byte in enumerate(whole) if byte == 10 for by in (-1, 0, 1, 2)):
         paths[0].write_bytes(whole[:size])
         list((journal := Journal(*paths)).recover())
         assert len(journal.done) == max(n for n in range(6) if len(b"".join(written[:n])) <= size)

@@ -84,7 +84,7 @@ def test_listings_take_turns_by_tenant(tmp_path, monkeypatch):
                 await asyncio.sleep(0)
             for calls, request in [
                 (1, partial(http.get, "/v1/files", headers=of("b"))),
-                (5, partial(http.get, f"/v1/files/{own.id}/content", headers=of("b"))),
+                (3, partial(http.get, f"/v1/files/{own.id}/content", headers=of("b"))),
                 (4, partial(upload, jobs, b"more", "b")),
             ]:
                 before = work.total["_described"]
@@ -124,17 +124,17 @@ def test_jobs_do_little_in_any_iteration(tmp_path, monkeypatch, is_cancelled):
         return b"{}"
 
     async def run_on_device(request, context):
-        loop = asyncio.get_running_loop()
-        await asyncio.sleep(int(loop.time()) + 1 - loop.time())
+        in_flight.append(len(service.open_requests))
+        now = asyncio.get_running_loop().time()
+        await asyncio.sleep(int(now) + 1 - now)
 
     async def scenario():
-        service = unloaded_service(tmp_path)
         service.run = run_on_device
         work.count(service.telemetry, "add_request")
 
         class Executor(lines_api.DialectLineExecutor):
             async def run_line(self, batch, line):
-                return (await super().run_line(batch, line))._replace(concurrency=300)
+                return (await super().run_line(batch, line))._replace(concurrency=500)
 
         async with serving(tmp_path / "batches", Executor(service)) as jobs:
             batches = [await submit(jobs, jsonl(["word"] * 900)) for _ in range(4)]
@@ -147,11 +147,12 @@ def test_jobs_do_little_in_any_iteration(tmp_path, monkeypatch, is_cancelled):
                 await jobs.cancel(batch.tenant, batch.id)
             return {(await until(jobs, batch)).status for batch in batches}
 
-    work = Work(monkeypatch)
+    work, service, in_flight = Work(monkeypatch), unloaded_service(tmp_path), []
     monkeypatch.setitem(LINE_HANDLERS, "/v1/embeddings", (handle, lambda _: (500, {})))
-    for owner, name in [(lines, "_parse"), (feeder, "heappush"), (lines, "_read_line")]:
+    for owner, name in [(lines, "_parse"), (feeder._LineQueue, "add"), (lines, "_read_line")]:
         work.count(owner, name)
     work.count(journal, "_usage")  # for each row that is written or recovered
     assert run(scenario()) == {"cancelled" if is_cancelled else "completed"}
     assert max(work.peak.values()) <= disk.PIECE_ROWS + 1, work.peak
+    assert feeder.MAX_IN_FLIGHT / 2 < max(in_flight) <= 1.25 * feeder.MAX_IN_FLIGHT
     assert work.peak["start"] <= lines_api.LINES_AT_ONCE

@@ -34,11 +34,22 @@ class TenantSlots:
     def __init__(self, each: int, total: int) -> None:
         self._each, self._all = each, asyncio.Semaphore(total)
         self._own: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+        self._held: Counter[str] = Counter()
 
     @asynccontextmanager
     async def hold(self, tenant: str) -> AsyncIterator[None]:
         async with self._own.setdefault(tenant, asyncio.Semaphore(self._each)), self._all:
-            yield
+            self._held[tenant] += 1
+            try:
+                yield
+            finally:
+                self._held[tenant] -= 1
+                if not self._held[tenant]:
+                    del self._held[tenant]
+
+    def share(self, tenant: str) -> float:
+        """A holder's part of something that is divided by tenant, and then by slot."""
+        return 1 / (len(self._held) * self._held[tenant])
 
 
 class _Threads:

@@ -1,18 +1,22 @@
 """Keeps just enough of a batch's lines in flight to fill the device."""
 
 import asyncio
-from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
-from heapq import heappop, heappush
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable, Container, Iterable, Iterator
 from typing import NamedTuple
 
-from headway.batches.disk import PIECE_ROWS, ignore_error, pieces
+import numpy as np
+
+from headway.batches.disk import PIECE_ROWS, Steps, ignore_error, pieces
 from headway.batches.index import IndexEntry, LineSpan
 from headway.batches.journal import LineResult
 from headway.batches.lines import RequestLine
 from headway.errors import RequestError
 
-INITIAL_IN_FLIGHT, MAX_IN_FLIGHT = 8, 1024  # lines
+INITIAL_IN_FLIGHT = 8  # lines
+# Of all jobs together. A full garbage collection stops the event loop for as long as it walks them.
+MAX_IN_FLIGHT = 1024
 MAX_BYTES = 16 * 2**20  # of the lines in flight
 MAX_STRIKES = 5
 CANCELS_AT_ONCE = 8
@@ -38,6 +42,31 @@ class Setbacks:
         self.strikes: Counter[int] = Counter()
 
 
+class _LineQueue:
+    """One model's lines, as rows of numbers: the garbage collector would walk a list of them."""
+
+    def __init__(self) -> None:
+        self._rows, self._ranks = array("q"), array("q")
+        self._order = np.empty(0, np.intp)
+
+    def __bool__(self) -> bool:
+        return bool(len(self._order))
+
+    def add(self, span: LineSpan, deferrals: int) -> None:
+        self._rows.extend((span.size, span.number, span.offset, span.crc32))
+        self._ranks.append(deferrals << 32 | span.size)
+
+    def sort(self) -> None:
+        self._order = np.argsort(self._ranks, kind="stable")  # which does not hold the GIL
+
+    def first(self) -> LineSpan:
+        at = 4 * self._order[0]
+        return LineSpan(*self._rows[at : at + 4])
+
+    def remove_first(self) -> None:
+        self._order = self._order[1:]
+
+
 class LineFeeder:
     """One pass over a batch's remaining lines. A line that gives no result is left for the next.
 
@@ -49,7 +78,7 @@ class LineFeeder:
         self.blocked_by: RequestError | None = None  # why some model's lines no longer start
         self.strikes = 0  # the most of any line that this pass has deferred
         self._read, self._run_line, self._setbacks = read, run_line, setbacks
-        self._waiting: dict[str, list[tuple[int, LineSpan]]] = {}  # heaps, which sort as they go
+        self._waiting: defaultdict[str, _LineQueue] = defaultdict(_LineQueue)  # by model
         self._in_flight: dict[asyncio.Future[LineOutcome], tuple[str, LineSpan]] = {}
         self._ended: asyncio.Queue[asyncio.Future[LineOutcome]] = asyncio.Queue()
         self._concurrency, self._bytes = INITIAL_IN_FLIGHT, 0
@@ -57,13 +86,20 @@ class LineFeeder:
     def __bool__(self) -> bool:
         return bool(self._waiting or self._in_flight)
 
-    def add(self, entry: IndexEntry) -> None:
-        deferrals = self._setbacks.deferrals.get(entry.span.number, 0)
-        heappush(self._waiting.setdefault(entry.model, []), (deferrals, entry.span))
+    def load(self, index: Iterable[list[IndexEntry]], done: Container[int]) -> Steps[None]:
+        for piece in index:
+            for entry in piece:
+                if (number := entry.span.number) not in done:
+                    self._waiting[entry.model].add(entry.span, self._setbacks.deferrals[number])
+            yield
+        for queue in self._waiting.values():
+            queue.sort()
+            yield
 
-    async def next_results(self) -> list[LineResult]:
+    async def next_results(self, share: float) -> list[LineResult]:
         """Starts some lines or waits for one to end, and returns the new results, if any."""
-        is_full = not await self._start_some()
+        most = min(self._concurrency, max(round(share * MAX_IN_FLIGHT), INITIAL_IN_FLIGHT))
+        is_full = not await self._start_some(most)
         ended = [await self._ended.get()] if is_full and self._in_flight else []
         ended += [self._ended.get_nowait() for _ in range(min(self._ended.qsize(), PIECE_ROWS))]
         return list(filter(None, map(self._take, ended)))
@@ -81,8 +117,8 @@ class LineFeeder:
                 task.cancel()
             raise
 
-    async def _start_some(self) -> bool:
-        taken = next(pieces(self._startable(), lambda each: each[1].size), [])
+    async def _start_some(self, most: int) -> bool:
+        taken = next(pieces(self._startable(most), lambda each: each[1].size), [])
         lines = await self._read([span for _, span in taken]) if taken else []
         for (model, span), line in zip(taken, lines, strict=True):
             if line:
@@ -93,14 +129,15 @@ class LineFeeder:
                 self._bytes += span.size
         return bool(taken)
 
-    def _startable(self) -> Iterator[tuple[str, LineSpan]]:
+    def _startable(self, most: int) -> Iterator[tuple[str, LineSpan]]:
         count, size = len(self._in_flight), self._bytes
-        while self._waiting and count < self._concurrency and size < MAX_BYTES:
-            model, heap = next(iter(self._waiting.items()))
-            if count and self._is_last_try(heap[0][1]):
+        while self._waiting and count < most and size < MAX_BYTES:
+            model, queue = next(iter(self._waiting.items()))
+            span = queue.first()
+            if count and self._is_last_try(span):
                 return  # it runs alone, in case the batch's own load made the server refuse it
-            _, span = heappop(heap)
-            if not heap:
+            queue.remove_first()
+            if not queue:
                 del self._waiting[model]
             count, size = count + 1, size + span.size
             yield model, span
@@ -119,7 +156,7 @@ class LineFeeder:
             self.blocked_by = error
             self._waiting.pop(model, None)
         else:
-            self._concurrency = min(concurrency or self._concurrency, MAX_IN_FLIGHT)
+            self._concurrency = concurrency or self._concurrency
             if not is_strike or self._is_last_try(span):
                 return result
             self._setbacks.strikes[span.number] += 1

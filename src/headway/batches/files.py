@@ -38,11 +38,8 @@ class Files:
         return await self._disk.query(tenant, query, tenant, purpose, after, count, rising)
 
     async def open(self, file: FileRecord) -> "Download":
-        if not (path := self._store.blobs / file.blob).exists():  # a delete that failed halfway
-            raise RequestError(Cause.NOT_FOUND, f"The content of {file.id} is gone.")
-        if (await self._disk.run(file.tenant, path.stat)).st_size != file.bytes:
-            raise RequestError(Cause.STORAGE, f"The server's copy of {file.id} is damaged.")
-        return Download(file.tenant, await self._disk.run(file.tenant, FileIO, path), self._disk)
+        content = await self._disk.run(file.tenant, self._open, file)
+        return Download(file, content, self._disk)
 
     async def delete(self, file: FileRecord) -> None:
         unused = await self._disk.query(file.tenant, self._store.start_deleting, file)
@@ -52,6 +49,13 @@ class Files:
         """Deletes the files that have expired."""
         while expired := await self._disk.query(SERVER, self._store.start_sweeping):
             await self._remove(SERVER, expired)
+
+    def _open(self, file: FileRecord) -> FileIO:
+        if not (path := self._store.blobs / file.blob).exists():  # a delete that failed halfway
+            raise RequestError(Cause.NOT_FOUND, f"The content of {file.id} is gone.")
+        if path.stat().st_size != file.bytes:
+            raise RequestError(Cause.STORAGE, f"The server's copy of {file.id} is damaged.")
+        return FileIO(path)
 
     async def _remove(self, tenant: str, files: list[FileRecord]) -> None:
         await self._disk.wait(tenant, self._store.unlink, files)
@@ -69,12 +73,12 @@ class Files:
 
 
 class Download:
-    def __init__(self, tenant: str, content: FileIO, disk: DiskManager) -> None:
-        self._tenant, self._content, self._disk = tenant, content, disk
+    def __init__(self, file: FileRecord, content: FileIO, disk: DiskManager) -> None:
+        self._tenant, self._size, self._content, self._disk = file.tenant, file.bytes, content, disk
 
     async def parts(self) -> AsyncIterator[bytes]:
-        while part := await self._disk.run(self._tenant, self._content.read, PIECE_BYTES):
-            yield part
+        for _ in range(0, self._size, PIECE_BYTES):
+            yield await self._disk.run(self._tenant, self._content.read, PIECE_BYTES)
 
     def close(self) -> None:
         """It queues behind any read that a disconnect has left running."""

@@ -13,8 +13,8 @@ from msgspec import Struct, json
 from headway.batches.disk import PIECE_BYTES, Steps, check_free, pieces
 
 
-class LineSpan(Struct, order=True, array_like=True, gc=False):
-    """Where a line is in its file. Lines sort by length."""
+class LineSpan(Struct, array_like=True, gc=False):
+    """Where a line is in its file."""
 
     size: int
     number: int  # of the line, from 1

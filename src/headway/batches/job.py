@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, aclosing, suppress
+from contextlib import aclosing, suppress
 from functools import partial
 from operator import attrgetter
 from typing import Any, Protocol
@@ -12,7 +12,14 @@ from typing import Any, Protocol
 from msgspec import structs
 
 from headway.batches import index, lines
-from headway.batches.disk import ENDING_RESERVE, RESULT_RESERVE, DiskManager, Steps, pieces
+from headway.batches.disk import (
+    ENDING_RESERVE,
+    RESULT_RESERVE,
+    DiskManager,
+    Steps,
+    TenantSlots,
+    pieces,
+)
 from headway.batches.feeder import LineFeeder, LineOutcome, Setbacks
 from headway.batches.files import MAX_FILE_BYTES
 from headway.batches.index import IndexWriter
@@ -45,8 +52,6 @@ NEXT_STATUSES: dict[Status, tuple[Status, ...]] = {
     "cancelling": ("cancelled", "failed"),
     "finalizing": ("completed", "expired", "failed"),
 }
-
-Slot = Callable[[], AbstractAsyncContextManager[object]]
 
 
 class LineExecutor(Protocol):
@@ -95,12 +100,12 @@ class BatchJob:
         if self._deadline and not self._deadline.expired():
             self._deadline.reschedule(0)
 
-    async def run(self, executor: LineExecutor, slot: Slot) -> None:
+    async def run(self, executor: LineExecutor, slots: TenantSlots) -> None:
         """Returns when the batch has ended. If this task is cancelled, a restart resumes it."""
         bugs = most_done = 0
         while True:
             try:
-                return await self._resume(executor, slot, gives_up=bugs >= MAX_BUGS)
+                return await self._resume(executor, slots, gives_up=bugs >= MAX_BUGS)
             except Exception as error:
                 if isinstance(error, RequestError) and error.cause is Cause.STORAGE:
                     await self._wait_for_disk(error)
@@ -127,7 +132,7 @@ class BatchJob:
     def _empty_journal(self) -> Journal:
         return Journal(*(self._store.blobs / blob for blob in self._batch.result_blobs))
 
-    async def _resume(self, executor: LineExecutor, slot: Slot, *, gives_up: bool) -> None:
+    async def _resume(self, executor: LineExecutor, slots: TenantSlots, *, gives_up: bool) -> None:
         await self.recover()
         if not (self._batch.has_ended or self._batch.tally.total or self._batch.problems):
             # An input that the disk cannot read must not keep the batch validating for ever.
@@ -138,7 +143,7 @@ class BatchJob:
                 await self._finalize(SERVER_ERROR)
             await self._check_index()
         if self._may_run:
-            await self._run_until_deadline(executor, slot)
+            await self._run_until_deadline(executor, slots)
         if not self._batch.has_ended:
             await self._fail_remaining_lines()
             await self._finish()
@@ -188,12 +193,12 @@ class BatchJob:
             report.problems = [INPUT_DAMAGED]
         return report, writer.crc32
 
-    async def _run_until_deadline(self, executor: LineExecutor, slot: Slot) -> None:
+    async def _run_until_deadline(self, executor: LineExecutor, slots: TenantSlots) -> None:
         problem = INPUT_DAMAGED  # nothing else makes the last pass leave a line out
         try:
             async with asyncio.timeout(self._batch.expires_at - time.time()) as deadline:
                 self._deadline = deadline
-                while not self._is_complete and (wait_s := await self._run_lines(executor, slot)):
+                while not self._is_complete and (wait_s := await self._run_lines(executor, slots)):
                     await asyncio.sleep(wait_s)
         except TimeoutError:
             if not deadline.expired():
@@ -207,28 +212,23 @@ class BatchJob:
             self._deadline = self._blocked_by = None
         await self._finalize(None if self._is_complete else problem)
 
-    async def _run_lines(self, executor: LineExecutor, slot: Slot) -> float:
+    async def _run_lines(self, executor: LineExecutor, slots: TenantSlots) -> float:
         """Runs the remaining lines. If it defers some, returns the seconds until a retry."""
         read = partial(self._disk.run, self._tenant, lines.read, self._input)
         feeder = LineFeeder(read, partial(self._run_line, executor), self._setbacks)
-        async with slot(), aclosing(feeder):
+        async with slots.hold(self._tenant), aclosing(feeder):
             began = time.monotonic()
-            await self._disk.run_steps(self._tenant, self._add_remaining(feeder))
+            steps = feeder.load(index.read(self._index), self._journal.done)
+            await self._disk.run_steps(self._tenant, steps)
             scan_s = time.monotonic() - began
             while feeder:
                 self._disk.check_quota(self._tenant)
-                results, self._blocked_by = await feeder.next_results(), feeder.blocked_by
+                results = await feeder.next_results(slots.share(self._tenant))
+                self._blocked_by = feeder.blocked_by
                 for piece in pieces(results, attrgetter("size")):
                     await self._append(piece)
         wait_s = max(RETRY_SCANS * scan_s, RETRY_S * max(feeder.strikes, 1))
         return min(wait_s, MAX_RETRY_S) if feeder.blocked_by or feeder.strikes else 0
-
-    def _add_remaining(self, feeder: LineFeeder) -> Steps[None]:
-        for piece in index.read(self._index):
-            for entry in piece:
-                if entry.span.number not in self._journal.done:
-                    feeder.add(entry)
-            yield
 
     async def _run_line(self, executor: LineExecutor, line: RequestLine) -> LineOutcome:
         try:

@@ -5,7 +5,6 @@ import logging
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -94,7 +93,7 @@ class BatchJobs:
 
     async def _run(self, job: BatchJob, executor: LineExecutor) -> None:
         batch = job.batch
-        await job.run(executor, partial(self._slots.hold, batch.tenant))
+        await job.run(executor, self._slots)
         del self._unfinished[batch.id]
         self._counts -= Counter([batch.tenant])
 

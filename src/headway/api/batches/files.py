@@ -2,8 +2,6 @@
 
 from functools import partial
 
-from msgspec import structs
-
 from headway.api.batches.pages import asked_page, page_response, whole_number
 from headway.api.batches.uploads import FORM_BYTES, Form
 from headway.api.call import StreamedBody
@@ -82,5 +80,14 @@ async def _named(http: HttpContext) -> tuple[Files, FileRecord]:
 
 
 def _described(file: FileRecord) -> dict[str, object]:
-    shown = {k: v for k, v in structs.asdict(file).items() if k not in ("tenant", "blob")}
-    return {"object": "file", "status": "processed", "status_details": None} | shown
+    return {
+        "object": "file",
+        "status": "processed",
+        "status_details": None,
+        "id": file.id,
+        "purpose": file.purpose,
+        "filename": file.filename,
+        "bytes": file.bytes,
+        "created_at": file.created_at,
+        "expires_at": file.expires_at,
+    }

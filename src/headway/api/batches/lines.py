@@ -1,9 +1,7 @@
 """Runs a batch job's lines through the dialects' handlers, so that the results are the same."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, TypeVar
 
 from msgspec import Raw
 
@@ -17,34 +15,15 @@ from headway.batches.journal import LineResponse, LineResult
 from headway.batches.lines import RequestLine
 from headway.errors import Cause, RequestError
 from headway.service.model import Model
-from headway.service.request import ServiceRequest
 from headway.service.service import Service
 from headway.store.records import BatchRecord
 
-T = TypeVar("T")
-
-LINES_AT_ONCE = 8
+LINES_AT_ONCE = 2
 BATCHES_AHEAD = 4  # for each lane: one runs, and the others are spread over length buckets
 STEPS_AHEAD, MIN_LINES = 2, 4
 # Not the line's fault. Even its model or its tenant may be back after a restart or a reload.
 TEMPORARY = {Cause.OVERLOADED, Cause.QUEUE_TIMEOUT, Cause.PAUSED, Cause.UNAVAILABLE}
 TEMPORARY |= {Cause.UNKNOWN_MODEL, Cause.UNAUTHORIZED}
-
-
-class _LineCall(ApiCall):
-    """A device's batch ends hundreds of lines at once, so they write their responses in turn."""
-
-    pace: Callable[[], Awaitable[None]]
-
-    async def run(self, request: ServiceRequest[Any, T]) -> T:
-        try:
-            result = await super().run(request)
-        except RequestError:
-            await self.pace()
-            raise
-        self.context.finish_work()  # or its times would include the wait
-        await self.pace()
-        return result
 
 
 class DialectLineExecutor:
@@ -63,11 +42,13 @@ class DialectLineExecutor:
         service = self._service
         context = service.open(batch.endpoint, f"{batch.id}:{line.number}")
         context.retries_later = True
-        call = _LineCall(service, context, LINE_HANDLERS[batch.endpoint][1])
-        call.pace = partial(self._pace, batch.tenant)
+        call = ApiCall(service, context, LINE_HANDLERS[batch.endpoint][1])
         status, body = await call.respond(partial(self._handle, call, batch, line))
-        error, record = context.error, context.record
-        context.close(status)
+        error, record = context.error, context.finish_work()
+        try:
+            await self._pace(batch.tenant)  # hundreds of lines may end at once
+        finally:
+            context.close(status)
         is_paused = batch.tenant in service.limits.paused
         if error and (error.cause in TEMPORARY or (error.cause is Cause.CANCELLED and is_paused)):
             raise error

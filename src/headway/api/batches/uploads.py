@@ -38,6 +38,8 @@ class Form:
             raise _malformed(str(error)) from None
 
     async def take(self, chunk: bytes) -> None:
+        if not chunk:
+            return
         await self._upload.parse(self._parse(chunk))
         self._other_bytes += len(chunk) - len(self._unwritten)
         if self._other_bytes > FORM_BYTES:
