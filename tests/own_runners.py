@@ -90,3 +90,8 @@ class Wide:
 
 class NoRun:
     pass
+
+
+class Stuck(Lengths):
+    def __init__(self):
+        threading.Event().wait()

@@ -221,3 +221,23 @@ def test_free_memory_follows_the_cgroup_limit(tmp_path):
     assert usable_bytes(tmp_path) > 0
     (tmp_path / "memory.max").write_text("1000\n")
     assert usable_bytes(tmp_path) == 0
+
+
+@pytest.mark.parametrize(
+    ("line", "limit", "stats"),
+    [
+        ("0::/", "memory.max", "anon 500\nfile 400\nshmem 20\nfile_mapped 80"),
+        ("0::/pod/front", "pod/memory.max", "anon 600\nshmem 0\nfile_mapped 0"),
+        (
+            "4:memory:/pod",
+            "memory/pod/memory.limit_in_bytes",
+            "rss 1\ntotal_rss 500\ntotal_shmem 0\ntotal_mapped_file 100\ntotal_cache 400",
+        ),
+    ],
+)
+def test_free_memory_counts_every_process_of_the_cgroup(tmp_path, line, limit, stats):
+    (tmp_path / "own").write_text(f"1:cpu:/\n{line}\n")
+    (tmp_path / limit).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / limit).write_text("1000\n")
+    (tmp_path / limit).with_name("memory.stat").write_text(f"{stats}\n")
+    assert usable_bytes(tmp_path, tmp_path / "own") == 400

@@ -58,7 +58,12 @@ def test_an_input_that_kills_the_worker_fails_one_request(server, pool):
     assert replies[2].headers["x-should-retry"] == "false"
     assert bystander.result().json()["usage"]["completion_tokens"] == 3000
     eventually(lambda: health(server) == (200, "ready"))
-    assert server.metric("headway_worker_restarts_total") - restarts in (2, 3)
+    assert server.metric("headway_worker_restarts_total") - restarts == 2
+    batches, again = len(server.batches()), server.post("a", "crash")
+    assert (again.status_code, again.json()["error"]["code"]) == (500, "model_failed")
+    assert len(server.batches()) == batches
+    assert server.metric("headway_quarantines_total", tenant="a", scope="request") == 1
+    assert server.output.count("stops the worker of 'faulty': quarantined") == 1
 
 
 def test_killing_the_worker_under_load(server, pool):

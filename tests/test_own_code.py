@@ -149,3 +149,19 @@ def test_remote_code_runs_only_when_asked_for(tmp_path, tiny):
             ours, plain = server.embed("hello", REPO), server.embed("hello", str(tiny))
     assert marker.exists()
     np.testing.assert_allclose(cosines(ours, plain), -1, atol=1e-5)
+
+
+def test_a_model_that_never_loads_is_given_up_and_cannot_forge_a_log_line(tmp_path):
+    config = """
+    models."stuck\\nheadway: forged" = { runner = "tests.own_runners:Stuck", required = false }
+    workers.main.load_timeout_s = 1
+    """
+    (tmp_path / "headway.toml").write_text(config)
+    env = python_path(ROOT)
+    done = command("serve", "--port", 0, "--config", tmp_path / "headway.toml", env=env)
+    assert done.stderr.splitlines() == [
+        "headway: loading stuck\\nheadway: forged",
+        "headway: cannot serve stuck\\nheadway: forged: "
+        "loading took over 1 s, which is load_timeout_s",
+        "headway: no model could be loaded",
+    ]

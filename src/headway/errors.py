@@ -4,7 +4,10 @@ from enum import Enum, auto
 
 
 class SetupError(Exception):
-    """The server cannot start as asked. The message is shown as it is, with no traceback."""
+    """The server cannot start as asked. Each argument is shown as one line, with no traceback."""
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.args))
 
 
 class Cause(Enum):
@@ -61,10 +64,9 @@ class RequestError(Exception):
 class WorkerLost(RequestError):
     """The request's worker stopped. The request is retried if its client has had no output."""
 
-    def __init__(self, *, suspects: int = 0) -> None:
+    def __init__(self) -> None:
         message = "The worker process has stopped, and is being started again."
         super().__init__(Cause.UNAVAILABLE, message, retry_after_ms=5000)
-        self.suspects = suspects  # how many requests were running, or 0 if this one was not
 
 
 def overloaded(reason: str, retry_after_ms: float, cause: Cause = Cause.OVERLOADED) -> RequestError:

@@ -182,6 +182,29 @@ def tenants_take_turns_at_reservations(seed):
     assert max(each.underrun_ms for each in crowd + late) == 0
 
 
+def long_streams_are_capped_by_share(seed):
+    """One tenant has booked the whole device for an hour when another needs its share of it."""
+    sim = Simulation(seed, [TEXT, AUDIO])
+    first, second = Tenant("first"), Tenant("second", 1 + seed // 4)
+    crowd = _arrivals(sim, range(0, 4000, 200), first, INTERACTIVE, 3600)
+    sim.run(until=10_000)
+    crowd = [each for each in crowd if each.first_ms < inf]
+    late = _arrivals(sim, range(10_000, 20_000, 500), second, INTERACTIVE, 3600)
+    sim.run(until=35_000)
+    started = [each for each in late if each.first_ms < inf]
+    share = len(crowd) * second.weight / (first.weight + second.weight)
+    assert abs(len(started) - share) <= 1.5
+    assert max(each.first_ms for each in started[:2]) < 2 * INTERACTIVE.first_output_ms
+    kept = crowd[: len(crowd) - len(started) - 1]
+    assert max(each.underrun_ms for each in started + kept) == 0
+    for each in late:
+        each.close()
+    made_ms = [each.made_ms for each in crowd]
+    sim.run(until=55_000)
+    regained = [each.made_ms - ms > 18_000 for each, ms in zip(crowd, made_ms, strict=True)]
+    assert sum(regained[len(kept) :]) >= len(started) - 1
+
+
 def no_reservation_leaks(seed):
     sim = Simulation(seed, [TEXT, AUDIO], failure_rate=0.01)
     listeners = []

@@ -205,7 +205,10 @@ MUTATIONS = {
     },
     speech.short_streams_pass_long_ones: {"pausing": [(Scheduler, "should_pause", never)]},
     speech.short_streams_start_on_a_full_device: {
-        "the reserve": [(realtime, "SHORT_STREAM_MS", 0)]
+        "the reserve": [
+            (realtime, "SHORT_STREAM_MS", 0),
+            (realtime.RealtimeAdmission, "_victims", lambda *_: []),  # or it would pass as a long one
+        ]
     },
     speech.downloads_wait_their_turn: {
         "the wait limit": [(realtime.RealtimeAdmission, "alone_ms", lambda *_: 0)]
@@ -213,6 +216,10 @@ MUTATIONS = {
     speech.streams_well_ahead_yield: {"deadlines": [(backlog, "rank", rank_oldest_first)]},
     speech.tenants_take_turns_at_reservations: {
         "fair order": [(realtime, "_weight", lambda _: inf)]
+    },
+    speech.long_streams_are_capped_by_share: {
+        "revoking": [(realtime.RealtimeAdmission, "_victims", lambda *_: [])],
+        "new deadlines": [(realtime.RealtimeAdmission, "_reset_deadlines", lambda *_: [])],
     },
     speech.no_reservation_leaks: {"releasing": [(realtime.RealtimeAdmission, "cancel", never)]},
 }

@@ -1,7 +1,8 @@
 """A handle to a request's jobs in a back end. Times are from `time.monotonic()`."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
 from math import inf
 from time import monotonic
 from typing import Generic, TypeVar
@@ -9,6 +10,17 @@ from typing import Generic, TypeVar
 from headway.errors import Cause, RequestError, overloaded
 
 T = TypeVar("T")
+
+
+@dataclass
+class Crash:
+    """A worker has died or hung. Each request that may be the cause is given the same `Crash`."""
+
+    was_in_trial: bool  # then only one request was being computed, and only it is told
+    counted: set[Hashable] = field(default_factory=set)  # lets a tenant count this crash once
+
+
+OnCrash = Callable[[Crash], RequestError | None]  # returns an error if there must be no retry
 
 
 class RequestHandle(Generic[T]):
@@ -19,6 +31,7 @@ class RequestHandle(Generic[T]):
     ) -> None:
         self.jobs, self.cancel = jobs, cancel
         self.on_close: list[Callable[[], object]] = []
+        self.on_crash: OnCrash | None = None  # called even after `close`, if a job still runs
         self.started: float | None = None
         self.last_output = 0.0
         self.device_ms, self.padding = 0.0, 0

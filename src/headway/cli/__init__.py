@@ -51,6 +51,6 @@ def main() -> None:
     try:
         app(prog_name="headway")
     except SetupError as error:
-        for line in str(error).splitlines():
+        for line in error.args:
             logging.getLogger("headway").error("%s", line)
         sys.exit(1)

@@ -114,7 +114,8 @@ def _exit_immediately(checkpoint: Path) -> Iterator[None]:
     try:
         yield
     except SetupError as error:
-        log.error("%s", error)
+        for line in error.args:
+            log.error("%s", line)
         status = 1
     except KeyboardInterrupt:
         status = 130

@@ -239,6 +239,7 @@ class WorkerConfig(ConfigSection):
     threads: Cores | None = None  # in all; None: the cores that the process may use
     lanes: Cores | None = None  # batches that run at once
     hang_timeout_s: Seconds = 60
+    load_timeout_s: Seconds = 1800  # for each model
     models: Annotated[list[Name] | None, Field(min_length=1), _OneOrMore] = None
     tiers: Annotated[list[Name] | None, Field(min_length=1), _OneOrMore] = None
     role: Role = "both"

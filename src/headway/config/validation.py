@@ -20,13 +20,13 @@ def build_config(table: Table, *, all_models: bool = True) -> Config:
     try:
         config = Config.model_validate(table)
     except ValidationError as error:
-        raise SetupError("\n".join(map(_explain, error.errors()))) from None
+        raise SetupError(*map(_explain, error.errors())) from None
     problems = [*_model_problems(config, all_models), *_tenant_problems(config, all_models)]
     problems += [*_key_problems(config), *_tier_problems(config)]
     problems += [*_route_problems(config, all_models), *_worker_problems(config, all_models)]
     problems += _placement_problems(config) if all_models else ()
     if problems:
-        raise SetupError("\n".join(problems))
+        raise SetupError(*problems)
     return config
 
 

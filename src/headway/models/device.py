@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,9 @@ from headway.errors import SetupError
 # More lanes would each have fewer threads, and slow a lone request on a large model.
 MAX_DEFAULT_LANES = 4
 CPU_CACHE_PART, GPU_CACHE_PART = 0.5, 0.8  # of the memory that is free
+OWN_CGROUPS = Path("/proc/self/cgroup")
+# In memory.stat, of cgroup versions 2 and 1.
+USED_MEMORY = (("anon", "shmem", "file_mapped"), ("total_rss", "total_shmem", "total_mapped_file"))
 
 
 @dataclass(frozen=True)
@@ -91,11 +95,29 @@ def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     return cores
 
 
-def usable_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+def usable_bytes(cgroup: Path = Path("/sys/fs/cgroup"), own: Path = OWN_CGROUPS) -> int:
     """A container sees its host's free memory too, but is killed at its own limit."""
     free = psutil.virtual_memory().available
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            limit = int((cgroup / name).read_text())
-            return max(min(free, limit - psutil.Process().memory_info().rss), 0)
-    return free
+    for folder in _memory_cgroups(cgroup, own):
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            with suppress(OSError, ValueError):  # another cgroup version, or "max"
+                free = min(free, int((folder / name).read_text()) - _used_bytes(folder))
+    return max(free, 0)
+
+
+def _memory_cgroups(cgroup: Path, own: Path) -> set[Path]:
+    """The process's cgroup and all above it, since the limit may be set on any of them."""
+    folders = {cgroup, cgroup / "memory"}
+    with suppress(OSError):
+        for version_1, path in re.findall(r"^\d+:(memory)?:/(.*)", own.read_text(), re.M):
+            folders |= {cgroup / version_1 / each for each in (Path(path), *Path(path).parents)}
+    return folders
+
+
+def _used_bytes(folder: Path) -> int:
+    """By all of a cgroup's processes: the front and other workers too. Unmapped files give way."""
+    for names in USED_MEMORY:
+        with suppress(OSError, KeyError, ValueError):
+            stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+            return sum(int(stats[name]) for name in names)
+    return psutil.Process().memory_info().rss

@@ -139,6 +139,12 @@ class Started(_Message, frozen=True):
     jobs: list[int]
 
 
+class Trial(_Message, frozen=True):
+    """Until the next of these, the worker computes only this job's request."""
+
+    job: int = -1  # no job: the trial is over, or paused
+
+
 class Heartbeat(_Message, frozen=True):
     stuck: int = 0  # pings in a row in which some busy lane has reached no pause point
     waiting: dict[str, int] = {}  # jobs, by tenant
@@ -177,7 +183,7 @@ JobCommand = Submit | Generate | Speak
 Work = Probe | JobCommand | ImportBlocks | Cancel | Ping
 Command = Setup | Load | Work
 Reply = Loaded | LoadFailed | Ack
-Report = Reply | Started | Event | Heartbeat | BatchStats | KVBlocks
+Report = Reply | Started | Trial | Event | Heartbeat | BatchStats | KVBlocks
 
 decode_command = msgpack.Decoder(Command).decode
 decode_reports = msgpack.Decoder(list[Report]).decode

@@ -26,6 +26,7 @@ class Tenant:
     name: str
     weight: float = 1
     isolation: Isolation = "shared"
+    is_on_trial: bool = False  # for one request, which is suspected of crashing a worker
 
 
 class Lead(NamedTuple):

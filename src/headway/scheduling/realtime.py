@@ -1,8 +1,8 @@
 """Admission control for real-time streams, and detection of a stream that is about to underrun."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import exp, inf
 
 from headway.scheduling.admission import wait_limit_ms
@@ -19,22 +19,29 @@ SAFETY_FACTOR = 1.25  # predicted times are multiplied by this
 URGENT_OUTPUT_MS = 750  # about what one step makes for a stream with little buffered
 HORIZON_MS = 5_000
 COST_MEMORY_MS = 200_000  # of playing time
+ROUNDING = 1e-9  # equal loads may differ by this fraction
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class Reservation:
     playback: Playback
     tenant: str
-    in_reserve: bool
+    weight: float
+    in_reserve: bool = False
 
 
 class RealtimeAdmission(Resource):
-    """A live stream starts only after reserving the device time that it needs to keep playing."""
+    """A live stream starts only after reserving the device time that it needs to keep playing.
+
+    A tenant may book more than its share for long streams, until another tenant needs the time.
+    Its newest stream then plays on as bulk work does, and is its first to get a reservation again.
+    """
 
     def __init__(self, lanes: int) -> None:
         self._lanes = lanes
         self._costs: dict[str, float] = {}  # by model: ms on a lane for each ms played
         self._reservations: dict[int, Reservation] = {}
+        self._revoked: dict[int, Reservation] = {}
         self._waiting: list[JobEntry] = []
         self._playing: set[JobEntry] = set()
         self._changed = False
@@ -57,7 +64,8 @@ class RealtimeAdmission(Resource):
         playback = _playback(job)
         own = [_playback(t.job) for t in self._waiting if t.job.tenant.name == job.tenant.name]
         ahead = [each for each in own if _is_short(each) >= _is_short(playback)]
-        if not ahead and self._place(playback, blocked=False) is not None:
+        fits = self._place(playback, blocked=False) is not None
+        if not ahead and (fits or self._victims(_claim(job))):
             return 0
         reserved = [reservation.playback for reservation in self._reservations.values()]
         soonest_ms = min((each.length_ms - each.made_ms for each in reserved), default=0)
@@ -84,9 +92,10 @@ class RealtimeAdmission(Resource):
             self._changed = True
 
     def cancel(self, ids: Sequence[int]) -> None:
-        for id_ in self._reservations.keys() & ids:
-            del self._reservations[id_]
-            self._changed = True
+        for reservations in (self._reservations, self._revoked):
+            for id_ in reservations.keys() & ids:
+                del reservations[id_]
+                self._changed = True
 
     def settle(self, now: float) -> Iterator[tuple[JobEntry, bool]]:
         """Reserves for the streams that now fit. The tenant with fewest for its weight is first."""
@@ -94,22 +103,30 @@ class RealtimeAdmission(Resource):
             return
         self._changed, blocked = False, False
         held = Counter(reservation.tenant for reservation in self._reservations.values())
-        left = list(self._waiting)
+        left: dict[Reservation, JobEntry | None] = dict.fromkeys(self._revoked.values())
+        left |= {_claim(entry.job): entry for entry in self._waiting}
         while left:
-            entry = min(left, key=lambda t: held[t.job.tenant.name] / _weight(t.job))
-            playback, tenant = _playback(entry.job), entry.job.tenant.name
-            in_reserve = self._place(playback, blocked=blocked)
+            claim = min(left, key=lambda each: held[each.tenant] / each.weight)
+            in_reserve = self._place(claim.playback, blocked=blocked)
+            for victim in self._victims(claim) if in_reserve is None else ():
+                self._revoked[victim.playback.id] = self._reservations.pop(victim.playback.id)
+                held[victim.tenant] -= 1
+                in_reserve = False
+                yield from self._reset_deadlines(victim.playback, now)
             if in_reserve is None:
-                if _is_short(playback):
+                if _is_short(claim.playback):
                     return
                 blocked = True
-                left = [t for t in left if _is_short(_playback(t.job))]
+                left = {each: entry for each, entry in left.items() if _is_short(each.playback)}
                 continue
-            self._reservations[playback.id] = Reservation(playback, tenant, in_reserve)
-            held[tenant] += 1
-            left.remove(entry)
-            self._waiting.remove(entry)
-            yield entry, True
+            self._reservations[claim.playback.id] = replace(claim, in_reserve=in_reserve)
+            held[claim.tenant] += 1
+            if entry := left.pop(claim):
+                self._waiting.remove(entry)
+                yield entry, True
+            else:
+                del self._revoked[claim.playback.id]
+                yield from self._reset_deadlines(claim.playback, now)
 
     def advance(self, entry: JobEntry, result: Result, now: float) -> None:
         """Records an output, and sets the deadline of the job's next one."""
@@ -121,7 +138,7 @@ class RealtimeAdmission(Resource):
         playback.made_ms += plays_ms
         job.at_ms += plays_ms
         if job.at_ms and job.is_live:
-            job.due_ms = playback.origin_ms + job.at_ms
+            job.due_ms = inf if playback.id in self._revoked else playback.origin_ms + job.at_ms
             self._playing.add(entry)
             self._urgent = None
 
@@ -151,7 +168,7 @@ class RealtimeAdmission(Resource):
         counted = set()
         for entry in sorted(self._playing, key=lambda t: (t.job.due_ms, t.job.id)):
             job, playback = entry.job, _playback(entry.job)
-            if first and job.due_ms > first.job.due_ms + HORIZON_MS:
+            if job.due_ms == inf or (first and job.due_ms > first.job.due_ms + HORIZON_MS):
                 break
             work_ms += load * (job.due_ms - at_ms)
             at_ms = job.due_ms
@@ -167,14 +184,51 @@ class RealtimeAdmission(Resource):
                 start_ms = min(start_ms, at_ms - SAFETY_FACTOR * max(work_ms, own_ms))
         return start_ms - GUARD_MS, first
 
-    def _place(self, playback: Playback, *, blocked: bool) -> bool | None:
+    def _reset_deadlines(self, playback: Playback, now: float) -> Iterator[tuple[JobEntry, bool]]:
+        """For a stream that has lost its reservation, or regained it. Yields jobs to requeue."""
+        entries = [entry for entry in self._playing if entry.job.playback is playback]
+        for entry in sorted(entries, key=lambda each: each.job.id):
+            self.advance(entry, Result(), now)
+            if not entry.running:
+                yield entry, True
+
+    def _victims(self, claim: Reservation) -> list[Reservation]:
+        """The reservations to revoke so that a long stream fits, or none if that would be unfair.
+
+        A tenant that loses one must keep as much, for its weight, as the claimant will have.
+        """
+        if _is_short(claim.playback):
+            return []
+        long = [each for each in self._reservations.values() if not _is_short(each.playback)]
+        booked: defaultdict[str, float] = defaultdict(float)
+        for each in (*long, claim):
+            booked[each.tenant] += self._load(each.playback)
+        least, victims = booked[claim.tenant] / claim.weight * (1 - ROUNDING), []
+
+        def kept(each: Reservation) -> float:
+            return (booked[each.tenant] - self._load(each.playback)) / each.weight
+
+        long = [each for each in long if each.tenant != claim.tenant]
+        while self._place(claim.playback, blocked=False, without=victims) is None:
+            victim = max(reversed(long), key=kept, default=None)  # of equals, the newest
+            if victim is None or kept(victim) < least:
+                return []
+            long.remove(victim)
+            victims.append(victim)
+            booked[victim.tenant] -= self._load(victim.playback)
+        return victims
+
+    def _place(
+        self, playback: Playback, *, blocked: bool, without: Sequence[Reservation] = ()
+    ) -> bool | None:
         """Whether a stream would use the short streams' reserve; None if there is no room for it.
 
         However slow the device is, the reserve holds one short stream, and the rest one stream.
         """
         reserve = max(RESERVE, self._costs[playback.model] / self._lanes)
+        held = [each for each in self._reservations.values() if each not in without]
         for in_reserve, room in ((False, MAX_LOAD + RESERVE - reserve), (True, reserve)):
-            there = [b.playback for b in self._reservations.values() if b.in_reserve == in_reserve]
+            there = [each.playback for each in held if each.in_reserve == in_reserve]
             is_open = _is_short(playback) if in_reserve else not blocked
             if is_open and (sum(map(self._load, (*there, playback))) <= room or not there):
                 return in_reserve
@@ -188,6 +242,10 @@ class RealtimeAdmission(Resource):
 def _playback(job: Job) -> Playback:
     assert job.playback is not None
     return job.playback
+
+
+def _claim(job: Job) -> Reservation:
+    return Reservation(_playback(job), job.tenant.name, _weight(job))
 
 
 def _is_short(playback: Playback) -> bool:

@@ -13,7 +13,7 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from headway.backends import Backend, WorkT
-from headway.backends.handle import RequestHandle
+from headway.backends.handle import OnCrash, RequestHandle
 from headway.config.schema import ServerConfig
 from headway.errors import Cause, RequestError
 from headway.protocol.messages import Routing
@@ -65,7 +65,8 @@ class RequestContext:
         self.error: RequestError | None = None  # what ended the request
         self.aborted: RequestError | None = None  # an error that no retry undoes
         self.has_fallback = False  # then the request is refused where it would otherwise wait
-        self.is_isolated = False  # then its jobs share no batch with other requests
+        self.on_crash: OnCrash | None = None
+        self._is_on_trial = False
         # Lets a cached stream outlive its first client. It is given the function that closes.
         self.on_close: Callable[[Callable[[], None]], None] | None = None
         self.padding = 0  # tokens
@@ -120,10 +121,16 @@ class RequestContext:
             limit_ms = max(tier.first_output_ms, 2 * tier.window_ms)
             if limit_ms < (tier.max_queue_ms or inf):
                 tier = replace(tier, max_queue_ms=limit_ms)
-        if self.is_isolated:
-            tenant = replace(tenant, isolation="request")
+        if self._is_on_trial:
+            tenant = replace(tenant, isolation="request", is_on_trial=True)
         self.model, self.routing = model, Routing(tenant, tier, model.name)
         self.record.model, self.record.task = model.name, model.kind
+
+    def put_on_trial(self) -> None:
+        """For this attempt, its worker computes nothing else while it computes this request."""
+        assert self.model
+        self._is_on_trial = True
+        self.use(self.model)
 
     @contextmanager
     def guard(self, *, is_abortable: bool = True) -> Iterator[None]:
@@ -203,6 +210,7 @@ class RequestContext:
         self.record.lengths += work.lengths
         self._spend(sum(work.lengths))
         self._handles.add(handle := backend.submit(self.routing, work))
+        handle.on_crash = self.on_crash
         return handle
 
     async def collect(self, handle: RequestHandle[T]) -> list[T]:
@@ -275,6 +283,7 @@ class RequestContext:
         return shared.telemetry.add_request(record) if is_recorded else None
 
     def _end_attempt(self) -> None:
+        self.on_crash, self._is_on_trial = None, False
         while self._handles:
             self.release(next(iter(self._handles)))
         while self._cleanups:

@@ -59,6 +59,7 @@ class CatalogLoader:
                 if config.required:
                     raise SetupError(problem) from None
                 log.warning("%s", problem)
+                await self._pool.restart_stopped()
         if "ready" not in catalog.states.values():
             raise SetupError("no model could be loaded")
         for task in self._tasks:

@@ -18,8 +18,9 @@ from headway.service.context import RequestContext, SharedState
 from headway.service.fallback import with_fallback
 from headway.service.loader import CatalogLoader, Task
 from headway.service.model import Model
+from headway.service.quarantine import Quarantine
 from headway.service.request import HasVectors, ResultT, ServiceRequest, StreamRequest
-from headway.service.retry import Retrier
+from headway.service.retry import with_retries
 from headway.service.stream_cache import cached_stream
 from headway.store.tenants import Caller, Tenants
 from headway.telemetry.telemetry import Telemetry
@@ -39,7 +40,8 @@ class Service:
         self._shared = SharedState(config.server, self.catalog, self.telemetry)
         self.limits, self.open_requests = self._shared.limits, self._shared.open_requests
         self._caches = {name: Cache(m.cache) for name, m in config.models.items() if m.cache}
-        self._retrier = None if launch else Retrier()
+        self._restarts_workers = launch is None
+        self.quarantine = Quarantine(self.telemetry.add_quarantine)
         self.is_stopping = False
         self.reload_error: str | None = None
         self.reconfigure(config)
@@ -89,7 +91,7 @@ class Service:
             return await with_fallback(context, models, partial(self._run_on, request, context))
 
         context.mark_received()
-        return await (self._retrier.run(context, attempt) if self._retrier else attempt())
+        return await (with_retries(context, attempt) if self._restarts_workers else attempt())
 
     def resolve(self, request: ServiceRequest[Any, Any], caller: Caller, tier: Tier) -> Model:
         """The model that a request would try first."""
@@ -102,6 +104,7 @@ class Service:
     ) -> ResultT:
         model = context.catalog.get(name, request.kinds, is_local=request.is_local)
         context.use(model)
+        await self.quarantine.screen(request, context, name)
         context.cache = self._caches.get(name) if self.catalog.traits[model.kind].cache else None
         if context.cache and isinstance(request, StreamRequest):
             embed = partial(self._embed_question, context)

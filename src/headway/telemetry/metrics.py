@@ -91,6 +91,9 @@ class RequestMetrics:
         self.refusals = _counter("refusals", "Requests that were refused.", (*FLOW, "cause"))
         self.failures = _counter("failures", "Requests that started and failed.", (*FLOW, "cause"))
         self.fallbacks = _counter("fallbacks", "Fallbacks from this model.", (*FLOW, "cause"))
+        self.quarantines = _counter(
+            "quarantines", "Refused for stopping a worker.", ("model", "tenant", "scope")
+        )
         self.cache = _counter("cache_requests", "Cache lookups.", (*FLOW, "result"))
         self.tokenize = _seconds("tokenize", "Time from reading the body to entering the queue.")
         self.queue = _seconds("queue", "Time waiting for a batch, the first or a later one.")

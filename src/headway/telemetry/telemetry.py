@@ -52,6 +52,9 @@ class Telemetry:
         flow = (record.model, record.tier, self._label(record.tenant))
         self._requests.add_tokens(flow, tokens, gap_ms, target_ms)
 
+    def add_quarantine(self, tenant: str, model: str, scope: str) -> None:
+        self._requests.quarantines.add((model, self._label(tenant), scope))
+
     def add_batch(self, batch: BatchStats) -> None:
         self._device.add(batch, [self._label(share.tenant) for share in batch.shares])
         self._tei.add_batch(batch)

@@ -16,6 +16,7 @@ from headway.models.runner import BatchItem, BatchSteps, Launched, Runner, finis
 from headway.protocol import messages
 from headway.protocol.messages import Ack, BatchStats, FlowStats, Heartbeat, Report, Started, Work
 from headway.scheduling import Batch, Event, Job, ModelPlan, Output, Result, Scheduler
+from headway.worker.trials import Trials
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +58,7 @@ class Worker:
         self._lock = threading.Condition()
         self._in_order = threading.Lock()
         self._publish = publish
+        self._trials = Trials(lanes, publish)
         self._is_stopped = False
 
     def add_model(self, plan: ModelPlan, runner: Runner) -> None:
@@ -145,7 +147,7 @@ class Worker:
             BatchItem(self._payloads[job.id], start, size, table)
             for (job, start, size), table in zip(batch.slices, tables, strict=True)
         ]
-        steps, check_at = _run_or_bisect(runner, items), 0.0
+        steps, check_at = self._trials.guard(_run_or_bisect(runner, items), batch, lane.number), 0.0
         end = partial(self._complete, batch, lane, items, started_ms)
         while True:
             try:

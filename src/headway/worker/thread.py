@@ -22,6 +22,7 @@ class ThreadWorker(SocketWorkerServer):
     def __init__(self, connection: socket.socket) -> None:
         super().__init__(connection)
         self._ended: Future[int] = Future()
+        self._is_abandoned = False
 
     @classmethod
     async def launch(cls, end: socket.socket) -> Self:
@@ -34,8 +35,9 @@ class ThreadWorker(SocketWorkerServer):
         return self._ended.done()
 
     async def end(self, wait_s: float) -> int:
-        """Waits for the last batch to end, since a thread cannot be killed."""
-        return await asyncio.wrap_future(self._ended)
+        """A thread cannot be killed. So it waits for the last batch, unless told not to wait."""
+        self._is_abandoned |= wait_s == 0
+        return 1 if self._is_abandoned else await asyncio.wrap_future(self._ended)
 
     def crash(self) -> None:
         with suppress(OSError):

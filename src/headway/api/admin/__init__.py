@@ -87,7 +87,8 @@ def admin_endpoints(service: Service) -> APIRouter:
 
     @router.post("/admin/tenants/{name:path}/resume")
     async def resume_tenant(name: str) -> Response:
-        """Ends a pause."""
+        """Ends a pause, and any quarantine of the tenant or its requests."""
+        service.quarantine.release(name)
         service.limits.paused.discard(name)
         return json_response({"paused": sorted(service.limits.paused)})
 

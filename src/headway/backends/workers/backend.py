@@ -143,6 +143,7 @@ class WorkerBackend:
         # Each chunk's blocks are transferred while the next chunk is computed.
         transfers: list[asyncio.Future[messages.Reply]] = []
         own = self.pool.open_handle(1, [prefill], streams=True)
+        own.on_crash = handle.on_crash
         ids = prompt.ids[: prefill.request.lengths[0]]
         head = Prompt(ids, 1, prompt.salt, export_from=decode.cached // BLOCK)
         first = messages.Generate(own.jobs.start, _with_lead(routing, prefill), [head], GREEDY)

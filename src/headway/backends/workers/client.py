@@ -10,7 +10,7 @@ from typing import Literal, NoReturn, Protocol
 
 from msgspec import structs
 
-from headway.backends.handle import RequestHandle, queue_full
+from headway.backends.handle import Crash, RequestHandle, queue_full
 from headway.backends.workers.link import Link
 from headway.config import WorkerConfig
 from headway.errors import Cause, RequestError, SetupError, WorkerLost, one_line, overloaded
@@ -56,6 +56,8 @@ class WorkerClient:
         self.setup: messages.Setup | None = None
         self.models: list[messages.Load] = []
         self._submissions: dict[int, Submission] = {}  # by job
+        self._cancelled: dict[int, Submission] = {}  # until the worker confirms it
+        self._on_trial: Submission | None = None  # while the worker computes nothing else
         self._rpcs: dict[int, tuple[Rpc, asyncio.Future[Reply]]] = {}
 
     async def start(self) -> None:
@@ -118,7 +120,9 @@ class WorkerClient:
         self._submissions.update(dict.fromkeys(jobs, submission))
 
     def drop(self, jobs: Iterable[int]) -> None:
-        self.cancel([job for job in jobs if self._submissions.pop(job, None)])
+        dropped = {job: each for job in jobs if (each := self._submissions.pop(job, None))}
+        self._cancelled |= dropped
+        self.cancel([*dropped])
 
     def cancel(self, ids: list[int]) -> None:
         if ids and self.state != "starting":
@@ -175,8 +179,12 @@ class WorkerClient:
         return False
 
     async def _load_model(self, command: messages.Load) -> Loaded:
+        limit_s = self.config.load_timeout_s
         try:
-            reply = await self.call(command)
+            reply = await asyncio.wait_for(self.call(command), limit_s)
+        except TimeoutError:
+            await self.link.stop(0)  # nothing else can interrupt the thread that loads
+            raise SetupError(f"loading took over {limit_s} s, which is load_timeout_s") from None
         except WorkerLost:
             status = await self.link.stop()
             fate = "was lost" if status is None else f"stopped with status {status}"
@@ -196,18 +204,30 @@ class WorkerClient:
         finally:
             self._set_state("starting")
             self.heartbeat, self._missed_pings = Heartbeat(), 0
-            handles, self._submissions = {each.handle for each in self._submissions.values()}, {}
-            started = sum(handle.started is not None for handle in handles)
-            for handle in sorted(handles, key=lambda handle: handle.jobs.start):
-                handle.fail(WorkerLost(suspects=started if handle.started else 0))
+            self._fail_requests()
             for _, reply in self._rpcs.values():
                 if not reply.done():
                     reply.set_exception(WorkerLost())
+
+    def _fail_requests(self) -> None:
+        """A cancelled request is a suspect too: a client seldom outwaits a hang."""
+        lost, on_trial = {**self._cancelled, **self._submissions}.values(), self._on_trial
+        self._submissions, self._cancelled, self._on_trial = {}, {}, None
+        handles = sorted({each.handle for each in lost}, key=lambda handle: handle.jobs.start)
+        suspects = [on_trial.handle] if on_trial else [each for each in handles if each.started]
+        crash = Crash(was_in_trial=on_trial is not None)
+        verdicts = {each: each.on_crash(crash) for each in suspects if each.on_crash}
+        for handle in handles:
+            handle.fail(verdicts.get(handle) or WorkerLost())
 
     def _receive(self, report: Report) -> None:
         if isinstance(report, Event):
             if submission := self._submissions.get(report.job):
                 self._on_event(submission, report)
+            elif not isinstance(report, Output):
+                self._cancelled.pop(report.job, None)
+        elif isinstance(report, messages.Trial):
+            self._on_trial = self._submissions.get(report.job) or self._cancelled.get(report.job)
         elif isinstance(report, BatchStats):
             self._on_batch(report)
         elif isinstance(report, Heartbeat):

@@ -122,6 +122,13 @@ class WorkerPool:
         widest = max((each.plan for each in answers), key=lambda p: (p.max_rows, p.max_tokens))
         return structs.replace(shortest, plan=widest)
 
+    async def restart_stopped(self) -> None:
+        """A model that crashes its worker while loading, or takes too long, leaves it stopped."""
+        for worker in self.workers.values():
+            if not worker.link.is_open:
+                await worker.stop()
+                await worker.start()
+
     async def supervise(self) -> NoReturn:
         """Restarts workers that die or hang. In a cluster, also scales them with the load."""
         self._supervisors = {w: asyncio.create_task(w.supervise()) for w in self.workers.values()}

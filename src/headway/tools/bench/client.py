@@ -182,5 +182,5 @@ async def discover(session: aiohttp.ClientSession, server: BenchServer, model: s
             return replace(trial, prompts=counted) if is_counted else trial
         message = "".join(c if c.isprintable() else " " for c in message)
         problems.setdefault(f"{short.status} {message}".strip(), PATHS[name])
-    tried = "\n".join(f"  {path}: {problem}" for problem, path in problems.items())
-    raise SetupError(f"the server does not answer for the model {model}:\n{tried}")
+    tried = (f"  {path}: {problem}" for problem, path in problems.items())
+    raise SetupError(f"the server does not answer for the model {model}:", *tried)
