@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 SOURCES := pyproject.toml constraints.txt $(wildcard src/headway/kernels/*.[ch])
 BENCHMARKS ?= embeddings flood shares capacity decisions lanes rerank generic generation streams \
 	speech buckets overload telemetry bulk simulator planning upstreams near_misses pools fleet \
-	quantized everything soak
+	quantized busy_host everything soak
 
 .PHONY: serve demo test lint bench
 

@@ -1,7 +1,11 @@
-"""The example's traffic, on Headway and on Infinity, llama-server and Piper sharing the machine."""
+"""The example's traffic, on Headway and on Infinity, llama-server and Piper sharing the machine.
 
+`--alone` leaves out the peers.
+"""
+
+import argparse
 import tomllib
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
 import uvloop
@@ -31,14 +35,16 @@ class ToPeers(Traffic):
         return self.session.post(url + path, json=body, headers=headers, raise_for_status=True)
 
 
-async def measure(ours, peers):
-    for seed in range(ROUNDS):
+async def measure(ours, peers, rounds):
+    for seed in range(rounds):
         with ours.awake() as url:
             async with client() as session:
                 rates, traffic = await Traffic(session, url).rates(), Traffic(session, url, seed)
                 print("\nA second:", ", ".join(f"{name} {r:.2f}" for name, r in rates.items()))
                 used = await traffic.run_watched(rates, SECONDS)
                 print(f"\nHeadway\n{traffic.report()}\n{used}", flush=True)
+        if not peers:
+            continue
         with ExitStack() as stack:
             urls = {name: stack.enter_context(peer.awake()) for name, peer in peers.items()}
             async with client() as session:
@@ -49,16 +55,25 @@ async def measure(ours, peers):
                 print(f"\nThe peers\n{traffic.report()}", flush=True)
 
 
-def main():
+@contextmanager
+def start_peers():
     with (
-        servers.headway(config=CONFIG) as ours,
         servers.infinity(tuned=True) as embed,
         servers.infinity_of(SOURCES["rerank"]) as rerank,
         llama_cpp.server(SOURCES["chat"], "f16", 4, 512) as chat,
         servers.piper(read_voice(SOURCES["voice"]).file) as voice,
     ):
-        peers = {"embed": embed, "rerank": rerank, "chat": chat, "voice": voice}
-        uvloop.run(measure(ours, peers))
+        yield {"embed": embed, "rerank": rerank, "chat": chat, "voice": voice}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--alone", action="store_true")
+    parser.add_argument("--rounds", type=int, default=ROUNDS)
+    given = parser.parse_args()
+    peers = nullcontext({}) if given.alone else start_peers()
+    with servers.headway(config=CONFIG) as ours, peers as started:
+        uvloop.run(measure(ours, started, given.rounds))
 
 
 if __name__ == "__main__":

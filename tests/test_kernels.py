@@ -13,6 +13,8 @@ import torch
 from headway import kernels
 from headway.kernels import cpu, plain
 from headway.kernels.operands import Activation, Heads, PagedBatch, Projection, Quantized
+from headway.models.runner import finish
+from tests.server_process import TIMEOUT_S
 
 each_set = pytest.mark.parametrize("isa", cpu.SETS, ids=lambda isa: isa.name)
 STORED = {
@@ -60,6 +62,51 @@ def test_linear(isa, stored, activation, depth, columns):
     assert torch.equal(ours(x)[100:101], ours(x[100:101]))
     x[100, 0] = torch.nan
     assert ours(x).isnan().any(dim=1).nonzero().tolist() == [[100]]
+
+
+@each_set
+@pytest.mark.usefixtures("threads")
+@pytest.mark.parametrize("shape", [(0, 8), (1, 1), (5, 37), (100, 384)])
+def test_layer_norm(isa, shape):
+    x, settings = 3 * torch.randn(shape) + 20, (torch.randn(shape[1]), torch.randn(shape[1]), 1e-5)
+    ours, theirs = cpu.CpuNorm(*settings, isa), plain.Norm(*settings)
+    torch.testing.assert_close(ours(x), theirs(x), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.usefixtures("threads")
+def test_torch_has_one_thread_beside_the_kernels_and_all_of_them_in_a_pause():
+    def steps():
+        yield
+        return torch.get_num_threads(), cpu._team.threads()
+
+    before, running = torch.get_num_threads(), cpu.without_openmp(steps())
+    next(running)
+    assert torch.get_num_threads() == before
+    assert finish(running) == (1, before)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it lists threads")
+def test_a_kernel_does_not_wait_for_a_helper_that_gets_no_core():
+    """The helper is held in a signal handler, in a process of its own."""
+    script = """
+import ctypes, os, signal, time, torch
+from pathlib import Path
+from headway.kernels import cpu
+from headway.kernels.operands import Projection
+
+linear, x = cpu.CpuLinear(Projection(torch.randn(256, 64)), cpu.SETS[0]), torch.randn(3, 64)
+cpu._team.size, before = 2, {*os.listdir("/proc/self/task")}
+expected = linear(x)
+[helper] = {*os.listdir("/proc/self/task")} - before
+while ") S " not in Path(f"/proc/self/task/{helper}/stat").read_text():
+    time.sleep(0.01)
+libc = ctypes.CDLL(None)
+libc.signal(signal.SIGUSR1, libc.pause)
+libc.tgkill(os.getpid(), int(helper), signal.SIGUSR1)
+assert torch.equal(linear(x), expected)
+os._exit(0)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=TIMEOUT_S)
 
 
 def test_int8_is_within_half_a_step_of_the_weight():

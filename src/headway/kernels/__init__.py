@@ -1,7 +1,8 @@
 """The operations that models are built from: in C or Triton if possible, else in plain torch."""
 
+from collections.abc import Generator
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +14,8 @@ from headway.kernels.operands import Heads, Projection, Quantized, Rows
 from headway.kernels.plain import Norm
 
 __all__ = ["KernelBackend", "Linear", "Norm", "PagedAttention", "attention", "make_linear"]
+
+T = TypeVar("T")
 
 
 class PagedAttention(Protocol):
@@ -53,6 +56,10 @@ class KernelBackend:
             return cpu.CpuLinear(projection, self._isa).on_arrays
         return self._gpu.GpuLinear(projection) if self.on_triton else plain.TorchLinear(projection)
 
+    def threaded(self, steps: Generator[None, None, T]) -> Generator[None, None, T]:
+        """A forward pass, on the threads that suit this back end."""
+        return cpu.without_openmp(steps) if self._isa else steps
+
     def rows(self, tensor: Tensor) -> Rows:
         return tensor.float().numpy() if self._isa else tensor.to(self.dtype)
 
@@ -68,6 +75,11 @@ def make_linear(projection: Projection) -> Linear:
     weight = projection.weight
     isa = selection.isa_for_decoders() if isinstance(weight, Quantized) else _isa_for(weight)
     return cpu.CpuLinear(projection, isa) if isa else plain.TorchLinear(projection)
+
+
+def make_norm(weight: Tensor, bias: Tensor, epsilon: float) -> Norm:
+    isa = _isa_for(weight)
+    return cpu.CpuNorm(weight, bias, epsilon, isa) if isa else Norm(weight, bias, epsilon)
 
 
 def attention(qkv: Tensor, bounds: NDArray[np.int64], relative: Tensor | None = None) -> Tensor:

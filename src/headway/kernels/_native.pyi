@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 from headway.protocol.inputs import Floats
 
 def instruction_sets() -> list[tuple[int, str, int]]: ...
+def set_openmp_threads(threads: int, /) -> None: ...
 def linear(
     x: Floats,
     panels: NDArray[Any],
@@ -15,6 +16,16 @@ def linear(
     out: Floats,
     epsilon: float,
     activation: int,
+    instruction_set: int,
+    threads: int,
+    /,
+) -> None: ...
+def layer_norm(
+    x: Floats,
+    weight: Floats,
+    bias: Floats,
+    out: Floats,
+    epsilon: float,
     instruction_set: int,
     threads: int,
     /,

@@ -2,7 +2,10 @@
 
 import math
 import threading
-from typing import Any, NamedTuple
+import threading
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -11,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from headway.kernels.operands import GROUP, Activation, Heads, PagedBatch, Projection, Quantized
+from headway.kernels.plain import Norm
 from headway.protocol.inputs import Floats
 from headway.scheduling.blocks import BLOCK
 
@@ -18,6 +22,8 @@ try:
     from headway.kernels import _native
 except ImportError:  # installed without a C compiler
     _native = None  # type: ignore[assignment]
+
+T = TypeVar("T")
 
 HEAD_SIZE_STEP = 8  # of an encoder
 MAX_HEAD_SIZE = 512  # of a decoder
@@ -35,6 +41,36 @@ class InstructionSet(NamedTuple):
 
 
 SETS = [InstructionSet(*fields) for fields in _native.instruction_sets()] if _native else []
+
+
+class _Team(threading.local):
+    size = 0  # inside `without_openmp`, the threads that torch had
+
+    def threads(self) -> int:
+        return self.size or torch.get_num_threads()
+
+
+_team = _Team()
+
+
+def without_openmp(steps: Generator[None, None, T]) -> Generator[None, None, T]:
+    """Keeps torch on one thread while a model of these kernels runs, but not while it is paused.
+
+    Such a model leaves little to torch. OpenMP's threads would stall that on a busy host, and then
+    spin on the cores that the kernels' own threads need.
+    """
+    while True:
+        _team.size = torch.get_num_threads()
+        _native.set_openmp_threads(1)
+        try:
+            next(steps)
+        except StopIteration as end:
+            result: T = end.value
+            return result
+        finally:
+            _native.set_openmp_threads(_team.size)
+            _team.size = 0
+        yield
 
 
 class CpuLinear:
@@ -60,8 +96,18 @@ class CpuLinear:
         if depth != self._depth:
             raise ValueError("the shapes of a linear layer do not agree")
         out = np.empty((rows, self._columns), np.float32)
-        _native.linear(x, *self._weights, residual, out, *self._settings, torch.get_num_threads())
+        _native.linear(x, *self._weights, residual, out, *self._settings, _team.threads())
         return out
+
+
+@dataclass(frozen=True, slots=True)
+class CpuNorm(Norm):
+    isa: InstructionSet
+
+    def __call__(self, x: Tensor) -> Tensor:
+        out, weights = np.empty(x.shape, np.float32), (self.weight.numpy(), self.bias.numpy())
+        _native.layer_norm(x.numpy(), *weights, out, self.epsilon, self.isa.number, _team.threads())
+        return torch.from_numpy(out)
 
 
 class CpuPagedAttention:
@@ -78,7 +124,7 @@ class CpuPagedAttention:
         out = np.empty((len(qkv), self._width), np.float32)
         inputs = (qkv, step.rotation, self._norms, self._cache)
         places = (step.bounds, step.starts, step.tables, out)
-        _native.paged_attention(*inputs, *places, *self._settings, torch.get_num_threads())
+        _native.paged_attention(*inputs, *places, *self._settings, _team.threads())
         return out
 
     def read(self, blocks: list[int]) -> Tensor:
@@ -102,7 +148,7 @@ def attention(
 ) -> Tensor:
     tokens, _, heads, size = qkv.shape
     out = torch.empty(tokens, heads * size)
-    threads = torch.get_num_threads()
+    threads = _team.threads()
     _native.attention(qkv.numpy(), bounds, _floats(relative), out.numpy(), isa.number, threads)
     return out
 

@@ -1,15 +1,16 @@
-/* The CPU kernels, built once for each instruction set, and their division among threads. */
+/* The CPU kernels, built once for each instruction set, and their division into tasks. */
 
-#include <omp.h>
 #if defined(__x86_64__)
 #include <immintrin.h>
 #endif
 
 #include "problems.h"
+#include "team.h"
 
 #define BLOCK_BYTES (192 * 1024) /* of x: it stays in the L2 cache while every panel passes */
 #define NEAR_BYTES 2048          /* of a panel, fetched into the L1 cache ahead of their use */
 #define MIN_BLOCK_ROWS 48        /* or the weight is read from memory too often */
+#define NORM_ROWS 16             /* in one task */
 
 #define JOIN(a, b) a##_##b
 #define JOINED(a, b) JOIN(a, b)
@@ -71,12 +72,28 @@ static int usable_sets(const Kernels *sets[4])
     return count;
 }
 
-static float *scratch_of(long floats)
-{
-    return aligned_alloc(64, CEILING(floats * sizeof(float), 64) * 64);
-}
+/* Each `run_` function below returns 0 if there was no memory. */
 
-/* Each of the functions below returns 0 if there was no memory. */
+typedef struct {
+    const Linear *layer;
+    long block_rows, blocks, part_panels;
+} LinearTasks;
+
+/* A task is one panel of one block of rows. A thread's part is a run of panels, block by block. */
+static void linear_task(const Job *job, long task, Workspace *own)
+{
+    const LinearTasks *t = job->problem;
+    const long run = task / t->part_panels, row = run % t->blocks * t->block_rows;
+    const long first = run / t->blocks * t->part_panels, panel = first + task % t->part_panels;
+    const long end = LESSER(first + t->part_panels, t->layer->panels);
+    const long rows = LESSER(t->block_rows, t->layer->rows - row);
+
+    if (panel >= end)
+        return;
+    if (own->packed_row != row)
+        job->kernels->pack(t->layer, own->packed_row = row, rows, own->scratch);
+    job->kernels->linear(t->layer, row, rows, panel, panel + 1 < end, own->scratch);
+}
 
 static int run_linear(const Kernels *kernels, const Linear *p, int threads)
 {
@@ -85,19 +102,24 @@ static int run_linear(const Kernels *kernels, const Linear *p, int threads)
     const long most = fit < MIN_BLOCK_ROWS ? MIN_BLOCK_ROWS : LESSER(fit, MAX_BLOCK_ROWS);
     const long even = p->rows ? CEILING(p->rows, CEILING(p->rows, most)) : 1;
     const long block = CEILING(even, TALLEST_TILE) * TALLEST_TILE;
-    int done = 1;
+    const LinearTasks t = {p, block, CEILING(p->rows, block), CEILING(p->panels, threads)};
+    const long tasks = threads * t.blocks * t.part_panels;
+    const long scratch = MAX_BLOCK_ROWS + (1 + block) * depth;
 
-#pragma omp parallel num_threads(threads) if (threads > 1) reduction(& : done)
-    {
-        const long thread = omp_get_thread_num(), team = omp_get_num_threads();
-        float *scratch = scratch_of((1 + block) * depth);
-        done = scratch != NULL;
-        for (long row = 0; done && row < p->rows; row += block)
-            kernels->linear(p, row, LESSER(block, p->rows - row), p->panels * thread / team,
-                            p->panels * (thread + 1) / team, scratch);
-        free(scratch);
-    }
-    return done;
+    return run_job((Job){linear_task, kernels, &t, tasks, scratch}, threads);
+}
+
+static void norm_task(const Job *job, long task, Workspace *own)
+{
+    const LayerNorm *n = job->problem;
+
+    for (long row = task * NORM_ROWS; row < LESSER((task + 1) * NORM_ROWS, n->rows); row++)
+        job->kernels->normalize(n, row);
+}
+
+static int run_layer_norm(const Kernels *kernels, const LayerNorm *n, int threads)
+{
+    return run_job((Job){norm_task, kernels, n, CEILING(n->rows, NORM_ROWS)}, threads);
 }
 
 static long attention_scratch(long length, long size)
@@ -105,23 +127,19 @@ static long attention_scratch(long length, long size)
     return (length + HEAD_SIZE_STEP) * (2 * size + WIDEST_PANEL) + size * WIDEST_PANEL;
 }
 
+static void attention_task(const Job *job, long task, Workspace *own)
+{
+    const Attention *a = job->problem;
+    const long *bounds = a->bounds + task / a->heads;
+
+    job->kernels->attend(a, bounds[0], bounds[1] - bounds[0], task % a->heads, own->scratch);
+}
+
 static int run_attention(const Kernels *kernels, const Attention *a, int threads)
 {
-    int done = 1;
+    const long scratch = attention_scratch(a->longest, a->head_size);
 
-#pragma omp parallel num_threads(threads) if (threads > 1) reduction(& : done)
-    {
-        float *scratch = scratch_of(attention_scratch(a->longest, a->head_size));
-        done = scratch != NULL;
-#pragma omp for schedule(dynamic)
-        for (long task = 0; task < a->sequences * a->heads; task++) {
-            const long *bounds = a->bounds + task / a->heads;
-            if (scratch)
-                kernels->attend(a, bounds[0], bounds[1] - bounds[0], task % a->heads, scratch);
-        }
-        free(scratch);
-    }
-    return done;
+    return run_job((Job){attention_task, kernels, a, a->sequences * a->heads, scratch}, threads);
 }
 
 static long paged_scratch(long context)
@@ -129,44 +147,58 @@ static long paged_scratch(long context)
     return TALLEST_TILE * (MAX_HEAD_SIZE + WIDEST_PANEL + score_stride(context));
 }
 
-/* Every thread walks through all the tiles, and does those that it is the first to claim. */
-static void attend_claimed(const Kernels *kernels, const Paged *a, long *claimed, float *scratch)
+/* The last of `count` rising bounds that is at most `at`. */
+static long span_of(const long *bounds, long count, long at)
 {
-    long task = 0, mine = __atomic_fetch_add(claimed, 1, __ATOMIC_RELAXED);
+    long low = 0;
 
-    for (long s = 0; s < a->sequences; s++) {
-        const long rows = (a->bounds[s + 1] - a->bounds[s]) * (a->heads / a->key_heads);
-        for (long head = 0; head < a->key_heads; head++) {
-            for (long first = 0; first < rows; first += kernels->tile_rows) {
-                if (task++ != mine)
-                    continue;
-                const long count = LESSER(kernels->tile_rows, rows - first);
-                kernels->attend_paged(a, s, head, first, count, scratch);
-                mine = __atomic_fetch_add(claimed, 1, __ATOMIC_RELAXED);
-            }
-        }
-    }
+    for (; count > 1; count -= count / 2)
+        low += bounds[low + count / 2] <= at ? count / 2 : 0;
+    return low;
+}
+
+static void remember_task(const Job *job, long token, Workspace *own)
+{
+    const Paged *a = job->problem;
+    const long sequence = span_of(a->bounds, a->sequences, token);
+
+    for (long head = 0; head < a->key_heads; head++)
+        job->kernels->remember(a, sequence, token, head);
+}
+
+typedef struct {
+    const Paged *attention;
+    long *firsts; /* each sequence's first task, and the end of the last one's */
+} PagedTasks;
+
+static long query_rows(const Paged *a, long sequence)
+{
+    return (a->bounds[sequence + 1] - a->bounds[sequence]) * (a->heads / a->key_heads);
+}
+
+/* A task is one tile of the queries that share a sequence and a key head. */
+static void paged_task(const Job *job, long task, Workspace *own)
+{
+    const PagedTasks *t = job->problem;
+    const long s = span_of(t->firsts, t->attention->sequences, task), at = task - t->firsts[s];
+    const long rows = query_rows(t->attention, s), height = job->kernels->tile_rows;
+    const long tiles = CEILING(rows, height), first = at % tiles * height;
+
+    job->kernels->attend_paged(t->attention, s, at / tiles, first, LESSER(height, rows - first),
+                               own->scratch);
 }
 
 static int run_paged(const Kernels *kernels, const Paged *a, int threads)
 {
-    long claimed = 0;
-    int done = 1;
+    const long tokens = a->bounds[a->sequences], scratch = paged_scratch(a->table_size * BLOCK);
+    const PagedTasks t = {a, calloc(a->sequences + 1, sizeof(long))};
 
-#pragma omp parallel num_threads(threads) if (threads > 1) reduction(& : done)
-    {
-        float *scratch = scratch_of(paged_scratch(a->table_size * BLOCK));
-        long sequence = 0;
-#pragma omp for schedule(static)
-        for (long task = 0; task < a->bounds[a->sequences] * a->key_heads; task++) {
-            while (task / a->key_heads >= a->bounds[sequence + 1])
-                sequence++;
-            kernels->remember(a, sequence, task / a->key_heads, task % a->key_heads);
-        }
-        done = scratch != NULL;
-        if (done)
-            attend_claimed(kernels, a, &claimed, scratch);
-        free(scratch);
-    }
+    if (!t.firsts)
+        return 0;
+    for (long s = 0; s < a->sequences; s++)
+        t.firsts[s + 1] = t.firsts[s] + a->key_heads * CEILING(query_rows(a, s), kernels->tile_rows);
+    const int done = run_job((Job){remember_task, kernels, a, tokens}, threads) &&
+                     run_job((Job){paged_task, kernels, &t, t.firsts[a->sequences], scratch}, threads);
+    free(t.firsts);
     return done;
 }

@@ -169,34 +169,42 @@ INLINE void NAME(store)(const Linear *p, long row, long panel, VECTOR sums[2], f
     }
 }
 
-/* Some panels of some rows. Each thread packs the rows for itself, and so waits for no other. */
-KERNEL void NAME(linear)(const Linear *p, long first_row, long rows, long first_panel,
-                         long end_panel, float *scratch)
+/* Each thread packs the rows for itself, and so waits for no other. `scratch` gets the rows' scales,
+ * then room for one row, then the tiles. */
+KERNEL void NAME(pack)(const Linear *p, long first_row, long rows, float *scratch)
 {
     const long depth = p->groups * GROUP, row_bytes = depth * (p->format == INT8 ? 2 : 4);
-    const long tiles = CEILING(rows, TILE_ROWS), height = tile_height(CEILING(rows, tiles));
-    const long step = CEILING(p->panel_bytes, depth * tiles); /* each tile fetches its part */
-    char *packed = (char *)(scratch + depth);
-    float scales[MAX_BLOCK_ROWS];
-    VECTOR sums[TILE_ROWS][2] __attribute__((aligned(64)));
+    const long height = tile_height(CEILING(rows, CEILING(rows, TILE_ROWS)));
+    float *row = scratch + MAX_BLOCK_ROWS;
+    char *packed = (char *)(row + depth);
 
     for (long first = 0; first < rows; first += height) {
         const long count = LESSER(height, rows - first);
         if (count < tile_height(count))
             memset(packed + first * row_bytes, 0, tile_height(count) * row_bytes);
         for (long r = 0; r < count; r++)
-            scales[first + r] = NAME(pack_row)(p, p->x + (first_row + first + r) * p->depth, scratch,
-                                               packed + first * row_bytes, r, tile_height(count));
+            scratch[first + r] = NAME(pack_row)(p, p->x + (first_row + first + r) * p->depth, row,
+                                                packed + first * row_bytes, r, tile_height(count));
     }
-    for (long panel = first_panel; panel < end_panel; panel++) {
-        const char *weight = p->weight + panel * p->panel_bytes;
-        const char *ahead = panel + 1 < end_panel ? weight + p->panel_bytes : weight;
-        for (long first = 0; first < rows; first += height, ahead += step * depth) {
-            const long count = LESSER(height, rows - first);
-            NAME(fetch_rows)(p, first_row + first, count, panel);
-            NAME(tile)(p, count, sums, packed + first * row_bytes, weight, ahead, step);
-            for (long r = 0; r < count; r++)
-                NAME(store)(p, first_row + first + r, panel, sums[r], scales[first + r]);
-        }
+}
+
+/* One panel of the rows that are packed in `scratch`. */
+KERNEL void NAME(linear)(const Linear *p, long first_row, long rows, long panel, int has_next,
+                         const float *scratch)
+{
+    const long depth = p->groups * GROUP, row_bytes = depth * (p->format == INT8 ? 2 : 4);
+    const long tiles = CEILING(rows, TILE_ROWS), height = tile_height(CEILING(rows, tiles));
+    const long step = CEILING(p->panel_bytes, depth * tiles); /* each tile fetches its part */
+    const char *packed = (const char *)(scratch + MAX_BLOCK_ROWS + depth);
+    const char *weight = p->weight + panel * p->panel_bytes;
+    const char *ahead = has_next ? weight + p->panel_bytes : weight;
+    VECTOR sums[TILE_ROWS][2] __attribute__((aligned(64)));
+
+    for (long first = 0; first < rows; first += height, ahead += step * depth) {
+        const long count = LESSER(height, rows - first);
+        NAME(fetch_rows)(p, first_row + first, count, panel);
+        NAME(tile)(p, count, sums, packed + first * row_bytes, weight, ahead, step);
+        for (long r = 0; r < count; r++)
+            NAME(store)(p, first_row + first + r, panel, sums[r], scratch[first + r]);
     }
 }

@@ -2,6 +2,7 @@
 
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
+#include <omp.h>
 
 #include "kernels.h"
 
@@ -98,6 +99,29 @@ static PyObject *linear(PyObject *module, PyObject *arguments)
                          &threads) &&
         acquire(a, COUNT(a), set, threads))
         checked_linear(a, epsilon, activation, sets[set], threads);
+    return release(a, COUNT(a));
+}
+
+static void checked_layer_norm(Array *a, float epsilon, const Kernels *kernels, int threads)
+{
+    const Py_buffer *x = &a[0].view, *weight = &a[1].view, *bias = &a[2].view, *out = &a[3].view;
+    const LayerNorm n = {x->buf, weight->buf, bias->buf, out->buf, epsilon, x->shape[0], x->shape[1]};
+
+    RUN_IF(has_shape(weight, n.columns, 0) && has_shape(bias, n.columns, 0) &&
+               has_shape(out, n.rows, n.columns),
+           "a layer norm", run_layer_norm(kernels, &n, threads));
+}
+
+static PyObject *layer_norm(PyObject *module, PyObject *arguments)
+{
+    Array a[] = {{"f", 2}, {"f", 1}, {"f", 1}, {"f", 2, .writable = 1}};
+    float epsilon;
+    int set, threads;
+
+    if (PyArg_ParseTuple(arguments, "OOOOfii", &a[0].object, &a[1].object, &a[2].object,
+                         &a[3].object, &epsilon, &set, &threads) &&
+        acquire(a, COUNT(a), set, threads))
+        checked_layer_norm(a, epsilon, sets[set], threads);
     return release(a, COUNT(a));
 }
 
@@ -213,11 +237,23 @@ static PyObject *instruction_sets(PyObject *module, PyObject *unused)
     return list;
 }
 
+/* Unlike torch.set_num_threads, it changes nothing for other threads. */
+static PyObject *set_openmp_threads(PyObject *module, PyObject *arguments)
+{
+    int threads;
+
+    if (PyArg_ParseTuple(arguments, "i", &threads))
+        omp_set_num_threads(threads);
+    return release(NULL, 0);
+}
+
 static PyMethodDef methods[] = {
     {"linear", linear, METH_VARARGS},
+    {"layer_norm", layer_norm, METH_VARARGS},
     {"attention", attention, METH_VARARGS},
     {"paged_attention", paged_attention, METH_VARARGS},
     {"instruction_sets", instruction_sets, METH_NOARGS},
+    {"set_openmp_threads", set_openmp_threads, METH_VARARGS},
     {NULL},
 };
 
@@ -226,5 +262,5 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", "See _native.
 PyMODINIT_FUNC PyInit__native(void)
 {
     set_count = usable_sets(sets);
-    return PyModule_Create(&definition);
+    return set_up_teams() ? PyModule_Create(&definition) : PyErr_NoMemory();
 }

@@ -32,6 +32,12 @@ typedef struct {
 } Linear;
 
 typedef struct {
+    const float *x, *weight, *bias;
+    float *out, epsilon;
+    long rows, columns;
+} LayerNorm;
+
+typedef struct {
     const float *qkv;      /* (tokens, 3, heads, head_size) */
     const long *bounds;    /* where each sequence starts, and where the last one ends */
     const float *relative; /* NULL, or (heads, 2 * reach - 1): a bias by key less query position */
@@ -59,7 +65,9 @@ typedef struct {
 typedef struct {
     const char *name;
     long width, tile_rows;
-    void (*linear)(const Linear *, long, long, long, long, float *);
+    void (*pack)(const Linear *, long, long, float *);
+    void (*linear)(const Linear *, long, long, long, int, const float *);
+    void (*normalize)(const LayerNorm *, long);
     void (*attend)(const Attention *, long, long, long, float *);
     void (*remember)(const Paged *, long, long, long);
     void (*attend_paged)(const Paged *, long, long, long, long, float *);

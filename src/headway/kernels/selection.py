@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 # On full batches the C kernel is about level with a good BLAS, and on small ones far ahead.
 TOLERATED_SLOWDOWN = 1.3
+TIMING_S = 0.1  # long enough for torch's threads to stop spinning
 TOLERANCE = 0.03  # of a row's norm on a GPU, which leaves room for bfloat16
 
 Random = Callable[..., Tensor]
@@ -43,7 +44,7 @@ def isa_for_encoders() -> cpu.InstructionSet | None:
     if isa is None:
         return None
     ours, theirs, x = _test_layers(isa)
-    ours_s, theirs_s = np.min([(_time_s(ours, x), _time_s(theirs, x)) for _ in range(10)], axis=0)
+    ours_s, theirs_s = _best_time_s(ours, x), _best_time_s(theirs, x)
     return _fall_back("are slower for encoders") if ours_s > TOLERATED_SLOWDOWN * theirs_s else isa
 
 
@@ -123,10 +124,12 @@ def _fall_back(problem: str) -> cpu.InstructionSet | None:
     return None
 
 
-def _time_s(linear: Callable[[Tensor], Tensor], x: Tensor) -> float:
-    started = time.perf_counter()
-    linear(x)
-    return time.perf_counter() - started
+def _best_time_s(linear: Callable[[Tensor], Tensor], x: Tensor) -> float:
+    ends = [time.perf_counter()]
+    while len(ends) <= 10 or ends[-1] - ends[0] < TIMING_S:
+        linear(x)
+        ends.append(time.perf_counter())
+    return float(np.diff(ends).min())
 
 
 def _indices(values: object, beside: Tensor) -> Tensor:

@@ -4,10 +4,12 @@
 
 #include "attention.h"
 #include "linear.h"
+#include "norm.h"
 #include "paged.h"
 
 static const Kernels NAME(kernels) = {
-    QUOTED(SET), PANEL, TILE_ROWS, NAME(linear), NAME(attend), NAME(remember), NAME(attend_paged),
+    QUOTED(SET), PANEL, TILE_ROWS,
+    NAME(pack), NAME(linear), NAME(normalize), NAME(attend), NAME(remember), NAME(attend_paged),
 };
 
 #undef SET

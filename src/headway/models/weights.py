@@ -11,7 +11,7 @@ from torch import Tensor
 
 from headway.checkpoints.files import read_json
 from headway.errors import SetupError
-from headway.kernels import Linear, Norm, make_linear
+from headway.kernels import Linear, Norm, make_linear, make_norm
 from headway.kernels.operands import Activation, Projection, Quantized
 
 OLD_NAMES = {"gamma": "weight", "beta": "bias"}
@@ -44,7 +44,7 @@ class Weights:
         return make_linear(self.projection(*names, activation=activation))
 
     def norm(self, name: str, epsilon: float) -> Norm:
-        return Norm(self.tensor(f"{name}.weight"), self.tensor(f"{name}.bias"), epsilon)
+        return make_norm(self.tensor(f"{name}.weight"), self.tensor(f"{name}.bias"), epsilon)
 
     def stored(self, name: str) -> Tensor:
         if name not in self:

@@ -21,8 +21,6 @@ from headway.worker.loop import Worker
 
 log = logging.getLogger("headway.worker")
 
-LANE_NICENESS = 10
-
 
 class WorkerServer:
     owns_process = True  # and so may set its logging, garbage collection and thread switching
@@ -95,9 +93,6 @@ class WorkerServer:
 
     def _start_thread(self, device: Device, work: Callable[..., None], *arguments: object) -> None:
         def run() -> None:
-            # Lanes fill every core. A lower priority lets new requests be read and queued at once.
-            if sys.platform == "linux":  # where niceness belongs to a thread
-                os.nice(LANE_NICENESS)
             self.claim_threads(device)
             self.run_or_crash(work, *arguments)
 

@@ -62,6 +62,11 @@ class Llama:
         self, ids: list[int], items: Sequence[BatchItem[object]], wanted: list[int]
     ) -> Steps[Rows]:
         """The logits of the `wanted` tokens. The pass may be paused after each layer."""
+        return self._backend.threaded(self._forward(ids, items, wanted))
+
+    def _forward(
+        self, ids: list[int], items: Sequence[BatchItem[object]], wanted: list[int]
+    ) -> Steps[Rows]:
         _, starts, sizes, blocks = zip(*items, strict=True)
         tables = np.zeros((len(items), max(map(len, blocks))), np.int64)
         for row, table in zip(tables, blocks, strict=True):

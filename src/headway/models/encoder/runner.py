@@ -12,7 +12,7 @@ from headway.checkpoints.encoder import EncoderSpec, Json
 from headway.checkpoints.files import read_json
 from headway.checkpoints.registry import ENCODERS
 from headway.config import ModelConfig
-from headway.kernels import selection
+from headway.kernels import cpu, selection
 from headway.models.cuda_stream import fetched
 from headway.models.device import Device
 from headway.models.encoder.packed_batch import PackedBatch
@@ -42,8 +42,9 @@ class EncoderRunner(EncoderStage):
         tuned = None if config.runner else ENCODERS.get(settings["model_type"])
         self._tuned = tuned if tuned and tuned.model_class().supports(spec, settings) else None
         dtype = device.dtype(config.dtype)
-        may_quantize = bool(self._tuned) and not device.is_gpu and dtype == torch.float32
-        self.is_int8 = config.quantization == "int8" and may_quantize and selection.int8_gains()
+        is_tuned_cpu = bool(self._tuned) and not device.is_gpu and dtype == torch.float32
+        self.is_int8 = config.quantization == "int8" and is_tuned_cpu and selection.int8_gains()
+        self._on_cpu_kernels = is_tuned_cpu and selection.isa_for_encoders() is not None
         self._transformer = self._load(settings, dtype)
         # BART and T5 classify from the closing token, so even a sample must have one.
         needs_eos = settings.get("is_encoder_decoder")
@@ -58,7 +59,9 @@ class EncoderRunner(EncoderStage):
         # On a GPU, an index out of range would also fail every later batch.
         if batch.ids.max() >= (self.spec.vocabulary or np.inf):
             raise IndexError("the tokenizer gave a token that the model has no embedding for")
-        tensors = yield from fetched(self._compute(batch), self._device)
+        steps = self._compute(batch)
+        steps = cpu.without_openmp(steps) if self._on_cpu_kernels else steps
+        tensors = yield from fetched(steps, self._device)
         rows = [row for tensor in tensors for row in tensor.numpy()]
         outputs = dict(zip(order, rows, strict=True))
         return [outputs[index] for index in range(len(inputs))]
