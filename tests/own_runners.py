@@ -91,3 +91,8 @@ class Wide:
 
 class NoRun:
     pass
+
+
+class Stuck(Lengths):
+    def __init__(self):
+        threading.Event().wait()

@@ -18,8 +18,9 @@ from headway.service.context import RequestContext, SharedState
 from headway.service.fallback import with_fallback
 from headway.service.loader import CatalogLoader, Task
 from headway.service.model import Model
+from headway.service.quarantine import Quarantine
 from headway.service.request import HasVectors, ResultT, ServiceRequest, StreamRequest
-from headway.service.retry import Retrier
+from headway.service.retry import with_retries
 from headway.service.stream_cache import cached_stream
 from headway.store.tenants import Caller, Tenants
 from headway.telemetry.telemetry import Telemetry
@@ -40,7 +41,7 @@ class Service:
         self.limits, self.open_requests = self._shared.limits, self._shared.open_requests
         self._caches = {name: Cache(m.cache) for name, m in config.models.items() if m.cache}
         self._owns_process = launch is None
-        self._retrier = Retrier() if self._owns_process else None
+        self.quarantine = Quarantine(self.telemetry.add_quarantine)
         self.is_stopping = False
         self.reload_error: str | None = None
         self.reconfigure(config)
@@ -94,7 +95,7 @@ class Service:
 
         context.mark_received()
         await context.take_turn()
-        result = await (self._retrier.run(context, attempt) if self._retrier else attempt())
+        result = await (with_retries(context, attempt) if self._owns_process else attempt())
         await context.take_turn()  # one batch may end hundreds of requests
         return result
 
@@ -109,6 +110,7 @@ class Service:
     ) -> ResultT:
         model = context.catalog.get(name, request.kinds, is_local=request.is_local)
         context.use(model)
+        await self.quarantine.screen(request, context, name)
         context.cache = self._caches.get(name) if self.catalog.traits[model.kind].cache else None
         if context.cache and isinstance(request, StreamRequest):
             embed = partial(self._embed_question, context)
