@@ -38,6 +38,9 @@ def test_split_gives_the_same_text(tmp_path, llm, cluster):
     """
     with run_front(tmp_path, cluster[0].config + config + TENANTS) as server:
         pool_checks.assert_split_is_unsplit(server, story(prompt(700), logprobs=0))
+        layout = {"type": "json_schema", "json_schema": {"schema": {"const": "yes"}}}
+        reply = pool_checks.complete(server, story(prompt(700, 1), response_format=layout))
+        assert reply["choices"][0]["text"] == '"yes"'
         settled(server)
         server.process.terminate()
         assert server.process.wait(TIMEOUT_S) == 0
