@@ -207,7 +207,11 @@ MUTATIONS = {
     speech.short_streams_start_on_a_full_device: {
         "the reserve": [
             (realtime, "SHORT_STREAM_MS", 0),
-            (realtime.RealtimeAdmission, "_victims", lambda *_: []),  # or it would pass as a long one
+            (
+                realtime.RealtimeAdmission,
+                "_victims",
+                lambda *_: [],
+            ),  # or it would pass as a long one
         ]
     },
     speech.downloads_wait_their_turn: {

@@ -6,7 +6,6 @@ from numpy.typing import NDArray
 from headway.protocol.inputs import Floats
 
 def instruction_sets() -> list[tuple[int, str, int]]: ...
-def set_openmp_threads(threads: int, /) -> None: ...
 def linear(
     x: Floats,
     panels: NDArray[Any],

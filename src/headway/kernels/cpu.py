@@ -1,7 +1,7 @@
 """The C kernels. They compute in float32, from weights in any stored type."""
 
+import ctypes
 import math
-import threading
 import threading
 from collections.abc import Generator
 from dataclasses import dataclass
@@ -51,6 +51,10 @@ class _Team(threading.local):
 
 
 _team = _Team()
+# Unlike torch.set_num_threads, these change nothing for other threads. A build may lack either.
+_TORCH = ctypes.PyDLL(torch._C.__file__)
+_SETTERS = ("omp_set_num_threads", "MKL_Set_Num_Threads_Local")
+_set_threads = [getattr(_TORCH, name) for name in _SETTERS if hasattr(_TORCH, name)]
 
 
 def without_openmp(steps: Generator[None, None, T]) -> Generator[None, None, T]:
@@ -61,14 +65,16 @@ def without_openmp(steps: Generator[None, None, T]) -> Generator[None, None, T]:
     """
     while True:
         _team.size = torch.get_num_threads()
-        _native.set_openmp_threads(1)
+        for setter in _set_threads:
+            setter(1)
         try:
             next(steps)
         except StopIteration as end:
             result: T = end.value
             return result
         finally:
-            _native.set_openmp_threads(_team.size)
+            for setter in _set_threads:
+                setter(_team.size)
             _team.size = 0
         yield
 

@@ -2,7 +2,6 @@
 
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
-#include <omp.h>
 
 #include "kernels.h"
 
@@ -237,23 +236,12 @@ static PyObject *instruction_sets(PyObject *module, PyObject *unused)
     return list;
 }
 
-/* Unlike torch.set_num_threads, it changes nothing for other threads. */
-static PyObject *set_openmp_threads(PyObject *module, PyObject *arguments)
-{
-    int threads;
-
-    if (PyArg_ParseTuple(arguments, "i", &threads))
-        omp_set_num_threads(threads);
-    return release(NULL, 0);
-}
-
 static PyMethodDef methods[] = {
     {"linear", linear, METH_VARARGS},
     {"layer_norm", layer_norm, METH_VARARGS},
     {"attention", attention, METH_VARARGS},
     {"paged_attention", paged_attention, METH_VARARGS},
     {"instruction_sets", instruction_sets, METH_NOARGS},
-    {"set_openmp_threads", set_openmp_threads, METH_VARARGS},
     {NULL},
 };
 

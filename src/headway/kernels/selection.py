@@ -29,7 +29,7 @@ Pairs = Iterator[tuple[Tensor, Tensor]]  # from a Triton kernel, and from its pl
 def isa_for_decoders() -> cpu.InstructionSet | None:
     """Checks results only: a step is bound by reading weights, and torch reads twice the bytes."""
     if not cpu.SETS:
-        return _fall_back("were not built: there was no C compiler with OpenMP")
+        return _fall_back("were not built: there was no C compiler")
     ours, theirs, x = _test_layers(cpu.SETS[0])
     case = (x.view(256, 3, 4, 64), np.array([0, 7, 256]), None)
     pairs = [(ours(x), theirs(x)), (cpu.attention(*case, cpu.SETS[0]), plain.attention(*case))]

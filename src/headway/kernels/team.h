@@ -11,6 +11,7 @@
 #include <time.h>
 
 #define MAX_THREADS 256
+#define CLAIMS 3        /* a claim takes a third of what is left: each one stalls the prefetches */
 #define SPIN_NS 200000L /* outlasts the gap between two kernels of one batch */
 #define TURN_NS 500000L /* shorter than the operating system's time slice */
 #define LOST_NS 500000L /* a helper that is away for longer shares its core with other work */
@@ -62,8 +63,11 @@ static int work(Job *job, int thread)
         const long part = (thread + i) % job->threads, first = job->tasks * part / job->threads;
         const long count = job->tasks * (part + 1) / job->threads - first;
         atomic_long *claimed = &job->claimed[part].count;
-        for (long next; *claimed < count && (next = (*claimed)++) < count;)
-            job->run(job, first + next, &own);
+        for (long left; (left = count - *claimed) > 0;) {
+            const long size = CEILING(left, CLAIMS), next = atomic_fetch_add(claimed, size);
+            for (long task = next; task < LESSER(next + size, count); task++)
+                job->run(job, first + task, &own);
+        }
     }
     free(own.scratch);
     return has_memory;

@@ -17,6 +17,7 @@ BEST_EFFORT = 2  # no target, or a missed one: in fair order
 OVER_SHARE = 3  # the flow is past its share: runs only if nothing else can
 
 URGENT_GAP_FRACTION = 2 / 3  # a stream with only this much of its gap left ranks as light
+URGENT_TARGET_FRACTION = 0.8  # light work with only this much of its target left goes by deadline
 TIGHT_GAP_MS = 250  # a gap this short cannot outlast a burst of other light work, so it goes first
 LOOKAHEAD = 8  # flows passed over before a search gives up, which keeps decisions quick
 
@@ -81,7 +82,7 @@ class Backlog:
         self._pools: dict[tuple[str, int], JobPool] = {}
         self._queues: dict[Flow, dict[JobPool, dict[SizeClass, JobQueue]]] = {}
         self._in_window: Ranking[Flow] = Ranking()  # flows in a long batching window, by its end
-        self._streaming: Ranking[Flow] = Ranking()  # by when a flow's next stream becomes urgent
+        self._not_urgent: Ranking[Flow] = Ranking()  # by when a flow's next job becomes urgent
 
     def add(self, entry: JobEntry, plan: ModelPlan) -> None:
         job, flow, size_class = entry.job, entry.flow, entry.size_class
@@ -118,8 +119,8 @@ class Backlog:
         for flow in changed:
             if flow.tier.window_ms > LEAD_MS or flow in self._in_window:
                 self._track_window(flow, now)
-            if flow.streams:
-                self._track_streams(flow, now)
+            if flow.streams or flow.tier.first_output_ms < inf:
+                self._track_urgency(flow, now)
         for flow in changed + self._shares.update(changed, self._in_window):
             if not flow.waiting:
                 continue
@@ -136,7 +137,7 @@ class Backlog:
         self, now: float, accept: Callable[[JobQueue], bool] | None = None
     ) -> JobQueue | None:
         """The best queue whose pool is ready; with `accept`, the best light queue that passes."""
-        for timers in (self._in_window, self._streaming):
+        for timers in (self._in_window, self._not_urgent):
             while timers and timers.first_key()[0] <= now:
                 self.rerank([timers.first()], now)
         found: list[JobQueue] = []
@@ -176,12 +177,12 @@ class Backlog:
         if ready_ms > now:
             self._in_window.put(flow, (ready_ms, flow.serial))
 
-    def _track_streams(self, flow: Flow, now: float) -> None:
-        self._streaming.discard(flow)
+    def _track_urgency(self, flow: Flow, now: float) -> None:
+        self._not_urgent.discard(flow)
         queues = [q for pool in self._queues.get(flow, {}).values() for q in pool.values()]
         coming = [ms for ms in map(_urgent_at_ms, queues) if now < ms < inf]
         if coming:
-            self._streaming.put(flow, (min(coming), flow.serial))
+            self._not_urgent.put(flow, (min(coming), flow.serial))
 
     def _demote_late(self, pool: JobPool, now: float) -> None:
         """Ranks go stale as deadlines pass. Only the first matters, so only it is refreshed."""
@@ -207,10 +208,12 @@ class Backlog:
 
 
 def _urgent_at_ms(queue: JobQueue) -> float:
-    gap_ms = queue.flow.tier.gap_ms
-    if not queue.size_class.streams or gap_ms == inf:
-        return inf
-    return queue.entries.first().job.due_ms - URGENT_GAP_FRACTION * gap_ms
+    tier, size_class = queue.flow.tier, queue.size_class
+    if size_class.streams:
+        ahead_ms = URGENT_GAP_FRACTION * tier.gap_ms
+    else:
+        ahead_ms = URGENT_TARGET_FRACTION * tier.first_output_ms if size_class.light else inf
+    return queue.entries.first().job.due_ms - ahead_ms if ahead_ms < inf else inf
 
 
 def rank(queue: JobQueue, flow_excess_ms: float, now: float) -> Key:
@@ -221,7 +224,11 @@ def rank(queue: JobQueue, flow_excess_ms: float, now: float) -> Key:
     # A stream whose deadline is further off than a new request's target is not urgent.
     is_light = size_class.light and job.due_ms <= now + flow.tier.first_output_ms < inf
     # Light work may lead by one more request, or a request of several batches would stall halfway.
-    if is_light and excess_ms <= head.request_ms:
+    # A short request that can still be on time gets a second lead: streams may have used the first.
+    can_hurry = now <= job.due_ms and head.request_ms <= LEAD_MS
+    if is_light and excess_ms <= head.request_ms + LEAD_MS * can_hurry:
+        if can_hurry and now >= _urgent_at_ms(queue):
+            return (LIGHT, -inf, job.due_ms, job.id)
         return (LIGHT, flow.served + head.request_ms / flow.weight, served_ms, job.id)
     # A stream runs at full speed until it is past its share. A second lead then keeps its gap.
     if size_class.streams and now >= _urgent_at_ms(queue) and excess_ms <= LEAD_MS:

@@ -1,13 +1,24 @@
 """A running batch, and the rules for pausing it."""
 
 from dataclasses import dataclass, field
+from math import inf
 
 from headway.scheduling.backlog import JobEntry, JobQueue
 from headway.scheduling.jobs import Batch, Tier
 from headway.scheduling.realtime import GUARD_MS, SAFETY_FACTOR
+from headway.scheduling.shares import FairShares, Flow
 
 MUCH_SMALLER = 2  # size classes: how much smaller a request must be to pause a light batch
 NEARLY_DONE = 0.2  # of a batch
+FREQUENT_PAUSES = 0.2  # of the device, in other flows' light work
+LONGEST_PAUSED_MS = 200
+
+
+def longest_ms(shares: FairShares, flow: Flow, now: float) -> float:
+    """Beside much light work, a long batch would use up its pause budget, and then block it all."""
+    is_bulk = flow.tier.first_output_ms == inf
+    is_paused_often = is_bulk and shares.light_load_beside(flow, now) > FREQUENT_PAUSES
+    return LONGEST_PAUSED_MS if is_paused_often else inf
 
 
 @dataclass(slots=True)
@@ -35,10 +46,10 @@ class RunningBatch:
     def has_pause_budget(self, tier: Tier, size: int) -> bool:
         """Whether such work may still pause the batch. The limit keeps the batch from starving.
 
-        The limit is the batch's predicted time, or a higher tier's target if that is longer. Pauses
-        for lower tiers and larger requests do not count, or they could use up a query's budget.
+        The limit is the batch's predicted time, or a higher tier's target if that is longer. Each
+        size class has its own, and lower tiers do not count, or they could use up a query's budget.
         """
-        used = [ms for weight, other, ms in self.pauses if weight >= tier.weight and other <= size]
+        used = [ms for weight, other, ms in self.pauses if weight >= tier.weight and other == size]
         target_ms = tier.first_output_ms if tier.weight > self.tier_weight else 0
         return sum(used) < max(self.batch.predicted_ms, target_ms)
 
@@ -46,8 +57,10 @@ class RunningBatch:
         return self.left_ms(now) > GUARD_MS / 3 and self._can_spare(now, entry)
 
     def _can_spare(self, now: float, entry: JobEntry) -> bool:
+        """A running batch needs no guard against waiting for a lane, so a step may use that."""
         both_ms = self.left_ms(now) + entry.request_ms
-        return now + SAFETY_FACTOR * both_ms + GUARD_MS < self.underrun_ms
+        guard_ms = GUARD_MS / 3 if entry.size_class.streams and not entry.job.at_ms else GUARD_MS
+        return now + SAFETY_FACTOR * both_ms + guard_ms < self.underrun_ms
 
     def yields_to(self, now: float, queue: JobQueue) -> bool:
         tier, head, left_ms = queue.flow.tier, queue.entries.first(), self.left_ms(now)

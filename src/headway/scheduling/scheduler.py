@@ -13,7 +13,7 @@ from headway.scheduling.kv_cache import KVCacheManager
 from headway.scheduling.plan import ModelPlan
 from headway.scheduling.realtime import RealtimeAdmission
 from headway.scheduling.resource import Resource
-from headway.scheduling.running_batch import RunningBatch
+from headway.scheduling.running_batch import RunningBatch, longest_ms
 from headway.scheduling.shares import FairShares, Flow, SizeClass, size_of
 from headway.scheduling.steps import StepBuilder
 
@@ -207,6 +207,7 @@ class Scheduler:
     def _dispatch(self, leader: JobQueue, paused: RunningBatch | None, now: float) -> Batch:
         # An interruption cannot itself be interrupted, so it is kept as short as is efficient.
         limit_ms = 0 if paused else self._lane_share_ms(now)
+        limit_ms = min(limit_ms, longest_ms(self._shares, leader.flow, now))
         plan, resource = leader.pool.plan, self._resource_of[leader.entries.first().first_model]
         kind = StepBuilder if plan.divisible else BatchBuilder
         builder = kind(plan, resource, limit_ms, now, interrupts=paused is not None)
