@@ -203,7 +203,7 @@ class RealtimeAdmission(Resource):
         booked: defaultdict[str, float] = defaultdict(float)
         for each in (*long, claim):
             booked[each.tenant] += self._load(each.playback)
-        least, victims = booked[claim.tenant] / claim.weight * (1 - ROUNDING), []
+        least, victims = booked[claim.tenant] / claim.weight * (1 - ROUNDING), list[Reservation]()
 
         def kept(each: Reservation) -> float:
             return (booked[each.tenant] - self._load(each.playback)) / each.weight

@@ -62,9 +62,9 @@ class Llama:
         self, ids: list[int], items: Sequence[BatchItem[object]], wanted: list[int]
     ) -> Steps[Rows]:
         """The logits of the `wanted` tokens. The pass may be paused after each layer."""
-        return self._backend.threaded(self._forward(ids, items, wanted))
+        return self._backend.threaded(self._logits(ids, items, wanted))
 
-    def _forward(
+    def _logits(
         self, ids: list[int], items: Sequence[BatchItem[object]], wanted: list[int]
     ) -> Steps[Rows]:
         _, starts, sizes, blocks = zip(*items, strict=True)

@@ -1,6 +1,7 @@
 """The traffic of examples/everything, with costs that were measured on two cores."""
 
 from itertools import pairwise
+from statistics import mean
 
 from headway.scheduling import CostModel, ModelPlan, Tenant
 from tests.scheduling.simulation import BULK, INTERACTIVE, Simulation, generating
@@ -10,7 +11,7 @@ RUN_MS = 60_000
 
 
 def everything(seed, slowdown=1.0, drift=1.0):
-    """Returns the fraction of its targets that each live tenant met, and bulk work's device time.
+    """Returns the fraction of its targets that each live tenant met.
 
     The rates suit a device that is `slowdown` times slower, which then slows by `drift` more.
     """
@@ -43,6 +44,7 @@ def everything(seed, slowdown=1.0, drift=1.0):
     while (when := when + sim.random.expovariate(0.54 / slowdown / 1000)) < RUN_MS:
         sim.at(when, speak)
     sim.run()
+    assert not any(each.underrun_ms for each in voices)
     target_ms = INTERACTIVE.first_output_ms
     gaps_ms = [later - earlier for each in answers for earlier, later in pairwise(each.outputs)]
     met = {
@@ -52,5 +54,10 @@ def everything(seed, slowdown=1.0, drift=1.0):
         + [ms <= INTERACTIVE.gap_ms for ms in gaps_ms],
         "voice": [each.first_ms <= target_ms for each in voices],
     }
-    sim.voices, sim.answers = voices, answers
-    return {name: sum(own) / len(own) for name, own in met.items()}, sim
+    return {name: sum(own) / len(own) for name, own in met.items()}
+
+
+def test_every_live_tenant_meets_its_targets_on_a_slow_device():
+    rounds = [everything(seed, slowdown=1.4, drift=1.15) for seed in range(6)]
+    met = {name: mean(each[name] for each in rounds) for name in rounds[0]}
+    assert min(met.values()) >= 0.98, met
