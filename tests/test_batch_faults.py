@@ -82,7 +82,7 @@ def on_disk(folder):
     return [json.loads(row)["custom_id"] for f in files for row in f.read_bytes().split(b"\n")[:-1]]
 
 
-class Trial:
+class OnTrial:
     """One job, with one fault at the given occurrence of a step."""
 
     def __init__(self, folder, ending, fault=None, step=None, occurrence=0, free_bytes=0):
@@ -166,7 +166,7 @@ def test_seeded_faults_lose_and_repeat_no_line(tmp_path, caplog, fault):
     caplog.set_level(logging.CRITICAL)
     counts = {}
     for ending in ENDINGS:
-        run((clean := Trial(tmp_path / ending, ending)).run())
+        run((clean := OnTrial(tmp_path / ending, ending)).run())
         counts[ending] = clean.steps
     steps = sorted({step for each in counts.values() for step in each})
     if fault != "exception":  # only I/O changes what is on the disk
@@ -177,7 +177,7 @@ def test_seeded_faults_lose_and_repeat_no_line(tmp_path, caplog, fault):
         chance, step = random.Random(f"{fault} {seed}"), steps[seed % len(steps)]
         ending = chance.choice([each for each in ENDINGS if counts[each][step]])
         occurrence = chance.randint(1, counts[ending][step])
-        trial = Trial(tmp_path / "trial", ending, fault, step, occurrence, chance.randrange(4000))
+        trial = OnTrial(tmp_path / "trial", ending, fault, step, occurrence, chance.randrange(4000))
         try:
             run(trial.run())
             assert trial.has_struck

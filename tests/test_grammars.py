@@ -15,7 +15,7 @@ import torch
 from llguidance import LLMatcher
 
 from headway.models.decoder import grammars, runner
-from headway.models.decoder.fair_executor import FairExecutor
+from headway.models.decoder.round_robin import RoundRobinExecutor
 from headway.models.decoder.sampler import Sampler
 from headway.protocol.generation import Prompt, SamplingParams, decode_token, guide_tokenizer
 from headway.protocol.messages import Cancel, Generate, Routing
@@ -211,7 +211,7 @@ def test_killed_processes_fail_their_jobs_and_are_replaced(harness):
 
 
 def test_owners_take_turns():
-    executor, order, gate = FairExecutor(1, "test"), queue.Queue(), threading.Event()
+    executor, order, gate = RoundRobinExecutor(1, "test"), queue.Queue(), threading.Event()
     executor.submit("a", gate.wait)
     for owner in "aaabbc":
         executor.submit(owner, lambda owner=owner: order.put(owner))

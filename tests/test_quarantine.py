@@ -14,7 +14,7 @@ from headway.checkpoints.encoder import EncoderSpec
 from headway.config import BUILT_IN_TIERS, WorkerConfig
 from headway.errors import Cause, RequestError, SetupError, WorkerLost
 from headway.logs import TextFormatter
-from headway.protocol.messages import Load, Loaded, Ping, Started, Trial
+from headway.protocol.messages import Load, Loaded, OnTrial, Ping, Started
 from headway.scheduling import Batch, Cancelled, CostModel, Job, ModelPlan, Tenant
 from headway.scheduling.jobs import Slice
 from headway.service import quarantine
@@ -91,7 +91,7 @@ class Front:
 
     async def crash(self, by=None):
         if by and by.is_on_trial:
-            await self.report(Trial(by.handle.jobs.start))
+            await self.report(OnTrial(by.handle.jobs.start))
         await self.worker.stop()
         await self.worker.start()
 
@@ -140,8 +140,8 @@ async def test_only_the_request_that_stops_the_worker_is_refused(front):
 async def test_a_request_beside_any_number_of_crashes_is_not_blamed(front):
     for _ in range(10):
         innocent = await front.send("a", "fine")
-        await front.report(Trial(innocent.handle.jobs.start))
-        await front.report(Trial())
+        await front.report(OnTrial(innocent.handle.jobs.start))
+        await front.report(OnTrial())
         await front.crash()
     assert not front.blamed
 
@@ -208,8 +208,8 @@ def test_a_trial_waits_for_other_lanes_and_they_wait_for_it():
     release.set()
     for lane in lanes:
         lane.join()
-    starts = [at for at, each in enumerate(seen) if each == Trial(7)][:3]
-    assert [seen[at + 1 : at + 4] for at in starts] == [[1, 1, Trial()]] * 3
+    starts = [at for at, each in enumerate(seen) if each == OnTrial(7)][:3]
+    assert [seen[at + 1 : at + 4] for at in starts] == [[1, 1, OnTrial()]] * 3
 
 
 @with_a_front

@@ -145,7 +145,7 @@ class Started(_Message, frozen=True):
     jobs: list[int]
 
 
-class Trial(_Message, frozen=True):
+class OnTrial(_Message, frozen=True):
     """Until the next of these, the worker computes only this job's request."""
 
     job: int = -1  # no job: the trial is over, or paused
@@ -189,7 +189,7 @@ JobCommand = Submit | Generate | Speak
 Work = Admit | JobCommand | ImportBlocks | Cancel | Ping
 Command = Setup | Load | Work
 Reply = Loaded | LoadFailed | Ack
-Report = Reply | Started | Trial | Event | Heartbeat | BatchStats | KVBlocks
+Report = Reply | Started | OnTrial | Event | Heartbeat | BatchStats | KVBlocks
 
 # The hooks are for a prompt's ids.
 encode = msgpack.Encoder(enc_hook=array.tobytes).encode

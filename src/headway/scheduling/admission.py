@@ -55,7 +55,7 @@ class Demand(NamedTuple):
     cached: int = 0  # tokens of the first job's prompt, besides those
 
 
-class Ticket(NamedTuple):
+class IssuedTicket(NamedTuple):
     demand: Demand  # corrected by how the flow's earlier estimates turned out
     cost_ms: float
     key: ClassKey
@@ -75,12 +75,12 @@ class Estimates:
 class Preparing:
     """One flow's tickets, and their totals."""
 
-    tickets: dict[int, Ticket] = field(default_factory=dict)
+    tickets: dict[int, IssuedTicket] = field(default_factory=dict)
     ms: dict[ClassKey, float] = field(default_factory=dict)
     counts: Counter[ClassKey] = field(default_factory=Counter)
     jobs: int = 0
 
-    def count(self, ticket: Ticket, sign: int) -> None:
+    def count(self, ticket: IssuedTicket, sign: int) -> None:
         self.jobs += sign * len(ticket.demand.lengths)
         self.counts[ticket.key] += sign
         self.ms[ticket.key] = self.ms.get(ticket.key, 0) + sign * ticket.cost_ms
@@ -137,13 +137,13 @@ class Admission:
             joined = [(key, entry.request_ms) for key, entry in last if entry]
         if (retry_ms := self.retry_after_ms(demand, now, joined)) is None:
             cost_ms = plan.request_ms(demand.lengths)
-            ticket = Ticket(demand, cost_ms, _key(plan, cost_ms), sum(lengths), estimated_key)
+            ticket = IssuedTicket(demand, cost_ms, _key(plan, cost_ms), sum(lengths), estimated_key)
             preparing, self._flow_of[id_] = self._preparing.setdefault(flow, Preparing()), flow
             preparing.tickets[id_] = ticket
             preparing.count(ticket, 1)
         return retry_ms
 
-    def release(self, id_: int) -> Ticket | None:
+    def release(self, id_: int) -> IssuedTicket | None:
         if (flow := self._flow_of.pop(id_, None)) is None:
             return None
         preparing = self._preparing[flow]

@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 
 from headway.models.runner import BatchSteps
-from headway.protocol.messages import Report, Trial
+from headway.protocol.messages import OnTrial, Report
 from headway.scheduling import Batch
 
 T = TypeVar("T")
@@ -43,10 +43,10 @@ class Trials:
             for lock in self._computing:
                 held.enter_context(lock)
             _wait_for_gpu()
-            self._publish([Trial(job)])
+            self._publish([OnTrial(job)])
             yield
             _wait_for_gpu()
-            self._publish([Trial()])  # not after an exception, which ends the worker
+            self._publish([OnTrial()])  # not after an exception, which ends the worker
 
 
 def _wait_for_gpu() -> None:

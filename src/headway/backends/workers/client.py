@@ -228,7 +228,7 @@ class WorkerClient:
                 self._on_event(submission, report)
             elif not isinstance(report, Output):
                 self._cancelled.pop(report.job, None)
-        elif isinstance(report, messages.Trial):
+        elif isinstance(report, messages.OnTrial):
             self._on_trial = self._submissions.get(report.job) or self._cancelled.get(report.job)
         elif isinstance(report, BatchStats):
             self._on_batch(report)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
-from headway.models.decoder.fair_executor import FairExecutor
 from headway.models.decoder.grammar_process import (
     MAX_COMPILE_BYTES,
     Advance,
@@ -16,6 +15,7 @@ from headway.models.decoder.grammar_process import (
     ForkServer,
     MatcherState,
 )
+from headway.models.decoder.round_robin import RoundRobinExecutor
 from headway.models.runner import Resume
 from headway.protocol.generation import Token, encode_token
 from headway.scheduling import Result
@@ -68,8 +68,8 @@ class GrammarPool:
         self._waiting: dict[Hashable, dict[Grammar, None]] = {}  # by flow, for room
         self._held: Counter[Hashable] = Counter()  # by flow
         self._idle: dict[Grammar, None] = {}  # least recently used first
-        self._compiles = FairExecutor(THREADS, "headway-compile")
-        self._masks = FairExecutor(THREADS, "headway-mask")
+        self._compiles = RoundRobinExecutor(THREADS, "headway-compile")
+        self._masks = RoundRobinExecutor(THREADS, "headway-mask")
 
     def open(self, flow: Hashable, text: str, matchers: dict[int, Matcher], resume: Resume) -> None:
         """Resumes the jobs once the grammar is compiled, and then whenever they get a mask."""

@@ -10,7 +10,7 @@ from contextlib import suppress
 log = logging.getLogger(__name__)
 
 
-class FairExecutor:
+class RoundRobinExecutor:
     """Each owner's tasks run in order, one at a time, so no owner can take every thread."""
 
     def __init__(self, threads: int, name: str) -> None:
