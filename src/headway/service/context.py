@@ -239,10 +239,11 @@ class RequestContext:
 
     async def collect(self, handle: RequestHandle[T]) -> list[T]:
         """Waits for each job's only output, and releases the handle."""
-        outputs = sorted(await handle.take(), key=itemgetter(0))
+        outputs = await handle.take()
         self.release(handle)
         self.count_output(handle.last_output)
-        return [output for _, output in outputs]
+        await self.take_turn()  # one batch may end hundreds of requests
+        return [output for _, output in sorted(outputs, key=itemgetter(0))]
 
     def correct_lengths(self, lengths: list[int]) -> None:
         """For inputs that were charged by an estimate."""

@@ -96,7 +96,7 @@ class Service:
         context.mark_received()
         await context.take_turn()
         result = await (with_retries(context, attempt) if self._owns_process else attempt())
-        await context.take_turn()  # one batch may end hundreds of requests
+        await context.take_turn()  # to write the response
         return result
 
     def resolve(self, request: ServiceRequest[Any, Any], caller: Caller, tier: Tier) -> Model:
