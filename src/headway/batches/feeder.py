@@ -26,6 +26,7 @@ class LineOutcome(NamedTuple):
     result: LineResult
     concurrency: int | None = None  # lines of this size that would fill the device, if known
     is_strike: bool = False  # the line failed on a server that works, which may be chance
+    max_in_flight: int = MAX_IN_FLIGHT  # of all jobs, if their lines were like this one
 
 
 # Gives None for a line that is damaged.
@@ -81,7 +82,7 @@ class LineFeeder:
         self._waiting: defaultdict[str, _LineQueue] = defaultdict(_LineQueue)  # by model
         self._in_flight: dict[asyncio.Future[LineOutcome], tuple[str, LineSpan]] = {}
         self._ended: asyncio.Queue[asyncio.Future[LineOutcome]] = asyncio.Queue()
-        self._concurrency, self._bytes = INITIAL_IN_FLIGHT, 0
+        self._concurrency, self._max_in_flight, self._bytes = INITIAL_IN_FLIGHT, MAX_IN_FLIGHT, 0
 
     def __bool__(self) -> bool:
         return bool(self._waiting or self._in_flight)
@@ -98,7 +99,7 @@ class LineFeeder:
 
     async def next_results(self, share: float) -> list[LineResult]:
         """Starts some lines or waits for one to end, and returns the new results, if any."""
-        most = min(self._concurrency, max(round(share * MAX_IN_FLIGHT), INITIAL_IN_FLIGHT))
+        most = min(self._concurrency, max(round(share * self._max_in_flight), INITIAL_IN_FLIGHT))
         is_full = not await self._start_some(most)
         ended = [await self._ended.get()] if is_full and self._in_flight else []
         ended += [self._ended.get_nowait() for _ in range(min(self._ended.qsize(), PIECE_ROWS))]
@@ -151,7 +152,7 @@ class LineFeeder:
         if task.cancelled():  # raising CancelledError here would stop the job without a word
             raise RuntimeError(f"line {span.number} was cancelled")
         try:
-            result, concurrency, is_strike = task.result()
+            result, concurrency, is_strike, self._max_in_flight = task.result()
         except RequestError as error:
             self.blocked_by = error
             self._waiting.pop(model, None)

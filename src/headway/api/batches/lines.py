@@ -9,7 +9,7 @@ from headway.api.batches.jobs import LINE_HANDLERS
 from headway.api.call import ApiCall, ResponseBody
 from headway.backends.upstream.errors import FailedAlone
 from headway.batches.disk import TenantSlots
-from headway.batches.feeder import LineOutcome
+from headway.batches.feeder import MAX_IN_FLIGHT, LineOutcome
 from headway.batches.journal import LineResponse, LineResult
 from headway.batches.lines import RequestLine
 from headway.errors import Cause, RequestError
@@ -18,6 +18,8 @@ from headway.service.service import Service
 from headway.store.records import BatchRecord
 
 LINES_AT_ONCE = 2
+# A local encoder's lines end so fast that they cause a full garbage collection every second.
+MAX_ENCODING = MAX_IN_FLIGHT // 2
 BATCHES_AHEAD = 4  # for each lane: one runs, and the others are spread over length buckets
 STEPS_AHEAD, MIN_LINES = 2, 4
 # Not the line's fault. Even its model or its tenant may be back after a restart or a reload.
@@ -54,10 +56,12 @@ class DialectLineExecutor:
         assert isinstance(body, bytes)  # lines that stream are refused with their file
         response = LineResponse(status, record.id, Raw(body))
         model = context.model if record.lengths else None
+        is_encoding = model and model.device and not model.plan.divisible
         return LineOutcome(
             LineResult.of(line.custom_id, line.number, response),
             _concurrency(model, record.lengths) if model else None,
             is_strike=isinstance(error, FailedAlone),
+            max_in_flight=MAX_ENCODING if is_encoding else MAX_IN_FLIGHT,
         )
 
     async def _pace(self, tenant: str) -> None:
