@@ -56,9 +56,11 @@ class EncoderSpec(Struct, frozen=True, tag=True):
     default_dimensions: int | None = None
     splade_sums: bool = False  # whether SPLADE sums over tokens instead of taking the maximum
     splade_logs: int = 1  # how many times SPLADE applies log1p
-    # Of models that score:
+    # Of models that score. If there is a pooling too, its modules give the logits.
     labels: list[str] = field(default_factory=list)
     exclusive_labels: bool = True
+    # A causal LM that reranks by its last logits: of [yes], or the difference of [yes, no].
+    score_tokens: list[int] = field(default_factory=list)
 
     @property
     def path(self) -> str:
