@@ -46,4 +46,4 @@ $(sort $(VENV)/.serve$(EXTRAS) $(VENV)/.servespeech): $(VENV)/.serve%: $(SOURCES
 
 $(VENV)/.dev: $(SOURCES) | $(BIN)/python
 	$(INSTALL) '.[dev]' --no-compile
-	@touch $@ $(addprefix $(VENV)/.serve,speech cluster all) $(VENV)/.serve
+	@touch $@ $(addprefix $(VENV)/.serve,speech cluster compressed all) $(VENV)/.serve
