@@ -63,6 +63,16 @@ class Device:
         dtype: torch.dtype = getattr(torch, name)
         return dtype
 
+    def encoder_dtypes(self, name: str, saved: object) -> list[torch.dtype]:
+        """The types to try in turn. float16 is the more precise half, but some models overflow it."""
+        if name != "auto" or not self.is_gpu:
+            return [self.dtype(name)]
+        halves = [] if saved == "bfloat16" and self.has_bfloat16() else [torch.float16]
+        return [*halves, *([torch.bfloat16] if self.has_bfloat16() else []), torch.float32]
+
+    def has_bfloat16(self) -> bool:
+        return not self.is_gpu or torch.cuda.get_device_capability(self.torch_device) >= (8, 0)
+
     def free_bytes(self) -> int:
         if self.is_gpu:
             torch.cuda.empty_cache()  # or memory cached during loading would count as used
@@ -74,11 +84,12 @@ class Device:
 
     def fingerprint(self) -> str:
         """A description of the hardware, which changes whenever measured costs would."""
+        return f"{self}, {self.hardware()}, torch {torch.__version__}"
+
+    def hardware(self) -> str:
         if self.is_gpu:
-            hardware = torch.cuda.get_device_name(self.torch_device)
-        else:
-            hardware = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
-        return f"{self}, {hardware}, torch {torch.__version__}"
+            return torch.cuda.get_device_name(self.torch_device)
+        return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
 
 
 def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
