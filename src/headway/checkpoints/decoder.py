@@ -23,6 +23,7 @@ class DecoderSpec(Struct, frozen=True, tag=True):
     stop_ids: list[int]
     chat_template: str | None
     special_tokens: dict[str, str]  # by the names that chat templates use
+    response_template: Json | None = None  # how transformers parses answers, if the checkpoint says
 
     @property
     def path(self) -> str:
@@ -71,6 +72,7 @@ def read_decoder_spec(folder: Path, options: ModelConfig) -> DecoderSpec:
         _stop_ids(folder, config, special.get("eos_token")),
         options.chat_template or _chat_template(folder, settings),
         special,
+        given if isinstance(given := settings.get("response_template"), dict) else None,
     )
 
 

@@ -68,6 +68,7 @@ class Job:
     group: Hashable = None  # a batch holds one group; the scheduler narrows it for isolation
     starts_parked: bool = False  # then it asks for its resource only once it is resumed
     sampling_ms: float = 0  # as last measured. It depends on the request, so no cost model has it
+    adapter: str | None = None  # the LoRA adapter that it runs with, for accounting
 
     @property
     def is_live(self) -> bool:
