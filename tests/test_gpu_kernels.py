@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 from headway.checkpoints.encoder import EncoderSpec
 from headway.kernels import KernelBackend, plain, selection
-from headway.kernels.operands import Activation, Heads, PagedBatch, Projection, Quantized
+from headway.kernels.operands import Activation, Heads, PagedBatch, Projection, Quantized, Window
 from headway.models.cuda_stream import upload
 from headway.models.decoder.llama import Llama
 from headway.models.encoder.bert import BERT, Bert
@@ -61,12 +61,21 @@ def test_add_and_norm():
     assert_close(gpu.add_and_norm(x.clone(), residual, norm), norm(x + residual))
 
 
-@pytest.mark.parametrize(("size", "relative"), [(64, False), (26, True)])
-def test_attention(size, relative):
+@pytest.mark.parametrize(
+    ("size", "relative", "window"),
+    [
+        (64, False, Window()),
+        (26, True, Window()),
+        (32, False, Window(after=0)),
+        (32, False, Window(9, 70)),
+    ],
+)
+def test_attention(size, relative, window):
     bounds = np.cumsum([0, 1, 5, 64, 65, 150, 2])
     qkv, bias = random(bounds[-1], 3, 2, size), random(2, 2 * 150 - 1) if relative else None
     tiles = upload([*gpu.packed_tiles(bounds), (0, 0, 0)], DEVICE)
-    assert_close(gpu.attention(qkv, tiles, bias), plain.attention(qkv, bounds, bias))
+    ours = gpu.attention(qkv, tiles, bias, window)
+    assert_close(ours, plain.attention(qkv, bounds, bias, window))
 
 
 def test_nan_stays_in_its_own_sequence():
@@ -83,8 +92,10 @@ def test_nan_stays_in_its_own_sequence():
         (Heads(2, 2, 6, 4096), 1),
         (Heads(2, 1, 80, 21), 2),
         (Heads(2, 1, 128, 4096, torch.linspace(0.5, 1.5, 256).view(2, 128), 0.1), 4),
+        (Heads(2, 1, 32, 40, scale=0.4, softcap=1.5), 1),
+        (Heads(4, 2, 32, 4096, sinks=torch.tensor([-9.0, 0, 2, 5], device=DEVICE)), 2),
     ],
-    ids=["grouped", "odd size", "windowed", "normalized"],
+    ids=["grouped", "odd size", "windowed", "normalized", "capped", "sinks"],
 )
 def test_paged_attention(monkeypatch, heads, parts):
     monkeypatch.setattr(gpu, "MAX_SPLITS", parts)
@@ -97,7 +108,7 @@ def test_paged_attention(monkeypatch, heads, parts):
     for sizes in [[1, 16, 63], [1, 1, 1], [14, 1, 70]]:
         qkv = random(sum(sizes), (heads.queries + 2 * heads.keys) * heads.size)
         angles = 7 * random(len(qkv), heads.size // 2)
-        rotation = torch.cat([angles.cos(), angles.sin()], dim=1)
+        rotation = None if heads.softcap else torch.cat([angles.cos(), angles.sin()], dim=1)
         tiles, joined = gpu.paged_tiles(heads, starts, sizes, tables)
         tiled = gpu.TiledBatch(
             upload([*tiles, (0, 0, 0, 0)], DEVICE), upload(joined, DEVICE), rotation

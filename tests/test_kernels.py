@@ -12,7 +12,7 @@ import torch
 
 from headway import kernels
 from headway.kernels import cpu, plain
-from headway.kernels.operands import Activation, Heads, PagedBatch, Projection, Quantized
+from headway.kernels.operands import Activation, Heads, PagedBatch, Projection, Quantized, Window
 from headway.models.runner import finish
 from tests.server_process import TIMEOUT_S
 
@@ -131,6 +131,21 @@ def test_attention(isa, relative, size, spread):
 
 
 @each_set
+@pytest.mark.parametrize("relative", [False, True])
+@pytest.mark.parametrize("window", [Window(after=0), Window(7, 7), Window(64, 3), Window(0, 0)])
+def test_attention_in_a_window(isa, relative, window):
+    bounds = np.cumsum([0, 1, 5, 17, 33, 200, 2])
+    qkv, bias = torch.randn(bounds[-1], 3, 3, 32), torch.randn(3, 399) if relative else None
+    theirs = plain.attention(qkv, bounds, bias, window)
+    ours = cpu.attention(qkv, bounds, bias, isa, window)
+    torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=1e-4)
+    qkv[150, 2] += 100
+    changed = ((plain.attention(qkv, bounds, bias, window) - theirs).abs() > 1e-4).any(dim=1)
+    first, last = max(150 - window.after, bounds[4]), min(150 + window.before, bounds[5] - 1)
+    assert changed.nonzero().flatten().tolist() == list(range(first, last + 1))
+
+
+@each_set
 def test_nan_stays_in_its_own_sequence(isa):
     qkv = torch.randn(20, 3, 2, 32)
     qkv[7] = torch.nan
@@ -154,18 +169,23 @@ def step_of(heads, starts, lengths, tables):
         Heads(2, 2, 6, 4096),
         Heads(14, 2, 80, 21),
         Heads(16, 1, 128, 4096, torch.linspace(0.5, 1.5, 256).view(2, 128), 0.1),
+        Heads(6, 2, 32, 40, scale=0.4, softcap=1.5),
+        Heads(6, 2, 32, 4096, sinks=torch.tensor([-90.0, 0, 1, 2, 5, 200])),
     ],
-    ids=["grouped", "odd size", "windowed", "normalized"],
+    ids=["grouped", "odd size", "windowed", "normalized", "capped", "sinks"],
 )
-def test_paged_attention(isa, heads):
+@pytest.mark.parametrize("rotates", [True, False])
+def test_paged_attention(isa, heads, rotates):
     ours = cpu.CpuPagedAttention(heads, 48, isa)
     ours._cache.fill(np.nan)  # as an earlier sequence may have left it
     theirs = plain.TorchPagedAttention(heads, 48, torch.device("cpu"), torch.float32)
     tables, starts = torch.randperm(48).view(4, 12).numpy(), np.zeros(4, np.int64)
     for lengths in [[1, 16, 33, 90], [1, 1, 1, 1], [14, 5, 30, 2], [1, 1, 1, 99]]:
         qkv, step = step_of(heads, starts, lengths, tables)
+        step = step if rotates else replace(step, rotation=None)
+        rotation = step.rotation.numpy() if rotates else None
+        attended = ours(qkv.numpy().copy(), replace(step, rotation=rotation))
         # A key that is rounded the other way differs by a part in a thousand.
-        attended = ours(qkv.numpy().copy(), replace(step, rotation=step.rotation.numpy()))
         np.testing.assert_allclose(attended, theirs(qkv, step), atol=1e-3, equal_nan=False)
         starts += lengths
     full = tables[3, :12].tolist()

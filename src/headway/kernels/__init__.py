@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from headway.kernels import cpu, plain, selection
-from headway.kernels.operands import Heads, Projection, Quantized, Rows
+from headway.kernels.operands import UNBOUNDED, Heads, Projection, Quantized, Rows, Window
 from headway.kernels.plain import Norm
 
 __all__ = ["KernelBackend", "Linear", "Norm", "PagedAttention", "attention", "make_linear"]
@@ -82,7 +82,12 @@ def make_norm(weight: Tensor, bias: Tensor, epsilon: float) -> Norm:
     return cpu.CpuNorm(weight, bias, epsilon, isa) if isa else Norm(weight, bias, epsilon)
 
 
-def attention(qkv: Tensor, bounds: NDArray[np.int64], relative: Tensor | None = None) -> Tensor:
+def attention(
+    qkv: Tensor,
+    bounds: NDArray[np.int64],
+    relative: Tensor | None = None,
+    window: Window = UNBOUNDED,
+) -> Tensor:
     """Each token attends to its own sequence, which runs from one of `bounds` to the next.
 
     `qkv` is (tokens, 3, heads, size). `relative` is (heads, 2 × reach - 1): a bias for each
@@ -90,8 +95,8 @@ def attention(qkv: Tensor, bounds: NDArray[np.int64], relative: Tensor | None = 
     """
     isa = _isa_for(qkv)
     if isa and qkv.shape[-1] % cpu.HEAD_SIZE_STEP == 0:
-        return cpu.attention(qkv, bounds, relative, isa)
-    return plain.attention(qkv, bounds, relative)
+        return cpu.attention(qkv, bounds, relative, isa, window)
+    return plain.attention(qkv, bounds, relative, window)
 
 
 def _isa_for(tensor: Tensor) -> cpu.InstructionSet | None:

@@ -61,6 +61,16 @@ INLINE VECTOR NAME(softmax)(VECTOR *scores, long keys)
     return sum;
 }
 
+/* Hides one key from those of a panel's queries that are too far from it. `distance` is the key's
+ * position less the first query's. */
+INLINE void NAME(hide)(const Attention *a, float *scores, long distance)
+{
+    for (long i = 0; i < LESSER(distance - a->after, PANEL); i++)
+        scores[i] = -INFINITY;
+    for (long i = GREATER(distance + a->before + 1, 0); i < PANEL; i++)
+        scores[i] = -INFINITY;
+}
+
 /* `scratch` holds attention_scratch(length, head size) floats. */
 KERNEL void NAME(attend)(const Attention *a, long start, long length, long head, float *scratch)
 {
@@ -78,20 +88,25 @@ KERNEL void NAME(attend)(const Attention *a, long start, long length, long head,
 
     for (long first = 0; first < length; first += PANEL) {
         const long count = length - first < PANEL ? length - first : PANEL;
+        const long from = GREATER(first - a->before, 0) / ATTENTION_ROWS * ATTENTION_ROWS;
+        const long seen = LESSER(first + count + a->after, length) - from;
         memset(panel, 0, size * PANEL * sizeof(float));
         NAME(transpose)(panel, PANEL, qkv + first * 3 * width, 3 * width, count, size);
         for (long k = 0; k < 2 * size; k++)
             ((VECTOR *)panel)[k] *= scale;
-        NAME(product)((void *)scores, padded, keys, size, 1, (VECTOR *)panel, size);
+        NAME(product)((void *)scores, CEILING(seen, ATTENTION_ROWS) * ATTENTION_ROWS,
+                      keys + from * size, size, 1, (VECTOR *)panel, size);
         if (a->relative) {
             const float *bias = a->relative + head * (2 * a->reach - 1) + a->reach - 1 - first;
-            for (long j = 0; j < length; j++)
+            for (long j = 0; j < seen; j++)
                 for (long i = 0; i < count; i++)
-                    scores[j * PANEL + i] += bias[j - i] * LOG2_E;
+                    scores[j * PANEL + i] += bias[from + j - i] * LOG2_E;
         }
-        const VECTOR factors[2] = {1 / NAME(softmax)((VECTOR *)scores, length),
-                                   1 / NAME(softmax)((VECTOR *)scores + 1, length)};
-        NAME(product)((void *)panel, size, values, 1, size, (VECTOR *)scores, length);
+        for (long j = 0; LESSER(a->before, a->after) < length && j < seen; j++)
+            NAME(hide)(a, scores + j * PANEL, from + j - first);
+        const VECTOR factors[2] = {1 / NAME(softmax)((VECTOR *)scores, seen),
+                                   1 / NAME(softmax)((VECTOR *)scores + 1, seen)};
+        NAME(product)((void *)panel, size, values + from * size, 1, size, (VECTOR *)scores, seen);
         for (long k = 0; k < 2 * size; k++)
             ((VECTOR *)panel)[k] *= factors[k % 2];
         NAME(transpose)(a->out + (start + first) * width + head * size, width, panel, PANEL, size,

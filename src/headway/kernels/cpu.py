@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
-from torch.nn import functional
 
-from headway.kernels.operands import GROUP, Activation, Heads, PagedBatch, Projection, Quantized
+from headway.kernels.operands import UNBOUNDED, Activation, Heads, PagedBatch, Projection, Window
+from headway.kernels.panels import by_panel, pack, unpack_rows
 from headway.kernels.plain import Norm
 from headway.protocol.inputs import Floats
 from headway.scheduling.blocks import BLOCK
@@ -87,15 +87,17 @@ class CpuLinear:
         gated = projection.activation == Activation.GATED
         self._columns = rows // 2 if gated else rows
         bias = projection.bias
-        bias = None if bias is None else _by_panel(bias, gated, isa.width).flatten()
-        packed = _panels(projection.weight, gated, isa.width)
-        panels = _in_huge_pages(packed.shape, packed.dtype)
-        panels[...] = packed
+        bias = None if bias is None else by_panel(bias, gated, isa.width).flatten()
+        panels, self._width = pack(projection.weight, gated, isa.width, _in_huge_pages), isa.width
         self._weights = (panels, _floats(projection.norm), _floats(bias))
         self._settings = (projection.epsilon, int(projection.activation), isa.number)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         return torch.from_numpy(self.on_arrays(x.numpy(), _floats(residual)))
+
+    def weight_rows(self, ids: Tensor) -> Tensor:
+        rows = unpack_rows(self._weights[0], self._width, ids.flatten().numpy())
+        return torch.from_numpy(rows[:, : self._depth]).contiguous().view(*ids.shape, -1)
 
     def on_arrays(self, x: Floats, residual: Floats | None = None) -> Floats:
         rows, depth = x.shape
@@ -124,11 +126,13 @@ class CpuPagedAttention:
         # The operating system commits this memory only as blocks are written.
         self._cache = _in_huge_pages((blocks, heads.keys, 2 * BLOCK, padded), np.float16)
         self._norms, self._width = _floats(heads.norms), heads.queries * heads.size
-        self._size, self._settings = heads.size, (heads.epsilon, heads.window, isa.number)
+        self._size, self._sinks = heads.size, _floats(heads.sinks)
+        scores = (heads.scaling, heads.softcap, heads.window)
+        self._settings = (heads.size, heads.epsilon, *scores, isa.number)
 
     def __call__(self, qkv: Floats, step: PagedBatch) -> Floats:
         out = np.empty((len(qkv), self._width), np.float32)
-        inputs = (qkv, step.rotation, self._norms, self._cache)
+        inputs = (qkv, step.rotation, self._norms, self._sinks, self._cache)
         places = (step.bounds, step.starts, step.tables, out)
         _native.paged_attention(*inputs, *places, *self._settings, _team.threads())
         return out
@@ -150,12 +154,16 @@ class CpuPagedAttention:
 
 
 def attention(
-    qkv: Tensor, bounds: NDArray[np.int64], relative: Tensor | None, isa: InstructionSet
+    qkv: Tensor,
+    bounds: NDArray[np.int64],
+    relative: Tensor | None,
+    isa: InstructionSet,
+    window: Window = UNBOUNDED,
 ) -> Tensor:
     tokens, _, heads, size = qkv.shape
     out = torch.empty(tokens, heads * size)
-    threads = _team.threads()
-    _native.attention(qkv.numpy(), bounds, _floats(relative), out.numpy(), isa.number, threads)
+    arrays = (qkv.numpy(), bounds, _floats(relative), out.numpy())
+    _native.attention(*arrays, *window, isa.number, _team.threads())
     return out
 
 
@@ -176,24 +184,3 @@ def _in_huge_pages(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
 
 def _floats(tensor: Tensor | None) -> Floats | None:
     return None if tensor is None else tensor.float().numpy()
-
-
-def _by_panel(rows: Tensor, gated: bool, width: int) -> Tensor:
-    """(panels, 2, lanes, ...). A gated panel has gates in one half, and what they gate next."""
-    parts, step = (2, width // 2) if gated else (1, width)
-    rows = torch.unflatten(rows, 0, (parts, -1))
-    padding = rows.new_zeros(parts, -rows.shape[1] % step, *rows.shape[2:])
-    panels = torch.unflatten(torch.cat([rows, padding], dim=1), 1, (-1, step)).transpose(0, 1)
-    return panels.reshape(-1, 2, width // 2, *rows.shape[2:])
-
-
-def _panels(weight: Tensor | Quantized, gated: bool, width: int) -> NDArray[Any]:
-    if isinstance(weight, Quantized):
-        values = torch.unflatten(_by_panel(weight.values, gated, width), 4, (-1, 2, 2))
-        values = values.permute(0, 3, 4, 1, 2, 6, 5).flatten(2)
-        scales = _by_panel(weight.scales, gated, width).permute(0, 3, 1, 2).contiguous()
-        return torch.cat([values, scales.flatten(2).view(torch.int8)], dim=2).flatten(1).numpy()
-    panels = _by_panel(functional.pad(weight, (0, -weight.shape[1] % GROUP)), gated, width)
-    if weight.dtype == torch.bfloat16:
-        return panels.permute(0, 3, 2, 1).contiguous().flatten(1).view(torch.uint16).numpy()
-    return panels.permute(0, 3, 1, 2).contiguous().flatten(1).numpy()

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from headway.kernels import triton_kernels
-from headway.kernels.operands import Activation, Heads, Projection, Quantized
+from headway.kernels.embeddings import rows_of
+from headway.kernels.operands import UNBOUNDED, Activation, Heads, Projection, Quantized, Window
 from headway.kernels.plain import Norm
 from headway.protocol.inputs import Integers
 from headway.scheduling.blocks import BLOCK
@@ -26,6 +27,9 @@ class GpuLinear:
 
     def __init__(self, projection: Projection) -> None:
         self._projection = projection
+
+    def weight_rows(self, ids: Tensor) -> Tensor:
+        return rows_of(self._projection.weight, ids)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         own = self._projection
@@ -47,7 +51,7 @@ class TiledBatch(NamedTuple):
 
     tiles: Tensor
     tables: Tensor
-    rotation: Tensor
+    rotation: Tensor | None
 
 
 class GpuPagedAttention:
@@ -76,7 +80,8 @@ class GpuPagedAttention:
             partials = qkv.new_empty(rows, parts, heads.size, dtype=torch.float32)
             weights = partials.new_empty(rows, parts)
         triton_kernels.attend_paged[(*grid, max(parts, 1))](
-            *(qkv, step.rotation, query_norm, *places, heads.window, partials, weights),
+            *(qkv, step.rotation, query_norm, *places, heads.window, heads.sinks),
+            *(partials, weights, heads.scaling, float(heads.softcap)),
             *(*self._sizes, self._rows, STEP, BLOCK),
             num_stages=_stages(heads.size),
         )
@@ -112,12 +117,14 @@ def packed_tiles(bounds: Integers) -> Integers:
     return np.array([(at, *span) for span in spans for at in range(span[0], span[1], ROWS)])
 
 
-def attention(qkv: Tensor, tiles: Tensor, relative: Tensor | None) -> Tensor:
+def attention(
+    qkv: Tensor, tiles: Tensor, relative: Tensor | None, window: Window = UNBOUNDED
+) -> Tensor:
     tokens, _, heads, size = qkv.shape
     out = qkv.new_empty(tokens, heads * size)
     reach = 0 if relative is None else relative.shape[1] // 2 + 1
     triton_kernels.attend_packed[(len(tiles) * heads,)](
-        *(qkv, tiles, relative, reach, out, heads, size, _span(size), ROWS, STEP),
+        *(qkv, tiles, relative, reach, *window, out, heads, size, _span(size), ROWS, STEP),
         num_stages=_stages(size),
     )
     return out

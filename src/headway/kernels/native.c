@@ -140,31 +140,32 @@ static long longest_sequence(const long *bounds, long sequences, long tokens)
     return longest;
 }
 
-static void checked_attention(Array *arrays, const Kernels *kernels, int threads)
+static void checked_attention(Array *arrays, int before, int after, const Kernels *kernels,
+                              int threads)
 {
     const Py_buffer *qkv = &arrays[0].view, *bounds = &arrays[1].view;
     const Py_buffer *relative = &arrays[2].view, *out = &arrays[3].view;
     const long tokens = qkv->shape[0], sequences = bounds->shape[0] - 1;
     const Attention a = {qkv->buf, bounds->buf, relative->buf, out->buf, sequences,
                          longest_sequence(bounds->buf, sequences, tokens), qkv->shape[2],
-                         qkv->shape[3], relative->obj ? (relative->shape[1] + 1) / 2 : 0};
+                         qkv->shape[3], relative->obj ? (relative->shape[1] + 1) / 2 : 0, before, after};
 
     RUN_IF(a.longest && qkv->shape[1] == 3 && a.head_size > 0 && a.head_size % HEAD_SIZE_STEP == 0 &&
                has_shape(out, tokens, a.heads * a.head_size) &&
                has_shape(relative, a.heads, 2 * a.reach - 1) &&
-               (!relative->obj || a.reach >= a.longest),
+               (!relative->obj || a.reach >= a.longest) && before >= 0 && after >= 0,
            "an attention", run_attention(kernels, &a, threads));
 }
 
 static PyObject *attention(PyObject *module, PyObject *arguments)
 {
     Array a[] = {{"f", 4}, {"l", 1}, {"f", 2, .optional = 1}, {"f", 2, .writable = 1}};
-    int set, threads;
+    int before, after, set, threads;
 
-    if (PyArg_ParseTuple(arguments, "OOOOii", &a[0].object, &a[1].object, &a[2].object,
-                         &a[3].object, &set, &threads) &&
+    if (PyArg_ParseTuple(arguments, "OOOOiiii", &a[0].object, &a[1].object, &a[2].object,
+                         &a[3].object, &before, &after, &set, &threads) &&
         acquire(a, COUNT(a), set, threads))
-        checked_attention(a, sets[set], threads);
+        checked_attention(a, before, after, sets[set], threads);
     return release(a, COUNT(a));
 }
 
@@ -182,45 +183,46 @@ static int is_within(const Paged *a, long blocks)
     return 1;
 }
 
-static void checked_paged(Array *arrays, float epsilon, long window, const Kernels *kernels,
-                          int threads)
+/* `a` comes with its settings, and gets its arrays here. */
+static void checked_paged(Array *arrays, Paged a, const Kernels *kernels, int threads)
 {
     const Py_buffer *qkv = &arrays[0].view, *rotation = &arrays[1].view, *norms = &arrays[2].view;
-    const Py_buffer *cache = &arrays[3].view, *bounds = &arrays[4].view, *starts = &arrays[5].view;
-    const Py_buffer *tables = &arrays[6].view, *out = &arrays[7].view;
-    const long tokens = qkv->shape[0], size = rotation->shape[1];
-    const Paged a = {
-        .qkv = qkv->buf, .rotation = rotation->buf, .norms = norms->buf, .cache = cache->buf,
-        .bounds = bounds->buf, .starts = starts->buf, .tables = tables->buf, .out = out->buf,
-        .epsilon = epsilon, .window = window, .sequences = tables->shape[0],
-        .table_size = tables->shape[1], .heads = size ? out->shape[1] / size : 0,
-        .key_heads = cache->shape[1], .head_size = size, .padded_size = cache->shape[3],
-    };
+    const Py_buffer *sinks = &arrays[3].view, *cache = &arrays[4].view, *bounds = &arrays[5].view;
+    const Py_buffer *starts = &arrays[6].view, *tables = &arrays[7].view, *out = &arrays[8].view;
+    const long tokens = qkv->shape[0], size = a.head_size;
 
-    RUN_IF(a.heads > 0 && a.key_heads > 0 && a.heads % a.key_heads == 0 && size % 2 == 0 &&
-               size <= MAX_HEAD_SIZE && window > 0 && cache->shape[2] == 2 * BLOCK &&
+    a.qkv = qkv->buf, a.rotation = rotation->buf, a.norms = norms->buf, a.sinks = sinks->buf;
+    a.cache = cache->buf, a.key_heads = cache->shape[1], a.padded_size = cache->shape[3];
+    a.tables = tables->buf, a.sequences = tables->shape[0], a.table_size = tables->shape[1];
+    a.bounds = bounds->buf, a.starts = starts->buf;
+    a.out = out->buf, a.heads = size > 0 ? out->shape[1] / size : 0;
+
+    RUN_IF(a.heads > 0 && a.key_heads > 0 && a.heads % a.key_heads == 0 &&
+               (!rotation->obj || size % 2 == 0) && size <= MAX_HEAD_SIZE && a.window > 0 &&
+               cache->shape[2] == 2 * BLOCK &&
                a.padded_size == CEILING(size, kernels->width) * kernels->width &&
                has_shape(qkv, tokens, (a.heads + 2 * a.key_heads) * size) &&
                has_shape(out, tokens, a.heads * size) && has_shape(rotation, tokens, size) &&
-               has_shape(norms, 2, size) && has_shape(starts, a.sequences, 0) &&
-               has_shape(bounds, a.sequences + 1, 0) &&
+               has_shape(norms, 2, size) && has_shape(sinks, a.heads, 0) &&
+               has_shape(starts, a.sequences, 0) && has_shape(bounds, a.sequences + 1, 0) &&
                longest_sequence(a.bounds, a.sequences, tokens) && is_within(&a, cache->shape[0]),
            "a paged attention", run_paged(kernels, &a, threads));
 }
 
 static PyObject *paged_attention(PyObject *module, PyObject *arguments)
 {
-    Array a[] = {{"f", 2, .writable = 1}, {"f", 2}, {"f", 2, .optional = 1}, {"e", 4, .writable = 1},
-                 {"l", 1}, {"l", 1}, {"l", 2}, {"f", 2, .writable = 1}};
-    float epsilon;
-    long window;
+    Array a[] = {{"f", 2, .writable = 1}, {"f", 2, .optional = 1}, {"f", 2, .optional = 1},
+                 {"f", 1, .optional = 1}, {"e", 4, .writable = 1}, {"l", 1}, {"l", 1}, {"l", 2},
+                 {"f", 2, .writable = 1}};
+    Paged p = {0};
     int set, threads;
 
-    if (PyArg_ParseTuple(arguments, "OOOOOOOOflii", &a[0].object, &a[1].object, &a[2].object,
+    if (PyArg_ParseTuple(arguments, "OOOOOOOOOlffflii", &a[0].object, &a[1].object, &a[2].object,
                          &a[3].object, &a[4].object, &a[5].object, &a[6].object, &a[7].object,
-                         &epsilon, &window, &set, &threads) &&
+                         &a[8].object, &p.head_size, &p.epsilon, &p.scale, &p.softcap, &p.window,
+                         &set, &threads) &&
         acquire(a, COUNT(a), set, threads))
-        checked_paged(a, epsilon, window, sets[set], threads);
+        checked_paged(a, p, sets[set], threads);
     return release(a, COUNT(a));
 }
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -63,6 +63,23 @@ class Heads:
     window: int  # how many tokens a query sees, itself included
     norms: Tensor | None = None  # (2, size): RMS weights for queries and for keys
     epsilon: float = 0
+    scale: float | None = None  # of the scores; None: one over the root of `size`
+    softcap: float = 0  # if set, a score becomes `softcap * tanh(score / softcap)`
+    sinks: Tensor | None = None  # (queries,): a score that joins each softmax, and has no value
+
+    @property
+    def scaling(self) -> float:
+        return self.size**-0.5 if self.scale is None else self.scale
+
+
+class Window(NamedTuple):
+    """How many keys a query of an encoder sees on each side of itself. `after=0` is causal."""
+
+    before: int = 2**30
+    after: int = 2**30
+
+
+UNBOUNDED = Window()
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,4 +89,4 @@ class PagedBatch:
     bounds: NDArray[np.int64]  # each sequence's first token in the step, then the end
     starts: NDArray[np.int64]  # the position of that token
     tables: NDArray[np.int64]  # (sequences, most blocks)
-    rotation: Rows  # (tokens, head size): cosines, then sines
+    rotation: Rows | None  # (tokens, head size): cosines, then sines. None: no RoPE is applied

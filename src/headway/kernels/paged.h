@@ -4,18 +4,23 @@
  * size). So both products run across lanes, and prompts and single tokens take the same path.
  */
 
-/* Normalizes a head if the model does, applies RoPE, and scales it. */
+/* Normalizes a head and applies RoPE, each if it is given, and scales the head. */
 INLINE void NAME(rotate)(const Paged *a, float *x, const float *norm, const float *cosines,
                          float scale)
 {
     const long half = a->head_size / 2;
-    const float *sines = cosines + half;
 
     if (norm) {
         const float factor = NAME(inverse_rms)(x, a->head_size, a->epsilon);
         for (long i = 0; i < a->head_size; i++)
             x[i] *= factor * norm[i];
     }
+    if (!cosines) {
+        for (long i = 0; i < a->head_size; i++)
+            x[i] *= scale;
+        return;
+    }
+    const float *sines = cosines + half;
 #pragma omp simd
     for (long i = 0; i < half; i++) {
         const float first = x[i], second = x[half + i];
@@ -41,13 +46,13 @@ KERNEL void NAME(remember)(const Paged *a, long sequence, long token, long head)
 {
     const long size = a->head_size, group = a->heads / a->key_heads;
     const long position = a->starts[sequence] + token - a->bounds[sequence];
-    const float *cosines = a->rotation + token * size;
+    const float *cosines = a->rotation ? a->rotation + token * size : NULL;
     float *queries = a->qkv + token * (a->heads + 2 * a->key_heads) * size;
     float *key = queries + (a->heads + head) * size;
     Half *page = page_of(a, sequence, head, position), halves[MAX_HEAD_SIZE];
 
     for (long h = head * group; h < (head + 1) * group; h++)
-        NAME(rotate)(a, queries + h * size, a->norms, cosines, LOG2_E / sqrtf(size));
+        NAME(rotate)(a, queries + h * size, a->norms, cosines, LOG2_E * a->scale);
     NAME(rotate)(a, key, a->norms ? a->norms + size : NULL, cosines, 1);
     NAME(narrow)(halves, key, size, a->padded_size);
     for (long i = 0; i < size; i++)
@@ -111,12 +116,15 @@ INLINE void NAME(mix)(int rows, const Paged *a, const Span *s, const float *scor
     }
 }
 
-/* Softmax numerators of the keys that the query at `position` sees. Returns their sum. */
-INLINE float NAME(weigh)(const Paged *a, const Span *s, float *scores, long position)
+/* Softmax numerators of the keys that a head's query at `position` sees. Returns the denominator. */
+INLINE float NAME(weigh)(const Paged *a, const Span *s, float *scores, long position, long head)
 {
     const long end = CEILING(s->end_key, LANES) * LANES;
-    VECTOR top = (VECTOR){0} - INFINITY, sum = {0};
+    const float sink = a->sinks ? a->sinks[head] * LOG2_E : -INFINITY;
+    VECTOR top = (VECTOR){0} + sink, sum = {0};
 
+    for (long key = s->first_key; a->softcap && key < end; key += LANES)
+        *(VECTOR *)(scores + key) = NAME(soft_cap)(*(VECTOR *)(scores + key), a->softcap * LOG2_E);
     for (long key = s->first_key; key <= position - a->window; key++)
         scores[key] = -INFINITY;
     for (long key = position + 1; key < end; key++)
@@ -126,7 +134,7 @@ INLINE float NAME(weigh)(const Paged *a, const Span *s, float *scores, long posi
     const float highest = NAME(largest)(top);
     for (long key = s->first_key; key < end; key += LANES)
         sum += *(VECTOR *)(scores + key) = NAME(exp2)(*(VECTOR *)(scores + key) - highest);
-    return NAME(total)(sum);
+    return NAME(total)(sum) + (a->sinks ? exp2f(sink - highest) : 0);
 }
 
 /* A tile of the queries that share a key head, counted token by token and within a token by head.
@@ -148,7 +156,8 @@ KERNEL void NAME(attend_paged)(const Paged *a, long sequence, long head, long fi
     }
     WITH_ROWS(rows, NAME(score), a, &s, tile, scores);
     for (long r = 0; r < rows; r++)
-        totals[r] = NAME(weigh)(a, &s, scores + r * s.stride, start + (first + r) / group);
+        totals[r] = NAME(weigh)(a, &s, scores + r * s.stride, start + (first + r) / group,
+                                head * group + (first + r) % group);
     WITH_ROWS(rows, NAME(mix), a, &s, scores, tile);
     for (long r = 0; r < rows; r++) {
         const long row = first + r, token = a->bounds[sequence] + row / group;

@@ -9,7 +9,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from headway.kernels.operands import Activation, Heads, PagedBatch, Projection, Quantized
+from headway.kernels.embeddings import rows_of
+from headway.kernels.operands import (
+    UNBOUNDED,
+    Activation,
+    Heads,
+    PagedBatch,
+    Projection,
+    Quantized,
+    Window,
+)
 from headway.scheduling.blocks import BLOCK
 
 
@@ -19,6 +28,9 @@ class TorchLinear:
         self._weight = weight if isinstance(weight, Quantized) else weight.t().contiguous()
         self._bias, self._activation = projection.bias, projection.activation
         self._norm, self._epsilon = projection.norm, projection.epsilon
+
+    def weight_rows(self, ids: Tensor) -> Tensor:
+        return rows_of(self._weight.t() if isinstance(self._weight, Tensor) else self._weight, ids)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         weight = self._weight
@@ -53,7 +65,9 @@ class TorchPagedAttention:
         if heads.norms is not None:
             q = _rms_norm(q, heads.norms[0], heads.epsilon)
             k = _rms_norm(k, heads.norms[1], heads.epsilon)
-        q, new = _rotate(q, step.rotation), torch.cat([_rotate(k, step.rotation), v], dim=1)
+        if step.rotation is not None:
+            q, k = _rotate(q, step.rotation), _rotate(k, step.rotation)
+        new = torch.cat([k, v], dim=1)
         slots = (step.tables[..., None] * BLOCK + np.arange(BLOCK)).reshape(len(step.tables), -1)
         places = torch.from_numpy(slots).to(qkv.device)
         parts = [
@@ -78,11 +92,27 @@ class TorchPagedAttention:
         k, v = self._cache[slots].to(q.dtype).transpose(0, 1)[None].chunk(2, dim=1)
         positions = torch.arange(len(slots), device=q.device)
         distances = positions[-len(q) :, None] - positions
-        seen = (distances >= 0) & (distances < self._heads.window)
+        heads, q = self._heads, q.transpose(0, 1)[None]
+        seen = (distances >= 0) & (distances < heads.window)
+        if heads.softcap or heads.sinks is not None:
+            return _attend_unfused(q, k, v, seen, heads)[0].transpose(0, 1)
         attended = functional.scaled_dot_product_attention(
-            q.transpose(0, 1)[None], k, v, seen, enable_gqa=True
+            q, k, v, seen, scale=heads.scaling, enable_gqa=True
         )
         return attended[0].transpose(0, 1)
+
+
+def _attend_unfused(q: Tensor, k: Tensor, v: Tensor, seen: Tensor, heads: Heads) -> Tensor:
+    """For what torch's fused attention lacks: soft caps and sinks."""
+    k, v = (x.repeat_interleave(heads.queries // heads.keys, dim=1).float() for x in (k, v))
+    scores = q.float() @ k.mT * heads.scaling
+    if heads.softcap:
+        scores = heads.softcap * torch.tanh(scores / heads.softcap)
+    scores = scores.masked_fill(~seen, -torch.inf)
+    total = scores.logsumexp(3, keepdim=True)
+    if heads.sinks is not None:
+        total = total.logaddexp(heads.sinks.float()[:, None, None])
+    return ((scores - total).exp() @ v).to(q.dtype)
 
 
 def _rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -104,18 +134,29 @@ class Norm:
         return functional.layer_norm(x, self.weight.shape, self.weight, self.bias, self.epsilon)
 
 
-def attention(qkv: Tensor, bounds: NDArray[np.int64], relative: Tensor | None) -> Tensor:
+def attention(
+    qkv: Tensor, bounds: NDArray[np.int64], relative: Tensor | None, window: Window = UNBOUNDED
+) -> Tensor:
     """Neighboring sequences of one length share a call, so sorted ones are the fastest."""
     groups = [(len(list(same)), length) for length, same in groupby(np.diff(bounds).tolist())]
     split, parts = qkv.split_with_sizes([rows * length for rows, length in groups]), []
     for part, (rows, length) in zip(split, groups, strict=True):
         q, k, v = part.view(rows, length, *qkv.shape[1:]).permute(2, 0, 3, 1, 4).unbind()
-        bias = None if relative is None else _by_distance(relative, length)
+        bias = _bias(relative, window, length, qkv.device)
         attended = functional.scaled_dot_product_attention(q, k, v, bias)
         parts.append(attended.transpose(1, 2).reshape(rows * length, -1))
     return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
-def _by_distance(relative: Tensor, length: int) -> Tensor:
-    positions = torch.arange(length, device=relative.device)
-    return relative[None, :, positions - positions[:, None] + relative.shape[1] // 2]
+def _bias(
+    relative: Tensor | None, window: Window, length: int, device: torch.device
+) -> Tensor | None:
+    """What is added to the scores, or a mask of the keys that are seen."""
+    if relative is None and min(window) >= length:
+        return None
+    positions = torch.arange(length, device=device)
+    distances = positions - positions[:, None]
+    seen = (distances >= -window.before) & (distances <= window.after)
+    if relative is None:
+        return seen
+    return relative[None, :, distances + relative.shape[1] // 2].masked_fill(~seen, -torch.inf)

@@ -17,6 +17,7 @@
 
 #define CEILING(a, b) (((a) + (b) - 1) / (b))
 #define LESSER(a, b) ((a) < (b) ? (a) : (b))
+#define GREATER(a, b) ((a) > (b) ? (a) : (b))
 
 typedef uint16_t Half;
 typedef int32_t Pair __attribute__((may_alias)); /* of int16 */
@@ -43,17 +44,19 @@ typedef struct {
     const float *relative; /* NULL, or (heads, 2 * reach - 1): a bias by key less query position */
     float *out;
     long sequences, longest, heads, head_size, reach;
+    long before, after; /* how many keys a query sees on each side of itself */
 } Attention;
 
 typedef struct {
     float *qkv;            /* (tokens, heads + 2 * key_heads, head_size); it is overwritten */
-    const float *rotation; /* (tokens, head_size): cosines, then sines */
+    const float *rotation; /* NULL, or (tokens, head_size): cosines, then sines */
     const float *norms;    /* NULL, or (2, head_size): for queries, then keys */
+    const float *sinks;    /* NULL, or (heads): a score that joins the softmax, with no value */
     Half *cache;           /* (blocks, key_heads, 2 * BLOCK, padded_size) */
     const long *bounds;
     const long *starts; /* the position of each sequence's first token here */
     const long *tables; /* (sequences, table_size): each one's blocks */
-    float *out, epsilon;
+    float *out, epsilon, scale, softcap; /* a soft cap of 0 is none */
     long sequences, table_size, heads, key_heads, head_size, padded_size, window;
 } Paged;
 

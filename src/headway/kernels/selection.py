@@ -12,7 +12,7 @@ from torch import Tensor
 
 from headway.errors import one_line
 from headway.kernels import cpu, plain
-from headway.kernels.operands import Activation, Heads, PagedBatch, Projection
+from headway.kernels.operands import Activation, Heads, PagedBatch, Projection, Window
 
 log = logging.getLogger(__name__)
 
@@ -89,6 +89,7 @@ def decoder_pairs(heads: Heads, random: Random) -> Pairs:
     gated = Projection(random(128, 64) / 8, activation=Activation.GATED)
     yield gpu.GpuLinear(gated)(x), plain.TorchLinear(gated)(x)
     heads = replace(heads, norms=None if heads.norms is None else random(2, heads.size))
+    heads = replace(heads, sinks=None if heads.sinks is None else random(heads.queries))
     ours = gpu.GpuPagedAttention(heads, 24, x.device, x.dtype)
     theirs = plain.TorchPagedAttention(heads, 24, x.device, x.dtype)
     tables = np.arange(24).reshape(12, 2).T
@@ -108,7 +109,9 @@ def encoder_pairs(heads: int, size: int, bias: bool, random: Random) -> Pairs:
     bounds, width = np.array([0, 3, 73]), heads * size
     qkv, relative = random(73, 3, heads, size), random(heads, 139) if bias else None
     tiles = _indices(gpu.packed_tiles(bounds), qkv)
-    yield gpu.attention(qkv, tiles, relative), plain.attention(qkv, bounds, relative)
+    for seen in (Window(), Window(before=20, after=0)):
+        ours = gpu.attention(qkv, tiles, relative, seen)
+        yield ours, plain.attention(qkv, bounds, relative, seen)
     x, residual = random(5, width), random(5, width)
     norm = plain.Norm(random(width), random(width), 1e-5)
     yield gpu.add_and_norm(x.clone(), residual, norm), norm(x + residual)

@@ -40,6 +40,8 @@ def attend_packed(
     tiles,
     relative,
     reach,
+    before,
+    after,
     out,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -57,7 +59,8 @@ def attend_packed(
     qkv += head * SIZE
     q = _load(qkv + tokens.to(tl.int64) * 3 * width, tokens < end, SIZE, SPAN)
     highest, total, mixed = _softmax_init(ROWS, SPAN)
-    for start in range(begin, end, STEP):
+    last = tl.minimum(first + ROWS + after, end)
+    for start in range(tl.maximum(first - before, begin), last, STEP):
         others = start + tl.arange(0, STEP)
         pointers, mask = qkv + others.to(tl.int64) * 3 * width, others < end
         scores = tl.dot(q, _load(pointers + width, mask, SIZE, SPAN).T) * (LOG2_E / SIZE**0.5)
@@ -65,7 +68,10 @@ def attend_packed(
             biases = relative + head * (2 * reach - 1) + reach - 1 + others - tokens[:, None]
             scores += LOG2_E * tl.load(biases, mask & (tokens < end)[:, None], 0).to(tl.float32)
         values = _load(pointers + 2 * width, mask, SIZE, SPAN)
-        highest, total, mixed = _softmax_step(scores, mask[None, :], values, highest, total, mixed)
+        distances = others - tokens[:, None]
+        seen = mask & (distances >= -before) & (distances <= after)
+        highest, total, mixed = _softmax_step(scores, seen, values, highest, total, mixed)
+    total = tl.where(total == 0, 1, total)  # a row past the end may have seen no key
     pointers = out + tokens.to(tl.int64) * width + head * SIZE
     _store(pointers, mixed / total[:, None], tokens < end, SIZE, SPAN)
 
@@ -93,7 +99,7 @@ def write_kv_cache(
     head, nth = tl.program_id(1), tl.arange(0, ROWS)
     tokens, mask = (first + nth).to(tl.int64), nth < count
     pointers = qkv + (tokens * (QUERIES + 2 * KEYS) + QUERIES + head) * SIZE
-    keys = _rotated(pointers, rotation + tokens * SIZE, mask, norm, epsilon, SIZE, SPAN)
+    keys = _rotated(pointers, rotation, tokens, mask, norm, epsilon, SIZE, SPAN)
     values = _load(pointers + KEYS * SIZE, mask, SIZE, SPAN)
     slots = _slots(cache, tables + table, position + nth, mask, head, KEYS, SIZE, BLOCK)
     _store(slots, keys, mask, SIZE, SPAN)
@@ -110,8 +116,11 @@ def attend_paged(
     tables,
     cache,
     window,
+    sinks,
     out,
     weights,
+    SCALE: tl.constexpr,
+    SOFTCAP: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -132,16 +141,21 @@ def attend_paged(
     nth, heads = tl.arange(0, ROWS) // group, head * group + tl.arange(0, ROWS) % group
     tokens, mask = (first + nth).to(tl.int64), nth < count
     pointers = qkv + (tokens * (QUERIES + 2 * KEYS) + heads) * SIZE
-    q = _rotated(pointers, rotation + tokens * SIZE, mask, norm, epsilon, SIZE, SPAN)
+    q = _rotated(pointers, rotation, tokens, mask, norm, epsilon, SIZE, SPAN)
     begin, end = tl.maximum(position + 1 - window, 0), position + count
     stretch = tl.cdiv(end - begin, parts * STEP) * STEP
     begin += part * stretch
     end = tl.minimum(begin + stretch, end)
     highest, total, mixed = _softmax_init(ROWS, SPAN)
+    if sinks is not None:  # only the first split counts them
+        highest = tl.where(part == 0, LOG2_E * tl.load(sinks + heads).to(tl.float32), highest)
+        total = tl.where(part == 0, 1, total)
     for start in range(begin, end, STEP):
         others = start + tl.arange(0, STEP)
         slots = _slots(cache, tables + table, others, others < end, head, KEYS, SIZE, BLOCK)
-        scores = tl.dot(q, _load(slots, others < end, SIZE, SPAN).T) * (LOG2_E / SIZE**0.5)
+        scores = tl.dot(q, _load(slots, others < end, SIZE, SPAN).T) * (LOG2_E * SCALE)
+        if SOFTCAP > 0:  # tanh(x) is 2 sigmoid(2x) - 1
+            scores = LOG2_E * SOFTCAP * (2 * tl.sigmoid(scores * (2 / (LOG2_E * SOFTCAP))) - 1)
         values = _load(slots + BLOCK * SIZE, others < end, SIZE, SPAN)
         distances = (position + nth)[:, None] - others
         seen = (distances >= 0) & (distances < window)
@@ -179,7 +193,10 @@ def _slots(cache, table, positions, mask, head, KEYS, SIZE, BLOCK):
 
 
 @triton.jit
-def _rotated(pointers, angles, mask, norm, epsilon, SIZE: tl.constexpr, SPAN: tl.constexpr):
+def _rotated(
+    pointers, rotation, tokens, mask, norm, epsilon, SIZE: tl.constexpr, SPAN: tl.constexpr
+):
+    """Loads heads, normalizes them and applies RoPE, each if it is given."""
     columns, half = tl.arange(0, SPAN), SIZE // 2
     partners, inside = (columns + half) % SIZE, mask[:, None] & (columns < SIZE)
     own = tl.load(pointers[:, None] + columns, inside, 0).to(tl.float32)
@@ -188,9 +205,11 @@ def _rotated(pointers, angles, mask, norm, epsilon, SIZE: tl.constexpr, SPAN: tl
         scale = tl.rsqrt(tl.sum(own * own, 1) / SIZE + epsilon)[:, None]
         own *= scale * tl.load(norm + columns, columns < SIZE, 0)
         other *= scale * tl.load(norm + partners)
-    cos = tl.load(angles[:, None] + columns % half, inside, 0)
-    sin = tl.load(angles[:, None] + columns % half + half, inside, 0)
-    return (own * cos + tl.where(columns < half, -other, other) * sin).to(pointers.dtype.element_ty)
+    if rotation is not None:
+        angles = rotation + tokens[:, None] * SIZE + columns % half
+        cos, sin = tl.load(angles, inside, 0), tl.load(angles + half, inside, 0)
+        own = own * cos + tl.where(columns < half, -other, other) * sin
+    return own.to(pointers.dtype.element_ty)
 
 
 @triton.jit

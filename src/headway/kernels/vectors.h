@@ -51,6 +51,13 @@ INLINE VECTOR NAME(silu)(VECTOR x)
     return x * NAME(larger)(small, (VECTOR)((x > 0) & (INTEGERS)((VECTOR){0} + 1))) / (1 + small);
 }
 
+/* cap * tanh(x / cap), in a form that raises e to no positive power. */
+INLINE VECTOR NAME(soft_cap)(VECTOR x, float cap)
+{
+    const VECTOR small = NAME(exp2)(NAME(larger)(x, -x) * (-2 * LOG2_E / cap));
+    return (VECTOR)((WORDS)(cap * (1 - small) / (1 + small)) | ((WORDS)x & 0x80000000));
+}
+
 /* With Abramowitz and Stegun's erfc (7.1.26), which is good to float precision. */
 INLINE VECTOR NAME(gelu)(VECTOR x)
 {
