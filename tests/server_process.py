@@ -21,6 +21,7 @@ HEADWAY = str(Path(sys.executable).with_name("headway"))
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COSTS = tempfile.TemporaryDirectory()  # servers share cost models, so each is measured only once
+CHECKS = tempfile.TemporaryDirectory()  # and the results of self-checks
 TIMEOUT_S = 300  # of any wait in a test: it catches a hang, and never a slow machine
 PATIENT_MS = 3_600_000  # a max_queue_ms that no test reaches
 
@@ -128,6 +129,7 @@ def run_server(folder, *arguments, config=None, env=None, wait=True, cwd=None, p
     if not (folder / "state").exists():
         (folder / "state").mkdir(parents=True)
         (folder / "state/costs").symlink_to(COSTS.name)
+        (folder / "state/checks").symlink_to(CHECKS.name)
     arguments = [*map(str, arguments)]
     if patient and "--config" not in arguments:
         config = with_patient_tiers(config or "")

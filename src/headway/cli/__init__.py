@@ -14,6 +14,7 @@ from headway.cli.embed import embed
 from headway.cli.planning import advise, simulate
 from headway.cli.serve import ServeCommand, serve
 from headway.cli.usage import usage
+from headway.cli.verify import verify
 from headway.errors import SetupError
 from headway.logs import log_as
 
@@ -25,7 +26,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command(cls=ServeCommand)(serve)
-for command in (check, key, embed, usage, bench, simulate, advise):
+for command in (check, key, verify, embed, usage, bench, simulate, advise):
     app.command()(command)
 
 

@@ -7,6 +7,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from headway.checkpoints.spec import Spec
 from headway.config import ModelConfig
 from headway.models.device import Device
+from headway.models.self_check import SelfCheck
 from headway.protocol.messages import KVBlocks
 from headway.scheduling import Batch, Job, ModelPlan, Result
 
@@ -82,6 +83,7 @@ class LoadContext(NamedTuple):
     step_ms: float  # the planned length of a decode step
     kv_share: float  # the fraction of the device's cache memory that a KV cache may take
     calibrate: Callable[..., ModelPlan]  # takes a runner, and whatever its cost depends on
+    self_check: SelfCheck
 
 
 class LoadedModel(NamedTuple):

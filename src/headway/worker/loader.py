@@ -13,6 +13,7 @@ from headway.config import ModelConfig, WorkerConfig
 from headway.errors import SetupError
 from headway.models.device import Device
 from headway.models.runner import LoadContext, LoadedModel, Runner
+from headway.models.self_check import SelfCheck
 from headway.protocol.messages import Load, Setup
 from headway.scheduling import ModelPlan
 from headway.scheduling.plan import GAP_USED, MIN_BUDGET, default_budget
@@ -47,7 +48,8 @@ def load_model(command: Load, device: Device, setup: Setup) -> LoadedModel:
     kv_share = check_weights_fit(spec, config, device, command.copies) if spec else 1
     kv_share /= max(setup.decoders + setup.other_decoders, 1)
     step_ms = GAP_USED * setup.gap_ms
-    context = LoadContext(command.model, config, device, step_ms, kv_share, calibrate)
+    check = SelfCheck(Path(setup.state_dir), device.hardware())
+    context = LoadContext(command.model, config, device, step_ms, kv_share, calibrate, check)
     model: LoadedModel = import_module(RUNNERS[type(spec)]).load(spec, context)
     return model
 
