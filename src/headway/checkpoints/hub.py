@@ -1,5 +1,6 @@
-"""Resolves a SOURCE (a folder, `id` or `id@revision`) to a folder, downloading it if needed."""
+"""Resolves a SOURCE (a folder, `id`, `id@revision` or a GGUF file) to a folder, downloading it."""
 
+import glob
 import logging
 import tempfile
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from huggingface_hub import (
 from huggingface_hub.utils._validators import validate_repo_id
 
 from headway.checkpoints.files import read_json
+from headway.checkpoints.gguf import describe, is_gguf, parts_of
 from headway.errors import SetupError, one_line
 
 log = logging.getLogger(__name__)
@@ -28,7 +30,12 @@ HUB_TIMEOUT_S = 10
 WANTED = [
     "config.json",
     "generation_config.json",
+    "quantize_config.json",
+    "adapter_config.json",
+    "model_index.json",
     "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
     "config_sentence_transformers.json",
     "modules.json",
     "sentence_*_config.json",
@@ -47,7 +54,21 @@ def fetch(source: str, *, with_code: bool) -> Path:
     folder = Path(source).expanduser()
     if folder.is_dir():
         return folder.resolve()
+    if is_gguf(source):
+        return describe(_fetch_gguf(source))
     return fetch_files(source, [*WANTED, "*.py"] if with_code else WANTED, _older_forms)
+
+
+def _fetch_gguf(source: str) -> Path:
+    file, (repo, _, name) = Path(source).expanduser(), source.partition(":")
+    if file.is_file():
+        return file.absolute()  # not resolved: a link has the file's other parts beside it
+    if not name:
+        raise SetupError(f"there is no file {file}; one on the Hub is named REPOSITORY:FILE.gguf")
+    file = fetch_files(repo, [glob.escape(str(part)) for part in parts_of(Path(name))]) / name
+    if not file.is_file():
+        raise SetupError(f"{repo} has no file {name}")
+    return file
 
 
 def fetch_files(
@@ -89,6 +110,8 @@ def preview(source: str) -> Any:
     with suppress(Exception), tempfile.TemporaryDirectory() as scratch:
         if Path(source).expanduser().is_dir():
             return plain_config(Path(source).expanduser())
+        if is_gguf(source):  # its config is inside it
+            return plain_config(fetch(source, with_code=False))
         cached = try_to_load_from_cache(repo, "config.json", revision=revision or None)
         if isinstance(cached, str):
             return plain_config(Path(cached).parent)

@@ -1,0 +1,1 @@
+"""GGUF. Run as a program, this writes the folder that `checkpoints.gguf` asks for."""
