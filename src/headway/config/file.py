@@ -23,9 +23,11 @@ def read_config(path: Path) -> Table:
         if isinstance(server, dict) and isinstance(server.get(key), str):
             server[key] = _resolve(path, server[key])
     for model in _tables(table, "models"):
-        source = model.get("source")
-        if source and isinstance(source, str) and _is_local(path, source):
-            model["source"] = _resolve(path, source)
+        _resolve_source(path, model, "source")
+        adapters = model.get("adapters")
+        for name, adapter in adapters.items() if isinstance(adapters, dict) else ():
+            place = (adapter, "source") if isinstance(adapter, dict) else (adapters, name)
+            _resolve_source(path, *place)
     for tenant in _tables(table, "tenants"):
         if isinstance(tenant.get("keys_file"), str):
             tenant["keys_file"] = _resolve(path, tenant["keys_file"])
@@ -68,8 +70,14 @@ def _read_keys(path: Path) -> Iterator[str]:
                 raise SetupError(f"{path}, line {number}: {error}") from None
 
 
-def _is_local(path: Path, source: str) -> bool:
-    return source.endswith(".onnx") or os.path.isdir(_resolve(path, source))  # noqa: PTH112
+def _resolve_source(path: Path, table: Table, key: str) -> None:
+    """A source that is not found beside the file is left as it is: it may be a Hub id."""
+    source = table.get(key)
+    if source and isinstance(source, str):
+        resolved = _resolve(path, source)
+        is_there = os.path.isfile if source.endswith(".gguf") else os.path.isdir
+        if source.endswith(".onnx") or is_there(resolved):
+            table[key] = resolved
 
 
 def _resolve(config_path: Path, path: str) -> str:

@@ -84,6 +84,7 @@ Seconds = Annotated[int, Field(ge=1, le=86_400), _Number]
 Name = Annotated[str, Field(min_length=1, max_length=1024)]
 Key = Annotated[str, AfterValidator(check_key)]
 UpstreamUrl = Annotated[Name, AfterValidator(_check_upstream)]
+Fallback = Annotated[list[Name], Field(max_length=16), _OneOrMore]
 
 
 class ConfigSection(BaseModel):
@@ -127,6 +128,20 @@ class CacheConfig(ConfigSection):
         return self
 
 
+class AdapterConfig(ConfigSection):
+    """A LoRA adapter. It is served as a model, whose other settings are those of its base."""
+
+    source: Name
+    aliases: list[Name] = []
+    default: bool = False
+    fallback: Fallback = []
+    fallback_after_ms: Target | None = None
+
+
+def _as_adapter(source: object) -> object:
+    return source if isinstance(source, dict | AdapterConfig) else {"source": source}
+
+
 class ModelConfig(ConfigSection):
     source: Name | None = None  # required, except with an upstream or a custom runner
     runner: Annotated[str, _Runner] | None = None
@@ -150,6 +165,7 @@ class ModelConfig(ConfigSection):
     kv_cache_tokens: Count | None = None  # None: from the free memory
     prefix_cache: Literal["tenant", "shared", "off"] = "tenant"
     chat_template: str | None = None
+    adapters: dict[Name, Annotated[AdapterConfig, BeforeValidator(_as_adapter)]] = {}
     voices: dict[Name, Name] = {}  # maps a requested voice to a speaker or to another model
     noise_scale: Noise | None = None  # None: as the voice says
     noise_w: Noise | None = None
@@ -160,7 +176,7 @@ class ModelConfig(ConfigSection):
     task: Literal["embed", "rerank", "generate", "speak"] | None = None  # of an upstream
     max_in_flight: Annotated[int, Field(ge=1, le=4096), _Number] = 8  # for each upstream URL
     reserved_in_flight: Annotated[int, Field(ge=0), _Number] | None = None  # None: a quarter
-    fallback: Annotated[list[Name], Field(max_length=16), _OneOrMore] = []
+    fallback: Fallback = []
     fallback_after_ms: Target | None = None  # applies only before the first output
     vector_space: Name | None = None  # models with the same value give compatible vectors
     cache: CacheConfig | None = None
@@ -183,6 +199,8 @@ class ModelConfig(ConfigSection):
             raise ValueError('source is missing; add one, like source = "org/model"')
         if not self.upstream and (stray := sorted(UPSTREAM_KEYS & self.model_fields_set)):
             raise ValueError(f"{stray[0]} is only for a model with an upstream")
+        if self.adapters and (self.upstream or self.has_own_runner):
+            raise ValueError("adapters are only for a text generator that Headway itself runs")
         if (self.reserved_in_flight or 0) >= self.max_in_flight:
             raise ValueError("reserved_in_flight must be below max_in_flight")
         if self.default_prompt is not None and self.default_prompt_name is not None:
@@ -282,6 +300,21 @@ class Config(ConfigSection):
         return tiers
 
     @property
+    def bases(self) -> dict[str, str]:
+        """The name of each adapter's base."""
+        return {name: base for base, model in self.models.items() for name in model.adapters}
+
+    @property
+    def served_models(self) -> dict[str, ModelConfig]:
+        """Each model, followed by its adapters."""
+        served = {}
+        for base, model in self.models.items():
+            served[base] = model
+            for name, adapter in model.adapters.items():
+                served[name] = model.model_copy(update={**dict(adapter), "adapters": {}})
+        return served
+
+    @property
     def needs_keys(self) -> bool:
         return bool(self.tenants or self.server.api_keys or self.server.gateway_keys)
 
@@ -290,9 +323,11 @@ class Config(ConfigSection):
         return self.workers or {"main": WorkerConfig()}
 
     def models_of(self, worker: WorkerConfig) -> list[str]:
-        return [
-            name
-            for name, model in self.models.items()
-            if not model.upstream
-            and (worker.models is None or {name, *model.aliases} & set(worker.models))
-        ]
+        """An adapter's name stands for its base, which is loaded with all of its adapters."""
+        bases = self.bases
+        named = {
+            bases.get(name, name)
+            for name, model in self.served_models.items()
+            if worker.models is None or {name, *model.aliases} & set(worker.models)
+        }
+        return [name for name, model in self.models.items() if name in named and not model.upstream]

@@ -8,7 +8,14 @@ from typing import Any, get_args
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from headway.config.schema import CacheConfig, Config, KeyConfig, RuleConfig, key_digest
+from headway.config.schema import (
+    AdapterConfig,
+    CacheConfig,
+    Config,
+    KeyConfig,
+    RuleConfig,
+    key_digest,
+)
 from headway.errors import SetupError
 from headway.scheduling.admission import MIN_WAIT_MS
 
@@ -42,7 +49,7 @@ def dotted(where: Iterable[str | int]) -> str:
 def _explain(error: ErrorDetails) -> str:
     """The message never includes the value, which may be an API key."""
     where = error["loc"]
-    if where[-1:] == ("key",) and len(where) == 5 and error["type"] != "missing":
+    if where[2::2] == ("keys", "key") and error["type"] != "missing":
         where = where[:-1]  # most API keys are written as plain strings, not as tables
     match error["type"]:
         case "extra_forbidden":
@@ -67,7 +74,7 @@ def _valid_keys_at(where: tuple[str | int, ...]) -> list[str]:
     if len(where) == 1:
         return list(Config.model_fields)
     if len(where) == 5:
-        return list(KeyConfig.model_fields)
+        return list((AdapterConfig if where[0] == "models" else KeyConfig).model_fields)
     if len(where) == 4:
         return list((RuleConfig if where[0] == "routes" else CacheConfig).model_fields)
     section: Any = Config.model_fields[str(where[0])].annotation
@@ -88,22 +95,29 @@ def _unknown(where: str, kind: str, names: Iterable[str], known: Collection[str]
 
 
 def _model_problems(config: Config, all_models: bool) -> Iterator[str]:
-    owners, known = {name: name for name in config.models}, _model_names(config)
-    for name, model in config.models.items():
-        where = dotted(("models", name))
+    served, bases = config.served_models, config.bases
+    for base, model in config.models.items():
+        for name in model.adapters:
+            if name in config.models or bases[name] != base:
+                where = dotted(("models", base, "adapters", name))
+                yield f"{where}: another model or adapter has this name; rename it"
+    owners, known = {name: name for name in served}, _model_names(config)
+    for name, model in served.items():
+        where = dotted(("models", *((bases[name], "adapters") if name in bases else ()), name))
         for alias in model.aliases:
             if (owner := owners.setdefault(alias, name)) != name:
                 yield f"{where}.aliases: {alias!r} already names the model {owner!r}; remove it"
         if all_models:
             yield from _unknown(f"{where}.fallback", "model", model.fallback, known)
-            if model.cache and (embedder := model.cache.embed_with):
+            if name not in bases and model.cache and (embedder := model.cache.embed_with):
                 yield from _unknown(f"{where}.cache.embed_with", "model", [embedder], known)
             if {name, *model.aliases} & set(model.fallback):
                 yield f"{where}.fallback: a model cannot be its own fallback"
 
 
 def _model_names(config: Config) -> list[str]:
-    return [alias for name, model in config.models.items() for alias in (name, *model.aliases)]
+    served = config.served_models
+    return [alias for name, model in served.items() for alias in (name, *model.aliases)]
 
 
 def _route_problems(config: Config, all_models: bool) -> Iterator[str]:

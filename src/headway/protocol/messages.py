@@ -28,9 +28,10 @@ class Routing(Struct, frozen=True, array_like=True):
     model: str
     lead: Lead | None = None
     ticket: int | None = None  # the id of the `Admit` that has admitted the request
+    adapter: str | None = None  # of the model
 
     def job(self, id_: int, tokens: int, **fields: Any) -> Job:
-        return Job(id_, self.tenant, self.tier, self.model, tokens, **fields)
+        return Job(id_, self.tenant, self.tier, self.model, tokens, adapter=self.adapter, **fields)
 
 
 class Setup(_Message, frozen=True):
@@ -158,13 +159,14 @@ class Heartbeat(_Message, frozen=True):
 
 
 class FlowStats(Struct, array_like=True, gc=False):
-    """One flow's part of a batch."""
+    """One flow's part of a batch, or with adapters, its part for each of them."""
 
     tenant: str
     tier: str
     weight: float  # the tenant's weight times the tier's
     tokens: int = 0
     ms: float = 0  # of the whole device
+    adapter: str | None = None
 
 
 class BatchStats(_Message, frozen=True):

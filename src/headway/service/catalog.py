@@ -19,7 +19,8 @@ ANY_NAME = "*"  # as an alias
 
 class Catalog:
     def __init__(self, config: Config, traits: Mapping[ModelKind, KindTraits]) -> None:
-        self.configs = configs = config.models
+        self.configs = configs = config.served_models
+        self.bases = config.bases  # of adapters
         self.routes: Mapping[str, list[RuleConfig]] = config.routes
         self.traits = traits
         self.names = {alias: name for name, c in configs.items() for alias in (name, *c.aliases)}
@@ -38,8 +39,9 @@ class Catalog:
 
     @property
     def local_models(self) -> list[LocalModel]:
+        """Those that workers have loaded, and so not the adapters on them."""
         models = (model for name in self.configs for model in self.models[name].values())
-        return [model for model in models if isinstance(model, LocalModel)]
+        return [model for model in models if isinstance(model, LocalModel) and not model.base]
 
     def seen_by(self, caller: Caller) -> "Catalog":
         """A view without the models that the tenant may not use, or the rules that lead to them."""
@@ -114,7 +116,8 @@ class Catalog:
             if (config.default or self.states[name] != "failed") and self.may_be(name, kinds)
         ]
         fitting = [n for n in fitting if n not in self.upstreams or self.kind_of(n)] or fitting
-        return [name for name in fitting if self.configs[name].default] or fitting
+        defaults = [name for name in fitting if self.configs[name].default]
+        return defaults or [name for name in fitting if self.bases.get(name) not in fitting]
 
 
 def _only(names: list[str]) -> str:

@@ -132,7 +132,7 @@ class RequestContext:
                 tier = replace(tier, max_queue_ms=limit_ms)
         if self._is_on_trial:
             tenant = replace(tenant, isolation="request", is_on_trial=True)
-        self.model, self.routing = model, Routing(tenant, tier, model.name)
+        self.model, self.routing = model, model.routing(tenant, tier)
         self.record.model, self.record.task = model.name, model.kind
 
     def put_on_trial(self) -> None:

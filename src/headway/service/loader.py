@@ -46,7 +46,7 @@ class CatalogLoader:
         await asyncio.gather(*map(self._start, catalog.upstreams.values()))
         decoders = await self._preview_decoders()
         self._pool.set_up(decoders)
-        local = {name: config for name, config in catalog.configs.items() if not config.upstream}
+        local = {name: each for name, each in self._config.models.items() if not each.upstream}
         for name, config in sorted(local.items(), key=lambda item: not item[1].required):
             log.info("loading %s", name)
             try:
@@ -54,7 +54,7 @@ class CatalogLoader:
                     check_supported(decoders[name], config)
                 await self._load(name, config)
             except Exception as error:
-                catalog.states[name] = "failed"
+                catalog.states |= dict.fromkeys([name, *config.adapters], "failed")
                 problem = f"cannot serve {name}: {one_line(error)}"
                 if config.required:
                     raise SetupError(problem) from None
@@ -71,7 +71,7 @@ class CatalogLoader:
 
     async def _preview_decoders(self) -> dict[str, Json]:
         """A worker must know its number of decoders before it divides its cores and memory."""
-        configs = self.catalog.configs
+        configs = self._config.models
         sources = {
             name: config.source
             for name, config in configs.items()
@@ -84,14 +84,24 @@ class CatalogLoader:
     async def _load(self, name: str, config: ModelConfig) -> None:
         catalog, spec = self.catalog, await asyncio.to_thread(read, config)
         if spec:
-            catalog.kinds[name] = spec.task
+            if config.adapters and spec.task != "generate":
+                actual = catalog.traits[spec.task].description
+                raise SetupError(f"adapters are only for text generators, and it is {actual}")
+            catalog.kinds |= dict.fromkeys([name, *config.adapters], spec.task)
         loaded = await self._pool.load(name, spec, config.model_dump_json(exclude_unset=True))
         catalog.kinds[name] = kind = loaded.spec.task
         [task] = [task for task in self._tasks if kind in task.kinds]
         backend = WorkerBackend(self._pool, name, loaded)
         model = await asyncio.to_thread(task.local, config, backend, loaded.tokenizer)
-        catalog.models[name][kind], catalog.states[name] = model, "ready"
+        adapters = [
+            await asyncio.to_thread(model.with_adapter, each, catalog.configs[each])
+            for each in config.adapters
+        ]
+        for each in (model, *adapters):
+            catalog.models[each.name][kind], catalog.states[each.name] = each, "ready"
         log.info("%s is ready: %s %s", name, task.kinds[kind].description, model.describe())
+        for each in adapters:
+            log.info("%s is ready: an adapter of %s", each.name, name)
         if config.quantization and config.quantization != loaded.dtype:
             supported = "int8 is for decoders, and tuned encoders on a CPU with VNNI"
             log.warning("%s is not quantized: %s", name, supported)

@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from headway.backends import Backend
 from headway.backends.upstream.backend import Upstream
@@ -11,7 +12,8 @@ from headway.backends.workers.backend import WorkerBackend
 from headway.checkpoints.encoder import ModelKind
 from headway.config import ModelConfig
 from headway.helpers import Resident
-from headway.scheduling import ModelPlan, Tier
+from headway.protocol.messages import Routing
+from headway.scheduling import ModelPlan, Tenant, Tier
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,10 @@ class Model:
     backend: Backend[Any]
     plan: ModelPlan
     device: str | None = None  # unknown for an upstream
+    base: str | None = None  # for an adapter, the model whose queue and weights it shares
+
+    def routing(self, tenant: Tenant, tier: Tier) -> Routing:
+        return Routing(tenant, tier, self.base or self.name, adapter=self.base and self.name)
 
 
 class LocalModel(Model, ABC):
@@ -44,6 +50,12 @@ class LocalModel(Model, ABC):
         self.loaded = loaded = backend.loaded
         super().__init__(backend.model, loaded.spec.task, config, backend, loaded.plan)
         self.device = loaded.device
+
+    def with_adapter(self, name: str, config: ModelConfig) -> Self:
+        """The model that one of this one's adapters is served as."""
+        adapted = copy(self)
+        adapted.name, adapted.config, adapted.base = name, config, self.name
+        return adapted
 
     @abstractmethod
     def describe(self) -> str:

@@ -39,7 +39,7 @@ class Service:
         self.catalog = self._loader.catalog
         self._shared = SharedState(config.server, self.catalog, self.telemetry)
         self.limits, self.open_requests = self._shared.limits, self._shared.open_requests
-        self._caches = {name: Cache(m.cache) for name, m in config.models.items() if m.cache}
+        self._caches = {n: Cache(m.cache) for n, m in self.catalog.configs.items() if m.cache}
         self._owns_process = launch is None
         self.quarantine = Quarantine(self.telemetry.add_quarantine)
         self.is_stopping = False

@@ -163,8 +163,9 @@ class DeviceMetrics:
     def add(self, batch: BatchStats, tenants: list[str]) -> None:
         model, tokens = (batch.model,), 0
         for share, tenant in zip(batch.shares, tenants, strict=True):
-            self.device.add((batch.model, share.tier, tenant), share.ms / 1000)
-            self.computed.add((batch.model, share.tier, tenant), share.tokens)
+            flow = (share.adapter or batch.model, share.tier, tenant)
+            self.device.add(flow, share.ms / 1000)
+            self.computed.add(flow, share.tokens)
             tokens += share.tokens
         self.size.add(model, len(batch.jobs))
         self.occupancy.add(model, batch.occupancy)

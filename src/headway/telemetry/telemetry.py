@@ -62,7 +62,7 @@ class Telemetry:
         self.profiler.add_batch(batch)
         for share in batch.shares:
             tenant = self._label(share.tenant, MAX_ACCOUNTED)
-            self._writer.add_device_time(batch.model, share, tenant)
+            self._writer.add_device_time(share.adapter or batch.model, share, tenant)
 
     async def exposition(
         self, pool: WorkerPool, upstreams: Iterable[Upstream], open_requests: int

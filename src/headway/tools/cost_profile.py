@@ -108,7 +108,8 @@ async def _export(url: str, key: str) -> Profile:
 @contextmanager
 def _server(config: Config, key: str, environment: Mapping[str, str]) -> Iterator[str]:
     """Starts a server with only the configuration's models and its first worker's device."""
-    keys = {"models": {"__all__": ModelConfig.model_fields.keys() - {"fallback", "cache"}}}
+    left_out = {"fallback", "cache", "adapters"}
+    keys = {"models": {"__all__": ModelConfig.model_fields.keys() - left_out}}
     table = config.model_dump(mode="json", include=keys, exclude_unset=True, exclude_none=True)
     first = next(iter(config.all_workers.values()))
     table["workers"] = {"main": first.model_dump(include=DEVICE_KEYS, exclude_none=True)}

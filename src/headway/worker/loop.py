@@ -212,11 +212,12 @@ class Worker:
     def _account(
         self, batch: Batch, lane: Lane, started_ms: float, now: float, charges_ms: list[float]
     ) -> BatchStats:
-        shares: dict[tuple[str, str], FlowStats] = {}
+        shares: dict[tuple[str, str, str | None], FlowStats] = {}
         for (job, _, tokens), ms in zip(batch.slices, charges_ms, strict=True):
-            flow = (job.tenant.name, job.tier.name)
+            flow = (job.tenant.name, job.tier.name, job.adapter)
             if flow not in shares:
-                shares[flow] = FlowStats(*flow, job.tenant.weight * job.tier.weight)
+                weight = job.tenant.weight * job.tier.weight
+                shares[flow] = FlowStats(*flow[:2], weight, adapter=job.adapter)
             shares[flow].tokens += tokens
             shares[flow].ms += ms / len(self._lanes)
         plan, rows = self._plans[batch.model], len(batch.slices)

@@ -16,13 +16,16 @@ from headway.scheduling.blocks import BLOCK
 class SharedPrompt:
     """Built once for all `n` choices. `owner` names the prefix cache that it uses, if any."""
 
-    def __init__(self, prompt: Prompt, sampling: SamplingParams, owner: str | None) -> None:
+    def __init__(
+        self, prompt: Prompt, sampling: SamplingParams, owner: str | None, adapter: str | None = None
+    ) -> None:
         self.ids: array[int] = prompt.ids
+        self.adapter = adapter  # it changes the keys and values, so it is part of every digest
         ordered = np.sort(self.ids if sampling.repetition_penalty != 1 else self.ids[:0])
         self.distinct = ordered[np.diff(ordered, prepend=-1) > 0]  # np.unique is far slower
         self.digests: list[bytes] = []
         # A strong hash, since a collision would give one tenant another's state.
-        self.chain = None if owner is None else hashlib.sha256(repr(owner).encode())
+        self.chain = None if owner is None else hashlib.sha256(repr((owner, adapter)).encode())
         if chain := self.chain:
             for end in range(BLOCK, len(self.ids) + 1, BLOCK):
                 chain.update(self.ids[end - BLOCK : end])

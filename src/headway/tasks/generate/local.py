@@ -4,9 +4,10 @@ import secrets
 import time
 from array import array
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import accumulate
+from typing import Self
 
 from msgspec import structs
 
@@ -47,8 +48,23 @@ class LocalGenerator(LocalModel):
         super().__init__(config, backend)
         assert isinstance(self.loaded.spec, DecoderSpec)
         self.spec = self.loaded.spec
-        self._prompts = PromptProcessor(self.name, self.spec, tokenizer or "")
+        self._tokenizer = tokenizer or ""
+        self._prompts = PromptProcessor(self.name, self.spec, self._tokenizer)
         self.residents = [self._prompts]
+
+    def with_adapter(self, name: str, config: ModelConfig) -> Self:
+        """An adapter that was saved with a chat template of its own is prompted with that."""
+        adapted, own = super().with_adapter(name, config), self.spec.adapters[name]
+        template = config.chat_template or own.chat_template or self.spec.chat_template
+        special = self.spec.special_tokens | own.special_tokens
+        if (template, special) != (self.spec.chat_template, self.spec.special_tokens):
+            end = self._prompts.vocabulary.reserved_id(special.get("eos_token", ""))
+            stop_ids = list(dict.fromkeys([*self.spec.stop_ids, *([] if end is None else [end])]))
+            adapted.spec = structs.replace(
+                self.spec, chat_template=template, special_tokens=special, stop_ids=stop_ids
+            )
+            adapted._prompts = PromptProcessor(name, adapted.spec, self._tokenizer)
+        return adapted
 
     def describe(self) -> str:
         loaded, token_ms = self.loaded, self.plan.cost.predict_ms(1, 1)
@@ -106,12 +122,13 @@ class LocalGenerator(LocalModel):
         request = placement_request(routing, by_job, prompts[0].max_tokens)
         if len(prompts) > 1:  # they stay together, and are prefilled where they decode
             best = pool.placement.best(request)
-            work_ms = best.plans[self.name].request_ms(lengths) if best else 0
+            work_ms = best.plans[routing.model].request_ms(lengths) if best else 0
             return request._replace(work_ms=work_ms)
         owner = cache_owner(self.config.prefix_cache, routing.tenant)
         if owner is None or len(pool.workers) == 1:
             return request
-        return request._replace(prefix_hashes=_prefix_hashes(prompts[0].ids, owner))
+        hashes = _prefix_hashes(prompts[0].ids, (owner, routing.adapter))
+        return request._replace(prefix_hashes=hashes)
 
 
 async def _outputs(
@@ -158,7 +175,7 @@ async def _merged(outputs: AsyncIterator[GenerateOutput], *, keep_tokens: bool) 
     return GenerateOutput(deltas, last.usage, last.info)
 
 
-def _prefix_hashes(ids: Sequence[int], owner: str) -> list[int]:
+def _prefix_hashes(ids: Sequence[int], owner: Hashable) -> list[int]:
     """A weak hash is enough, since a collision only sends a request to the wrong worker."""
     packed, size = array("i", ids[:-1]).tobytes(), 4 * HASH_STRIDE
     strides = (packed[at : at + size] for at in range(0, len(packed) - size + 1, size))

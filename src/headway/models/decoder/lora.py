@@ -1,0 +1,185 @@
+"""LoRA adapters on one base. A step may mix any of them with the base itself."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headway.checkpoints.adapter import AdapterSpec
+from headway.kernels import KernelBackend, Linear
+from headway.kernels.low_rank import BASE, Factors, LayerUpdate, LowRank, RowAdapters
+from headway.kernels.operands import Activation, Projection, Quantized, Rows
+from headway.models.decoder.lora_weights import AdapterWeights, ModuleUpdate, as_floats
+from headway.models.runner import Steps, T
+
+HEADS = ("lm_head", "embed_out")  # the only linear layers that an adapter may replace
+
+Embedded = Callable[[Sequence[int] | Tensor, Tensor], Tensor]  # from ids and the base's vectors
+
+
+class StepAdapters(threading.local):
+    """The adapters of the step that this thread is computing, by the number of rows.
+
+    A layer gets all of a step's rows, or just those whose logits are wanted.
+    """
+
+    by_rows: Mapping[int, RowAdapters] = {}  # empty if the step has only the base
+
+
+class Adapters:
+    """Builds a model's linear layers and embedding, with the adapters that change them."""
+
+    def __init__(self, specs: Mapping[str, AdapterSpec], backend: KernelBackend) -> None:
+        self._weights = [AdapterWeights(name, spec) for name, spec in specs.items()]
+        self._numbers = {None: BASE, **{name: number for number, name in enumerate(specs)}}
+        self._backend, self._step = backend, StepAdapters()
+
+    @property
+    def in_use(self) -> bool:
+        """Whether any row of the current step has an adapter."""
+        return bool(self._step.by_rows)
+
+    def linear(self, projection: Projection, modules: Mapping[str, int]) -> Linear:
+        """`modules` has the name and the columns of each module that is fused in the projection."""
+        backend, bare = self._backend, replace(projection, activation=Activation.NONE)
+        heads = {
+            number: backend.linear(replace(bare, weight=self._stored_like(own, projection.weight)))
+            for number, weights in enumerate(self._weights)
+            for name in modules
+            if name.endswith(HEADS) and (own := weights.table(name, projection.weight)) is not None
+        }
+        updates = [_layer_update(weights, projection, modules) for weights in self._weights]
+        if not heads and not any(each.factors or each.shift.any() for each in updates):
+            return backend.linear(projection)
+        low_rank, activates = backend.low_rank(projection, updates), bool(projection.activation)
+        return AdaptedLinear(backend.linear(bare), heads, low_rank, activates, self._step)
+
+    def embedding(self, module: str, table: Tensor | Quantized, scale: float = 1) -> Embedded:
+        """`scale` is what the module multiplies the table's rows by."""
+        device, changes = self._backend.device, dict[int, Embedded]()
+        for number, weights in enumerate(self._weights):
+            if (own := weights.table(module, table)) is not None:
+                changes[number] = _looked_up(own.to(device, self._backend.weight_dtype), scale)
+            elif update := weights.embedding(module, (table.shape[0], table.shape[1])):
+                changes[number] = _updated(update, table, scale, device)
+
+        def adapt(ids: Sequence[int] | Tensor, x: Tensor) -> Tensor:
+            if not (changes and self.in_use):
+                return x
+            ids, out = torch.as_tensor(ids, device=device), x.to(self._backend.dtype, copy=True)
+            for number, rows in self._step.by_rows[len(x)].rows.items():
+                if number in changes:
+                    out[rows] = changes[number](ids[rows], out[rows]).to(out.dtype)
+            return out
+
+        return adapt
+
+    def check_used(self) -> None:
+        """Once the model is built, refuses an adapter with tensors that no layer has taken."""
+        for weights in self._weights:
+            weights.check_used()
+
+    def applied(
+        self, steps: Steps[T], items: Sequence[tuple[str | None, int]], wanted: list[int]
+    ) -> Steps[T]:
+        """A forward pass with adapters. `items` has each sequence's adapter, and its tokens."""
+        if not any(name for name, _ in items):
+            return steps
+        numbers = np.repeat([self._numbers[name] for name, _ in items], [n for _, n in items])
+        # Where no logits are wanted, the head may still be given a row, whose result is dropped.
+        return self._with_rows(steps, self._by_rows(numbers[:1], numbers[wanted], numbers))
+
+    @contextmanager
+    def only(self, rows: slice) -> Iterator[None]:
+        """For layers that are given just these rows of the step."""
+        if whole := self._step.by_rows:
+            self._step.by_rows = self._by_rows(whole[max(whole)].numbers[rows])
+        try:
+            yield
+        finally:
+            self._step.by_rows = whole
+
+    def _with_rows(self, steps: Steps[T], by_rows: Mapping[int, RowAdapters]) -> Steps[T]:
+        """Another step may run on this thread while this one is paused."""
+        while True:
+            self._step.by_rows = by_rows
+            try:
+                next(steps)
+            except StopIteration as end:
+                result: T = end.value
+                return result
+            finally:
+                by_rows, self._step.by_rows = self._step.by_rows, {}
+            yield
+
+    def _by_rows(self, *numbers: np.typing.NDArray[np.int64]) -> dict[int, RowAdapters]:
+        return {len(each): RowAdapters(each, self._backend.device) for each in numbers}
+
+    def _stored_like(self, weight: Tensor, base: Tensor | Quantized) -> Tensor | Quantized:
+        weight = weight.to(self._backend.device)
+        return Quantized.of(weight) if isinstance(base, Quantized) else weight.to(base.dtype)
+
+
+@dataclass(frozen=True, slots=True)
+class AdaptedLinear:
+    base: Linear  # without the activation, since adapters are added before it
+    replacements: Mapping[int, Linear]  # by adapter
+    low_rank: LowRank
+    activates: bool
+    step: StepAdapters
+
+    def __call__(self, x: Rows, residual: Rows | None = None) -> Rows:
+        if by_rows := self.step.by_rows:
+            adapters = by_rows[len(x)]
+        elif self.activates:
+            adapters = RowAdapters(np.full(len(x), BASE), torch.device("cpu"))
+        else:
+            return self.base(x, residual)
+        y = self.base(x)
+        for number, replacement in self.replacements.items():
+            if (rows := adapters.rows.get(number)) is not None:
+                y[rows] = replacement(x[rows])
+        return self.low_rank(x, y, adapters, residual)
+
+
+def _layer_update(
+    weights: AdapterWeights, projection: Projection, modules: Mapping[str, int]
+) -> LayerUpdate:
+    (width, depth), first = projection.weight.shape, 0
+    layer = LayerUpdate(torch.ones(width), torch.zeros(width))
+    biases = torch.zeros(width) if projection.bias is None else as_floats(projection.bias)
+    for name, columns in modules.items():
+        span, bias = slice(first, first + columns), weights.bias(name, columns)
+        layer.shift[span] = biases[span] if bias is None else bias
+        if update := weights.linear(name, (columns, depth)):
+            if update.magnitude is not None:
+                layer.scale[span] = _dora_scale(update, as_floats(projection.weight)[span])
+            if update.bias is not None:
+                layer.shift[span] += update.bias
+            layer.factors.append(Factors(first, update.down, update.up * layer.scale[span, None]))
+        first = span.stop
+    layer.shift -= layer.scale * biases  # the base's product already has its bias
+    return layer
+
+
+def _dora_scale(update: ModuleUpdate, weight: Tensor) -> Tensor:
+    assert update.magnitude is not None
+    norms: Tensor = torch.addmm(weight, update.up, update.down).norm(dim=1)
+    return update.magnitude / norms
+
+
+def _looked_up(table: Tensor, scale: float) -> Embedded:
+    return lambda ids, _: table[ids].float() * scale
+
+
+def _updated(
+    update: ModuleUpdate, table: Tensor | Quantized, scale: float, device: torch.device
+) -> Embedded:
+    down, up = update.down.t().contiguous().to(device), scale * update.up.t().to(device)
+    is_dora = update.magnitude is not None
+    factor = _dora_scale(update, as_floats(table).t()).to(device) if is_dora else 1
+    return lambda ids, x: (x + down[ids] @ up) * factor
