@@ -40,8 +40,8 @@ class Stream:
     def first_ms(self):
         return 1000 * (self.times[0] - self.sent)
 
-    async def run(self, client, tokens, path="/v1/completions", **body):
-        body |= {"model": MODEL, "max_tokens": tokens, "ignore_eos": True, "stream": True}
+    async def run(self, client, tokens, path="/v1/completions", model=MODEL, **body):
+        body |= {"model": model, "max_tokens": tokens, "ignore_eos": True, "stream": True}
         body = {"temperature": 0, "stream_options": {"include_usage": True}} | body
         async for line in client.lines(path, body | {"cache_prompt": False}):
             if line.startswith(b"data: {"):

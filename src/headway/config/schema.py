@@ -24,7 +24,7 @@ HASH_PREFIX = "sha256:"
 UPSTREAM_DEFAULTS = {"required": False, "max_batch_size": 32}  # TEI's own limit
 UPSTREAM_KEYS = {
     *("upstream_key", "upstream_model", "upstream_timeout_s"),
-    *("task", "max_in_flight", "reserved_in_flight"),
+    *("max_in_flight", "reserved_in_flight"),
 }
 
 
@@ -173,7 +173,7 @@ class ModelConfig(ConfigSection):
     upstream_key: Annotated[str, Field(pattern="^[!-~]+$")] | None = None
     upstream_model: Name | None = None  # None: this model's name, or the only one listed there
     upstream_timeout_s: Seconds = 300  # with no bytes from the upstream
-    task: Literal["embed", "rerank", "generate", "speak"] | None = None  # of an upstream
+    task: Literal["embed", "rerank", "generate", "speak"] | None = None
     max_in_flight: Annotated[int, Field(ge=1, le=4096), _Number] = 8  # for each upstream URL
     reserved_in_flight: Annotated[int, Field(ge=0), _Number] | None = None  # None: a quarter
     fallback: Fallback = []
@@ -199,6 +199,8 @@ class ModelConfig(ConfigSection):
             raise ValueError('source is missing; add one, like source = "org/model"')
         if not self.upstream and (stray := sorted(UPSTREAM_KEYS & self.model_fields_set)):
             raise ValueError(f"{stray[0]} is only for a model with an upstream")
+        if self.task and not self.upstream and (self.task != "rerank" or self.has_own_runner):
+            raise ValueError('task is only for a model with an upstream, or "rerank" for a checkpoint')
         if self.adapters and (self.upstream or self.has_own_runner):
             raise ValueError("adapters are only for a text generator that Headway itself runs")
         if (self.reserved_in_flight or 0) >= self.max_in_flight:
