@@ -44,7 +44,11 @@ def main(quantization=""):
             adapter = save_adapter(Path(folder, name), MODEL, seed, spread=0.005, r=RANK)
             config += f'adapters.{name} = "{adapter}"\n'
         with servers.headway(config=config) as server:
-            models = {"no adapters loaded": ["alone"], "4 adapters": ADAPTERS, "their base": ["base"]}
+            models = {
+                "no adapters loaded": ["alone"],
+                "4 adapters": ADAPTERS,
+                "their base": ["base"],
+            }
             contenders = {title: decode(server, each, SEQUENCES) for title, each in models.items()}
             compare(f"Decoding, {SEQUENCES} at once", "tokens/s", contenders, ROUNDS, True)
             models = {"no adapters loaded": "alone", "an adapter": "a"}

@@ -27,7 +27,9 @@ def save_adapter(folder, base, seed=0, spread=0.05, **settings):
 
 def load_reference(base, adapter=None):
     with warnings.catch_warnings(action="ignore"):
-        model = peft.PeftModel.from_pretrained(load_base(base), adapter) if adapter else load_base(base)
+        model = (
+            peft.PeftModel.from_pretrained(load_base(base), adapter) if adapter else load_base(base)
+        )
     return model.requires_grad_(False)
 
 

@@ -50,7 +50,9 @@ OTHERS = {
 
 class AdaptedDecoder(InProcessDecoder):
     def __init__(self, base, adapters, device="cpu", **settings):
-        super().__init__(base, device, adapters={n: str(f) for n, f in adapters.items()}, **settings)
+        super().__init__(
+            base, device, adapters={n: str(f) for n, f in adapters.items()}, **settings
+        )
 
     def command(self, adapter, ids, max_tokens):
         routing = Routing(Tenant("t"), Tier("any", max_queue_ms=1e12), "m", adapter=adapter)
@@ -133,7 +135,9 @@ def test_preempted_sequences_keep_their_adapters(model, references):
     model.restart(blocks=7)
     assert_match(model, references, [None, *MIXED], max_tokens=30)
     slices = [each for batch in model.batches for each in batch.slices]
-    assert any(each.tokens > 1 and each.start + each.tokens > each.job.prompt_tokens for each in slices)
+    assert any(
+        each.tokens > 1 and each.start + each.tokens > each.job.prompt_tokens for each in slices
+    )
 
 
 def test_a_prefix_is_cached_for_each_adapter(model, references):

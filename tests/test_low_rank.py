@@ -22,7 +22,9 @@ SPANS = [[(0, 53, 16), (53, 53, 3)], [], [(7, 99, 37)], [(32, 32, 1)]]  # column
 def updates(is_affine):
     def update(spans):
         factors = [Factors(at, torch.randn(r, DEPTH) / 7, torch.randn(n, r)) for at, n, r in spans]
-        return LayerUpdate(1 + is_affine * torch.rand(WIDTH), is_affine * torch.rand(WIDTH), factors)
+        return LayerUpdate(
+            1 + is_affine * torch.rand(WIDTH), is_affine * torch.rand(WIDTH), factors
+        )
 
     return list(map(update, SPANS))
 
@@ -46,7 +48,11 @@ def test_each_row_gets_its_own_adapter(isa, activation, is_full):
     torch.manual_seed(0)
     norm, own = torch.randn(DEPTH) if is_full else None, updates(is_full)
     projection = Projection(torch.empty(WIDTH, DEPTH), None, norm, 0.1, activation)
-    kernel = CpuLowRank(projection, own, isa) if isa else TorchLowRank(projection, own, CPU, torch.float32)
+    kernel = (
+        CpuLowRank(projection, own, isa)
+        if isa
+        else TorchLowRank(projection, own, CPU, torch.float32)
+    )
     given = (lambda tensor: tensor.numpy().copy()) if isa else torch.clone
     for rows in (0, 1, 2, 5, 16, 23, 40, 70):
         numbers = np.random.default_rng(rows).integers(BASE, len(own), rows)

@@ -15,8 +15,18 @@ from headway.checkpoints.hub import fetch_files
 from headway.config import ModelConfig
 from headway.errors import SetupError
 
-SETTINGS, TENSORS, OLD_TENSORS = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
-WANTED = [SETTINGS, TENSORS, "chat_template.jinja", "tokenizer_config.json", "special_tokens_map.json"]
+SETTINGS, TENSORS, OLD_TENSORS = (
+    "adapter_config.json",
+    "adapter_model.safetensors",
+    "adapter_model.bin",
+)
+WANTED = [
+    SETTINGS,
+    TENSORS,
+    "chat_template.jinja",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+]
 
 # Settings that do not change what a trained adapter computes. Its tensors are saved in one layout
 # whatever `fan_in_fan_out` is, and `bias` only says which biases are among them.

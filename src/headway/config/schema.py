@@ -200,7 +200,9 @@ class ModelConfig(ConfigSection):
         if not self.upstream and (stray := sorted(UPSTREAM_KEYS & self.model_fields_set)):
             raise ValueError(f"{stray[0]} is only for a model with an upstream")
         if self.task and not self.upstream and (self.task != "rerank" or self.has_own_runner):
-            raise ValueError('task is only for a model with an upstream, or "rerank" for a checkpoint')
+            raise ValueError(
+                'task is only for a model with an upstream, or "rerank" for a checkpoint'
+            )
         if self.adapters and (self.upstream or self.has_own_runner):
             raise ValueError("adapters are only for a text generator that Headway itself runs")
         if (self.reserved_in_flight or 0) >= self.max_in_flight:

@@ -72,7 +72,9 @@ class AdapterWeights:
 
     def check_used(self) -> None:
         left = {module: roles for module, roles in self._modules.items() if roles}
-        names = [f"{self._saved_as[m]}.{r}" for m in left if not NOT_FOR_TEXT.match(m) for r in left[m]]
+        names = [
+            f"{self._saved_as[m]}.{r}" for m in left if not NOT_FOR_TEXT.match(m) for r in left[m]
+        ]
         if names:
             more = f" and {len(names) - 3} more" if len(names) > 3 else ""
             self.refuse(
@@ -81,7 +83,9 @@ class AdapterWeights:
                 "the embedding, and must be merged into its base"
             )
         if left:
-            log.warning("only text is served, so %s's tensors for other inputs are unused", self._name)
+            log.warning(
+                "only text is served, so %s's tensors for other inputs are unused", self._name
+            )
 
     def refuse(self, problem: str) -> NoReturn:
         raise SetupError(f"the adapter {self._name}: {problem}") from None
@@ -147,7 +151,9 @@ class AdapterWeights:
 
 
 def as_floats(weight: Tensor | Quantized) -> Tensor:
-    return (weight.widened(torch.float32) if isinstance(weight, Quantized) else weight).float().cpu()
+    return (
+        (weight.widened(torch.float32) if isinstance(weight, Quantized) else weight).float().cpu()
+    )
 
 
 def _is_copy(own: Tensor, base: Tensor | Quantized) -> bool:

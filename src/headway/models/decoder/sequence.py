@@ -17,7 +17,11 @@ class SharedPrompt:
     """Built once for all `n` choices. `owner` names the prefix cache that it uses, if any."""
 
     def __init__(
-        self, prompt: Prompt, sampling: SamplingParams, owner: str | None, adapter: str | None = None
+        self,
+        prompt: Prompt,
+        sampling: SamplingParams,
+        owner: str | None,
+        adapter: str | None = None,
     ) -> None:
         self.ids: array[int] = prompt.ids
         self.adapter = adapter  # it changes the keys and values, so it is part of every digest
