@@ -263,7 +263,7 @@ def test_tensors_that_do_not_fit_are_refused(base, edited, edit, named):
 def test_a_folder_of_the_wrong_kind_is_explained(base, adapters, edited):
     with pytest.raises(SetupError, match=f'PEFT adapter.*source = "{base}" and adapters = '):
         read(ModelConfig(source=str(adapters["all"])))
-    with pytest.raises(SetupError, match="the adapter a: .* has no adapter_config.json"):
+    with pytest.raises(SetupError, match=r"the adapter a: .* has no adapter_config.json"):
         AdaptedDecoder(base, {"a": base})
     folder = edited()
     (folder / "adapter_model.safetensors").write_text("version https://git-lfs.github.com")

@@ -13,7 +13,7 @@ def check(file: Annotated[Path, typer.Argument(help="A TOML configuration.")]) -
 
     config = build_config(read_config(file))
     print(f"{file} is valid.")
-    print(f"models:  {', '.join(config.models) or 'none named'}")
+    print(f"models:  {', '.join(config.served_models) or 'none named'}")
     if config.routes:
         print(f"routes:  {', '.join(config.routes)}")
     if config.workers:

@@ -1,6 +1,6 @@
 """The operations that models are built from: in C or Triton if possible, else in plain torch."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from headway.kernels import cpu, plain, selection
+from headway.kernels.low_rank import CpuLowRank, LayerUpdate, LowRank, TorchLowRank
 from headway.kernels.operands import UNBOUNDED, Heads, Projection, Quantized, Rows, Window
 from headway.kernels.plain import Norm
 
@@ -55,6 +56,11 @@ class KernelBackend:
         if self._isa:
             return cpu.CpuLinear(projection, self._isa).on_arrays
         return self._gpu.GpuLinear(projection) if self.on_triton else plain.TorchLinear(projection)
+
+    def low_rank(self, projection: Projection, updates: Sequence[LayerUpdate]) -> LowRank:
+        if self._isa:
+            return CpuLowRank(projection, updates, self._isa)
+        return TorchLowRank(projection, updates, self.device, self.dtype)
 
     def threaded(self, steps: Generator[None, None, T]) -> Generator[None, None, T]:
         """A forward pass, on the threads that suit this back end."""

@@ -19,6 +19,22 @@ def linear(
     threads: int,
     /,
 ) -> None: ...
+def low_rank(
+    x: Floats,
+    adapters: NDArray[np.int64],
+    weights: Floats,
+    parts: NDArray[np.int64],
+    affine: Floats | None,
+    y: Floats,
+    residual: Floats | None,
+    out: Floats,
+    normalizes: bool,
+    epsilon: float,
+    activation: int,
+    instruction_set: int,
+    threads: int,
+    /,
+) -> None: ...
 def layer_norm(
     x: Floats,
     weight: Floats,

@@ -88,7 +88,7 @@ class CpuLinear:
         self._columns = rows // 2 if gated else rows
         bias = projection.bias
         bias = None if bias is None else by_panel(bias, gated, isa.width).flatten()
-        panels, self._width = pack(projection.weight, gated, isa.width, _in_huge_pages), isa.width
+        panels, self._width = pack(projection.weight, gated, isa.width, in_huge_pages), isa.width
         self._weights = (panels, _floats(projection.norm), _floats(bias))
         self._settings = (projection.epsilon, int(projection.activation), isa.number)
 
@@ -124,7 +124,7 @@ class CpuPagedAttention:
     def __init__(self, heads: Heads, blocks: int, isa: InstructionSet) -> None:
         padded = heads.size + -heads.size % isa.width
         # The operating system commits this memory only as blocks are written.
-        self._cache = _in_huge_pages((blocks, heads.keys, 2 * BLOCK, padded), np.float16)
+        self._cache = in_huge_pages((blocks, heads.keys, 2 * BLOCK, padded), np.float16)
         self._norms, self._width = _floats(heads.norms), heads.queries * heads.size
         self._size, self._sinks = heads.size, _floats(heads.sinks)
         scores = (heads.scaling, heads.softcap, heads.window)
@@ -167,7 +167,12 @@ def attention(
     return out
 
 
-def _in_huge_pages(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+def low_rank(*operands: Any) -> None:
+    """`_native.low_rank`, on this thread's team."""
+    _native.low_rank(*operands, _team.threads())  # type: ignore[call-arg]
+
+
+def in_huge_pages(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     """An uninitialized array that begins on a cache line.
 
     Huge pages are read 10% faster, and NumPy requests them for large arrays.

@@ -109,6 +109,42 @@ static int run_linear(const Kernels *kernels, const Linear *p, int threads)
     return run_job((Job){linear_task, kernels, &t, tasks, scratch}, threads);
 }
 
+typedef struct {
+    const LowRank *layer;
+    LowRankTile *tiles;
+} LowRankTasks;
+
+static void low_rank_task(const Job *job, long task, Workspace *own)
+{
+    const LowRankTasks *t = job->problem;
+
+    job->kernels->low_rank(t->layer, t->tiles + task, own->scratch);
+}
+
+/* A task is one tile, so the rows of an adapter share a reading of its weights. */
+static int run_low_rank(const Kernels *kernels, const LowRank *p, int threads)
+{
+    const LowRankTasks t = {p, malloc((p->rows + 1) * sizeof(LowRankTile))};
+    long count = 0, rank = 0;
+
+    if (!t.tiles)
+        return 0;
+    for (long row = 0; row < p->rows; row++) {
+        long at = count - 1;
+        while (at >= 0 && t.tiles[at].adapter != p->adapters[row])
+            at--;
+        if (at < 0 || t.tiles[at].count == kernels->tile_rows)
+            t.tiles[at = count++] = (LowRankTile){p->adapters[row]};
+        t.tiles[at].rows[t.tiles[at].count++] = row;
+    }
+    for (long i = 0; i < p->part_count; i++)
+        rank = p->parts[i].rank > rank ? p->parts[i].rank : rank;
+    const long scratch = TALLEST_TILE * (rank + WIDEST_PANEL);
+    const int done = run_job((Job){low_rank_task, kernels, &t, count, scratch}, threads);
+    free(t.tiles);
+    return done;
+}
+
 static void norm_task(const Job *job, long task, Workspace *own)
 {
     const LayerNorm *n = job->problem;

@@ -29,7 +29,7 @@ class Factors(NamedTuple):
 
 @dataclass(slots=True)
 class LayerUpdate:
-    """One adapter's change to a layer's product `y`: `y * scale + shift`, then each of `factors`."""
+    """One adapter's change to a layer's product `y`: `y * scale + shift`, then the `factors`."""
 
     scale: Tensor
     shift: Tensor

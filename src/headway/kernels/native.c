@@ -101,6 +101,59 @@ static PyObject *linear(PyObject *module, PyObject *arguments)
     return release(a, COUNT(a));
 }
 
+/* Whether every part lies within the layer and the weights, and every row's adapter exists. */
+static int has_parts_within(const LowRank *p, long floats, long adapters, long lanes)
+{
+    for (const LowRankPart *a = p->parts; a < p->parts + p->part_count; a++)
+        if (a->adapter < 0 || a->first_column < 0 || a->columns < 1 || a->rank < 1 ||
+            a->rank > floats || a->columns > p->width - a->first_column || a->offset < 0 ||
+            (CEILING(a->rank, lanes) * p->depth + CEILING(a->columns, lanes) * a->rank) * lanes >
+                floats - a->offset)
+            return 0;
+    for (long row = 0; row < p->rows; row++)
+        if (p->adapters[row] < -1 || (p->affine && p->adapters[row] >= adapters))
+            return 0;
+    return 1;
+}
+
+static void checked_low_rank(Array *a, int normalizes, float epsilon, int activation,
+                             const Kernels *kernels, int threads)
+{
+    const Py_buffer *x = &a[0].view, *adapters = &a[1].view, *weights = &a[2].view;
+    const Py_buffer *parts = &a[3].view, *affine = &a[4].view, *y = &a[5].view;
+    const Py_buffer *residual = &a[6].view, *out = &a[7].view;
+    const long count = affine->obj ? affine->shape[0] : 0;
+    const LowRank p = {
+        .x = x->buf, .adapters = adapters->buf, .weights = weights->buf, .parts = parts->buf,
+        .affine = affine->buf, .y = y->buf, .residual = residual->buf, .out = out->buf,
+        .normalizes = normalizes, .epsilon = epsilon, .activation = activation,
+        .rows = x->shape[0], .depth = x->shape[1], .width = y->shape[1], .columns = out->shape[1],
+        .part_count = parts->shape[0],
+    };
+
+    RUN_IF(parts->shape[1] * sizeof(long) == sizeof(LowRankPart) && has_shape(adapters, p.rows, 0) &&
+               has_shape(y, p.rows, p.columns * (activation == GATED ? 2 : 1)) &&
+               has_shape(affine, count, 2 * p.width) && has_shape(out, p.rows, p.columns) &&
+               has_shape(residual, p.rows, p.columns) &&
+               has_parts_within(&p, weights->shape[0], count, kernels->width / 2),
+           "an adapter", run_low_rank(kernels, &p, threads));
+}
+
+static PyObject *low_rank(PyObject *module, PyObject *arguments)
+{
+    Array a[] = {{"f", 2}, {"l", 1}, {"f", 1}, {"l", 2}, {"f", 2, .optional = 1},
+                 {"f", 2, .writable = 1}, {"f", 2, .optional = 1}, {"f", 2, .writable = 1}};
+    float epsilon;
+    int normalizes, activation, set, threads;
+
+    if (PyArg_ParseTuple(arguments, "OOOOOOOOpfiii", &a[0].object, &a[1].object, &a[2].object,
+                         &a[3].object, &a[4].object, &a[5].object, &a[6].object, &a[7].object,
+                         &normalizes, &epsilon, &activation, &set, &threads) &&
+        acquire(a, COUNT(a), set, threads))
+        checked_low_rank(a, normalizes, epsilon, activation, sets[set], threads);
+    return release(a, COUNT(a));
+}
+
 static void checked_layer_norm(Array *a, float epsilon, const Kernels *kernels, int threads)
 {
     const Py_buffer *x = &a[0].view, *weight = &a[1].view, *bias = &a[2].view, *out = &a[3].view;
@@ -240,6 +293,7 @@ static PyObject *instruction_sets(PyObject *module, PyObject *unused)
 
 static PyMethodDef methods[] = {
     {"linear", linear, METH_VARARGS},
+    {"low_rank", low_rank, METH_VARARGS},
     {"layer_norm", layer_norm, METH_VARARGS},
     {"attention", attention, METH_VARARGS},
     {"paged_attention", paged_attention, METH_VARARGS},

@@ -39,11 +39,7 @@ class TorchLinear:
         if self._norm is not None:
             x = _rms_norm(x, self._norm, self._epsilon)
         out = x @ weight if self._bias is None else torch.addmm(self._bias, x, weight)
-        if self._activation == Activation.GELU:
-            out = functional.gelu(out)
-        elif self._activation == Activation.GATED:
-            gate, up = out.chunk(2, dim=1)
-            out = functional.silu(gate) * up
+        out = activated(out, self._activation)
         return out if residual is None else out.add_(residual)
 
 
@@ -113,6 +109,13 @@ def _attend_unfused(q: Tensor, k: Tensor, v: Tensor, seen: Tensor, heads: Heads)
     if heads.sinks is not None:
         total = total.logaddexp(heads.sinks.float()[:, None, None])
     return ((scores - total).exp() @ v).to(q.dtype)
+
+
+def activated(product: Tensor, activation: Activation) -> Tensor:
+    if activation == Activation.GATED:
+        gate, up = product.chunk(2, dim=1)
+        return functional.silu(gate) * up
+    return functional.gelu(product) if activation == Activation.GELU else product
 
 
 def _rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:

@@ -33,6 +33,27 @@ typedef struct {
 } Linear;
 
 typedef struct {
+    long adapter, first_column, columns, rank, offset; /* of its panels in `weights` */
+} LowRankPart;
+
+typedef struct {
+    const float *x, *weights;
+    const long *adapters; /* of each row; -1 for none */
+    const LowRankPart *parts;
+    const float *affine; /* NULL, or (adapters, 2, width): a scale and a shift of `y` */
+    float *y;            /* (rows, width): the layer's product; it is overwritten */
+    const float *residual;
+    float *out, epsilon; /* `out` may be `y` */
+    int normalizes, activation;
+    long rows, depth, width, columns, part_count;
+} LowRank;
+
+/* Rows that have the same adapter. */
+typedef struct {
+    long adapter, count, rows[TALLEST_TILE];
+} LowRankTile;
+
+typedef struct {
     const float *x, *weight, *bias;
     float *out, epsilon;
     long rows, columns;
@@ -74,6 +95,7 @@ typedef struct {
     void (*attend)(const Attention *, long, long, long, float *);
     void (*remember)(const Paged *, long, long, long);
     void (*attend_paged)(const Paged *, long, long, long, long, float *);
+    void (*low_rank)(const LowRank *, const LowRankTile *, float *);
 } Kernels;
 
 /* Tiles come in a few heights, each compiled apart. */

@@ -4,12 +4,14 @@
 
 #include "attention.h"
 #include "linear.h"
+#include "low_rank.h"
 #include "norm.h"
 #include "paged.h"
 
 static const Kernels NAME(kernels) = {
     QUOTED(SET), PANEL, TILE_ROWS,
     NAME(pack), NAME(linear), NAME(normalize), NAME(attend), NAME(remember), NAME(attend_paged),
+    NAME(low_rank),
 };
 
 #undef SET

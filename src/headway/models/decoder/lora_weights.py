@@ -54,7 +54,7 @@ class AdapterWeights:
         return self._update(module, shape, "lora_A.weight", "lora_B.weight")
 
     def embedding(self, module: str, shape: tuple[int, int]) -> ModuleUpdate | None:
-        """An embedding is a linear layer of one-hot inputs, whose weight is the table transposed."""
+        """An embedding is a linear layer of one-hot inputs, with the table transposed."""
         return self._update(module, shape[::-1], "lora_embedding_A", "lora_embedding_B")
 
     def bias(self, module: str, columns: int) -> Tensor | None:
