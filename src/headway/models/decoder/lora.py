@@ -1,5 +1,6 @@
 """LoRA adapters on one base. A step may mix any of them with the base itself."""
 
+import re
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -7,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from headway.checkpoints.adapter import AdapterSpec
@@ -17,17 +19,30 @@ from headway.models.decoder.lora_weights import AdapterWeights, ModuleUpdate, as
 from headway.models.runner import Steps, T
 
 HEADS = ("lm_head", "embed_out")  # the only linear layers that an adapter may replace
+ROUTED = re.compile(r"\.experts\.")  # such a layer gets rows whose adapters are unknown
 
 Embedded = Callable[[Sequence[int] | Tensor, Tensor], Tensor]  # from ids and the base's vectors
 
 
-class StepAdapters(threading.local):
-    """The adapters of the step that this thread is computing, by the number of rows.
+class StepAdapters:
+    """A layer gets all of a step's rows, or those whose logits are wanted. Their count tells."""
 
-    A layer gets all of a step's rows, or just those whose logits are wanted.
-    """
+    def __init__(self, numbers: NDArray[np.int64], wanted: list[int], device: torch.device) -> None:
+        self.numbers, self._device = numbers, device
+        # Where no logits are wanted, the head may still be given a row, whose result is dropped.
+        known = (numbers[:1], numbers[wanted], numbers)
+        self._by_count = {len(each): RowAdapters(each, device) for each in known}
 
-    by_rows: Mapping[int, RowAdapters] = {}  # empty if the step has only the base
+    def of(self, count: int) -> RowAdapters:
+        if count not in self._by_count:
+            if (self.numbers != self.numbers[0]).any():  # the worker then splits the batch
+                raise ValueError("a layer regroups its rows, so it cannot mix adapters")
+            self._by_count[count] = RowAdapters(np.full(count, self.numbers[0]), self._device)
+        return self._by_count[count]
+
+
+class CurrentStep(threading.local):
+    adapters: StepAdapters | None = None  # None if the step has only the base
 
 
 class Adapters:
@@ -36,16 +51,18 @@ class Adapters:
     def __init__(self, specs: Mapping[str, AdapterSpec], backend: KernelBackend) -> None:
         self._weights = [AdapterWeights(name, spec) for name, spec in specs.items()]
         self._numbers = {None: BASE, **{name: number for number, name in enumerate(specs)}}
-        self._backend, self._step = backend, StepAdapters()
+        self._backend, self._step = backend, CurrentStep()
 
     @property
     def in_use(self) -> bool:
         """Whether any row of the current step has an adapter."""
-        return bool(self._step.by_rows)
+        return self._step.adapters is not None
 
     def linear(self, projection: Projection, modules: Mapping[str, int]) -> Linear:
         """`modules` has the name and the columns of each module that is fused in the projection."""
         backend, bare = self._backend, replace(projection, activation=Activation.NONE)
+        if not self._weights or any(map(ROUTED.search, modules)):
+            return backend.linear(projection)
         heads = {
             number: backend.linear(replace(bare, weight=self._stored_like(own, projection.weight)))
             for number, weights in enumerate(self._weights)
@@ -68,10 +85,10 @@ class Adapters:
                 changes[number] = _updated(update, table, scale, device)
 
         def adapt(ids: Sequence[int] | Tensor, x: Tensor) -> Tensor:
-            if not (changes and self.in_use):
+            if not changes or (step := self._step.adapters) is None:
                 return x
             ids, out = torch.as_tensor(ids, device=device), x.to(self._backend.dtype, copy=True)
-            for number, rows in self._step.by_rows[len(x)].rows.items():
+            for number, rows in step.of(len(x)).rows.items():
                 if number in changes:
                     out[rows] = changes[number](ids[rows], out[rows]).to(out.dtype)
             return out
@@ -90,34 +107,30 @@ class Adapters:
         if not any(name for name, _ in items):
             return steps
         numbers = np.repeat([self._numbers[name] for name, _ in items], [n for _, n in items])
-        # Where no logits are wanted, the head may still be given a row, whose result is dropped.
-        return self._with_rows(steps, self._by_rows(numbers[:1], numbers[wanted], numbers))
+        return self._during(steps, StepAdapters(numbers, wanted, self._backend.device))
 
     @contextmanager
     def only(self, rows: slice) -> Iterator[None]:
         """For layers that are given just these rows of the step."""
-        if whole := self._step.by_rows:
-            self._step.by_rows = self._by_rows(whole[max(whole)].numbers[rows])
+        if whole := self._step.adapters:
+            self._step.adapters = StepAdapters(whole.numbers[rows], [], self._backend.device)
         try:
             yield
         finally:
-            self._step.by_rows = whole
+            self._step.adapters = whole
 
-    def _with_rows(self, steps: Steps[T], by_rows: Mapping[int, RowAdapters]) -> Steps[T]:
+    def _during(self, steps: Steps[T], adapters: StepAdapters | None) -> Steps[T]:
         """Another step may run on this thread while this one is paused."""
         while True:
-            self._step.by_rows = by_rows
+            self._step.adapters = adapters
             try:
                 next(steps)
             except StopIteration as end:
                 result: T = end.value
                 return result
             finally:
-                by_rows, self._step.by_rows = self._step.by_rows, {}
+                adapters, self._step.adapters = self._step.adapters, None
             yield
-
-    def _by_rows(self, *numbers: np.typing.NDArray[np.int64]) -> dict[int, RowAdapters]:
-        return {len(each): RowAdapters(each, self._backend.device) for each in numbers}
 
     def _stored_like(self, weight: Tensor, base: Tensor | Quantized) -> Tensor | Quantized:
         weight = weight.to(self._backend.device)
@@ -130,11 +143,11 @@ class AdaptedLinear:
     replacements: Mapping[int, Linear]  # by adapter
     low_rank: LowRank
     activates: bool
-    step: StepAdapters
+    step: CurrentStep
 
     def __call__(self, x: Rows, residual: Rows | None = None) -> Rows:
-        if by_rows := self.step.by_rows:
-            adapters = by_rows[len(x)]
+        if step := self.step.adapters:
+            adapters = step.of(len(x))
         elif self.activates:
             adapters = RowAdapters(np.full(len(x), BASE), torch.device("cpu"))
         else:
