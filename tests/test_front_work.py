@@ -14,6 +14,8 @@ import pytest
 from headway.api import large_json
 from headway.api.body import MAX_IDS, MAX_VALUES, Body
 from headway.api.serialize import dumps
+from headway.api.tei.embed import EmbedRequest
+from headway.api.tei.tokens import TokenizeRequest
 from headway.errors import Cause, RequestError
 from headway.helpers import Helper, Resident
 from headway.service import executor
@@ -68,7 +70,7 @@ def test_a_newcomer_s_turn_comes_before_a_flood_s(monkeypatch):
     monkeypatch.setattr(executor, "monotonic", partial(next, iter(range(1, 10**6))))
     front, order = FairExecutor(), []
     asyncio.run(run())
-    assert (order.index(LIVE), len(order)) == (1, 1001)
+    assert (order.index(LIVE), len(order)) == (2, 1001)  # an uncontended turn is not charged
 
 
 def test_a_tenant_s_endless_steps_leave_threads_for_others_even_when_cancelled():
@@ -182,6 +184,14 @@ def test_what_is_past_a_limit_is_never_built(field, named):
 def test_token_ids_and_punctuation_in_texts_are_not_counted_as_values():
     for inputs in ([[5] * 1000] * 2048, [5] * MAX_IDS, ['{"a":[1,2]},\\' * 100] * 2048):
         assert Body(json.dumps({"input": inputs}).encode(), 2048).get("input") == inputs
+
+
+@pytest.mark.parametrize("ids", [list(range(50_000)), [[], *[list(range(500))] * 100]])
+def test_long_lists_of_ids_are_parsed_whole_and_only_where_ids_belong(ids):
+    body = Body(json.dumps({"inputs": ids}).encode(), 2048)
+    assert body.parse(EmbedRequest).inputs == ids
+    with pytest.raises(RequestError, match=r"Expected `str`.*inputs\[0\]"):
+        body.parse(TokenizeRequest)
 
 
 def test_many_small_items_are_written_in_about_their_own_size():

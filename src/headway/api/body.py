@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any, TypeVar, cast
 
 import msgspec
-from msgspec import Raw, Struct, json
+from msgspec import Raw, Struct, json, structs
 
-from headway.api.large_json import ID_LIST, PIECE_BYTES, decode_ids, has_more_than, id_lists
+from headway.api.large_json import PIECE_BYTES, decode_ids, has_more_than, id_list, id_lists, split
 from headway.errors import Cause, RequestError
 
 T = TypeVar("T")
@@ -19,8 +19,6 @@ MAX_VALUES = 2**18  # in one field, apart from token ids; and keys in a whole bo
 MAX_IDS = 1_000_000  # in one list
 INPUT_FIELDS = ("input", "inputs", "texts", "documents", "ids")
 
-_split = json.Decoder(dict[str, Raw]).decode
-
 
 class Body:
     """A JSON object. Each field is decoded at most once, and only if something reads it."""
@@ -28,8 +26,9 @@ class Body:
     def __init__(self, data: bytes | memoryview, max_inputs: int = 0) -> None:
         if has_more_than(MAX_VALUES, b":", memoryview(data)):
             raise RequestError(Cause.INVALID, f"The body has more than {MAX_VALUES:,} keys.")
-        self.size, self.fields, self._max_inputs = len(data), _decode(_split, data), max_inputs
+        self.size, self.fields, self._max_inputs = len(data), _decode(split, data), max_inputs
         self._values: dict[str, Any] = {}
+        self._samples: dict[str, object] = {}  # checked in place of long lists of ids
 
     def has(self, name: str) -> bool:
         return name in self.fields and bytes(memoryview(self.fields[name])[:4]) != b"null"
@@ -44,16 +43,21 @@ class Body:
     def parse(self, shape: type[StructT]) -> StructT:
         given = {name: self.get(name) for name in shape.__struct_fields__ if name in self.fields}
         try:
-            return msgspec.convert(given, shape, str_keys=True)
+            parsed = msgspec.convert(given | self._samples, shape, str_keys=True)
         except msgspec.ValidationError as error:
             field = re.search(r"(?:`\$\.|field `)(\w+)", str(error))
             raise _invalid(error, field[1] if field else None) from None
+        for name in self._samples.keys() & given:
+            structs.force_setattr(parsed, name, given[name])
+        return parsed
 
     def _decode_large(self, name: str, raw: Raw) -> Any:
         """Counts first, since a value of a few bytes can take a hundred in memory."""
-        if flat := ID_LIST.fullmatch(data := memoryview(raw)):
-            return _ids(name, data[slice(*flat.span(1))])
+        if inside := id_list(data := memoryview(raw)):
+            self._samples[name] = (ids := _ids(name, data[inside]))[:1]
+            return ids
         if lists := id_lists(data, self._max_inputs):
+            self._samples[name] = [[0]]
             return [_ids(name, each) for each in lists]
         if has_more_than(MAX_VALUES, b",[{", data):
             message = f"{name} holds more than {MAX_VALUES:,} JSON values."
@@ -68,7 +72,7 @@ def items_of(
 ) -> Sequence[str | list[int]]:
     if isinstance(given, str):
         return [given]
-    kinds = set(map(type, given))
+    kinds = {type(each) for each in given}  # unlike `map`, this lets other threads have the GIL
     if kinds == {int}:
         return [cast(list[int], given)]
     if int in kinds:

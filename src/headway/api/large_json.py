@@ -1,13 +1,25 @@
 """Counts and decodes large JSON in pieces, since the decoder holds the GIL until it returns."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from typing import cast
 
-from msgspec import json
+from msgspec import Raw, json
 
 PIECE_BYTES = 2**16
-ID_LIST = re.compile(rb"[\s,]*+\[([-\d\s,]*+)\]")
-LIST_END = re.compile(rb"\s*+\]")
+LIST_START, LIST_END = re.compile(rb"[\s,]*+\["), re.compile(rb"\s*+\]")
+SOME_IDS = re.compile(rb"[-\d\s,]{0,%d}+" % PIECE_BYTES)
+
+_split = json.Decoder(dict[str, Raw]).decode
+# A hook in Python for each key lets other threads have the GIL.
+_split_in_pieces = json.Decoder(dict[Hashable, Raw], dec_hook=lambda _, key: key).decode
+
+
+def split(data: bytes | memoryview) -> dict[str, Raw]:
+    """An object's fields, undecoded."""
+    return (
+        _split(data) if len(data) <= PIECE_BYTES else cast(dict[str, Raw], _split_in_pieces(data))
+    )
 
 
 def has_more_than(limit: int, marks: bytes, data: memoryview) -> bool:
@@ -19,12 +31,22 @@ def has_more_than(limit: int, marks: bytes, data: memoryview) -> bool:
     return False
 
 
+def id_list(data: memoryview, at: int = 0) -> slice | None:
+    """Where the inside of the next list is, if valid JSON has a list of integers next."""
+    if not (opening := LIST_START.match(data, at)):
+        return None
+    end = opening.end()
+    while (ids := SOME_IDS.match(data, end)) and ids.end() > end:
+        end = ids.end()
+    return slice(opening.end(), end) if data[end] == ord("]") else None
+
+
 def id_lists(data: memoryview, most: int) -> list[memoryview] | None:
     """What is inside each list, if valid JSON is a list of at most so many lists of integers."""
     found, at = list[memoryview](), 1
-    while data[0] == ord("[") and len(found) < most and (match := ID_LIST.match(data, at)):
-        found.append(data[slice(*match.span(1))])
-        at = match.end()
+    while data[0] == ord("[") and len(found) < most and (inside := id_list(data, at)):
+        found.append(data[inside])
+        at = inside.stop + 1
     return found if found and LIST_END.fullmatch(data, at) else None
 
 
