@@ -2,17 +2,26 @@
 
 import logging
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec import Struct, field, structs
 
+from headway.checkpoints.files import Json as Json
 from headway.checkpoints.files import read_json
+from headway.checkpoints.modality import check_is_text
+from headway.checkpoints.modules import Module as Module
+from headway.checkpoints.modules import TOKENS, Pipeline, read_pipeline
+from headway.checkpoints.positions import ASSUMED_LENGTH as ASSUMED_LENGTH
+from headway.checkpoints.positions import check_context as check_context
+from headway.checkpoints.positions import first_position as first_position
+from headway.checkpoints.positions import max_lengths
+from headway.checkpoints.preprocessing import Preprocessing, TextSettings, warn_of_ignored
+from headway.checkpoints.tokenizer_files import token_id
 from headway.config import ModelConfig
 from headway.errors import SetupError
 
 log = logging.getLogger(__name__)
 ModelKind = Literal["embed", "sparse", "rerank", "classify", "generate", "speak"]
-Json = dict[str, Any]
 
 # In the order in which sentence-transformers joins them.
 POOLING_FLAGS = {
@@ -23,21 +32,13 @@ POOLING_FLAGS = {
     "pooling_mode_weightedmean_tokens": "weightedmean",
     "pooling_mode_lasttoken": "lasttoken",
 }
-# These count positions from after the padding token's id.
-OFFSET_POSITIONS = {
-    *("roberta", "xlm-roberta", "xlm-roberta-xl", "roberta-prelayernorm", "camembert"),
-    *("mpnet", "longformer", "data2vec-text", "xmod", "luke", "ibert"),
+LANGUAGE_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+OTHER_HEADS = ("ForTokenClassification", "ForQuestionAnswering")
+# Of config_sentence_transformers.json: those that are heeded, or that cannot change an output.
+MODEL_KEYS = {
+    *("__version__", "model_type", "prompts", "default_prompt_name", "truncate_dim"),
+    *("max_active_dims", "activation_fn", "keep_in_fp32_modules", "similarity_fn_name"),
 }
-OTHER_HEADS = ("ForCausalLM", "LMHeadModel", "ForTokenClassification", "ForQuestionAnswering")
-NO_LIMIT = 10**9  # what tokenizers write when they have none
-ASSUMED_LENGTH = 512
-
-
-class Module(Struct, frozen=True):
-    """A sentence-transformers module."""
-
-    kind: str
-    folder: str
 
 
 class EncoderSpec(Struct, frozen=True, tag=True):
@@ -48,14 +49,17 @@ class EncoderSpec(Struct, frozen=True, tag=True):
     lower_case: bool = False
     prompts: dict[str, str] = field(default_factory=dict)
     default_prompt_name: str | None = None
+    preprocessing: Preprocessing = field(default_factory=Preprocessing)
     # Of models that embed:
     pooling: list[str] = field(default_factory=list)
     pools_prompt: bool = True
+    token_modules: list[Module] = field(default_factory=list)  # before pooling
     modules: list[Module] = field(default_factory=list)  # after pooling, without a last Normalize
     normalize: bool = False  # the front applies it, if the request wants it
     default_dimensions: int | None = None
     splade_sums: bool = False  # whether SPLADE sums over tokens instead of taking the maximum
     splade_logs: int = 1  # how many times SPLADE applies log1p
+    splade_terms: int | None = None  # how many of the heaviest terms are kept
     # Of models that score. If there is a pooling too, its modules give the logits.
     labels: list[str] = field(default_factory=list)
     exclusive_labels: bool = True
@@ -68,65 +72,80 @@ class EncoderSpec(Struct, frozen=True, tag=True):
 
 
 def read_spec(root: Path, options: ModelConfig) -> EncoderSpec:
-    transformer, *modules = _read_modules(root)
-    folder = Path(transformer.folder)
-    config = read_json(folder / "config.json")
-    if "model_type" not in config:
-        raise SetupError(f"{folder / 'config.json'} has no model_type")
-    settings = read_json(next(folder.glob("sentence_*_config.json"), folder / "absent"), {})
     whole = read_json(root / "config_sentence_transformers.json", {})
+    pipeline = read_pipeline(root, whole.get("model_type"))
+    folder = pipeline.folder
+    config = read_json(folder / "config.json")
+    check_is_text(folder, config)
+    text = TextSettings(pipeline, config, options)
+    lengths = max_lengths(config, text, options)
     spec = EncoderSpec(
         task="embed",
-        max_length=_max_length(folder, config, settings, options.max_context_tokens),
+        max_length=max(lengths.values()),
         folder=str(folder),
-        vocabulary=config.get("vocab_size"),
-        lower_case=settings.get("do_lower_case", False),
-        prompts={name: text or "" for name, text in (whole.get("prompts") or {}).items()},
+        vocabulary=config.get("vocab_size") or (config.get("text_config") or {}).get("vocab_size"),
+        lower_case=pipeline.settings.get("do_lower_case", False),
+        prompts={name: prompt or "" for name, prompt in (whole.get("prompts") or {}).items()},
         default_prompt_name=whole.get("default_prompt_name"),
         default_dimensions=whole.get("truncate_dim"),
+        splade_terms=whole.get("max_active_dims"),
     )
-    architecture = (config.get("architectures") or [""])[0]
-    if architecture.endswith("ForSequenceClassification") and not modules:
+    spec = _with_head(spec, pipeline, config, root, options)
+    if options.task == "rerank" and spec.task != "rerank":
+        raise SetupError('task is "rerank", and the model does not give one score for a pair')
+    preprocessing = text.preprocessing(lengths, scores=bool(spec.labels))
+    spec = structs.replace(spec, preprocessing=preprocessing)
+    if spec.score_tokens and not pipeline.modules and not preprocessing.template:
+        raise SetupError("to rerank with it, set chat_template to one for a query and a document")
+    warn_of_ignored(options, [key for key in whole.keys() - MODEL_KEYS if whole[key]])
+    return _with_activation(spec, whole, config, options) if spec.labels else spec
+
+
+def _with_head(
+    spec: EncoderSpec, pipeline: Pipeline, config: Json, root: Path, options: ModelConfig
+) -> EncoderSpec:
+    """Finds what turns the transformer's output into the model's."""
+    modules, task = pipeline.modules, pipeline.task
+    kinds = [module.kind for module in modules]
+    if not modules and task in (None, "feature-extraction", "fill-mask"):
+        return _with_own_head(spec, config, root, options)
+    if task == "sequence-classification" and not modules:
         return _with_labels(spec, config)
-    if architecture.endswith(OTHER_HEADS) and not modules and not options.pooling:
+    if task in ("text-generation", "any-to-any") and kinds == ["LogitScore"]:
+        tokens = [modules[0].settings().get(f"{each}_token_id") for each in ("true", "false")]
+        return _with_score_tokens(spec, tokens[:1] if tokens[1] is None else tokens)
+    if (task == "fill-mask" and kinds == ["SpladePooling"]) or (
+        options.pooling == "splade" and not pipeline.scores
+    ):
+        return _with_splade(spec, modules[0].settings() if kinds == ["SpladePooling"] else {})
+    if task in (None, "feature-extraction") and not {"SpladePooling", "LogitScore"} & set(kinds):
+        if pipeline.scores:
+            return _with_scoring_modules(spec, modules, root, options)
+        return _with_pooling(spec, modules, root, options)
+    arrangement = ", ".join([f"a {task or 'feature-extraction'} Transformer", *kinds])
+    raise SetupError(f"its modules ({arrangement}) need a runner of your own")
+
+
+def _with_own_head(
+    spec: EncoderSpec, config: Json, root: Path, options: ModelConfig
+) -> EncoderSpec:
+    """For a checkpoint with no modules, whose architecture tells what it is for."""
+    architecture = (config.get("architectures") or [config["model_type"]])[0]
+    if architecture.endswith("ForSequenceClassification"):
+        return _with_labels(spec, config)
+    if config.get("is_encoder_decoder") and not architecture.endswith(OTHER_HEADS):
+        log.warning(
+            "%s is an encoder-decoder model (%s). It is served as an embedder, though its files do "
+            "not say that it was trained as one. It does not generate, translate or summarize.",
+            *(options.source, architecture),
+        )
+    elif architecture.endswith(LANGUAGE_HEADS) and options.task == "rerank":
+        return _with_score_tokens(spec, [token_id(Path(spec.folder), t) for t in ("yes", "no")])
+    elif architecture.endswith(LANGUAGE_HEADS + OTHER_HEADS) and not options.pooling:
         raise SetupError(f"the model is a {architecture}; to embed with it, set its pooling")
-    if options.pooling == "splade" or (modules and modules[0].kind == "SpladePooling"):
-        return _with_splade(spec, modules)
-    return _with_pooling(spec, modules, root, options)
-
-
-def first_position(config: Json) -> int:
-    offset = config["model_type"] in OFFSET_POSITIONS
-    return int(config.get("pad_token_id", 1)) + 1 if offset else 0
-
-
-def check_context(tokens: int | None, positions: int) -> None:
-    if tokens and tokens > positions:
-        raise SetupError(f"max_context_tokens is {tokens}, and the model has {positions} positions")
-
-
-def _read_modules(root: Path) -> list[Module]:
-    plain = [{"type": "sentence_transformers.Transformer", "path": ""}]
-    modules: list[Module] = []
-    for listed in read_json(root / "modules.json", plain):
-        kind = listed["type"].rpartition(".")[2]
-        known = {"Pooling", "SpladePooling", "Dense", "LayerNorm", "Normalize", "Dropout"}
-        allowed = known if modules else {"Transformer", "MLMTransformer"}
-        if kind not in allowed or not listed["type"].startswith("sentence_transformers."):
-            raise SetupError(f"the module {listed['type']} needs a runner of your own")
-        if kind != "Dropout":
-            modules.append(Module(kind, str(root / listed["path"])))
-    return modules
-
-
-def _max_length(folder: Path, config: Json, settings: Json, configured: int | None) -> int:
-    positions = config.get("max_position_embeddings") or config.get("n_positions") or NO_LIMIT
-    positions -= first_position(config)
-    check_context(configured, positions)
-    tokenizer = read_json(folder / "tokenizer_config.json", {})
-    stated = configured or settings.get("max_seq_length") or tokenizer.get("model_max_length")
-    length = min(stated or positions, positions)
-    return int(length) if 0 < length < NO_LIMIT / 2 else ASSUMED_LENGTH
+    if options.pooling == "splade":
+        return _with_splade(spec, {})
+    return _with_pooling(spec, [], root, options)
 
 
 def _with_labels(spec: EncoderSpec, config: Json) -> EncoderSpec:
@@ -140,9 +159,44 @@ def _with_labels(spec: EncoderSpec, config: Json) -> EncoderSpec:
     )
 
 
-def _with_splade(spec: EncoderSpec, modules: list[Module]) -> EncoderSpec:
-    own = [module for module in modules if module.kind == "SpladePooling"]
-    settings = read_json(Path(own[0].folder) / "config.json", {}) if own else {}
+def _with_score_tokens(spec: EncoderSpec, tokens: list[int | None]) -> EncoderSpec:
+    known = [t for t in tokens if isinstance(t, int) and 0 <= t < (spec.vocabulary or t + 1)]
+    if known != tokens:
+        raise SetupError("its vocabulary lacks the tokens that it scores by, such as yes and no")
+    return structs.replace(_with_labels(spec, {"num_labels": 1}), score_tokens=known)
+
+
+def _with_scoring_modules(
+    spec: EncoderSpec, modules: list[Module], root: Path, options: ModelConfig
+) -> EncoderSpec:
+    """The options for embedding do not apply, since a flag sets them on every model."""
+    kinds = [module.kind for module in modules]
+    if "Pooling" not in kinds or kinds[-1] != "Dense":
+        raise SetupError(f"its modules ({', '.join(kinds)}) do not pool, and then score by a Dense")
+    spec = _with_pooling(spec, modules, root, ModelConfig(source=options.source))
+    return _with_labels(spec, {"num_labels": modules[-1].settings().get("out_features", 1)})
+
+
+def _with_activation(
+    spec: EncoderSpec, whole: Json, config: Json, options: ModelConfig
+) -> EncoderSpec:
+    """The APIs promise scores from 0 to 1, so a cross-encoder cannot choose another range."""
+    path = whole.get("activation_fn") or config.get("sbert_ce_default_activation_function")
+    path = path or (config.get("sentence_transformers") or {}).get("activation_fn")
+    name = str(path).rpartition(".")[2]
+    if name == "Sigmoid":
+        return structs.replace(spec, exclusive_labels=False)
+    if path and not (name == "Softmax" and spec.task == "classify"):
+        log.log(
+            logging.INFO if name == "Identity" else logging.WARNING,
+            "%s gives scores from 0 to 1, and not those of its activation_fn, %s; "
+            "raw_scores gives the logits",
+            *(options.source, name),
+        )
+    return spec
+
+
+def _with_splade(spec: EncoderSpec, settings: Json) -> EncoderSpec:
     return structs.replace(
         spec,
         task="sparse",
@@ -155,12 +209,17 @@ def _with_splade(spec: EncoderSpec, modules: list[Module]) -> EncoderSpec:
 def _with_pooling(
     spec: EncoderSpec, modules: list[Module], root: Path, options: ModelConfig
 ) -> EncoderSpec:
-    pooling = [Path(m.folder) for m in modules if m.kind == "Pooling"] or root.glob("1_Pooling")
-    settings: Json = next((read_json(folder / "config.json") for folder in pooling), {})
+    at = next((at for at, module in enumerate(modules) if module.kind == "Pooling"), None)
+    if at is None:
+        before, rest, settings = [], modules, read_json(root / "1_Pooling/config.json", {})
+        if any(module.settings().get("module_input_name") == TOKENS for module in modules):
+            raise SetupError("it has no Pooling module, so it gives a vector for each token")
+    else:
+        before, rest = modules[:at], modules[at + 1 :]
+        settings = read_json(Path(modules[at].folder, "config.json"))
     modes = [options.pooling] if options.pooling else _pooling_modes(settings)
     if not modes:
         log.warning("%s names no pooling, so it gets %s", options.source, options.default_pooling)
-    rest = [module for module in modules if module.kind != "Pooling"]
     normalize = bool(rest) and rest[-1].kind == "Normalize"
     rest = rest[:-1] if normalize else rest
     if options.dense_path:
@@ -172,6 +231,7 @@ def _with_pooling(
         spec,
         pooling=[m.replace("last_token", "lasttoken") for m in modes or [options.default_pooling]],
         pools_prompt=settings.get("include_prompt", True),
+        token_modules=before,
         modules=rest,
         normalize=normalize,
     )

@@ -6,6 +6,8 @@ from typing import Any
 
 from headway.errors import SetupError
 
+Json = dict[str, Any]
+
 
 def read_json(path: Path, default: Any = None) -> Any:
     """The file's contents, or `default` if there is one and the file is missing."""

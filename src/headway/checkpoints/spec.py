@@ -1,10 +1,16 @@
 """Detects which kind of model a source is, and reads its spec."""
 
+import logging
+from pathlib import Path
+
 from headway.checkpoints.decoder import DecoderSpec, generates, read_decoder_spec
 from headway.checkpoints.encoder import EncoderSpec, read_spec
 from headway.checkpoints.hub import fetch, plain_config
+from headway.checkpoints.modality import check_folder, check_source, check_weights
 from headway.checkpoints.voice import VoiceSpec, is_voice, read_voice
 from headway.config import ModelConfig
+
+log = logging.getLogger(__name__)
 
 Spec = EncoderSpec | DecoderSpec | VoiceSpec
 
@@ -14,7 +20,14 @@ def read(config: ModelConfig) -> Spec | None:
         return None
     if is_voice(config.source):
         return read_voice(config.source)
+    check_source(config.source)
     folder = fetch(config.source, with_code=config.trust_remote_code)
-    if generates(plain_config(folder), config):
-        return read_decoder_spec(folder, config)
-    return read_spec(folder, config)
+    check_folder(folder)
+    if config.task == "rerank" or not generates(plain_config(folder), config):
+        spec = read_spec(folder, config)
+        check_weights(Path(spec.folder))
+        return spec
+    check_weights(folder)
+    if "rerank" in Path(config.source).name.lower():
+        log.warning('%s generates text; to rerank with it, set task = "rerank"', config.source)
+    return read_decoder_spec(folder, config)

@@ -84,9 +84,15 @@ def is_voice(source: str) -> bool:
 
 
 def read_voice(source: str) -> VoiceSpec:
-    if not all(map(find_spec, LIBRARIES)):
-        raise SetupError("speech needs more packages: pip install '.[speech]' in Headway's folder")
+    if not source.endswith(".onnx"):
+        _check_libraries()  # before the download
     file = _locate(source)
+    if not Path(f"{file}.json").exists():
+        raise SetupError(
+            f"{file} is an ONNX graph with no {file.name}.json beside it. Headway runs ONNX only "
+            "for Piper voices, which have one; give a text model as a folder with safetensors"
+        )
+    _check_libraries()
     try:
         settings = convert(read_json(Path(f"{file}.json")), _Settings, strict=False)
     except ValidationError as error:
@@ -100,6 +106,11 @@ def read_voice(source: str) -> VoiceSpec:
         settings.default_speaker_id,
         settings.inference,
     )
+
+
+def _check_libraries() -> None:
+    if not all(map(find_spec, LIBRARIES)):
+        raise SetupError("speech needs more packages: pip install '.[speech]' in Headway's folder")
 
 
 def _locate(source: str) -> Path:

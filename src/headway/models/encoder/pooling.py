@@ -27,6 +27,9 @@ class HiddenStates:
         self._states, self._bounds, self._skipped = states, bounds, skipped
         self._counts = np.diff(bounds) - skipped
 
+    def through(self, module: Transform) -> "HiddenStates":
+        return HiddenStates(module(self._states), self._bounds, self._skipped)
+
     def first(self) -> Tensor:
         return self._states[upload(self._bounds[:-1] + self._skipped, self._states.device)]
 
@@ -68,9 +71,12 @@ POOLINGS: dict[str, Callable[[HiddenStates], Tensor]] = {
 class Pooler:
     def __init__(self, spec: EncoderSpec, device: torch.device) -> None:
         self._poolings = [POOLINGS[mode] for mode in spec.pooling]
+        self._token_modules = [_load_module(module, device) for module in spec.token_modules]
         self._modules = [_load_module(module, device) for module in spec.modules]
 
     def __call__(self, texts: HiddenStates) -> Tensor:
+        for module in self._token_modules:
+            texts = texts.through(module)
         vectors = torch.cat([pool(texts) for pool in self._poolings], dim=1)
         for module in self._modules:
             vectors = module(vectors)
@@ -85,6 +91,8 @@ def splade(logits: Tensor, spec: EncoderSpec) -> Tensor:
         weights = weights.log1p()
     weights = weights.sum(0)
     terms = weights.nonzero().flatten()
+    if spec.splade_terms and len(terms) > spec.splade_terms:
+        terms = weights.topk(spec.splade_terms).indices.sort().values
     return torch.stack([terms.float(), weights[terms]])
 
 
@@ -106,7 +114,11 @@ def _load_module(module: Module, device: torch.device) -> Transform:
 def _activation(path: str) -> Transform:
     """Looked up in torch.nn and never imported, since a checkpoint must not run code."""
     found = getattr(torch.nn, path.rpartition(".")[2], None)
-    if not path.startswith("torch.") or not isinstance(found, type):
+    if not path.startswith("torch.") or not (
+        isinstance(found, type) and issubclass(found, torch.nn.Module)
+    ):
         raise SetupError(f"the Dense layer's activation, {path}, is not one of torch.nn's")
-    activation: Transform = found()
+    if list(found().parameters()):
+        raise SetupError(f"the Dense layer's activation, {path}, has weights of its own")
+    activation: Transform = found().eval()
     return activation

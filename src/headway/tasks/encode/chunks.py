@@ -16,17 +16,22 @@ THREAD_CHARS = 64_000  # a tokenizer takes hundreds of bytes of memory for each 
 ITEM_CHARS = 50  # the overhead of one input, in characters that would take as long
 
 
-def work_chars(items: Sequence[Item]) -> int:
-    return sum(map(length_of, items)) + ITEM_CHARS * len(items)
+def work_chars(items: Sequence[Item], added_chars: int = 0) -> int:
+    return sum(map(length_of, items)) + (ITEM_CHARS + added_chars) * len(items)
 
 
 async def map_chunks(
-    context: RequestContext, work: Callable[[Sequence[ItemT]], Sequence[T]], items: Sequence[ItemT]
+    context: RequestContext,
+    work: Callable[[Sequence[ItemT]], Sequence[T]],
+    items: Sequence[ItemT],
+    *,
+    in_helper: bool = False,
 ) -> list[T]:
     """`work` must be picklable."""
-    results, is_long = list[T](), work_chars(items) > INLINE_CHARS
+    results, is_long = list[T](), in_helper or work_chars(items) > INLINE_CHARS
     for chunk in _chunks(items):
-        run = context.in_helper if length_of(chunk[-1]) > THREAD_CHARS else context.in_thread
+        is_huge = length_of(chunk[-1]) > THREAD_CHARS
+        run = context.in_helper if in_helper or is_huge else context.in_thread
         results += await run(partial(work, chunk), is_long)
     return results
 

@@ -1,7 +1,7 @@
 """Turns texts, pairs and token ids into an encoder's inputs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import tiktoken
 
@@ -10,10 +10,14 @@ from headway.config import ModelConfig
 from headway.errors import Cause, RequestError, SetupError, one_line, quoted
 from headway.helpers import Resident
 from headway.protocol.inputs import CHARS_PER_TOKEN, Input, pack_ids
+from headway.tasks.encode.template import InputTemplate
 from headway.tasks.encode.tokenizer import MAX_CHARS_READ, Ids, ModelTokenizer, truncate
 
 Pair = tuple[str, str]
 Item = str | Pair | Ids
+
+# A request that names one of these prompts is read as by encode_query or encode_document.
+TASKS = {"query": "query", "document": "document", "passage": "document", "corpus": "document"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,7 +25,7 @@ class EncodeOptions:
     """How a request's items are tokenized and truncated."""
 
     truncate: bool | None = None  # None: as the model is configured
-    keep_end: bool = False
+    keep_end: bool | None = None  # None: as the checkpoint says
     prompt_name: str | None = None
     own_ids: bool = False  # ids are known to be in the model's vocabulary
     per_token: bool = False
@@ -42,11 +46,21 @@ class InputProcessor(Resident):
         self.tokenizer = None if tokenizer is None else ModelTokenizer(tokenizer, spec)
         self._default_prompt = _default_prompt(spec, config)
         self._ids = IdReader(config)
+        self.template: InputTemplate | None = None
+        self.template_chars = 0  # that it adds to an input
+        if self.tokenizer and (settings := spec.preprocessing.template):
+            self.template = InputTemplate(settings, self.tokenizer)
+            count = 2 if spec.task == "rerank" else 1
+            try:
+                self.template.check(count, self._default_prompt)
+                self.template_chars = len(self.template.render([""] * count, self._default_prompt))
+            except RequestError as error:
+                raise SetupError(error.message) from None
 
     def estimate(self, item: Item) -> int:
         """Estimates an item's tokens without tokenizing it."""
         tokens = len(item) if isinstance(item, list) else length_of(item) // CHARS_PER_TOKEN
-        return min(tokens + 2, self._spec.max_length)
+        return min(tokens + 2 + self.template_chars // CHARS_PER_TOKEN, self._spec.max_length)
 
     def prompt(self, name: str | None) -> str:
         if name is not None and name not in self._spec.prompts:
@@ -58,41 +72,75 @@ class InputProcessor(Resident):
         prompt = self.prompt(options.prompt_name)
         truncates = self._config.truncate if options.truncate is None else options.truncate
         convert = self._as_ids if self.tokenizer else self._as_text
+        convert = self._as_messages if self.template else convert
+        if options.keep_end is None:
+            options = replace(options, keep_end=self._spec.preprocessing.keep_end)
         items = self._ids.read(items, options)
         return [convert(item, prompt, truncates, options) for item in items]
 
     def _as_ids(self, item: Item, prompt: str, truncates: bool, options: EncodeOptions) -> Input:
         assert self.tokenizer
-        tokenizer = self.tokenizer
+        tokenizer, keep_end, limit = self.tokenizer, bool(options.keep_end), self._limit(options)
 
         def read(text: str, whole: bool = not truncates) -> Ids:
-            return tokenizer.read(text, from_end=options.keep_end, whole=whole)
+            return tokenizer.read(text, from_end=keep_end, whole=whole)
 
         if isinstance(item, str):
             texts = [read(prompt + item)]
         elif isinstance(item, tuple):
             # If neither text is short, an odd token goes to the one that is longer in full.
-            whole = not truncates or min(map(len, item)) > self._spec.max_length
+            whole = not truncates or min(map(len, item)) > limit
             texts = [read(prompt + item[0], whole), read(item[1], whole)]
             texts[1] = texts[1][: options.second_text_tokens]
         else:
             texts = [read(prompt) + tokenizer.bare(item)]
         template = tokenizer.pair if len(texts) == 2 else tokenizer.single
         given = template.size + sum(map(len, texts))
-        if given > self._spec.max_length:
+        if given > limit:
             if not truncates:
-                raise self._too_long(given)
-            room = self._spec.max_length - template.size
-            texts = truncate(texts, room, from_end=options.keep_end)
+                raise _too_long(given, limit)
+            room, only = max(limit - template.size, 0), self._spec.preprocessing.cut_first
+            texts = truncate(texts, room, from_end=keep_end, only=only)
         ids = template.fill(texts)
         if not ids:
             raise RequestError(Cause.EMPTY, "An input has no tokens.")
         leading = template.first_segment
         first = len(ids) if leading is None else leading + len(texts[0])
         unpooled = 0
-        if prompt and not self._spec.pools_prompt and not (options.keep_end and given > len(ids)):
-            unpooled = min(len(template.gaps[0]) + len(read(prompt)), len(ids) - 1)
+        if prompt and not self._spec.pools_prompt and not (keep_end and given > len(ids)):
+            unpooled = min(tokenizer.prompt_length(prompt), len(ids) - 1)
         return Input(len(ids), pack_ids(ids), len(ids) - first, unpooled, options.per_token)
+
+    def _as_messages(
+        self, item: Item, prompt: str, truncates: bool, options: EncodeOptions
+    ) -> Input:
+        assert self.tokenizer
+        assert self.template
+        tokenizer, keep_end, limit = self.tokenizer, bool(options.keep_end), self._limit(options)
+        if isinstance(item, list):
+            ids = tokenizer.bare(item)
+            ids = ids[-limit - 1 :] if keep_end else ids[: limit + 1]
+            [item] = tokenizer.join([ids], special_tokens=True)
+        texts = [item] if isinstance(item, str) else list(item)
+        if (len(texts) == 2) != (self._spec.task == "rerank"):  # the other was checked at load
+            self.template.check(len(texts), prompt)
+        if len(texts) == 2 and options.second_text_tokens:
+            texts[1] = tokenizer.start_of(texts[1], options.second_text_tokens)
+        texts = [text[-MAX_CHARS_READ:] if keep_end else text[:MAX_CHARS_READ] for text in texts]
+        task = TASKS.get(options.prompt_name or "")
+        rendered = self.template.render(texts, prompt, task)
+        ids = tokenizer.read(rendered, from_end=keep_end, whole=not truncates, rendered=True)
+        opening, closing = self.template.gaps(rendered)
+        given = len(opening) + len(ids) + len(closing)
+        if given > limit and not truncates:
+            raise _too_long(given, limit)
+        [ids] = truncate([ids], limit - len(opening) - len(closing), from_end=keep_end)
+        ids = opening + ids + closing
+        if given >= limit and (suffix := self.template.suffix(len(texts), prompt, task)[-limit:]):
+            ids[-len(suffix) :] = suffix
+        if not ids:
+            raise RequestError(Cause.EMPTY, "An input has no tokens.")
+        return Input(len(ids), pack_ids(ids), per_token=options.per_token)
 
     def _as_text(self, item: Item, prompt: str, truncates: bool, options: EncodeOptions) -> Input:
         """For a runner that does its own tokenizing and truncating."""
@@ -101,17 +149,16 @@ class InputProcessor(Resident):
         if isinstance(item, tuple) and options.second_text_tokens:
             item = (item[0], item[1][: options.second_text_tokens * CHARS_PER_TOKEN])
         if not truncates and length_of(item) // CHARS_PER_TOKEN > self._spec.max_length:
-            raise self._too_long(length_of(item) // CHARS_PER_TOKEN)
+            raise _too_long(length_of(item) // CHARS_PER_TOKEN, self._spec.max_length)
         if length_of(item) > MAX_CHARS_READ:
             message = f"An input to this model may have {MAX_CHARS_READ:,} characters."
             raise RequestError(Cause.INVALID, message, param="input")
         text = prompt + item if isinstance(item, str) else item
         return Input(self.estimate(text), text=text)
 
-    def _too_long(self, given: int) -> RequestError:
-        # Clients of TEI look for these words.
-        message = f"`inputs` must have less than {self._spec.max_length} tokens. Given: {given}"
-        return RequestError(Cause.PAST_CONTEXT, f"Input validation error: {message}", param="input")
+    def _limit(self, options: EncodeOptions) -> int:
+        lengths, most = self._spec.preprocessing.task_lengths, self._spec.max_length
+        return lengths.get(TASKS.get(options.prompt_name or "", ""), lengths.get("", most))
 
 
 class IdReader(Resident):
@@ -142,10 +189,16 @@ class IdReader(Resident):
             raise RequestError(Cause.INVALID, message, param="input") from None
 
 
+def _too_long(given: int, limit: int) -> RequestError:
+    # Clients of TEI look for these words.
+    message = f"`inputs` must have less than {limit} tokens. Given: {given}"
+    return RequestError(Cause.PAST_CONTEXT, f"Input validation error: {message}", param="input")
+
+
 def _default_prompt(spec: EncoderSpec, config: ModelConfig) -> str:
-    """The configured prompt is for embedding only, since a flag sets it on every model."""
+    """A flag sets a prompt on every model, so a reranker takes one only beside its `task`."""
     name = spec.default_prompt_name
-    if not spec.labels:
+    if not spec.labels or config.task:
         if config.default_prompt is not None:
             return config.default_prompt
         name = config.default_prompt_name or name

@@ -35,6 +35,7 @@ class LocalEncoder(LocalModel):
         assert isinstance(self.loaded.spec, EncoderSpec)
         self.spec = self.loaded.spec
         self.inputs = InputProcessor(self.spec, config, tokenizer)
+        self.residents = [self.inputs] if self.inputs.template else []
 
     def describe(self) -> str:
         loaded, plan = self.loaded, self.plan
@@ -49,7 +50,8 @@ class LocalEncoder(LocalModel):
 
     def dimensions(self, asked: int | None) -> int:
         check_dimensions(asked, self.loaded.dimensions)
-        return asked or self.spec.default_dimensions or self.loaded.dimensions
+        most = self.loaded.dimensions
+        return asked or min(self.spec.default_dimensions or most, most)
 
     async def embed(self, request: Embed, context: RequestContext) -> Embeddings:
         dimensions = self.dimensions(request.dimensions)
@@ -74,12 +76,13 @@ class LocalEncoder(LocalModel):
         self, context: RequestContext, options: EncodeOptions, items: Sequence[Item]
     ) -> list[Vector]:
         backend, routing, ticket = self.backend, context.routing, None
-        if work_chars(items) <= INLINE_CHARS:
+        if work_chars(items, self.inputs.template_chars) <= INLINE_CHARS:
             inputs = self.inputs.encode(items, options)
         else:
             # Admission comes first, so that a flood is refused before it costs any tokenizing.
             ticket = await context.admit_estimate(backend, list(map(self.inputs.estimate, items)))
-            inputs = await map_chunks(context, partial(self.inputs.encode, options=options), items)
+            encode = partial(self.inputs.encode, options=options)
+            inputs = await map_chunks(context, encode, items, in_helper=bool(self.inputs.template))
         lengths = [each.tokens for each in inputs]
         if options.per_token and sum(lengths) > MAX_TOKEN_STATES:
             message = f"One request may ask for the states of {MAX_TOKEN_STATES:,} tokens."

@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain, compress, groupby
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from headway.checkpoints.encoder import EncoderSpec
 from headway.errors import Cause, RequestError, SetupError
 from headway.helpers import Resident
 from headway.protocol.inputs import CHARS_PER_TOKEN
+from headway.tasks.templates import ControlTokens
 
 Ids = list[int]
 
@@ -60,23 +61,41 @@ class ModelTokenizer(Resident):
             rest = [tokenizer.normalizer] if tokenizer.normalizer else []
             tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *rest])
         self._spec = spec
+        self._special_ids = {i for i, t in tokenizer.get_added_tokens_decoder().items() if t.special}
         self._vocabulary = spec.vocabulary or tokenizer.get_vocab_size()
-        self.single = _template(tokenizer.encode("a"))
-        self.pair = _template(tokenizer.encode("a", "a"))
+        tokenizer.encode_special_tokens = spec.preprocessing.splits_special_tokens
+        self.single, self.pair = self._special_tokens("a"), self._special_tokens("a", "a")
         if spec.max_length <= (self.pair if spec.labels else self.single).size + 1:
             raise SetupError(f"a length of {spec.max_length} tokens leaves no room for text")
 
-    def read(self, text: str, *, from_end: bool = False, whole: bool = False) -> Ids:
+    @cached_property
+    def control(self) -> ControlTokens:
+        return ControlTokens(self._tokenizer)
+
+    def read(
+        self, text: str, *, from_end: bool = False, whole: bool = False, rendered: bool = False
+    ) -> Ids:
         """Tokenizes only enough of a long text to fill the model, unless `whole` is set."""
         enough = self._spec.max_length + CUT_MARGIN
         chars = MAX_CHARS_READ if whole else 2 * CHARS_PER_TOKEN * enough
         while True:
             part = text[-chars:] if from_end else text[:chars]
-            # Unlike `encode`, this releases the GIL.
-            [encoding] = self._tokenizer.encode_batch_fast([part], add_special_tokens=False)
-            if chars >= min(len(text), MAX_CHARS_READ) or len(encoding) > enough:
-                return self.checked(encoding.ids)
+            ids = self.control.encode(part) if rendered else self._encode(part)
+            if chars >= min(len(text), MAX_CHARS_READ) or len(ids) > enough:
+                return self.checked(ids)
             chars = min(8 * chars, MAX_CHARS_READ)
+
+    def start_of(self, text: str, tokens: int) -> str:
+        """The part of a text that its first tokens cover."""
+        if tokens >= min(self._spec.max_length, len(self.read(text))):
+            return text
+        [encoding] = self._tokenizer.encode_batch([text[:MAX_CHARS_READ]], add_special_tokens=False)
+        return text[: encoding.offsets[tokens - 1][1]]
+
+    def prompt_length(self, prompt: str) -> int:
+        """As sentence-transformers counts it: alone, and less a last token that is special."""
+        ids = self.single.fill([self.read(prompt)])
+        return len(ids) - (bool(ids) and ids[-1] in self._special_ids)
 
     def bare(self, ids: Ids) -> Ids:
         """Strips the special tokens around a client's ids, since they are always added."""
@@ -101,11 +120,29 @@ class ModelTokenizer(Resident):
         decode = partial(self._tokenizer.decode_batch, skip_special_tokens=not special_tokens)
         return [decode([self.checked(ids)])[0] for ids in lists]
 
+    def _encode(self, text: str) -> Ids:
+        # Unlike `encode`, this releases the GIL.
+        [encoding] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)
+        ids: Ids = encoding.ids
+        return ids
 
-def truncate(texts: list[Ids], room: int, *, from_end: bool) -> list[Ids]:
-    """Truncates a pair's longer text first, and neither text to less than half of the room."""
+    def _special_tokens(self, *texts: str) -> SpecialTokens:
+        settings = self._spec.preprocessing
+        probe = self._tokenizer.encode(*texts, add_special_tokens=settings.adds_special_tokens)
+        found = _template(probe)
+        return found if settings.has_segments else SpecialTokens(found.gaps, None)
+
+
+def truncate(texts: list[Ids], room: int, *, from_end: bool, only: int | None = None) -> list[Ids]:
+    """Truncates a pair's longer text first, and neither text to less than half of the room.
+
+    The text at `only` is truncated instead, if that leaves any of it.
+    """
     lengths = [room]
-    if len(texts) == 2:
+    if len(texts) == 2 and only is not None and len(texts[1 - only]) < room:
+        lengths = [len(text) for text in texts]
+        lengths[only] = room - lengths[1 - only]
+    elif len(texts) == 2:
         first_is_longer = len(texts[0]) > len(texts[1])
         shorter = min(len(texts[first_is_longer]), room // 2)
         lengths = [room - shorter, shorter] if first_is_longer else [shorter, room - shorter]

@@ -1,0 +1,109 @@
+"""Says what a source is, when it is not a text model that Headway can read."""
+
+from pathlib import Path
+
+from headway.checkpoints.files import Json, read_json
+from headway.errors import SetupError
+
+SERVED = "Headway serves text models and Piper voices"
+WEIGHTS = "Headway reads weights from safetensors or pytorch_model.bin"
+OTHER_WEIGHTS = {
+    "*.onnx": "ONNX",
+    "onnx/*.onnx": "ONNX",
+    "openvino*.xml": "OpenVINO",
+    "openvino/*.xml": "OpenVINO",
+    "*.h5": "TensorFlow",
+    "*.tflite": "TensorFlow Lite",
+    "*.msgpack": "Flax",
+    "*.mlpackage": "Core ML",
+    "*.nemo": "NeMo",
+    "model.bin": "CTranslate2",
+    "*.pt": "a bare PyTorch file",
+    "*.pth": "a bare PyTorch file",
+    "*.ckpt": "a bare PyTorch file",
+}
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".tflite", ".nemo")
+# Keys of config.json. Models for audio often have a vocabulary too, for their transcripts.
+AUDIO_KEYS = {
+    *("num_mel_bins", "conv_stride", "sampling_rate", "sample_rate", "feature_projection_input_dim"),
+    *("input_feat_per_channel", "audio_encoder", "codec_config", "num_codebooks", "audio_channels"),
+}
+IMAGE_KEYS = {
+    *("image_size", "num_channels", "patch_size", "backbone_config", "backbone", "vision_config"),
+    *("pretrained_cfg", "img_size", "in_channels", "keypoint_detector_config"),
+}
+# Such a model has an encoder for each kind of input, and no output for text alone.
+PAIRED_KEYS = {"logit_scale_init_value", "qformer_config"}
+
+
+def check_source(source: str) -> None:
+    """A file's name can pass for an id on the Hub, which would then be blamed."""
+    path = Path(source).expanduser()
+    if path.is_file():
+        what = "a file of weights" if path.suffix in WEIGHT_SUFFIXES else "a file"
+        raise SetupError(f"{source} is {what}; give the checkpoint's folder, with its config.json")
+
+
+def check_folder(folder: Path) -> None:
+    """Says what a folder holds, if it has no config.json."""
+    if (folder / "config.json").exists():
+        return
+    _check_not_adapter(folder)
+    if (folder / "modules.json").exists():
+        return
+    if (folder / "model_index.json").exists():
+        raise SetupError(f"it is a diffusion pipeline, which makes images or sound; {SERVED}")
+    if voice := min(folder.glob("*.onnx.json"), default=None):
+        raise SetupError(f"it is a folder of Piper voices; name one, like {voice.with_suffix('')}")
+    if kind := _other_weights(folder):
+        raise SetupError(f"it has no config.json, and its weights are {kind}; {WEIGHTS}")
+
+
+def check_weights(folder: Path) -> None:
+    if not any(folder.glob("*.safetensors")) and not any(folder.glob("pytorch_model*.bin")):
+        # From the Hub, only the formats that Headway reads have been downloaded.
+        kind = _other_weights(folder) or "missing, or in another format such as ONNX"
+        model_type = read_json(folder / "config.json").get("model_type", "its kind")
+        raise SetupError(f"the weights of this {model_type} model are {kind}; {WEIGHTS}")
+
+
+def check_is_text(folder: Path, config: Json) -> None:
+    name = (config.get("architectures") or [config.get("model_type")])[0]
+    if kind := other_modality(config):
+        name = name or config.get("architecture") or "of no known architecture"
+        raise SetupError(f"it is {kind} ({name}); {SERVED}")
+    if "model_type" not in config:
+        raise SetupError(f"{folder / 'config.json'} has no model_type, so it is not transformers'")
+    _check_not_adapter(folder)
+
+
+def other_modality(config: Json) -> str | None:
+    keys = {key for key, value in config.items() if value is not None}
+    kind, text = str(config.get("model_type")), config.get("text_config")
+    if text is not None:
+        if keys & PAIRED_KEYS or kind.startswith(("siglip", "align", "flava")):
+            other = "audio" if "audio_config" in keys else "images"
+            return f"a model that matches {other} with text"
+        return None
+    if keys & AUDIO_KEYS or "speech" in kind or "audio" in kind:
+        return "an audio model"
+    if any("vocab" in key for key in keys):
+        return None
+    if keys & {"prediction_length", "num_input_channels", "horizon_length"}:
+        return "a time-series model"
+    if keys & IMAGE_KEYS:
+        return "a video model" if keys & {"num_frames", "tubelet_size"} else "an image model"
+    encoder = config.get("encoder") or config.get("encoder_config")
+    return other_modality(encoder) if isinstance(encoder, dict) else None
+
+
+def _check_not_adapter(folder: Path) -> None:
+    if adapter := read_json(folder / "adapter_config.json", {}):
+        raise SetupError(
+            f"it is a PEFT adapter for {adapter.get('base_model_name_or_path')}; list it in a "
+            "decoder's adapters, or merge it into its base with PEFT's merge_and_unload"
+        )
+
+
+def _other_weights(folder: Path) -> str | None:
+    return next((kind for files, kind in OTHER_WEIGHTS.items() if any(folder.glob(files))), None)
