@@ -1,6 +1,6 @@
 """Compares Headway with sentence-transformers on a small random checkpoint of every architecture.
 
-    python -m tests.encoder_sweep [embed|rerank|sparse[:MODEL_TYPE]]...
+python -m tests.encoder_sweep [embed|rerank|sparse[:MODEL_TYPE]]...
 """
 
 import logging
@@ -23,7 +23,13 @@ from tests.in_process import InProcessEncoder
 from tests.server_process import cosines
 from tests.small_encoders import POSITIONS, WIDTH, edit_json, save_small, small_tokenizer
 
-TEXTS = ["What is the capital?", "a", " Größe, 東京!", "The quick brown fox jumps. " * 30, "dog " * 9]
+TEXTS = [
+    "What is the capital?",
+    "a",
+    " Größe, 東京!",
+    "The quick brown fox jumps. " * 30,
+    "dog " * 9,
+]
 PAIRS = [(TEXTS[0], text) for text in TEXTS] + [(TEXTS[3], TEXTS[0])]
 ENCODERS = modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
 KINDS = {

@@ -36,7 +36,10 @@ CAUSAL, SCORER = transformers.AutoModelForCausalLM, transformers.AutoModelForSeq
 
 def save(folder, after, model=SentenceTransformer, template=None, task=None, **settings):
     if template:
-        settings = {"kind": "qwen3", "tokenizer": small_tokenizer(chat_template=template)} | settings
+        settings = {
+            "kind": "qwen3",
+            "tokenizer": small_tokenizer(chat_template=template),
+        } | settings
     plain = save_small(folder / "plain", **settings)
     first = modules.Transformer(str(plain), transformer_task=task or "feature-extraction")
     model(modules=[first, *after], prompts=PROMPTS).save(str(folder), create_model_card=False)
@@ -45,7 +48,10 @@ def save(folder, after, model=SentenceTransformer, template=None, task=None, **s
 
 @pytest.fixture(scope="module")
 def originals(tmp_path_factory):
-    root, last = tmp_path_factory.mktemp("originals"), [modules.Pooling(WIDTH, ("mean", "lasttoken"))]
+    root, last = (
+        tmp_path_factory.mktemp("originals"),
+        [modules.Pooling(WIDTH, ("mean", "lasttoken"))],
+    )
     save(root / "plain", [modules.Pooling(WIDTH, "mean", include_prompt=False)])
     save(root / "flat", [modules.Pooling(WIDTH, include_prompt=False)], template=FLAT)
     save(root / "structured", last, template=STRUCTURED)
@@ -181,7 +187,9 @@ def test_templates_over_http(originals, tmp_path):
 def test_qwen3_reranker_in_its_original_form(tmp_path, instruction):
     tokenizer = small_tokenizer(chat_template="{{ messages[0].content }}", model_max_length=400)
     folder = save_small(tmp_path, "qwen3", CAUSAL, tokenizer, max_position_embeddings=400)
-    task = instruction or "Given a web search query, retrieve relevant passages that answer the query"
+    task = (
+        instruction or "Given a web search query, retrieve relevant passages that answer the query"
+    )
     prompt = (  # as its model card has it
         "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query "
         'and the Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n'
@@ -313,7 +321,13 @@ def test_every_other_module_is_refused_by_name(copy):
     "case",
     [
         *("embed:albert", "embed:gte", "embed:eurobert", "embed:gemma3_text", "embed:mt5"),
-        *("embed:longformer", "embed:bart", "rerank:deberta-v2", "rerank:gpt2", "sparse:modernbert"),
+        *(
+            "embed:longformer",
+            "embed:bart",
+            "rerank:deberta-v2",
+            "rerank:gpt2",
+            "sparse:modernbert",
+        ),
     ],
 )
 def test_a_sample_of_the_sweep(tmp_path, case):

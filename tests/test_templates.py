@@ -10,13 +10,21 @@ from tests.small_encoders import small_tokenizer
 
 CONTROL = ["<unk>", "<s>", "</s>"]
 LETTERS = [*"▁<>/Fixolds{}[]':\" \ufdd0\ufdd1"]
-TEXTS = ["Fix <s>old</s>", "<s>", " </s></s> x<unk>", "<<s>> <tool>", "x\ufdd0x <\ufdd0s>\ufdd0\ufdd1"]
+TEXTS = [
+    "Fix <s>old</s>",
+    "<s>",
+    " </s></s> x<unk>",
+    "<<s>> <tool>",
+    "x\ufdd0x <\ufdd0s>\ufdd0\ufdd1",
+]
 
 
 def sentencepiece(style):
     pieces = [*CONTROL, *LETTERS, "▁<", "</", "s>", "ol", "old"]
     merges = [("▁", "<"), ("<", "/"), ("s", ">"), ("o", "l"), ("ol", "d")]
-    tokenizer = Tokenizer(models.BPE({p: i for i, p in enumerate(pieces)}, merges, unk_token="<unk>"))
+    tokenizer = Tokenizer(
+        models.BPE({p: i for i, p in enumerate(pieces)}, merges, unk_token="<unk>")
+    )
     if style in ("first", "always"):
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=style, split=False)
     else:
@@ -45,7 +53,10 @@ def test_names_are_tokenized_as_plain_text(style):
     tokenizer = byte_level(style) if isinstance(style, bool) else sentencepiece(style)
     control, end = ControlTokens(tokenizer), tokenizer.token_to_id("</s>")
     for text in TEXTS:
-        assert control.encode(f"{control.escape(text)}</s>") == [*as_plain_text(tokenizer, text), end]
+        assert control.encode(f"{control.escape(text)}</s>") == [
+            *as_plain_text(tokenizer, text),
+            end,
+        ]
 
 
 def test_a_unigram_vocabulary_cannot_pick_a_control_token():

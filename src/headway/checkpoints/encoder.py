@@ -9,8 +9,8 @@ from msgspec import Struct, field, structs
 from headway.checkpoints.files import Json as Json
 from headway.checkpoints.files import read_json
 from headway.checkpoints.modality import check_is_text
-from headway.checkpoints.modules import Module as Module
 from headway.checkpoints.modules import TOKENS, Pipeline, read_pipeline
+from headway.checkpoints.modules import Module as Module
 from headway.checkpoints.positions import ASSUMED_LENGTH as ASSUMED_LENGTH
 from headway.checkpoints.positions import check_context as check_context
 from headway.checkpoints.positions import first_position as first_position

@@ -25,7 +25,13 @@ OTHER_WEIGHTS = {
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".tflite", ".nemo")
 # Keys of config.json. Models for audio often have a vocabulary too, for their transcripts.
 AUDIO_KEYS = {
-    *("num_mel_bins", "conv_stride", "sampling_rate", "sample_rate", "feature_projection_input_dim"),
+    *(
+        "num_mel_bins",
+        "conv_stride",
+        "sampling_rate",
+        "sample_rate",
+        "feature_projection_input_dim",
+    ),
     *("input_feat_per_channel", "audio_encoder", "codec_config", "num_codebooks", "audio_channels"),
 }
 IMAGE_KEYS = {

@@ -61,7 +61,9 @@ class ModelTokenizer(Resident):
             rest = [tokenizer.normalizer] if tokenizer.normalizer else []
             tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *rest])
         self._spec = spec
-        self._special_ids = {i for i, t in tokenizer.get_added_tokens_decoder().items() if t.special}
+        self._special_ids = {
+            i for i, t in tokenizer.get_added_tokens_decoder().items() if t.special
+        }
         self._vocabulary = spec.vocabulary or tokenizer.get_vocab_size()
         tokenizer.encode_special_tokens = spec.preprocessing.splits_special_tokens
         self.single, self.pair = self._special_tokens("a"), self._special_tokens("a", "a")
