@@ -1,5 +1,6 @@
 """Says what a source is, when it is not a text model that Headway can read."""
 
+import re
 from pathlib import Path
 
 from headway.checkpoints.files import Json, read_json
@@ -12,6 +13,7 @@ OTHER_WEIGHTS = {
     "onnx/*.onnx": "ONNX",
     "openvino*.xml": "OpenVINO",
     "openvino/*.xml": "OpenVINO",
+    "*.gguf": "GGUF (name the file itself)",
     "*.h5": "TensorFlow",
     "*.tflite": "TensorFlow Lite",
     "*.msgpack": "Flax",
@@ -38,8 +40,18 @@ IMAGE_KEYS = {
     *("image_size", "num_channels", "patch_size", "backbone_config", "backbone", "vision_config"),
     *("pretrained_cfg", "img_size", "in_channels", "keypoint_detector_config"),
 }
+SERIES_KEYS = {"prediction_length", "num_input_channels", "horizon_length"}
+# Words of a model_type, for models whose keys do not tell.
+AUDIO_WORDS = {
+    *("audio", "speech", "asr", "tts", "acoustic", "diarization", "transcribe", "moonshine"),
+    *("dia", "neucodec", "clvp"),
+}
+IMAGE_WORDS = {"vision", "beit", "timm", "imagegpt", "efficientloftr", "oneformer", "omdet", "sam3"}
 # Such a model has an encoder for each kind of input, and no output for text alone.
-PAIRED_KEYS = {"logit_scale_init_value", "qformer_config"}
+PAIRED_WORDS = {
+    *("siglip", "siglip2", "align", "flava", "blip", "instructblip", "instructblipvideo"),
+    *("tipsv2", "videoprism", "bridgetower", "pe", "sam3"),
+}
 
 
 def check_source(source: str) -> None:
@@ -61,6 +73,8 @@ def check_folder(folder: Path) -> None:
         raise SetupError(f"it is a diffusion pipeline, which makes images or sound; {SERVED}")
     if voice := min(folder.glob("*.onnx.json"), default=None):
         raise SetupError(f"it is a folder of Piper voices; name one, like {voice.with_suffix('')}")
+    if any(folder.glob("*.gguf")):
+        raise SetupError("it holds GGUF files; name one, as FOLDER/FILE.gguf")
     if kind := _other_weights(folder):
         raise SetupError(f"it has no config.json, and its weights are {kind}; {WEIGHTS}")
 
@@ -68,7 +82,7 @@ def check_folder(folder: Path) -> None:
 def check_weights(folder: Path) -> None:
     if not any(folder.glob("*.safetensors")) and not any(folder.glob("pytorch_model*.bin")):
         # From the Hub, only the formats that Headway reads have been downloaded.
-        kind = _other_weights(folder) or "missing, or in another format such as ONNX"
+        kind = _other_weights(folder) or "missing, or in another format such as ONNX or GGUF"
         model_type = read_json(folder / "config.json").get("model_type", "its kind")
         raise SetupError(f"the weights of this {model_type} model are {kind}; {WEIGHTS}")
 
@@ -84,23 +98,25 @@ def check_is_text(folder: Path, config: Json) -> None:
 
 
 def other_modality(config: Json) -> str | None:
+    """None for a model that can read text alone, as most multimodal language models can."""
     keys = {key for key, value in config.items() if value is not None}
-    kind, text = str(config.get("model_type")), config.get("text_config")
-    if text is not None:
-        if keys & PAIRED_KEYS or kind.startswith(("siglip", "align", "flava")):
-            other = "audio" if "audio_config" in keys else "images"
-            return f"a model that matches {other} with text"
+    words = set(re.split("[-_]", str(config.get("model_type"))))
+    if "text_config" in keys:
+        if "logit_scale_init_value" in keys or words & PAIRED_WORDS:
+            is_audio = "audio_config" in keys or words & AUDIO_WORDS
+            return f"a model that matches {'audio' if is_audio else 'images'} with text"
         return None
-    if keys & AUDIO_KEYS or "speech" in kind or "audio" in kind:
+    if keys & AUDIO_KEYS or words & AUDIO_WORDS:
         return "an audio model"
-    if any("vocab" in key for key in keys):
-        return None
-    if keys & {"prediction_length", "num_input_channels", "horizon_length"}:
+    if keys & SERIES_KEYS:
         return "a time-series model"
-    if keys & IMAGE_KEYS:
-        return "a video model" if keys & {"num_frames", "tubelet_size"} else "an image model"
     encoder = config.get("encoder") or config.get("encoder_config")
-    return other_modality(encoder) if isinstance(encoder, dict) else None
+    if isinstance(encoder, dict):
+        return other_modality(encoder)
+    has_vocabulary = any("vocab" in key for key in keys)
+    if (words & IMAGE_WORDS and "text" not in words) or (keys & IMAGE_KEYS and not has_vocabulary):
+        return "a video model" if keys & {"num_frames", "tubelet_size"} else "an image model"
+    return None
 
 
 def _check_not_adapter(folder: Path) -> None:

@@ -23,7 +23,8 @@ def special_tokens(settings: Json) -> dict[str, str]:
 def chat_templates(folder: Path, settings: Json) -> dict[str, str]:
     """By name. The usual one is "default"."""
     files = {file.stem: file for file in folder.glob("additional_chat_templates/*.jinja")}
-    files |= {"default": file for file in folder.glob("chat_template.jinja")}
+    if (usual := folder / "chat_template.jinja").exists():
+        files["default"] = usual
     if files:
         return {name: file.read_text(encoding="utf-8") for name, file in files.items()}
     given = (read_json(folder / "chat_template.json", {}) or settings).get("chat_template")
