@@ -274,7 +274,7 @@ def calling(method, output):
         ("plain", MODULE, {"processor_kwargs": {"add_eos_token": True}}, "add_eos_token"),
         ("plain", WHOLE, {"model_type": "MultiVectorEncoder"}, "a vector for each token"),
         ("plain", WHOLE, {"model_type": "CrossEncoder"}, "writes scores"),
-        ("plain", "adapter_config.json", {"base_model_name_or_path": "a/b"}, "adapter"),
+        ("plain", "adapter_model.safetensors", {}, "PEFT adapter"),
         ("flat", MODULE, processing(chat_template={"continue_final_message": True}), "continue_"),
         ("flat", MODULE, processing(chat_template={"chat_template": "{% if"}), "not valid"),
         ("yes", MODULE, processing(chat_template={"chat_template": "{{ messages[0] }}"}), "docum"),

@@ -77,6 +77,8 @@ def read_spec(root: Path, options: ModelConfig) -> EncoderSpec:
     folder = pipeline.folder
     config = read_json(folder / "config.json")
     check_is_text(folder, config)
+    if any(folder.glob("adapter_model.*")):
+        raise SetupError("it has a PEFT adapter; merge that with PEFT's merge_and_unload, and save")
     text = TextSettings(pipeline, config, options)
     lengths = max_lengths(config, text, options)
     spec = EncoderSpec(
@@ -97,7 +99,8 @@ def read_spec(root: Path, options: ModelConfig) -> EncoderSpec:
     spec = structs.replace(spec, preprocessing=preprocessing)
     if spec.score_tokens and not pipeline.modules and not preprocessing.template:
         raise SetupError("to rerank with it, set chat_template to one for a query and a document")
-    warn_of_ignored(options, [key for key in whole.keys() - MODEL_KEYS if whole[key]])
+    ignored = [key for key in whole.keys() - MODEL_KEYS if whole[key]]
+    warn_of_ignored(options, ignored + [file.name for file in folder.glob("adapter_config.json")])
     return _with_activation(spec, whole, config, options) if spec.labels else spec
 
 

@@ -64,10 +64,7 @@ def check_source(source: str) -> None:
 
 def check_folder(folder: Path) -> None:
     """Says what a folder holds, if it has no config.json."""
-    if (folder / "config.json").exists():
-        return
-    _check_not_adapter(folder)
-    if (folder / "modules.json").exists():
+    if (folder / "config.json").exists() or (folder / "modules.json").exists():
         return
     if (folder / "model_index.json").exists():
         raise SetupError(f"it is a diffusion pipeline, which makes images or sound; {SERVED}")
@@ -94,7 +91,6 @@ def check_is_text(folder: Path, config: Json) -> None:
         raise SetupError(f"it is {kind} ({name}); {SERVED}")
     if "model_type" not in config:
         raise SetupError(f"{folder / 'config.json'} has no model_type, so it is not transformers'")
-    _check_not_adapter(folder)
 
 
 def other_modality(config: Json) -> str | None:
@@ -117,14 +113,6 @@ def other_modality(config: Json) -> str | None:
     if (words & IMAGE_WORDS and "text" not in words) or (keys & IMAGE_KEYS and not has_vocabulary):
         return "a video model" if keys & {"num_frames", "tubelet_size"} else "an image model"
     return None
-
-
-def _check_not_adapter(folder: Path) -> None:
-    if adapter := read_json(folder / "adapter_config.json", {}):
-        raise SetupError(
-            f"it is a PEFT adapter for {adapter.get('base_model_name_or_path')}; list it in a "
-            "decoder's adapters, or merge it into its base with PEFT's merge_and_unload"
-        )
 
 
 def _other_weights(folder: Path) -> str | None:

@@ -80,6 +80,8 @@ class VoiceSpec(Struct, frozen=True, tag=True):
 
 
 def is_voice(source: str) -> bool:
+    if source.lower().endswith(".gguf"):
+        return False
     return source.endswith(".onnx") or bool(ON_HUB.fullmatch(source) and not Path(source).is_dir())
 
 
