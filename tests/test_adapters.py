@@ -207,8 +207,8 @@ def test_an_older_adapter_in_half_precision(base, edited):
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"peft_type": "IA3"}, "peft_type is IA3"),
-        ({"task_type": "SEQ_CLS"}, "task_type is SEQ_CLS"),
+        ({"peft_type": "IA3"}, "peft_type is 'IA3'"),
+        ({"task_type": "SEQ_CLS"}, "task_type is 'SEQ_CLS'"),
         ({"init_lora_weights": "pissa_niter_4"}, "pissa_niter_4"),
         ({"alora_invocation_tokens": [5]}, "alora_invocation_tokens"),
         ({"layer_replication": [[0, 2], [1, 2]]}, "layer_replication"),
@@ -216,6 +216,7 @@ def test_an_older_adapter_in_half_precision(base, edited):
         ({"trainable_token_indices": [0]}, "trainable_token_indices"),
         ({"use_qalora": True}, "use_qalora"),
         ({"from_a_later_peft": 1}, "from_a_later_peft"),
+        ({"lora_alpha": float("nan")}, "lora_alpha"),
         ({"r": 0}, r"\$\.r"),
         ({"rank_pattern": {"(": 2}}, "not a regular expression"),
     ],

@@ -40,6 +40,7 @@ INERT = {
 KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 Rank = Annotated[int, Meta(ge=1)]
+Alpha = Annotated[float, Meta(ge=-1e9, le=1e9)]  # which refuses NaN too
 
 
 class LoraSettings(Struct, frozen=True):
@@ -47,9 +48,9 @@ class LoraSettings(Struct, frozen=True):
 
     base_model_name_or_path: str | None = None
     r: Rank = 8
-    lora_alpha: float = 8
+    lora_alpha: Alpha = 8
     rank_pattern: dict[str, Rank] = {}
-    alpha_pattern: dict[str, float] = {}
+    alpha_pattern: dict[str, Alpha] = {}
     use_rslora: bool = False
     use_dora: bool = False
     lora_bias: bool = False
@@ -144,9 +145,9 @@ def read_settings(path: Path) -> LoraSettings:
     if not isinstance(given, dict):
         raise SetupError(f"{path} must hold a JSON object")
     if (kind := given.pop("peft_type", None)) != "LORA":
-        raise SetupError(f"its peft_type is {kind or 'missing'}, and only LORA is served")
+        raise SetupError(f"its peft_type is {kind!r}, and only 'LORA' is served")
     if (task := given.pop("task_type", None)) not in (None, "CAUSAL_LM"):
-        raise SetupError(f"its task_type is {task}, and only CAUSAL_LM is served")
+        raise SetupError(f"its task_type is {task!r}, and only 'CAUSAL_LM' is served")
     if (start := given.pop("init_lora_weights", True)) not in KEEP_THE_BASE:
         raise SetupError(
             f"init_lora_weights = {start!r} trains on a changed base; save it as plain LoRA, "
