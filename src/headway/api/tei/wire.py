@@ -32,7 +32,8 @@ class TruncateOptions(Struct, kw_only=True):
     truncation_direction: Literal["left", "right", "Left", "Right"] | None = None
 
     def options(self, prompt_name: str | None = None, *, per_token: bool = False) -> EncodeOptions:
-        keep_end = self.truncation_direction in ("left", "Left")
+        direction = self.truncation_direction
+        keep_end = direction in ("left", "Left") if direction else None
         return EncodeOptions(
             self.truncate, keep_end, prompt_name, own_ids=True, per_token=per_token
         )
