@@ -72,10 +72,11 @@ def llama(tmp_path_factory):
         ("CudaBert", {"kind": "mpnet", "pooling": "weightedmean", "pad_token_id": 1}, {}),
         ("CudaBert", {"kind": "distilbert", "pooling": "lasttoken"}, {}),
         ("Bert", {"pooling": "mean"}, {"dtype": "float32"}),
-        ("TransformersEncoder", {"kind": "modernbert", "pooling": "mean"}, {}),
+        ("PackedEncoder", {"kind": "modernbert", "pooling": "mean"}, {}),
+        ("PackedEncoder", {"kind": "qwen3", "num_key_value_heads": 8, "pooling": "lasttoken"}, {}),
         ("TransformersEncoder", {}, {"runner": "transformers"}),
     ],
-    ids=["bge-large", "minilm", "roberta", "mpnet", "distilbert", "float32", "modern", "forced"],
+    ids=["bge", "minilm", "roberta", "mpnet", "distilbert", "float32", "modern", "qwen", "forced"],
 )
 def test_embedders(tmp_path, path, settings, options):
     folder = save_embedder(tmp_path, **ENCODER | settings)

@@ -1,6 +1,7 @@
 """BERT and its variants, over packed tokens. The variants differ mostly in tensor names."""
 
 import math
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,6 +14,7 @@ from headway.checkpoints.encoder import EncoderSpec, Json, first_position
 from headway.kernels import Linear, Norm, attention, selection
 from headway.kernels.operands import Activation
 from headway.models.encoder.packed_batch import PackedBatch
+from headway.models.encoder.unused import has_scoring_head
 from headway.models.runner import Steps
 from headway.models.weights import Weights
 from headway.protocol.inputs import Integers
@@ -96,7 +98,7 @@ class BertLayer:
 
 
 class Bert:
-    padded = False
+    padded, on_cpu_kernels, longest_shared = False, True, sys.maxsize
 
     def __init__(self, spec: EncoderSpec, config: Json, weights: Weights) -> None:
         variant, config = VARIANTS[config["model_type"]], _with_bert_keys(config)
@@ -117,13 +119,14 @@ class Bert:
         self._relative = None
         if variant.relative_bias:
             self._relative = _by_distance(weights.tensor(variant.relative_bias), spec.max_length)
-        self._head = [weights.linear(name) for name in variant.head] if spec.labels else []
+        self._head = [weights.linear(name) for name in variant.head if has_scoring_head(spec)]
         self._head_activation = variant.head_activation
 
     @staticmethod
     def supports(spec: EncoderSpec, config: Json) -> bool:
         return (
             spec.task != "sparse"
+            and not spec.score_tokens
             and _with_bert_keys(config).get("hidden_act", "gelu") in ACTIVATIONS
             and config.get("position_embedding_type", "absolute") == "absolute"
             and not config.get("is_decoder")
@@ -139,15 +142,14 @@ class Bert:
         pairs = partial(selection.encoder_pairs, heads, config["hidden_size"] // heads, has_bias)
         return selection.use_triton(device, dtype, pairs)
 
-    def states(self, batch: PackedBatch, *, first_only: bool) -> Steps[Tensor]:
-        """Hidden states of all tokens, or of each input's first. Pauses after each product."""
+    def states(self, batch: PackedBatch, kept: Integers | None = None) -> Steps[Tensor]:
         x = self._embed(*map(batch.tensor, self._indices(batch)))
         attend = partial(attention, bounds=batch.bounds, relative=self._relative)
-        return self._transform(x, attend, batch.tensor(batch.bounds[:-1]) if first_only else None)
+        return self._transform(x, attend, None if kept is None else batch.tensor(kept))
 
     def logits(self, batch: PackedBatch) -> Steps[Tensor]:
         inner, outer = self._head
-        firsts = yield from self.states(batch, first_only=True)
+        firsts = yield from self.states(batch, batch.bounds[:-1])
         logits: Tensor = outer(self._head_activation(inner(firsts)))
         return logits
 

@@ -24,13 +24,13 @@ class CudaBert(Bert):
         sizes = [[(n,), (n // SHORT_TEXT, 3), (n,), (n,), (n,)] for n in GRAPH_TOKENS]
         sample = PackedBatch([Input(3, pack_ids([5, 6, 7]))], self._words.device)
         self._graphs = CudaGraphs(self._forward, sample.device)
-        self._graphs.record(sizes, self._inputs(sample, first_only=False))
+        self._graphs.record(sizes, self._inputs(sample, None))
 
-    def states(self, batch: PackedBatch, *, first_only: bool) -> Steps[Tensor]:
-        return self._graphs.run(*self._inputs(batch, first_only=first_only))
+    def states(self, batch: PackedBatch, kept: Integers | None = None) -> Steps[Tensor]:
+        return self._graphs.run(*self._inputs(batch, kept))
 
-    def _inputs(self, batch: PackedBatch, *, first_only: bool) -> list[Integers]:
-        kept = batch.bounds[:-1] if first_only else np.arange(len(batch.ids))
+    def _inputs(self, batch: PackedBatch, kept: Integers | None) -> list[Integers]:
+        kept = np.arange(len(batch.ids)) if kept is None else kept
         return [kept, gpu.packed_tiles(batch.bounds), *self._indices(batch)]
 
     def _forward(self, kept: Tensor, tiles: Tensor, *indices: Tensor) -> Steps[Tensor]:

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from headway.checkpoints.encoder import EncoderSpec
 from headway.models.cuda_stream import upload
 from headway.protocol.inputs import Input, Integers
 
@@ -22,6 +24,27 @@ class PackedBatch:
 
     def tensor(self, array: Integers) -> Tensor:
         return upload(array, self.device, np.int64)
+
+    def pooled_alone(self, spec: EncoderSpec) -> Integers | None:
+        """Each input's one token that the output is made from, if there is only one."""
+        if any(item.per_token for item in self.inputs):
+            return None
+        if spec.score_tokens or spec.pooling == ["lasttoken"]:
+            return self.bounds[1:] - 1
+        if spec.pooling == ["cls"]:
+            return self.bounds[:-1] + np.array([item.unpooled for item in self.inputs])
+        return None
+
+    def filled(self) -> NDArray[np.bool_]:
+        """With a row for each input, which places hold a token."""
+        return np.arange(max(self.lengths)) < np.array(self.lengths)[:, None]
+
+    def pad(self, values: Integers, filler: int = 0) -> Tensor:
+        """A value for each token, with a row for each input."""
+        filled = self.filled()
+        padded = np.full(filled.shape, filler)
+        padded[filled] = values
+        return self.tensor(padded)
 
     def segments(self) -> Integers:
         runs = [(item.tokens - item.second_segment, item.second_segment) for item in self.inputs]

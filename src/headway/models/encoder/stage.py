@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from headway.checkpoints.encoder import EncoderSpec
+from headway.errors import SetupError
 from headway.models.runner import BatchItem, BatchSteps, LoadContext, LoadedModel, Runner, finish
 from headway.protocol.inputs import Floats, Input
 from headway.protocol.messages import Submit
@@ -18,7 +19,8 @@ SAMPLE_TOKENS = 16
 class EncoderStage(Runner):
     spec: EncoderSpec
     padded: bool
-    is_int8 = False
+    path = "default runner"  # which forward pass it is, since each has its own cost
+    dtype_name = ""  # by default, the configured one
 
     @abstractmethod
     def encode(self, inputs: Sequence[Input]) -> BatchSteps[Sequence[Floats]]:
@@ -46,9 +48,10 @@ class EncoderStage(Runner):
     def calibrated(self, context: LoadContext) -> LoadedModel:
         spec, config, tokenizer = self.spec, context.config, self.tokenizer()
         [output] = finish(self.encode([self.sample(min(SAMPLE_TOKENS, spec.max_length))]))
-        dtype = str(context.device.dtype(config.dtype)).removeprefix("torch.")
-        dtype = "int8" if self.is_int8 else dtype
-        traits = (spec.folder or config.source, config.runner or "default runner", spec.task, dtype)
+        dtype = self.dtype_name or str(context.device.dtype(config.dtype)).removeprefix("torch.")
+        if not np.isfinite(output).all():
+            raise SetupError(f"the model gives NaN or infinity for a sample input, in {dtype}")
+        traits = (spec.folder or config.source, config.runner or self.path, spec.task, dtype)
         plan = replace(context.calibrate(self, *traits), padded=self.padded)
         return LoadedModel(spec, [(plan, self)], dtype, tokenizer, output.size)
 

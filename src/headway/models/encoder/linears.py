@@ -1,0 +1,60 @@
+"""Puts Headway's linear layers into one of transformers' encoders."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from headway.kernels import Linear, cpu, make_linear, selection
+from headway.kernels.operands import Activation, Projection, Quantized
+from headway.models.encoder.packed_attention import current_pass
+from headway.models.pausing import pause_point
+
+
+class EncoderLinear(nn.Module):
+    """Begins with a pause point, and leaves zeros for the tokens that no longer matter."""
+
+    def __init__(self, linear: Linear) -> None:
+        super().__init__()
+        self._linear = linear
+
+    def forward(self, x: Tensor) -> Tensor:
+        pause_point()
+        rows = x.reshape(-1, x.shape[-1])
+        needed = current_pass.get().needed(len(rows))
+        if needed is None:
+            out: Tensor = self._linear(rows.contiguous())
+        else:
+            some = self._linear(rows[needed])
+            out = some.new_zeros(len(rows), some.shape[1]).index_copy_(0, needed, some)
+        return out.view(*x.shape[:-1], -1)
+
+
+def replace_linears(
+    model: nn.Module, device: torch.device, saved: torch.dtype, *, int8: bool
+) -> None:
+    """One layer at a time, so that the model is never held twice."""
+
+    def make(weight: Tensor, bias: Tensor | None, activation: Activation) -> EncoderLinear:
+        weight, bias = weight.to(device), None if bias is None else bias.to(device, copy=True)
+        on_cpu = weight.is_cpu and weight.dtype == torch.float32
+        isa = selection.isa_for_encoders() if on_cpu and not int8 else None
+        if isa:  # the C kernel widens a 16-bit weight as it reads it, which is lossless
+            narrow = Projection(weight.to(saved), bias, activation=activation)
+            return EncoderLinear(cpu.CpuLinear(narrow, isa))
+        stored = Quantized.of(weight) if int8 else weight
+        return EncoderLinear(make_linear(Projection(stored, bias, activation=activation)))
+
+    _replace_within(model, make)
+
+
+def _replace_within(parent: nn.Module, make: Callable[..., EncoderLinear]) -> None:
+    for name in [name for name, _ in parent.named_children()]:
+        child = getattr(parent, name)
+        if type(child) is nn.Linear:  # a subclass may compute anything
+            setattr(parent, name, make(child.weight.data, child.bias, Activation.NONE))
+        elif type(child) is Conv1D:
+            setattr(parent, name, make(child.weight.data.t(), child.bias, Activation.NONE))
+        else:
+            _replace_within(child, make)

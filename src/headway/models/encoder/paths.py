@@ -1,0 +1,139 @@
+"""The forward passes that may run an encoder, fastest first."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import groupby
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+import torch
+from torch import Tensor
+
+from headway.checkpoints.encoder import EncoderSpec
+from headway.checkpoints.files import read_json
+from headway.checkpoints.registry import ENCODERS, Architecture
+from headway.config import ModelConfig
+from headway.kernels import selection
+from headway.models.device import Device
+from headway.models.encoder.packed_batch import PackedBatch
+from headway.models.encoder.unused import check_unused
+from headway.models.runner import Steps
+from headway.models.self_check import Comparison, SelfCheck
+from headway.models.weights import Weights
+from headway.protocol.inputs import Input, Integers
+
+if TYPE_CHECKING:
+    from headway.models.encoder.pretrained import Pretrained
+    from headway.models.encoder.reference import EncoderReference
+
+log = logging.getLogger(__name__)
+
+
+class EncoderArchitecture(Protocol):
+    """A forward pass. A tuned one also has `supports` and `suits_triton`, as Bert does."""
+
+    padded: bool
+    on_cpu_kernels: bool  # whether, in float32 on a CPU, it leaves little to torch
+    longest_shared: int  # a longer text shares a pass only with texts of its own length
+
+    def states(self, batch: PackedBatch, kept: Integers | None = None) -> Steps[Tensor]:
+        """A row for each token, or each of `kept`: its state, or a language model's logits."""
+
+    def logits(self, batch: PackedBatch) -> Steps[Tensor]:
+        """A row for each input, from a sequence-classification head."""
+
+
+@dataclass(frozen=True)
+class EncoderPath:
+    name: str
+    model: EncoderArchitecture
+    dtype: str  # as it is reported, so it may be "int8"
+    tokenizer: str  # a `tokenizers` description
+    warnings: Sequence[str]
+
+    def batches(self, inputs: Sequence[Input], device: torch.device) -> Iterator[PackedBatch]:
+        """Cuts inputs, which are sorted by length, into those that may share a pass."""
+        limit = self.model.longest_shared
+        for _, run in groupby(inputs, lambda item: max(item.tokens, limit)):
+            yield PackedBatch(list(run), device)
+
+
+class EncoderPaths:
+    """transformers and Triton are imported only where needed: they take seconds, and memory."""
+
+    def __init__(self, spec: EncoderSpec, config: ModelConfig, device: Device) -> None:
+        self._spec, self._config, self._device = spec, config, device.torch_device
+        self.settings = settings = read_json(Path(spec.folder, "config.json"))
+        saved = settings.get("dtype") or settings.get("torch_dtype")
+        self._dtypes = device.encoder_dtypes(config.dtype, saved)
+        on_cpu = not device.is_gpu and self._dtypes == [torch.float32]
+        self._int8 = config.quantization == "int8" and on_cpu and selection.int8_gains()
+
+    def choose(self, self_check: SelfCheck) -> EncoderPath:
+        builders: dict[str, Callable[[torch.dtype], EncoderPath]] = {}
+        if not self._config.runner:
+            tuned = ENCODERS.get(self.settings["model_type"])
+            if tuned and tuned.model_class().supports(self._spec, self.settings):
+                builders["tuned"] = partial(self._tuned, tuned)
+            builders["packed"] = self._packed
+        builders |= {name: partial(self._generic, name) for name in ("padded", "equal-length")}
+        paths = {
+            f"{name} {_name(dtype)}" if len(self._dtypes) > 1 else name: partial(build, dtype)
+            for dtype in self._dtypes
+            for name, build in builders.items()
+        }
+        traits = (self._spec, self._dtypes, self._int8, self._config.trust_remote_code)
+        chosen = self_check.first_that_agrees(self._spec.folder, traits, paths, self._compare)
+        for warning in chosen.warnings:
+            log.warning("%s: %s", self._config.source, warning)
+        return chosen
+
+    def _tuned(self, tuned: Architecture, dtype: torch.dtype) -> EncoderPath:
+        folder = Path(self._spec.folder)
+        weights = Weights(folder, self._device, dtype, int8=self._int8)
+        on_triton = tuned.model_class().suits_triton(self.settings, self._device, dtype)
+        model = tuned.model_class(on_triton=on_triton)(self._spec, self.settings, weights)
+        unused = check_unused(weights.unread(), self._spec, self.settings, trust=False)
+        file = folder / "tokenizer.json"
+        tokenizer = file.read_text(encoding="utf-8") if file.exists() else self._source.description
+        name = "int8" if self._int8 else _name(dtype)
+        return EncoderPath("tuned", model, name, tokenizer, [unused] if unused else [])
+
+    def _packed(self, dtype: torch.dtype) -> EncoderPath:
+        from headway.models.encoder.packed import PackedEncoder
+
+        source = self._source
+        model = PackedEncoder(source, self._device, dtype, int8=self._int8)
+        name = "int8" if self._int8 else _name(dtype)
+        return EncoderPath("packed", model, name, source.description, source.warnings)
+
+    def _generic(self, name: str, dtype: torch.dtype) -> EncoderPath:
+        from headway.models.encoder.generic import TransformersEncoder
+
+        source = self._source
+        model = TransformersEncoder(source, self._device, dtype, pads=name == "padded")
+        return EncoderPath(name, model, _name(dtype), source.description, source.warnings)
+
+    def _compare(self, path: EncoderPath, thorough: bool) -> Comparison:
+        from headway.models.encoder.comparison import compare
+
+        has_choice = len(self._dtypes) > 1
+        return compare(path, self._reference.probes(thorough), self._device, has_choice)
+
+    @cached_property
+    def _source(self) -> "Pretrained":
+        from headway.models.encoder.pretrained import Pretrained
+
+        return Pretrained(self._spec, self.settings, self._config.trust_remote_code)
+
+    @cached_property
+    def _reference(self) -> "EncoderReference":
+        from headway.models.encoder.reference import EncoderReference
+
+        return EncoderReference(self._source)
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
