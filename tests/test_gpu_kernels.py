@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+import transformers
 from safetensors.torch import save_file
 
 from headway.checkpoints.encoder import EncoderSpec
@@ -15,7 +16,9 @@ from headway.kernels.operands import Activation, Heads, PagedBatch, Projection, 
 from headway.models.cuda_stream import upload
 from headway.models.decoder.llama import Llama
 from headway.models.encoder.bert import BERT, Bert
+from headway.models.encoder.packed import PackedEncoder
 from headway.models.encoder.packed_batch import PackedBatch
+from headway.models.encoder.pretrained import Pretrained
 from headway.models.runner import BatchItem, finish
 from headway.models.weights import Weights
 from headway.protocol.inputs import Input, pack_ids
@@ -29,6 +32,9 @@ CudaLlama = pytest.importorskip("headway.models.decoder.cuda").CudaLlama
 
 pytestmark = pytest.mark.gpu
 DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
+SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 100}
+HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
+WINDOWS = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
 
 
 def random(*shape):
@@ -138,7 +144,31 @@ def test_an_encoder_on_the_kernels(tmp_path, first_only):
     config = {"model_type": "bert", "num_attention_heads": 2, "num_hidden_layers": 1}
     batch = PackedBatch([Input(2, pack_ids([1, 2])), Input(5, pack_ids(range(5)), 2)], DEVICE)
     models = (kind(EncoderSpec("embed", 64), config, weights) for kind in (CudaBert, Bert))
-    assert_close(*(finish(model.states(batch, first_only=first_only)) for model in models))
+    kept = batch.bounds[:-1] if first_only else None
+    assert_close(*(finish(model.states(batch, kept)) for model in models))
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [("qwen3", {}), ("gemma3_text", WINDOWS | {"use_bidirectional_attention": True})],
+    ids=["causal", "windowed"],
+)
+@torch.inference_mode()
+def test_a_packed_encoder_on_the_kernels(tmp_path, monkeypatch, kind, settings):
+    config = transformers.AutoConfig.for_model(kind, initializer_range=0.15, **SIZES | HEADS | settings)
+    reference = transformers.AutoModel.from_config(config).eval()
+    reference.save_pretrained(tmp_path)
+    monkeypatch.setattr(selection, "triton_suits", lambda *_: True)
+    source = Pretrained(EncoderSpec("embed", 128, str(tmp_path)), {"model_type": kind}, False)
+    model = PackedEncoder(source, DEVICE, torch.float16)
+    assert model.on_triton
+    rows = [torch.randint(3, 100, (length,)) for length in (1, 9, 70)]
+    batch = PackedBatch([Input(len(ids), pack_ids(ids.tolist())) for ids in rows], DEVICE)
+    expected = torch.cat([reference(ids[None])[0][0] for ids in rows])
+    for kept in (None, batch.bounds[1:] - 1):
+        ours = finish(model.states(batch, kept)).float().cpu()
+        theirs = expected if kept is None else expected[kept]
+        torch.testing.assert_close(ours, theirs, atol=0.03, rtol=0.01)
 
 
 def test_a_decoder_on_the_kernels(tmp_path, monkeypatch):
