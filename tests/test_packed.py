@@ -107,9 +107,10 @@ def test_scoring_heads(tmp_path, settings):
 
 
 @pytest.mark.parametrize(("runner", "path"), [(None, "packed"), ("transformers", "padded")])
-def test_a_classifier_with_no_pad_token_reads_a_final_token_0(tmp_path, runner, path):
-    folder = save_transformer(tmp_path, "gpt2", CLASSIFIER, pad_token_id=None, num_labels=2)
-    rows, reference = [[7, 8, 9, 0], [7, 8, 9], [0], [7] * 6], CLASSIFIER.from_pretrained(folder)
+def test_a_classifier_with_no_pad_token_reads_a_final_exclamation_mark(tmp_path, runner, path):
+    folder = save_transformer(tmp_path, "gpt2", CLASSIFIER, "openai-community/gpt2", num_labels=2)
+    texts, reference = ["It works!", "It works", "!", "So it goes on"], CLASSIFIER.from_pretrained(folder)
+    rows = transformers.AutoTokenizer.from_pretrained(folder)(texts)["input_ids"]
     runner = runner_of(folder, "classify", runner, labels=["a", "b"])
     assert runner.path == path
     expected = [alone(reference, ids).logits[0] for ids in rows]
