@@ -82,7 +82,9 @@ def measure(name, folder, options):
                 label = f"encode, {str(dtype).removeprefix('torch.')}, batches of {size}"
                 contenders[label] = in_process(model, options.texts, size)
         compare(f"{name}, {options.texts} texts", "tokens/s", contenders, options.rounds)
-        print(f"  the least cosine with float32 is {least_cosine(server, models[torch.float32]):.6f}")
+        print(
+            f"  the least cosine with float32 is {least_cosine(server, models[torch.float32]):.6f}"
+        )
 
 
 def main():

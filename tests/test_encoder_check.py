@@ -106,7 +106,7 @@ def test_the_result_is_remembered_and_a_thorough_check_is_longer(tmp_path, tiny,
     load(tiny, thorough)
     quick, full = (result.comparison for result in thorough.results)
     assert (quick.agrees, full.agrees) == (True, True)
-    assert ("3 probes of up to 40", "7 probes of up to 64") == (quick.scope[:20], full.scope[:20])
+    assert (quick.scope[:20], full.scope[:20]) == ("3 probes of up to 40", "7 probes of up to 64")
     monkeypatch.delattr(Pretrained, "load")
     assert load(tiny, SelfCheck(tmp_path)).path == "tuned"
 
@@ -135,7 +135,9 @@ def test_a_checkpoint_with_code_is_refused_or_run_whole(copied, tmp_path, monkey
     edit(copied, {"projection.weight": projection}, auto_map={"AutoModel": "scaled.ScaledModel"})
     with pytest.raises(SetupError, match=r"projection\.weight.*--trust-remote-code"):
         load(copied)
-    np.testing.assert_allclose(run(load(copied, trust_remote_code=True), rows)[0], expected, atol=1e-3)
+    np.testing.assert_allclose(
+        run(load(copied, trust_remote_code=True), rows)[0], expected, atol=1e-3
+    )
 
 
 def test_a_gpu_gets_a_type_that_the_model_does_not_overflow(tmp_path):

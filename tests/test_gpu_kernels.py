@@ -155,7 +155,9 @@ def test_an_encoder_on_the_kernels(tmp_path, first_only):
 )
 @torch.inference_mode()
 def test_a_packed_encoder_on_the_kernels(tmp_path, monkeypatch, kind, settings):
-    config = transformers.AutoConfig.for_model(kind, initializer_range=0.15, **SIZES | HEADS | settings)
+    config = transformers.AutoConfig.for_model(
+        kind, initializer_range=0.15, **SIZES | HEADS | settings
+    )
     reference = transformers.AutoModel.from_config(config).eval()
     reference.save_pretrained(tmp_path)
     monkeypatch.setattr(selection, "triton_suits", lambda *_: True)

@@ -109,7 +109,10 @@ def test_scoring_heads(tmp_path, settings):
 @pytest.mark.parametrize(("runner", "path"), [(None, "packed"), ("transformers", "padded")])
 def test_a_classifier_with_no_pad_token_reads_a_final_exclamation_mark(tmp_path, runner, path):
     folder = save_transformer(tmp_path, "gpt2", CLASSIFIER, "openai-community/gpt2", num_labels=2)
-    texts, reference = ["It works!", "It works", "!", "So it goes on"], CLASSIFIER.from_pretrained(folder)
+    texts, reference = (
+        ["It works!", "It works", "!", "So it goes on"],
+        CLASSIFIER.from_pretrained(folder),
+    )
     rows = transformers.AutoTokenizer.from_pretrained(folder)(texts)["input_ids"]
     runner = runner_of(folder, "classify", runner, labels=["a", "b"])
     assert runner.path == path
@@ -121,7 +124,11 @@ def test_a_classifier_with_no_pad_token_reads_a_final_exclamation_mark(tmp_path,
     ("settings", "tokens", "path"),
     [
         (QWEN | {"tie_word_embeddings": True}, [2748, 2053], "packed"),
-        (GEMMA | {"use_bidirectional_attention": False, "final_logit_softcapping": 2.0}, [9], "packed"),
+        (
+            GEMMA | {"use_bidirectional_attention": False, "final_logit_softcapping": 2.0},
+            [9],
+            "packed",
+        ),
         ({"kind": "gemma2", **GROUPED}, [2748, 2053], "padded"),  # its attention has a soft cap
     ],
     ids=["qwen3", "capped logits", "capped attention"],

@@ -21,12 +21,15 @@ FLOAT16_PEAK = torch.finfo(torch.float16).max / 4  # other texts reach higher th
 
 
 @torch.inference_mode()
-def compare(path: EncoderPath, made: ProbeSet, device: torch.device, has_choice: bool) -> Comparison:
+def compare(
+    path: EncoderPath, made: ProbeSet, device: torch.device, has_choice: bool
+) -> Comparison:
     """With `has_choice`, a wider type can be used instead of one that nearly overflows."""
     probes, spec = made.probes, made.source.spec
     library = f"transformers {transformers.__version__}"
     scope = f"{len(probes)} probes of up to {probes[-1].input.tokens} tokens"
-    if path.tokenizer != made.source.description and (wrong := _misread(path.tokenizer, probes)):
+    # Only the tuned path reads tokenizer.json itself, and transformers may set it up differently.
+    if path.name == "tuned" and (wrong := _misread(path.tokenizer, probes)):
         return Comparison(library, scope, "the number with other token ids", wrong, 0)
     if has_choice and path.dtype == "float16" and made.peak > FLOAT16_PEAK:
         return Comparison(library, scope, "the largest activation", made.peak, FLOAT16_PEAK)

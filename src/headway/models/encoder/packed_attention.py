@@ -67,7 +67,9 @@ def _attend(
     window = Window(reach, 0 if is_causal else reach)
     qkv = query.new_empty(tokens, 3, heads, size)
     for place, part in enumerate((query, key, value)):  # grouped keys are repeated
-        qkv[:, place].view(tokens, part.shape[1], -1, size).copy_(part[0].transpose(0, 1)[:, :, None])
+        qkv[:, place].view(tokens, part.shape[1], -1, size).copy_(
+            part[0].transpose(0, 1)[:, :, None]
+        )
     if scaling is not None and scaling != size**-0.5:
         qkv[:, 0] *= scaling * size**0.5
     state.attended.append(AttentionShape(heads, size, window))

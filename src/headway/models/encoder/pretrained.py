@@ -95,7 +95,9 @@ class Pretrained:
         )
         # transformers initializes missing weights at random, and the outputs would look valid.
         needs_pooler = has_scoring_head(self.spec)
-        if missing := sorted(k for k in report["missing_keys"] if needs_pooler or "pooler" not in k):
+        if missing := sorted(
+            k for k in report["missing_keys"] if needs_pooler or "pooler" not in k
+        ):
             raise SetupError(f"the weights lack {missing[0]}" + f"; {ASK_FOR_TRUST}" * ignores_code)
         unused = check_unused(report["unexpected_keys"], self.spec, self.config, self._trust)
         self.warnings = [unused] if unused else []
@@ -118,7 +120,9 @@ class Pretrained:
             settings.pad_token_id = NO_TOKEN
             model.get_input_embeddings().register_forward_pre_hook(_without_no_token)
         if self.spec.score_tokens:
-            model.set_output_embeddings(_rows(model.get_output_embeddings(), self.spec.score_tokens))
+            model.set_output_embeddings(
+                _rows(model.get_output_embeddings(), self.spec.score_tokens)
+            )
         return model
 
     def _model_class(self) -> Any:

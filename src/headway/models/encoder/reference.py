@@ -14,10 +14,7 @@ from headway.models.encoder.pretrained import Pretrained, restore_constants
 from headway.models.encoder.unused import has_scoring_head
 from headway.protocol.inputs import Input, pack_ids
 
-WORDS = (
-    "Which ferry leaves Zürich's harbour at 7:45, and does it cost more than €12? The NIGHT boat "
-    "carries bicycles, parcels and 300 people; in winter (东京 aside) nobody needs to book ahead!"
-).split()
+WORDS = ["Which", "ferry", "leaves", "Zürich's", "harbour", "at", "7:45,", "and", "does", "it", "cost", "more", "than", "€12?", "The", "NIGHT", "boat", "carries", "bicycles,", "parcels", "and", "300", "people;", "in", "winter", "(东京", "aside)", "nobody", "needs", "to", "book", "ahead!"]
 LENGTHS, THOROUGH_LENGTHS = (7, 20), (7, 20, 20, 33, 70, 150)  # tokens; a longer probe is added
 LONG, THOROUGH_LONG = 40, 1024
 # The longest probe is cut to this many tokens × parameters: a few seconds of one core.
