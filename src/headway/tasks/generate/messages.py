@@ -8,7 +8,8 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, json, to_builtins
 
 from headway.errors import Cause, RequestError, quoted
-from headway.tasks.generate.tools import LLAMA, ToolCallFormat, ToolSet
+from headway.tasks.generate.formats import ToolCallFormat
+from headway.tasks.generate.tools import ToolSet
 
 MAX_MESSAGES, MAX_TOOLS = 4096, 512
 
@@ -99,8 +100,7 @@ class Chat:
             raise RequestError(Cause.INVALID, "tool_choice needs tools.", param="tool_choice")
         if choice == "none" or not functions:
             return None
-        # Llama's templates refuse a turn with several calls, so it could not be sent back.
-        parallel = self.parallel_tool_calls and call_format != LLAMA
+        parallel = self.parallel_tool_calls and call_format.parallel
         return ToolSet(functions, call_format, choice == "required", parallel)
 
 

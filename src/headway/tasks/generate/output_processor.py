@@ -3,7 +3,10 @@
 import codecs
 from collections.abc import Sequence
 
+from headway.errors import Cause, RequestError
 from headway.protocol.generation import Token
+from headway.service.context import RequestContext
+from headway.tasks.generate.declared import add_declared_calls
 from headway.tasks.generate.outputs import Delta
 from headway.tasks.generate.parser import OutputParser
 from headway.tasks.generate.stops import StopMatcher
@@ -32,10 +35,17 @@ class OutputProcessor:
 
     def take(self, token: Token) -> Delta:
         self.cached = token.cached
+        if token.id in self._parser.format.foreign:
+            message = (
+                f"The model wrote {self._vocabulary.name(token.id)}, which marks a tool call in a "
+                'format that Headway cannot read. Use tool_choice "required", or name a function.'
+            )
+            raise RequestError(Cause.UNSUPPORTED, message, param="tools")
         token_bytes = self._vocabulary.text(token.id)
         text = self._characters.decode(token_bytes)
         if self._drops_space and text:
             text, self._drops_space = text.removeprefix(" "), False
+        text += self._parser.codes.by_id.get(token.id, "")
         if token_bytes or token.finish != "stop":
             self._held.append((self._written, token))
         self._written += len(text)
@@ -48,6 +58,11 @@ class OutputProcessor:
             self.finish = "tool_calls"
         delta.index, delta.tokens, delta.finish = self._index, self._release(), self.finish
         return delta
+
+    async def finish_calls(self, context: RequestContext, last: Delta) -> None:
+        """Adds any calls in a declared format to the last delta."""
+        if (text := self._parser.declared_calls) and self._parser.tools:
+            await add_declared_calls(context, last, text, self._parser.tools)
 
     def _release(self) -> list[tuple[int, Token]]:
         """Tokens are held back with their text, or logprobs would reveal a stop string."""

@@ -1,180 +1,126 @@
 """Splits a streamed output into reasoning, content and tool calls."""
 
-import json
 import re
-import secrets
-from collections.abc import Callable
 
-from headway.tasks.generate.outputs import Delta, ToolCallDelta
-from headway.tasks.generate.stops import safe_end
-from headway.tasks.generate.template import END_THINK, THINK, Thinking
+from headway.tasks.generate import formats
+from headway.tasks.generate.calls import CallReader
+from headway.tasks.generate.formats import CallSyntax, OutputFormat, Thinking
+from headway.tasks.generate.outputs import Delta
+from headway.tasks.generate.scanner import ControlCodes, Scanner, Waiting
 from headway.tasks.generate.tools import ToolSet
+from headway.tasks.generate.writer import DeltaWriter
 
-CALL_HEAD = re.compile(
-    r'\s*\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)'
+BETWEEN_CALLS = re.compile(r"[\s;]*")
+RECIPIENT = re.compile(r"to=(?:functions\.)?([\w.:-]+)")
+HEADER_WORDS = re.compile(
+    r"(?:\s|<\|\w+\|>|assistant|analysis|commentary|final|json|to=[\w.:-]*)*", re.ASCII
 )
 
 
-ParserState = Callable[[], "ParserState | None"]  # returns None to wait for more text
-
-
 class OutputParser:
-    """A state machine. Text that only looks like a tool call is returned as content."""
+    """Text that only looks like a tool call is returned as content."""
 
-    def __init__(self, thinking: Thinking = Thinking.NO, tools: ToolSet | None = None) -> None:
-        self.calls = 0
-        self.is_done = False  # the model has made the only call that it may
-        self._tools = tools
-        self._opening = tools.format.opening if tools else ""
-        self._text, self._last, self._delta = "", False, Delta()
-        self._lead = ""  # what stood between the content and a call
-        self._object = _ObjectEnd()
-        first = {Thinking.MAYBE: self._before_reasoning, Thinking.ALREADY: self._into_reasoning}
-        self._state: ParserState = first.get(thinking, self._into_content)
+    def __init__(self, output: OutputFormat | None = None, tools: ToolSet | None = None) -> None:
+        self.format, self.tools = output or OutputFormat(), tools
+        self.codes = ControlCodes(self.format.control)
+        self.declared_calls = ""  # at the end, the text that is left for transformers to parse
+        self._scanner, self._writer = Scanner(self.codes), DeltaWriter(self.codes)
+        self._calls = tools and CallReader(self._scanner, self._writer, tools)
+        in_channels = self.format.thinking == Thinking.IN_CHANNELS
+        self._steps = self._messages() if in_channels else self._answer()
+
+    @property
+    def is_done(self) -> bool:
+        return self._calls is not None and self._calls.is_done
 
     @property
     def has_whole_calls(self) -> bool:
-        return self.calls > 0 and self._state != self._arguments
+        return self._writer.calls > 0 and not self._writer.in_call
 
     def feed(self, text: str, *, last: bool) -> Delta:
-        self._text, self._last, self._delta = self._text + text, last, Delta()
-        while not self.is_done and (following := self._state()):
-            self._state = following
-        return self._delta
+        self._scanner.add(text, last=last)
+        self._writer.delta = delta = Delta()
+        next(self._steps, None)
+        return delta
 
-    def _before_reasoning(self) -> ParserState | None:
-        text = self._text.lstrip()
-        if text.startswith(THINK):
-            self._text = text.removeprefix(THINK)
-            return self._into_reasoning
-        return None if THINK.startswith(text) and not self._last else self._into_content
+    def _answer(self) -> Waiting[None]:
+        scanner, writer = self._scanner, self._writer
+        yield from self._reasoning()
+        if self.tools and self._calls:
+            yield from self._content_and_calls(self.tools, self._calls)
+        if not self.is_done:
+            writer.content(writer.take_space())
+            yield from scanner.until((), writer.content)
 
-    def _into_reasoning(self) -> ParserState | None:
-        return self._skip("", self._reasoning)
+    def _reasoning(self) -> Waiting[None]:
+        scanner, writer, (opening, closing) = self._scanner, self._writer, self.format.reasoning
+        if self.format.thinking == Thinking.NO:
+            return
+        if self.format.thinking == Thinking.MAYBE:
+            writer.trim((yield from scanner.span()))
+            if not (yield from scanner.take(opening)):
+                return
+            writer.take_space()
+        yield from scanner.span()
+        found = yield from scanner.until([closing], lambda new: writer.reasoning(writer.trim(new)))
+        space = writer.take_space()
+        writer.reasoning("" if found else space)
+        yield from scanner.span()
 
-    def _reasoning(self) -> ParserState | None:
-        text, found = self._until(END_THINK)
-        self._delta.reasoning += text
-        return self._between if found else None
+    def _content_and_calls(self, tools: ToolSet, calls: CallReader) -> Waiting[None]:
+        scanner, writer, call_format = self._scanner, self._writer, tools.format
+        openings = [call_format.opening]
+        if call_format.syntax == CallSyntax.XML and not tools.constrained:
+            openings.append(formats.FUNCTION)  # Qwen3-Coder often leaves out the first tag
+        opening: str | None = ""
+        while True:
+            if call_format.opening:
+                opening = yield from scanner.until(openings, self._trimmed_content)
+            if opening is None:
+                return
+            if call_format.syntax == CallSyntax.DECLARED:
+                rest, _ = yield from scanner.text_until()
+                self.declared_calls = opening + writer.decode(rest)
+                writer.take_space()
+            elif (yield from calls.read(opening)):
+                if calls.is_done:
+                    return
+                yield from scanner.span()
+                yield from scanner.take(call_format.closing, or_part=True)
+                yield from scanner.span(BETWEEN_CALLS)
+            elif not opening:
+                return
 
-    def _between(self) -> ParserState | None:
-        return self._skip(";" if self.calls else "", self._into_content)
+    def _trimmed_content(self, text: str) -> None:
+        self._writer.content(self._writer.trim(text))
 
-    def _into_content(self) -> ParserState | None:
-        if not self._tools or self._opening:
-            return self._content
-        if not self._text.strip() and not self._last:
-            return None
-        return self._call if self._text.lstrip().startswith("{") else self._content
+    def _messages(self) -> Waiting[None]:
+        """In harmony, an answer is a series of messages. Each header names a channel."""
+        scanner, writer, ends = self._scanner, self._writer, (formats.END, formats.CALL)
+        begun = set[bool]()
+        while not self.is_done and (yield from scanner.peek()):
+            header, text = yield from self._header()
+            recipient = RECIPIENT.search(header)
+            if self._calls and recipient and recipient[1] != "assistant":
+                scanner.record()
+                if (yield from self._calls.json_arguments(recipient[1])):
+                    continue
+                text += scanner.recorded()
+            is_reasoning = f"{formats.CHANNEL}analysis" in header
+            sink = writer.reasoning if is_reasoning else writer.content
+            if is_reasoning in begun and (yield from scanner.peek()):
+                sink("\n")
+            begun.add(is_reasoning)
+            sink(text)
+            yield from scanner.until(ends, sink)
 
-    def _content(self) -> ParserState | None:
-        if not self._opening:
-            self._delta.content += self._text
-            self._text = ""
-            return None
-        before = self._text
-        text, found = self._until(self._opening)
-        self._delta.content += text
-        self._lead = before[len(text) : len(before) - len(self._text)]
-        return self._call if found else None
-
-    def _call(self) -> ParserState | None:
-        """A call that starts with its name is streamed. Any other is parsed when complete."""
-        head = CALL_HEAD.match(self._text)
-        if head and self._may_call(head[1]):
-            self._text, self._object = self._text[head.end() :], _ObjectEnd()
-            self._begin_call(head[1], "")
-            return self._arguments
-        text = self._text.lstrip()
-        end = self._object.find(self._text) if text.startswith("{") else None
-        if end is None and not self._last and text[:1] in ("", "{"):
-            return None
-        self._object = _ObjectEnd()
-        if end is not None and self._take_whole_call(self._text[:end]):
-            self._text = self._text[end - 1 :]  # its closing brace is skipped next
-            return self._after_call
-        self._delta.content += self._lead
-        return self._content
-
-    def _arguments(self) -> ParserState | None:
-        end = self._object.find(self._text)
-        text, self._text = self._text[:end], self._text[end:] if end else ""
-        self._object.seen = 0
-        if text:
-            self._delta.calls.append(ToolCallDelta(self.calls - 1, text))
-        return None if end is None else self._after_call
-
-    def _after_call(self) -> ParserState | None:
-        assert self._tools
-        self.is_done, self._object = not self._tools.parallel, _ObjectEnd()
-        self._text = self._text.lstrip()
-        if self._text[:1] not in ("", ",", "}"):  # the model forgot the call's own brace
-            return self._closing
-        return self._closing if "}" in self._text and self._until("}")[1] else None
-
-    def _closing(self) -> ParserState | None:
-        assert self._tools
-        text, closing = self._text.lstrip(), self._tools.format.closing
-        if closing.startswith(text) and closing != text:
-            return None
-        self._text = text.removeprefix(closing)
-        return self._between
-
-    def _take_whole_call(self, text: str) -> bool:
-        try:
-            call = json.loads(text)
-        except (ValueError, RecursionError):
-            return False
-        if not isinstance(call.get("name"), str) or not self._may_call(call["name"]):
-            return False
-        if not call.keys() <= {"type", "name", "arguments", "parameters"}:
-            return False
-        given = call.get("arguments") or call.get("parameters") or {}
-        self._begin_call(call["name"], given if isinstance(given, str) else json.dumps(given))
-        return True
-
-    def _may_call(self, name: str) -> bool:
-        """Without a marker, only a known name distinguishes a call from JSON content."""
-        assert self._tools
-        return bool(self._opening) or any(f["name"] == name for f in self._tools.functions)
-
-    def _begin_call(self, name: str, arguments: str) -> None:
-        id_ = f"call_{secrets.token_hex(12)}"
-        self._delta.calls.append(ToolCallDelta(self.calls, arguments, name, id_))
-        self.calls += 1
-
-    def _skip(self, separator: str, following: ParserState) -> ParserState | None:
-        self._text = self._text.lstrip(" \t\r\n" + separator)
-        return following if self._text else None
-
-    def _until(self, marker: str) -> tuple[str, bool]:
-        """Consumes the text before a marker, and strips its trailing white space."""
-        text, found, rest = self._text.partition(marker)
-        if found:
-            self._text = rest
-            return text.rstrip(), True
-        text = text if self._last else text[: safe_end(text, [marker])].rstrip()
-        self._text = self._text[len(text) :]
-        return text, False
-
-
-class _ObjectEnd:
-    """Finds where a JSON object closes, in a text that grows."""
-
-    def __init__(self) -> None:
-        self.seen = 0
-        self._depth, self._in_string, self._escaped = 0, False, False
-
-    def find(self, text: str) -> int | None:
-        for character in text[self.seen :]:
-            self.seen += 1
-            if self._escaped:
-                self._escaped = False
-            elif self._in_string:
-                self._escaped, self._in_string = character == "\\", character != '"'
-            else:
-                self._in_string = character == '"'
-                self._depth += (character == "{") - (character == "}")
-                if character == "}" and not self._depth:
-                    return self.seen
-        return None
+    def _header(self) -> Waiting[tuple[str, str]]:
+        """Also returns any text of the message that was read in looking for its header."""
+        scanner = self._scanner
+        space = yield from scanner.span()
+        for first in (formats.CHANNEL, formats.START, formats.CONSTRAIN, "to="):
+            if (yield from scanner.take(first)):
+                rest, end = yield from scanner.text_until(formats.MESSAGE)
+                header = first + self.codes.decode(rest)
+                return header, "" if end else HEADER_WORDS.sub("", header, count=1)
+        return "", space

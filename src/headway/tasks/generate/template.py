@@ -1,9 +1,8 @@
-"""Renders a checkpoint's chat template, exactly as transformers does."""
+"""Renders a checkpoint's chat template as transformers does, and finds the formats it uses."""
 
 import json
 import re
 from datetime import datetime
-from enum import Enum, auto
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError
@@ -11,25 +10,32 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from headway.checkpoints.decoder import DecoderSpec
 from headway.errors import Cause, RequestError, SetupError, quoted
-from headway.tasks.generate.tools import QWEN, Message, in_plain_messages, native_format
+from headway.tasks.generate import formats, history
+from headway.tasks.generate.declared import declared_calls, declared_reasoning
+from headway.tasks.generate.formats import OutputFormat, Thinking, ToolCallFormat
+from headway.tasks.generate.tools import Message, in_plain_messages
 from headway.tasks.generate.vocabulary import Vocabulary
 
-THINK, END_THINK = "<think>", "</think>"
+CALL_TOKEN = re.compile(r"(tool|function).?call|arg_key|START_ACTION", re.IGNORECASE)
 
-
-class Thinking(Enum):
-    """Whether an answer begins with reasoning."""
-
-    NO = auto()
-    MAYBE = auto()
-    ALREADY = auto()  # the prompt has opened it
+# A conversation that shows what a template does with each kind of message.
+MARK = "Zq7"
+SYSTEM, USER = {"role": "system", "content": f"{MARK}system"}, {"role": "user", "content": "Hi"}
+ANSWER = {"role": "assistant", "content": f"{MARK}answer"}
+PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "A."}}}
+TOOL = {"name": "f", "description": "F.", "parameters": PARAMETERS | {"required": ["a"]}}
+CALLED = {"name": "f", "arguments": {"a": f"{MARK}argument"}}
+CALL = {"id": "123456789", "type": "function", "function": CALLED}
+TOOL_USE: list[Message] = [
+    USER,
+    {"role": "assistant", "content": "", "tool_calls": [CALL]},
+    {"role": "tool", "name": "f", "tool_call_id": CALL["id"], "content": f"{MARK}result"},
+]
 
 
 class ChatTemplate:
     def __init__(self, spec: DecoderSpec, vocabulary: Vocabulary) -> None:
         source = spec.chat_template or ""
-        self._native, self._thinks = native_format(source), END_THINK in source
-        self.call_format = self._native or QWEN
         self._vocabulary, self._special_tokens = vocabulary, spec.special_tokens
         # That block only marks the assistant's words, for training.
         source = re.sub(r"(\{%-?\s*(?:end)?)generation(\s*-?%\})", r"\1with\2", source)
@@ -38,8 +44,40 @@ class ChatTemplate:
         except TemplateError as error:
             raise SetupError(f"its chat template is not valid: {error}") from None
 
+        declared = spec.response_template
+        tool_use = self._probe(TOOL_USE, tools=[{"type": "function", "function": TOOL}])
+        self._writes_calls = f"{MARK}argument" in tool_use and f"{MARK}result" in tool_use
+        self._native = _native_format(source, tool_use)
+        if self._native is None and self._writes_calls:
+            self._native = declared_calls(declared, list(vocabulary.added))
+        self.has_unknown_calls = not self._native and bool(re.search(r"\btools\b", source))
+        self._nests_results = "tool_responses" in source
+        self._reasoning = next(
+            (each for each in formats.REASONING_FORMATS if each.closing in source),
+            declared_reasoning(declared),
+        )
+        with_system, late = self._probe([SYSTEM, USER]), self._probe([USER, ANSWER, SYSTEM, USER])
+        self._lacks_system = SYSTEM["content"] not in with_system and "Hi" in self._probe([USER])
+        self._skips_system = bool(late) and SYSTEM["content"] not in late
+        self._stop_ids = self._find_stop_ids() - set(spec.stop_ids)
+        self._foreign = frozenset(
+            id_
+            for name, id_ in vocabulary.added.items()
+            if CALL_TOKEN.search(name) and name not in formats.QWEN.markers
+        )
+
+    def call_format(self, *, constrained: bool) -> ToolCallFormat:
+        """Qwen's stands in for an unknown format, and for a declared one, which has no grammar."""
+        if self._native is None or (constrained and self._native.response_template):
+            return formats.QWEN
+        return self._native
+
     def render(
-        self, messages: list[Message], tools: list[dict[str, Any]], options: dict[str, Any]
+        self,
+        messages: list[Message],
+        tools: list[dict[str, Any]],
+        options: dict[str, Any],
+        call_format: ToolCallFormat,
     ) -> str:
         ours = {"messages": messages, "tools": tools or None, "add_generation_prompt": True}
         for name in options.keys() & ours.keys():
@@ -47,19 +85,74 @@ class ChatTemplate:
             raise RequestError(Cause.INVALID, message, param="chat_template_kwargs")
         try:
             values = self._vocabulary.escape(options | ours)
-            if not self._native:
-                values["messages"] = in_plain_messages(values["messages"], values["tools"])
-                values["tools"] = None
+            self._adapt(values, call_format)
             return self._template.render(self._special_tokens | values)
         except Exception as error:  # a template is a program, and may fail in any way
             message = f"The model's chat template refused the messages: {str(error)[:300]}"
             raise RequestError(Cause.INVALID, message, param="messages") from None
 
-    def thinking(self, prompt: str) -> Thinking:
-        end = prompt[-100:].rstrip()
-        if not self._thinks or end.endswith(END_THINK):
-            return Thinking.NO
-        return Thinking.ALREADY if end.endswith(THINK) else Thinking.MAYBE
+    def output_format(self, prompt: str, call_format: ToolCallFormat | None) -> OutputFormat:
+        """`call_format` is None if the model has no tools."""
+        end, reasoning = prompt[-100:].rstrip(), self._reasoning or formats.THINK_TAGS
+        markers = [*call_format.markers] if call_format else []
+        if self._native == formats.HARMONY:
+            thinking, markers = Thinking.IN_CHANNELS, [*formats.HARMONY_MARKERS]
+        elif not self._reasoning or end.endswith(reasoning.closing):
+            thinking = Thinking.NO
+        else:
+            thinking = Thinking.ALREADY if end.endswith(reasoning.opening) else Thinking.MAYBE
+            markers += reasoning
+        control = self._vocabulary.control_tokens(" ".join(markers))
+        foreign = self._foreign if call_format not in (None, self._native) else frozenset()
+        return OutputFormat(thinking, reasoning, control, self._stop_ids, foreign)
+
+    def _adapt(self, values: dict[str, Any], call_format: ToolCallFormat) -> None:
+        messages = values["messages"]
+        if self._lacks_system:
+            messages = history.with_system_in_user(messages)
+        elif self._skips_system:
+            messages = history.with_one_system(messages)
+        if call_format != self._native:
+            messages, values["tools"] = in_plain_messages(messages, values["tools"]), None
+        elif call_format == formats.QWEN and not self._writes_calls:
+            messages = in_plain_messages(messages, [])
+        else:
+            nests = self._nests_results
+            messages = history.with_calls_as(call_format, messages, nests_results=nests)
+        if call_format == formats.HARMONY:  # its template fails without one
+            for tool in values["tools"] or ():
+                tool["function"].setdefault("description", "")
+        values["messages"] = messages
+
+    def _find_stop_ids(self) -> frozenset[int]:
+        """Checkpoints often leave the token that ends a turn out of their generation config."""
+        ended = self._probe([USER, ANSWER], add_generation_prompt=False)
+        after = ended.partition(ANSWER["content"])[2].strip()
+        first = self._vocabulary.control_tokens(after)
+        ids = {id_ for id_, name in first.items() if after.startswith(name)}
+        if self._native == formats.HARMONY:
+            ids = set()  # its <|end|> closes a message, and another may follow
+        stops = self._vocabulary.control_tokens(
+            " ".join(self._native.stops if self._native else ())
+        )
+        return frozenset(ids | stops.keys())
+
+    def _probe(self, messages: list[Any], **options: Any) -> str:
+        """Empty if the template refuses the messages."""
+        values = {"messages": messages, "tools": None, "add_generation_prompt": True} | options
+        try:
+            return self._template.render(self._special_tokens | values)
+        except Exception:
+            return ""
+
+
+def _native_format(source: str, tool_use: str) -> ToolCallFormat | None:
+    if found := formats.format_in(tool_use or source):
+        return found
+    if not tool_use and formats.QWEN.opening in source:
+        return formats.QWEN_XML if formats.FUNCTION in source else formats.QWEN
+    is_llama = "ipython" in source and f'"{formats.LLAMA.arguments_key}"' in source
+    return formats.LLAMA if is_llama else None
 
 
 def _environment() -> ImmutableSandboxedEnvironment:

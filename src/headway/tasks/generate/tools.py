@@ -1,21 +1,13 @@
-"""The formats of tool calls, and a prompt for models whose template has no tools."""
+"""A request's tools, and a prompt for models whose template has none."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from headway.tasks.generate.formats import QWEN, CallSyntax, ToolCallFormat
+from headway.tasks.generate.parameters import ParameterType, parameter_types
+
 Message = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class ToolCallFormat:
-    opening: str  # if empty, a call is a bare object at the start of the answer
-    closing: str
-    arguments_key: str
-
-
-QWEN = ToolCallFormat("<tool_call>", "</tool_call>", "arguments")
-LLAMA = ToolCallFormat("", "", "parameters")
 
 
 @dataclass(frozen=True)
@@ -26,12 +18,14 @@ class ToolSet:
     format: ToolCallFormat
     required: bool
     parallel: bool
+    constrained: bool = False  # by a grammar
+    types: dict[str, dict[str, ParameterType]] = field(default_factory=dict)
 
-
-def native_format(template: str) -> ToolCallFormat | None:
-    if QWEN.opening in template and "<function=" not in template:  # the latter is not JSON
-        return QWEN
-    return LLAMA if "ipython" in template and f'"{LLAMA.arguments_key}"' in template else None
+    def for_parser(self, *, constrained: bool) -> "ToolSet":
+        """Replaces the schemas with the little that the parser needs of them."""
+        is_typed = self.format.syntax in (CallSyntax.XML, CallSyntax.GEMMA, CallSyntax.DECLARED)
+        types = {f["name"]: parameter_types(f) if is_typed else {} for f in self.functions}
+        return replace(self, functions=[], constrained=constrained, types=types)
 
 
 def in_plain_messages(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:

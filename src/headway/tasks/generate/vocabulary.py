@@ -26,6 +26,7 @@ class Vocabulary:
         self._added = {id_: token.content.encode() for id_, token in added.items()}
         control = {i: t.content for i, t in added.items() if t.special and t.content not in MARKERS}
         self._hidden = control.keys() | spec.stop_ids
+        self.added = {token.content: id_ for id_, token in added.items() if id_ < self._size}
         names = sorted((name for name in control.values() if len(name) > 1), key=len, reverse=True)
         self._control = re.compile("|".join(map(re.escape, names)) or "(?!)")
         # SentencePiece puts a space before the first word, and its decoder takes it off again.
@@ -88,6 +89,11 @@ class Vocabulary:
     def text(self, id_: int) -> bytes:
         """The bytes that a token adds to the output."""
         return b"" if id_ in self._hidden else self.token_bytes(id_)
+
+    def control_tokens(self, text: str) -> dict[int, str]:
+        """The control tokens that `text` names, by id."""
+        names = self._control.findall(text)
+        return {self.added[name]: name for name in names if name in self.added}
 
     def reserved_id(self, marker: str) -> int | None:
         """The marker's id, if it is a special token, which a grammar cannot match as text."""
