@@ -105,5 +105,7 @@ class CatalogLoader:
         if config.quantization and config.quantization != loaded.dtype:
             supported = "int8 is for decoders, and tuned encoders on a CPU with VNNI"
             log.warning("%s is not quantized: %s", name, supported)
-        for warning in model.warnings(self._config.all_tiers):
+        warnings = [*model.warnings(self._config.all_tiers)]
+        warnings += [warning for each in adapters for warning in each.warnings(tiers={})]
+        for warning in dict.fromkeys(warnings):
             log.warning("%s", warning)

@@ -26,7 +26,8 @@ from headway.service.executor import INLINE_CHARS
 from headway.service.model import LocalModel
 from headway.service.request import OutputStream, local_params
 from headway.tasks.generate.admission import admit
-from headway.tasks.generate.grammar import grammar_param, unusable
+from headway.tasks.generate.grammar import grammar_param
+from headway.tasks.generate.lark import unusable
 from headway.tasks.generate.messages import Chat
 from headway.tasks.generate.output_processor import OutputProcessor
 from headway.tasks.generate.outputs import (
@@ -74,6 +75,7 @@ class LocalGenerator(LocalModel):
         )
 
     def warnings(self, tiers: Mapping[str, Tier]) -> Iterator[str]:
+        yield from self._prompts.warnings()
         for tier in tiers.values():
             yield from self._slow_first_output(tier, self.spec.max_length)
             if MIN_STEP_COST * self.plan.cost.fixed_ms > tier.gap_ms:
@@ -89,14 +91,14 @@ class LocalGenerator(LocalModel):
         ticket = await admit(context, self.backend, params, request.size, self.spec.max_length)
         prepare = partial(self._prompts.prepare, params.prompt, params.max_tokens, params.schema)
         prepared = await context.in_helper(prepare, request.size > INLINE_CHARS)
-        prompts, thinking, tools, grammar = prepared
+        prompts, output, tools, grammar = prepared
         vocabulary.check(list(params.sampling.logit_bias), "logit_bias")
-        stop_ids = frozenset(() if params.ignore_eos else self.spec.stop_ids)
+        stop_ids = frozenset(() if params.ignore_eos else [*self.spec.stop_ids, *output.stop_ids])
         sampling = structs.replace(params.sampling, stop_ids=stop_ids, grammar=grammar)
         is_chat = isinstance(params.prompt, Chat)
         choices = [
             OutputProcessor(
-                index, vocabulary, params.stops, OutputParser(thinking, tools), opens_text=is_chat
+                index, vocabulary, params.stops, OutputParser(output, tools), opens_text=is_chat
             )
             for index in range(len(prompts) * sampling.n)
         ]
@@ -155,6 +157,7 @@ async def _outputs(
             if choice.finish:
                 running -= 1
                 handle.cancel([handle.jobs[index]])
+                await choice.finish_calls(context, deltas[-1])
         if deltas:
             context.count_tokens(len(deltas), sequences, handle.last_output)
             if not running:
