@@ -64,7 +64,7 @@ class Device:
         return dtype
 
     def encoder_dtypes(self, name: str, saved: object) -> list[torch.dtype]:
-        """The types to try in turn. float16 is the more precise half, but some models overflow it."""
+        """The types to try in turn. float16 is the more precise half, but it may overflow."""
         if name != "auto" or not self.is_gpu:
             return [self.dtype(name)]
         halves = [] if saved == "bfloat16" and self.has_bfloat16() else [torch.float16]

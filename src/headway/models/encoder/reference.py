@@ -14,7 +14,10 @@ from headway.models.encoder.pretrained import Pretrained, restore_constants
 from headway.models.encoder.unused import has_scoring_head
 from headway.protocol.inputs import Input, pack_ids
 
-WORDS = ["Which", "ferry", "leaves", "Zürich's", "harbour", "at", "7:45,", "and", "does", "it", "cost", "more", "than", "€12?", "The", "NIGHT", "boat", "carries", "bicycles,", "parcels", "and", "300", "people;", "in", "winter", "(东京", "aside)", "nobody", "needs", "to", "book", "ahead!"]
+TEXT = (
+    "Which ferry leaves Zürich's harbour at 7:45, and does it cost more than €12? The NIGHT boat "
+    "carries bicycles, parcels and 300 people; in winter (东京 aside) nobody needs to book ahead!"
+)
 LENGTHS, THOROUGH_LENGTHS = (7, 20), (7, 20, 20, 33, 70, 150)  # tokens; a longer probe is added
 LONG, THOROUGH_LONG = 40, 1024
 # The longest probe is cut to this many tokens × parameters: a few seconds of one core.
@@ -76,7 +79,7 @@ class EncoderReference:
     @torch.inference_mode()
     def _probe(self, model: Any, number: int, length: int) -> Probe:
         spec, tokenizer = self._spec, self._source.tokenizer
-        words = list(islice(cycle(WORDS), 5 * number, 5 * number + length))
+        words = list(islice(cycle(TEXT.split()), 5 * number, 5 * number + length))
         texts = [" ".join(part) for part in ((words[:2], words[2:]) if spec.labels else [words])]
         encoded = tokenizer(*texts, truncation=True, max_length=min(length, spec.max_length))
         # A tokenizer may know more tokens than its model does.
