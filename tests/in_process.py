@@ -15,7 +15,7 @@ from headway.models.encoder.runner import EncoderRunner
 from headway.models.runner import BatchItem, finish
 from headway.protocol.generation import Prompt, SamplingParams, decode_token
 from headway.protocol.messages import BatchStats, Generate, Routing, Started
-from headway.scheduling import CostModel, ModelPlan, Tenant, Tier
+from headway.scheduling import CostModel, Failed, ModelPlan, Tenant, Tier
 from headway.scheduling.blocks import blocks_for
 from headway.tasks.encode.inputs import EncodeOptions, InputProcessor
 from headway.tasks.encode.outputs import vectors
@@ -59,7 +59,8 @@ class InProcessDecoder:
         self.tokens, self.batches, self._jobs = defaultdict(list), [], 0
         self._worker = Worker(1, self._note)
         cost = CostModel(1e3, 1e-3, 1e-9)  # so that no real time cuts a step short
-        plan = ModelPlan("m", cost, budget, divisible=True, blocks=blocks)
+        cache = {"blocks": blocks, "state_blocks": self.runner.model.state_blocks}
+        plan = ModelPlan("m", cost, budget, divisible=True, **cache)
         self._worker.add_model(plan, self.runner)
 
     def generate(self, prompts, max_tokens):
@@ -82,5 +83,7 @@ class InProcessDecoder:
 
     def _note(self, reports):
         for report in reports:
-            if not isinstance(report, Started | BatchStats):
+            if isinstance(report, Failed):
+                self.tokens[report.job].append(report)
+            elif not isinstance(report, Started | BatchStats):
                 self.tokens[report.job].append(decode_token(report.output))

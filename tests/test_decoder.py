@@ -193,12 +193,8 @@ def test_shards_in_half_precision_with_an_older_config(tmp_path, kind, dtype):
 @pytest.mark.parametrize(
     ("change", "says"),
     [
-        (
-            {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]},
-            "model is a GPT2LMHeadModel",
-        ),
-        ({"quantization_config": {"quant_method": "awq"}}, "already quantized"),
-        ({"rope_scaling": {"type": "yarn"}}, "RoPE scaling, yarn"),
+        ({"model_type": "gpt9"}, "has no gpt9"),
+        ({"quantization_config": {"quant_method": "aqlm"}}, "aqlm"),
     ],
 )
 def test_what_cannot_be_run_is_refused(tmp_path, change, says):

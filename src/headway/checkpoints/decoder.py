@@ -5,16 +5,22 @@ from typing import ClassVar, Literal
 
 from msgspec import Struct
 
-from headway.checkpoints.encoder import Json, check_context
-from headway.checkpoints.files import read_json
+from headway.checkpoints.adapter import AdapterSpec, read_adapters
+from headway.checkpoints.files import Json, read_json
+from headway.checkpoints.positions import check_context
+from headway.checkpoints.quantization import check_quantization
 from headway.checkpoints.registry import DECODERS
+from headway.checkpoints.tokenizer_files import chat_templates, special_tokens, tokenizer_settings
 from headway.config import ModelConfig
 from headway.errors import SetupError
 
-ROPE_TYPES = ("default", "linear", "llama3")
+ROPE_TYPES = ("default", "linear", "llama3")  # of the tuned path
+CAUSAL_HEADS = ("ForCausalLM", "LMHeadModel", "ModelWithLMHead", "GenerationDecoder")
 
 
 class DecoderSpec(Struct, frozen=True, tag=True):
+    """The worker settles `max_length` and `vocabulary`, which config.json may leave out."""
+
     task: ClassVar[Literal["generate"]] = "generate"
 
     folder: str
@@ -24,6 +30,7 @@ class DecoderSpec(Struct, frozen=True, tag=True):
     chat_template: str | None
     special_tokens: dict[str, str]  # by the names that chat templates use
     response_template: Json | None = None  # how transformers parses answers, if the checkpoint says
+    adapters: dict[str, AdapterSpec] = {}
 
     @property
     def path(self) -> str:
@@ -32,47 +39,51 @@ class DecoderSpec(Struct, frozen=True, tag=True):
 
 def generates(config: Json | None, options: ModelConfig) -> bool:
     """Whether to generate text. `config` is None for a sentence-transformers model."""
-    architecture = ((config or {}).get("architectures") or [""])[0]
-    return str(architecture).endswith(("ForCausalLM", "LMHeadModel")) and not options.pooling
+    if not config or options.pooling or options.task == "rerank":
+        return False
+    architecture = str((config.get("architectures") or [""])[0])
+    if architecture.endswith("ForConditionalGeneration"):  # multimodal, or an encoder-decoder
+        text = config.get("text_config") or ("vision_config" in config and config)
+        return bool(text) and not any(each.get("is_encoder_decoder") for each in (config, text))
+    return architecture.endswith(CAUSAL_HEADS)
 
 
 def check_supported(config: Json, options: ModelConfig) -> None:
+    """Refuses what config.json alone rules out."""
+    check_quantization(config)
+
+
+def tuned_path_lacks(config: Json, options: ModelConfig) -> str | None:
+    """Why a checkpoint of a tuned architecture needs the general path, if it does."""
     rope = rope_settings(config)
-    if config.get("model_type") not in DECODERS or options.runner:
-        raise SetupError(
-            f"the model is a {config['architectures'][0]}, and text is generated only by the "
-            f"built-in runner, for {', '.join(DECODERS)}; to embed with it, set its pooling"
-        )
-    if config.get("quantization_config"):
-        raise SetupError(
-            'the model is already quantized; serve the original, with quantization = "int8"'
-        )
+    if options.trust_remote_code and "AutoModelForCausalLM" in (config.get("auto_map") or {}):
+        return "it comes with its own code"
     if rope["rope_type"] not in ROPE_TYPES:
-        raise SetupError(f"the RoPE scaling, {rope['rope_type']}, is not one of {ROPE_TYPES}")
-    if config.get("hidden_act", "silu") != "silu" or rope.get("partial_rotary_factor", 1) != 1:
-        raise SetupError("only SiLU, and rotation of the whole head, are supported")
+        return f"its RoPE scaling is {rope['rope_type']}"
+    if rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1)) != 1:
+        return "it rotates only a part of each head"
+    if config.get("hidden_act", "silu") != "silu":
+        return f"its activation is {config['hidden_act']}"
+    return None if "max_position_embeddings" in config else "it names no max_position_embeddings"
 
 
 def read_decoder_spec(folder: Path, options: ModelConfig) -> DecoderSpec:
     config = read_json(folder / "config.json")
     check_supported(config, options)
-    positions = config["max_position_embeddings"]
-    check_context(options.max_context_tokens, positions)
-    settings = read_json(folder / "special_tokens_map.json", {})
-    settings |= read_json(folder / "tokenizer_config.json", {})
-    special = {
-        name: token["content"] if isinstance(token, dict) else token
-        for name, token in settings.items()
-        if name.endswith("_token") and isinstance(token, str | dict)
-    }
+    positions = config.get("max_position_embeddings", 0)
+    if config.get("model_type") in DECODERS and not tuned_path_lacks(config, options):
+        check_context(options.max_context_tokens, positions)
+    settings = tokenizer_settings(folder)
+    special = special_tokens(settings)
     return DecoderSpec(
         str(folder),
         options.max_context_tokens or positions,
-        config["vocab_size"],
+        config.get("vocab_size", 0),
         _stop_ids(folder, config, special.get("eos_token")),
-        options.chat_template or _chat_template(folder, settings),
+        options.chat_template or chat_templates(folder, settings).get("default"),
         special,
         given if isinstance(given := settings.get("response_template"), dict) else None,
+        read_adapters(options),
     )
 
 
@@ -86,18 +97,13 @@ def rope_settings(config: Json) -> Json:
 def _stop_ids(folder: Path, config: Json, end_token: str | None) -> list[int]:
     added = read_json(folder / "tokenizer.json").get("added_tokens", [])
     ids = [token["id"] for token in added if token["content"] == end_token]
-    for source in (read_json(folder / "generation_config.json", {}), config):
-        given = source.get("eos_token_id")
+    for source in (
+        read_json(folder / "generation_config.json", {}),
+        config,
+        config.get("text_config"),
+    ):
+        given = (source or {}).get("eos_token_id")
         ids += [given] if isinstance(given, int) else given or []
     if not ids:
         raise SetupError("the checkpoint names no end-of-sequence token")
     return list(dict.fromkeys(ids))
-
-
-def _chat_template(folder: Path, settings: Json) -> str | None:
-    if (folder / "chat_template.jinja").exists():
-        return (folder / "chat_template.jinja").read_text(encoding="utf-8")
-    template: str | list[dict[str, str]] | None = settings.get("chat_template")
-    if isinstance(template, list):
-        return next((each["template"] for each in template if each["name"] == "default"), None)
-    return template

@@ -55,8 +55,8 @@ class WaitQueue:
 
 
 class KVCacheManager(Resource):
-    def __init__(self, blocks: int) -> None:
-        self.pool = BlockPool(blocks)
+    def __init__(self, blocks: int, state_blocks: int = 0) -> None:
+        self.pool, self._state_blocks = BlockPool(blocks), state_blocks
         self._allocations: dict[JobEntry, Allocation] = {}
         self.reserved: Counter[Flow] = Counter()
         self._unallocated = 0  # blocks that are reserved, and still in the pool
@@ -119,7 +119,7 @@ class KVCacheManager(Resource):
     ) -> tuple[tuple[int, ...], ...]:
         tables = [self._allocations[entry].table for entry in entries]
         for table, (_, start, size) in zip(tables, slices, strict=True):
-            while len(table) < blocks_for(start + size):
+            while len(table) < self._need(start + size):
                 table.append(self.pool.allocate())
                 self._unallocated -= 1
         return tuple(map(tuple, tables))
@@ -130,8 +130,8 @@ class KVCacheManager(Resource):
         while allocation.cached < min(job.done // BLOCK, len(job.digests)):
             self.pool.cache(allocation.table[allocation.cached], job.digests[allocation.cached])
             allocation.cached += 1
-        if blocks_for(job.tokens) > allocation.reserved:
-            self._reserve(entry, blocks_for(job.tokens) - allocation.reserved)
+        if self._need(job.tokens) > allocation.reserved:
+            self._reserve(entry, self._need(job.tokens) - allocation.reserved)
 
     def settle(self, now: float) -> list[tuple[JobEntry, bool]]:
         """Preempts until the reservations fit, then allocates to as many waiting jobs as fit."""
@@ -153,7 +153,7 @@ class KVCacheManager(Resource):
             queue.starved_ms = inf if self.reserved[flow] else min(queue.starved_ms, now)
             waited_ms = max(now - queue.starved_ms, 0)
             for entry in self._candidates(queue):
-                need, load = blocks_for(entry.job.tokens), self._load(entry)
+                need, load = self._need(entry.job.tokens), self._load(entry)
                 may_bypass = load <= most_load and flow.weight > least_weight
                 victims = self._victims_for(need, load, now) if may_bypass else None
                 if victims is not None:
@@ -173,7 +173,7 @@ class KVCacheManager(Resource):
         """KV blocks go to the oldest job. A smaller job may go first if the oldest still fits."""
         oldest, smallest = queue.oldest.first(), queue.smallest.first()
         yield oldest
-        need, small = blocks_for(oldest.job.tokens), blocks_for(smallest.job.tokens)
+        need, small = self._need(oldest.job.tokens), self._need(smallest.job.tokens)
         room = min(need // PREEMPTION_MARGIN, self.pool.size - need) - small - 1
         if room >= 0:
             own = ((e, a) for e, a in self._allocations.items() if e.flow is oldest.flow)
@@ -217,12 +217,15 @@ class KVCacheManager(Resource):
         while flows := [f for f in idle if idle[f] and reserved[f] / f.weight >= least]:
             yield idle[max(flows, key=lambda f: (reserved[f] / f.weight, idle[f][-1].job.id))].pop()
 
+    def _need(self, tokens: int) -> int:
+        return blocks_for(tokens) + self._state_blocks
+
     def _is_protected(self, entry: JobEntry, now: float) -> bool:
         return self._allocations[entry].protected_until_ms > now
 
     def _load(self, entry: JobEntry) -> float:
         """The blocks that a job's flow would hold with it, divided by the flow's weight."""
-        return (self.reserved[entry.flow] + blocks_for(entry.job.tokens)) / entry.flow.weight
+        return (self.reserved[entry.flow] + self._need(entry.job.tokens)) / entry.flow.weight
 
     def _priority(self, flow: Flow) -> tuple[float, int]:
         return self.reserved[flow] / flow.weight, self._waiting[flow].oldest.first().job.id

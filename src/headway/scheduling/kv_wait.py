@@ -76,6 +76,7 @@ class KVWaits:
         cache = self._cache
         ahead, most_blocks = self._ahead(flow, new, preparing)
         wanted = sum([each.jobs * each.blocks for each in ahead]) + new.whole_blocks
+        wanted += self._plan.state_blocks * (sum([each.jobs for each in ahead]) + 1)
         others = {other: blocks for other, blocks in cache.reserved.items() if other is not flow}
         least_load = PREEMPTION_MARGIN * (cache.reserved[flow] + wanted) / weight
         preemptible = sum([max(blocks - least_load * f.weight, 0) for f, blocks in others.items()])
@@ -113,6 +114,7 @@ class KVWaits:
         prompt, cached = mean(lambda each: each.tokens), mean(lambda each: each.cached)
         steps = mean(lambda each: self._left(flow, each.max_new_tokens))
         blocks = (prompt + steps / 2) / BLOCK + SPARE_BLOCKS  # of a job that is halfway through
+        blocks += self._plan.state_blocks
         # A shared prefix is held once, but a job starts only if its whole prompt would fit beside
         # it. And while a job that is larger than most waits, the blocks before it stay unused.
         unused = (2 * cached + mean(lambda each: (each.tokens - prompt) ** 2) / prompt / 2) / BLOCK

@@ -25,6 +25,7 @@ class ModelPlan:
     divisible: bool = False  # a job may be computed in chunks, as in chunked prefill
     step_ms: float = inf  # how long a batch of a divisible model should take
     blocks: int = 0  # the size of the KV cache
+    state_blocks: int = 0  # what each job takes besides its tokens, for a recurrent state
     play_cost: float = 0  # lane time, over all stages, for each ms of output played
 
     def bucket(self, tokens: int) -> int:

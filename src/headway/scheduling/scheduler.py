@@ -46,7 +46,8 @@ class Scheduler:
     def add_model(self, plan: ModelPlan) -> None:
         self._plans[plan.name], self._resource_of[plan.name] = plan, Resource()
         if plan.blocks:
-            self._resource_of[plan.name] = self._kv_caches[plan.name] = KVCacheManager(plan.blocks)
+            cache = KVCacheManager(plan.blocks, plan.state_blocks)
+            self._resource_of[plan.name] = self._kv_caches[plan.name] = cache
             self._kv_waits[plan.name] = KVWaits(self._kv_caches[plan.name], plan)
         elif plan.play_cost:
             self._realtime.add_model(plan.name, plan.play_cost)

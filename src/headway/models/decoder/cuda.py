@@ -1,13 +1,12 @@
 """The decoder's forward pass on the Triton kernels, from graphs where a step is small."""
 
-from collections.abc import Sequence
-
 import numpy as np
 from torch import Tensor
-from torch.nn import functional
 
 from headway.kernels import gpu
-from headway.models.decoder.llama import Llama, positions_of
+from headway.models.cuda_stream import upload
+from headway.models.decoder.llama import Llama
+from headway.models.decoder.model import Items, positions_of
 from headway.models.graphs import CudaGraphs
 from headway.models.runner import BatchItem, Steps
 from headway.protocol.inputs import Integers
@@ -20,19 +19,19 @@ class CudaLlama(Llama):
     def allocate(self, blocks: int) -> None:
         super().allocate(blocks)
         sizes = [[(n,), (n,), (n,), (n, 4), (GRAPH_BLOCKS,)] for n in GRAPH_TOKENS]
-        self._graphs = CudaGraphs(self._forward, self._backend.device)
+        self._graphs = CudaGraphs(self._forward, self.backend.device)
         self._graphs.record(sizes, self._inputs([5], [BatchItem(None, 0, 1, (0,))], [0]))
 
-    def logits(
-        self, ids: list[int], items: Sequence[BatchItem[object]], wanted: list[int]
-    ) -> Steps[Tensor]:
-        x = yield from self._graphs.run(*self._inputs(ids, items, wanted))
+    def logits(self, ids: list[int], items: Items, wanted: list[int]) -> Steps[Tensor]:
+        inputs = self._inputs(ids, items, wanted)
+        if self.adapters.in_use:  # the graphs were recorded with the base alone
+            x = yield from self._forward(*(upload(each, self.backend.device) for each in inputs))
+        else:
+            x = yield from self._graphs.run(*inputs)
         logits: Tensor = self._head(x)
         return logits
 
-    def _inputs(
-        self, ids: list[int], items: Sequence[BatchItem[object]], wanted: list[int]
-    ) -> list[Integers]:
+    def _inputs(self, ids: list[int], items: Items, wanted: list[int]) -> list[Integers]:
         _, starts, sizes, tables = zip(*items, strict=True)
         tiled = gpu.paged_tiles(self.layers[0].heads, starts, sizes, tables)
         return [np.array(wanted), np.array(ids), positions_of(items), *tiled]
@@ -41,4 +40,4 @@ class CudaLlama(Llama):
         self, wanted: Tensor, ids: Tensor, positions: Tensor, tiles: Tensor, tables: Tensor
     ) -> Steps[Tensor]:
         step = gpu.TiledBatch(tiles, tables, self._rotation(positions))
-        return self._states(functional.embedding(ids, self._words), step, wanted)
+        return self._states(self._embedded(ids), step, wanted)

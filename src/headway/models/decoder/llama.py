@@ -1,24 +1,24 @@
 """The forward pass of Llama, Mistral, Qwen2 and Qwen3, over packed tokens and a paged cache."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from headway.checkpoints.decoder import rope_settings
-from headway.checkpoints.encoder import Json
-from headway.kernels import KernelBackend, Linear, PagedAttention
-from headway.kernels.operands import Activation, Heads, PagedBatch, Projection, Rows
-from headway.models.runner import BatchItem, Steps
+from headway.checkpoints.files import Json
+from headway.kernels import KernelBackend, Linear
+from headway.kernels.embeddings import embedding_of
+from headway.kernels.operands import Activation, Heads, Projection, Rows
+from headway.models.decoder.lora import Adapters
+from headway.models.decoder.model import Items, PagedDecoder, paged_batch, positions_of
+from headway.models.runner import Steps
 from headway.models.weights import Weights
 
 EMBEDDING = "model.embed_tokens"
+REDUNDANT = ("rotary_emb.inv_freq", "lm_head.weight")  # the head is unread only if it is tied
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,18 +30,16 @@ class LlamaLayer:
     down: Linear
 
 
-class Llama:
-    embedding = f"{EMBEDDING}.weight"  # the checkpoint's dtype is read from this tensor
-
-    def __init__(self, config: Json, weights: Weights, backend: KernelBackend) -> None:
-        self._config, self._backend = config, backend
-        self._words = weights.tensor(self.embedding)
+class Llama(PagedDecoder):
+    def __init__(
+        self, config: Json, weights: Weights, backend: KernelBackend, adapters: Adapters
+    ) -> None:
+        self._config, self.backend, self.adapters = config, backend, adapters
+        self._build_ends(weights)
         self.layers = [self._layer(weights, index) for index in range(config["num_hidden_layers"])]
-        tied = config.get("tie_word_embeddings") or "lm_head.weight" not in weights
-        head = weights.projection(EMBEDDING if tied else "lm_head")
-        self._head = self._linear(weights, head, "model.norm")
+        self.heads = [layer.heads for layer in self.layers]
         self._frequencies = _frequencies(config).to(backend.device)
-        self._attentions: list[PagedAttention] = []
+        self.unused = [name for name in weights.unread() if not name.endswith(REDUNDANT)]
 
     @staticmethod
     def read_heads(config: Json, weights: Weights, layer: int) -> Heads:
@@ -54,43 +52,23 @@ class Llama:
             queries, keys, _head_size(config), _window(config, layer), norms, _epsilon(config)
         )
 
-    def allocate(self, blocks: int) -> None:
-        """Allocates the KV cache, once it is known how much memory the weights leave."""
-        self._attentions = [self._backend.attention(layer.heads, blocks) for layer in self.layers]
+    def logits(self, ids: list[int], items: Items, wanted: list[int]) -> Steps[Rows]:
+        return self.backend.threaded(self._logits(ids, items, wanted))
 
-    def logits(
-        self, ids: list[int], items: Sequence[BatchItem[object]], wanted: list[int]
-    ) -> Steps[Rows]:
-        """The logits of the `wanted` tokens. The pass may be paused after each layer."""
-        return self._backend.threaded(self._logits(ids, items, wanted))
-
-    def _logits(
-        self, ids: list[int], items: Sequence[BatchItem[object]], wanted: list[int]
-    ) -> Steps[Rows]:
-        _, starts, sizes, blocks = zip(*items, strict=True)
-        tables = np.zeros((len(items), max(map(len, blocks))), np.int64)
-        for row, table in zip(tables, blocks, strict=True):
-            row[: len(table)] = table
-        rotation = self._rotation(torch.from_numpy(positions_of(items)))
-        step = PagedBatch(np.array([0, *accumulate(sizes)]), np.array(starts), tables, rotation)
-        x = self._backend.rows(self._words[ids])
+    def _logits(self, ids: list[int], items: Items, wanted: list[int]) -> Steps[Rows]:
+        step = paged_batch(items, self._rotation(torch.from_numpy(positions_of(items))))
+        x = self._embedded(torch.tensor(ids, device=self.backend.device))
         return self._head((yield from self._states(x, step, wanted)))
 
-    def read_blocks(self, blocks: list[int]) -> Tensor:
-        return torch.stack([each.read(blocks) for each in self._attentions], 1).flatten(1)
-
-    def write_blocks(self, blocks: list[int], data: Tensor) -> None:
-        heads = self.layers[0].heads
-        layers = data.view(len(blocks), len(self.layers), heads.keys, 2, -1, heads.size).unbind(1)
-        for attention, own in zip(self._attentions, layers, strict=True):
-            attention.write(blocks, own)
+    def _embedded(self, ids: Tensor) -> Rows:
+        return self.backend.rows(self._adapt(ids, self._look_up(ids)))
 
     def _rotation(self, positions: Tensor) -> Rows:
         angles = positions.to(self._frequencies)[:, None] * self._frequencies
-        return self._backend.rows(torch.cat([angles.cos(), angles.sin()], dim=1))
+        return self.backend.rows(torch.cat([angles.cos(), angles.sin()], dim=1))
 
     def _states(self, x: Rows, step: object, wanted: list[int] | Tensor) -> Steps[Rows]:
-        runs_ahead = self._backend.on_triton  # by two pause points, so keep those close together
+        runs_ahead = self.backend.on_triton  # by two pause points, so keep those close together
         for layer, attend in zip(self.layers, self._attentions, strict=True):
             attended = attend(layer.qkv(x), step)
             if layer is self.layers[-1]:  # the other tokens are needed only in the KV cache
@@ -105,26 +83,41 @@ class Llama:
             yield
         return x
 
+    def _build_ends(self, weights: Weights) -> None:
+        """The head is first: copies of the largest matrix then fit in memory that is still free."""
+        tied = self._config.get("tie_word_embeddings") or "lm_head.weight" not in weights
+        head = weights.projection(EMBEDDING if tied else "lm_head")
+        columns = {"lm_head": head.weight.shape[0]}
+        self._head = self.adapters.linear(self._normed(weights, head, "model.norm"), columns)
+        table = head.weight if tied else weights.matrix(f"{EMBEDDING}.weight")
+        self._look_up = embedding_of(getattr(self._head, "base", self._head) if tied else table)
+        self._adapt = self.adapters.embedding(EMBEDDING, table)
+
     def _layer(self, weights: Weights, index: int) -> LlamaLayer:
         layer, linear = f"model.layers.{index}", partial(self._linear, weights)
-        qkv = weights.projection(*(f"{layer}.self_attn.{x}_proj" for x in "qkv"))
         gate_up = [f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj"]
-        gated = weights.projection(*gate_up, activation=Activation.GATED)
         return LlamaLayer(
-            linear(qkv, f"{layer}.input_layernorm"),
+            linear([f"{layer}.self_attn.{x}_proj" for x in "qkv"], f"{layer}.input_layernorm"),
             self.read_heads(self._config, weights, index),
-            linear(weights.projection(f"{layer}.self_attn.o_proj")),
-            linear(gated, f"{layer}.post_attention_layernorm"),
-            linear(weights.projection(f"{layer}.mlp.down_proj")),
+            linear([f"{layer}.self_attn.o_proj"]),
+            linear(gate_up, f"{layer}.post_attention_layernorm", Activation.GATED),
+            linear([f"{layer}.mlp.down_proj"]),
         )
 
-    def _linear(self, weights: Weights, projection: Projection, norm: str | None = None) -> Linear:
+    def _linear(
+        self,
+        weights: Weights,
+        names: list[str],
+        norm: str | None = None,
+        activation: Activation = Activation.NONE,
+    ) -> Linear:
+        projection = self._normed(weights, weights.projection(*names, activation=activation), norm)
+        columns = {name: weights.entries[f"{name}.weight"].shape[0] for name in names}
+        return self.adapters.linear(projection, columns)
+
+    def _normed(self, weights: Weights, projection: Projection, norm: str | None) -> Projection:
         scale = weights.tensor(f"{norm}.weight") if norm else None
-        return self._backend.linear(replace(projection, norm=scale, epsilon=_epsilon(self._config)))
-
-
-def positions_of(items: Sequence[BatchItem[object]]) -> NDArray[np.int64]:
-    return np.array([at for _, start, size, _ in items for at in range(start, start + size)])
+        return replace(projection, norm=scale, epsilon=_epsilon(self._config))
 
 
 def _epsilon(config: Json) -> float:

@@ -14,22 +14,21 @@ import torch
 from msgspec import structs
 
 from headway.checkpoints.decoder import DecoderSpec
-from headway.checkpoints.files import read_json
-from headway.checkpoints.registry import DECODERS
 from headway.config import ModelConfig
-from headway.errors import SetupError
-from headway.kernels import KernelBackend
-from headway.kernels.operands import Heads, Rows
+from headway.kernels.operands import Rows
 from headway.models.cuda_stream import paced, upload
 from headway.models.decoder.batched_sampler import sample_batch
 from headway.models.decoder.grammar_process import ForkServer
 from headway.models.decoder.grammars import GrammarPool
-from headway.models.decoder.llama import Llama
+from headway.models.decoder.model import PagedDecoder
+from headway.models.decoder.parts import DecoderParts
+from headway.models.decoder.paths import choose_path
 from headway.models.decoder.sampler import SampledToken
 from headway.models.decoder.sequence import Sequence, SharedPrompt
 from headway.models.device import Device
 from headway.models.runner import BatchItem, LoadContext, LoadedModel, Resume, Runner, Steps, finish
-from headway.models.weights import Weights, count_parameters
+from headway.models.self_check import SelfCheck
+from headway.models.weights import memory_bytes
 from headway.protocol.generation import cache_owner
 from headway.protocol.messages import Generate, KVBlocks
 from headway.scheduling import Batch, Job, Result
@@ -44,28 +43,26 @@ class DecoderRunner(Runner):
     """The KV cache takes `memory_part` of the device's cache memory, unless its size is set."""
 
     def __init__(
-        self, spec: DecoderSpec, config: ModelConfig, device: Device, memory_part: float = 1
+        self,
+        spec: DecoderSpec,
+        config: ModelConfig,
+        device: Device,
+        memory_part: float = 1,
+        check: SelfCheck | None = None,
     ) -> None:
-        folder, int8 = Path(spec.folder), config.quantization == "int8"
-        settings = read_json(folder / "config.json")
-        weights = Weights(folder, device.torch_device, torch.float32, int8=int8)
-        architecture = DECODERS[settings["model_type"]]
-        model_class = architecture.model_class()  # any class with Llama's public members
-        dtype = _dtype(config.dtype, weights.stored(model_class.embedding).dtype, device)
-        heads = model_class.read_heads(settings, weights, 0)
-        self.backend = KernelBackend(device.torch_device, dtype, heads)
-        weights.dtype = self.backend.weight_dtype
-        self.dtype = config.quantization or str(weights.dtype).removeprefix("torch.")
-        model_class = architecture.model_class(on_triton=self.backend.on_triton)
-        self.model: Llama = model_class(settings, weights, self.backend)
-        layers = [layer.heads for layer in self.model.layers]
-        self.token_bytes = sum(2 * 2 * each.keys * each.size for each in layers)
-        self.blocks = _pool_size(layers, config, device.bytes_for_caches() * memory_part)
-        self.model.allocate(self.blocks)
-        self.spec = structs.replace(spec, max_length=min(spec.max_length, self.blocks * BLOCK))
-        self.max_length = self.spec.max_length
+        parts = DecoderParts(spec, config, device)
+        self.path, self.model, self.blocks = choose_path(
+            parts, check or SelfCheck(None), lambda: device.bytes_for_caches() * memory_part
+        )
+        self.backend, self.token_bytes = self.model.backend, self.model.token_bytes
+        stored = str(self.backend.weight_dtype).removeprefix("torch.")
+        self.dtype = config.quantization or parts.weights.quantization or stored
+        held = (self.blocks - self.model.state_blocks) * BLOCK
+        self.max_length = min(self.model.max_length, held)
+        [logits] = finish(self.dummy_run(1, 1, 0))
+        self.spec = structs.replace(spec, max_length=self.max_length, vocabulary=len(logits))
         self._prefix_cache = config.prefix_cache
-        self.fork_server = ForkServer(spec)
+        self.fork_server = ForkServer(self.spec)
         self._grammars = GrammarPool(self.fork_server)
 
     def tokenizer(self) -> str:
@@ -77,7 +74,9 @@ class DecoderRunner(Runner):
         for prompt in command.prompts:
             # With the prefix cache off, a salt still lets the choices share their prompt's blocks.
             salt = prompt.salt or (secrets.token_hex(16) if sampling.n > 1 else None)
-            shared = SharedPrompt(prompt, sampling, salt if owner is None else owner)
+            cache = salt if owner is None else owner
+            is_paged = isinstance(self.model, PagedDecoder)  # or blocks hold nothing to share
+            shared = SharedPrompt(prompt, sampling, cache if is_paged else None, routing.adapter)
             for index in range(sampling.n):
                 job = routing.job(command.first_job + len(jobs), len(prompt.ids))
                 job.max_new_tokens, job.digests = prompt.max_tokens, shared.digests
@@ -100,7 +99,7 @@ class DecoderRunner(Runner):
     def run(self, items: abc.Sequence[BatchItem[Sequence]]) -> Steps[list[Result]]:
         return paced(self._run(items), self.backend.device)
 
-    def dummy_run(self, rows: int, length: int, context: int) -> Steps[object]:
+    def dummy_run(self, rows: int, length: int, context: int) -> Steps[Rows]:
         table = tuple(block % self.blocks for block in range(blocks_for(context + length)))
         items = [BatchItem(None, context, length, table)] * rows
         wanted = list(range(length - 1, rows * length, length))
@@ -109,6 +108,8 @@ class DecoderRunner(Runner):
     def export_blocks(
         self, batch: Batch, items: abc.Sequence[BatchItem[Sequence]], results: abc.Sequence[Result]
     ) -> Iterator[KVBlocks]:
+        if not isinstance(self.model, PagedDecoder):
+            return  # the other worker computes the prompt again
         most = max(MAX_TRANSFER_BYTES // (self.token_bytes * BLOCK), 1)
         for (job, _, _), item, result in zip(batch.slices, items, results, strict=True):
             sequence, filled = item.payload, (item.start + item.tokens) // BLOCK
@@ -124,6 +125,7 @@ class DecoderRunner(Runner):
                 )
 
     def import_blocks(self, sent: KVBlocks, blocks: Mapping[int, int]) -> None:
+        assert isinstance(self.model, PagedDecoder)
         rows = np.frombuffer(sent.data, np.uint8).reshape(len(sent.digests) - sent.first, -1)
         raw = torch.from_numpy(rows[[index - sent.first for index in blocks]])
         self.model.write_blocks(list(blocks.values()), raw.view(getattr(torch, sent.dtype)))
@@ -136,7 +138,10 @@ class DecoderRunner(Runner):
             ids += sequence.ids(start, start + size)
             if start + size == sequence.length:
                 last_tokens[index] = len(ids) - 1
-        logits = yield from self.model.logits(ids, items, list(last_tokens.values()))
+        wanted = list(last_tokens.values())
+        adapters = [(item.payload.prompt.adapter, item.tokens) for item in items]
+        steps = self.model.logits(ids, items, wanted)
+        logits = yield from self.model.adapters.applied(steps, adapters, wanted)
         sequences = [items[index].payload for index in last_tokens]
         if isinstance(logits, torch.Tensor) and logits.is_cuda:
             sampled = _sample_together(sequences, logits)
@@ -178,35 +183,22 @@ def _extend(sequence: Sequence, sample: Callable[[], SampledToken]) -> Result:
 
 
 def weight_bytes(spec: DecoderSpec, config: ModelConfig, device: Device) -> int:
-    size = 1 if config.quantization else 4 if config.dtype == "float32" else 2
-    return size * count_parameters(spec.folder)
+    base = memory_bytes(spec.folder, config.dtype, bool(config.quantization), on_gpu=device.is_gpu)
+    return base + sum(each.bytes for each in spec.adapters.values())
 
 
 def load(spec: DecoderSpec, context: LoadContext) -> LoadedModel:
-    runner = DecoderRunner(spec, context.config, context.device, context.kv_share)
-    finish(runner.dummy_run(1, 1, 0))
-    plan = context.calibrate(runner, spec.folder, runner.backend.name, runner.dtype, divisible=True)
+    config, device = context.config, context.device
+    runner = DecoderRunner(spec, config, device, context.kv_share, context.self_check)
+    traits = [spec.folder, runner.backend.name, runner.dtype]
+    if runner.path != "tuned":
+        log.info("%s runs on the %s path", context.name or spec.folder, runner.path)
+        traits.append(runner.path)
+    plan = context.calibrate(runner, *traits, divisible=True)
+    plan = replace(plan, step_ms=context.step_ms, state_blocks=runner.model.state_blocks)
     try:
         runner.fork_server.fork().close()  # or the first schema would wait for it to start
     except OSError as error:
         log.warning("the process that compiles schemas did not start: %s", error)
-    stages = [(replace(plan, step_ms=context.step_ms, blocks=runner.blocks), runner)]
+    stages = [(replace(plan, blocks=runner.blocks), runner)]
     return LoadedModel(runner.spec, stages, runner.dtype, runner.tokenizer(), 0, runner.token_bytes)
-
-
-def _dtype(configured: str, stored: torch.dtype, device: Device) -> torch.dtype:
-    """Weights stay as they were saved, except that a GPU does not compute in float32."""
-    if configured == "auto" and (device.torch_device.type == "cpu" or stored == torch.bfloat16):
-        return stored
-    return device.dtype(configured)
-
-
-def _pool_size(layers: list[Heads], config: ModelConfig, room_bytes: float) -> int:
-    token_bytes = sum(2 * 2 * each.keys * (each.size + -each.size % 32) for each in layers)
-    blocks = (config.kv_cache_tokens or int(room_bytes / token_bytes)) // BLOCK
-    if blocks * BLOCK < (config.max_context_tokens or 2 * BLOCK):
-        raise SetupError(
-            f"a KV cache of {blocks * BLOCK} tokens cannot hold one context; "
-            "raise kv_cache_tokens, free some memory, or lower max_context_tokens"
-        )
-    return blocks

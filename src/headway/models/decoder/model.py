@@ -1,0 +1,84 @@
+"""What the runner needs of a decoder's forward pass, and the parts that the paths share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from itertools import accumulate
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from headway.kernels import KernelBackend, PagedAttention
+from headway.kernels.operands import Heads, PagedBatch, Rows
+from headway.models.decoder.lora import Adapters
+from headway.models.runner import BatchItem, Steps
+from headway.scheduling.blocks import BLOCK
+
+ASK_FOR_TRUST = "to run the code that comes with it, pass --trust-remote-code"
+
+Items = Sequence[BatchItem[object]]
+
+
+class Decoder(ABC):
+    backend: KernelBackend
+    adapters: Adapters
+    max_length: int
+    token_bytes: int  # of the cache
+    state_blocks = 0  # what a sequence takes of the cache, besides its tokens
+    unused: Collection[str] = ()  # the checkpoint's tensors that nothing reads
+
+    @abstractmethod
+    def allocate(self, blocks: int) -> None:
+        """Allocates the cache, once it is known how much memory the weights leave."""
+
+    @abstractmethod
+    def logits(self, ids: list[int], items: Items, wanted: list[int]) -> Steps[Rows]:
+        """The logits of the `wanted` tokens. The pass may be paused after each layer."""
+
+    @property
+    def allocated_token_bytes(self) -> int:
+        return self.token_bytes
+
+
+class PagedDecoder(Decoder):
+    """A sequence's whole state is in its KV blocks, so blocks can be shared and transferred."""
+
+    heads: list[Heads]  # of each layer
+    _attentions: Sequence[PagedAttention] = ()
+
+    @property
+    def token_bytes(self) -> int:  # type: ignore[override]
+        return sum(2 * 2 * each.keys * each.size for each in self.heads)
+
+    @property
+    def allocated_token_bytes(self) -> int:
+        return sum(2 * 2 * each.keys * (each.size + -each.size % 32) for each in self.heads)
+
+    def allocate(self, blocks: int) -> None:
+        self._attentions = [self.backend.attention(each, blocks) for each in self.heads]
+
+    def read_blocks(self, blocks: list[int]) -> Tensor:
+        return torch.cat([each.read(blocks).flatten(1) for each in self._attentions], 1)
+
+    def write_blocks(self, blocks: list[int], data: Tensor) -> None:
+        layers = data.split_with_sizes([2 * BLOCK * h.keys * h.size for h in self.heads], 1)
+        for attention, heads, own in zip(self._attentions, self.heads, layers, strict=True):
+            attention.write(blocks, own.reshape(len(blocks), heads.keys, 2, BLOCK, heads.size))
+
+
+def positions_of(items: Items) -> NDArray[np.int64]:
+    return np.array([at for _, start, size, _ in items for at in range(start, start + size)])
+
+
+def paged_batch(items: Items, rotation: Rows | None) -> PagedBatch:
+    _, starts, sizes, blocks = zip(*items, strict=True)
+    tables = np.zeros((len(items), max(map(len, blocks))), np.int64)
+    for row, table in zip(tables, blocks, strict=True):
+        row[: len(table)] = table
+    return PagedBatch(np.array([0, *accumulate(sizes)]), np.array(starts), tables, rotation)
+
+
+def listed(names: Collection[str], most: int = 4) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(sorted(names)[:most]) + more

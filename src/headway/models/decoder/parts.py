@@ -1,0 +1,51 @@
+"""What every path of a decoder is built from."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from headway.checkpoints.decoder import DecoderSpec
+from headway.checkpoints.files import Json, read_json
+from headway.config import ModelConfig
+from headway.kernels import KernelBackend
+from headway.kernels.operands import Heads
+from headway.models.decoder.lora import Adapters
+from headway.models.device import Device
+from headway.models.weights import Weights
+
+if TYPE_CHECKING:
+    from headway.models.decoder.pretrained import Pretrained
+
+
+class DecoderParts:
+    def __init__(self, spec: DecoderSpec, config: ModelConfig, device: Device) -> None:
+        self.spec, self.config, self.folder = spec, config, Path(spec.folder)
+        self.settings: Json = read_json(self.folder / "config.json")
+        self._device, int8 = device.torch_device, config.quantization == "int8"
+        self.weights = Weights(self.folder, self._device, torch.float32, int8=int8)
+        saved = self.weights.saved_dtype
+        # Weights stay as they were saved, except that a GPU does not compute in float32.
+        stays = config.dtype == "auto" and (self._device.type == "cpu" or saved == torch.bfloat16)
+        self._dtype = saved if stays else device.dtype(config.dtype)
+
+    @cached_property
+    def pretrained(self) -> "Pretrained":
+        """Importing transformers takes seconds, which a tuned path spends only at first load."""
+        from headway.models.decoder.pretrained import Pretrained
+
+        trust, context = self.config.trust_remote_code, self.config.max_context_tokens
+        return Pretrained(self.folder, self.weights, trust, context)
+
+    def kernels(self, heads: Heads) -> tuple[KernelBackend, Adapters]:
+        """For a new path. From now on, `weights` gives tensors of the type that suits it."""
+        backend = KernelBackend(self._device, self._dtype, heads)
+        self.weights.dtype = backend.weight_dtype
+        return backend, Adapters(self.spec.adapters, backend)
+
+    def is_rounded(self, backend: KernelBackend) -> bool:
+        """Whether a path computes with fewer bits than transformers does in float32."""
+        is_quantized = bool(self.config.quantization or self.weights.quantization)
+        is_narrowed = backend.weight_dtype not in (self.weights.saved_dtype, torch.float32)
+        return is_quantized or is_narrowed or backend.dtype != torch.float32

@@ -1,0 +1,110 @@
+"""Chooses how a decoder is run: by the fastest path that agrees with transformers."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from headway.checkpoints.decoder import tuned_path_lacks
+from headway.checkpoints.registry import DECODERS
+from headway.errors import SetupError
+from headway.models.decoder.comparison import DecoderComparison
+from headway.models.decoder.model import ASK_FOR_TRUST, Decoder, listed
+from headway.models.decoder.parts import DecoderParts
+from headway.models.self_check import Comparison, SelfCheck, UnsupportedPath
+from headway.scheduling.blocks import BLOCK
+
+log = logging.getLogger(__name__)
+
+
+class ChosenPath(NamedTuple):
+    name: str
+    model: Decoder
+    blocks: int  # of its cache
+
+
+def choose_path(parts: DecoderParts, check: SelfCheck, room: Callable[[], float]) -> ChosenPath:
+    """`room` gives the bytes that the cache may take, once the weights are loaded."""
+
+    def build(name: str) -> ChosenPath:
+        model = PATHS[name](parts)
+        model.adapters.check_used()
+        blocks = _pool_size(model, parts, room())
+        model.allocate(blocks)
+        return ChosenPath(name, model, blocks)
+
+    def compare(path: ChosenPath, thorough: bool) -> Comparison:
+        return comparison(path.model, path.blocks, thorough)
+
+    config, comparison = parts.config, DecoderComparison(parts)
+    is_tuned = parts.settings.get("model_type") in DECODERS and not config.runner
+    paths = {name: partial(build, name) for name in PATHS if is_tuned or name != "tuned"}
+    traits = (
+        config.dtype,
+        config.quantization,
+        config.trust_remote_code,
+        config.max_context_tokens,
+    )
+    chosen = check.first_that_agrees(parts.folder, traits, paths, compare)
+    _report_unused(chosen.model, parts)
+    return chosen
+
+
+def _tuned(parts: DecoderParts) -> Decoder:
+    if lack := tuned_path_lacks(parts.settings, parts.config):
+        raise UnsupportedPath(lack)
+    architecture = DECODERS[parts.settings["model_type"]]
+    heads = architecture.model_class().read_heads(parts.settings, parts.weights, 0)
+    backend, adapters = parts.kernels(heads)
+    model_class = architecture.model_class(on_triton=backend.on_triton)
+    model: Decoder = model_class(parts.settings, parts.weights, backend, adapters)
+    model.max_length = parts.spec.max_length
+    return model
+
+
+def _general(parts: DecoderParts) -> Decoder:
+    from headway.models.decoder.general import GeneralDecoder
+
+    return GeneralDecoder(parts)
+
+
+def _per_sequence(parts: DecoderParts, *, stepwise: bool) -> Decoder:
+    from headway.models.decoder.per_sequence import PerSequenceDecoder
+
+    return PerSequenceDecoder(parts, stepwise=stepwise)
+
+
+PATHS: dict[str, Callable[[DecoderParts], Decoder]] = {
+    "tuned": _tuned,
+    "general": _general,
+    "per-sequence": partial(_per_sequence, stepwise=False),
+    "token-by-token": partial(_per_sequence, stepwise=True),
+}
+
+
+def _pool_size(model: Decoder, parts: DecoderParts, room_bytes: float) -> int:
+    """A configured size is in tokens, so one sequence's recurrent state comes on top of it."""
+    config, blocks = parts.config, int(room_bytes / model.allocated_token_bytes) // BLOCK
+    if config.kv_cache_tokens:
+        blocks = config.kv_cache_tokens // BLOCK + model.state_blocks
+    tokens = max(blocks - model.state_blocks, 0) * BLOCK
+    if tokens < (config.max_context_tokens or 2 * BLOCK):
+        raise SetupError(
+            f"a KV cache of {tokens} tokens cannot hold one context; "
+            "raise kv_cache_tokens, free some memory, or lower max_context_tokens"
+        )
+    return blocks
+
+
+def _report_unused(model: Decoder, parts: DecoderParts) -> None:
+    has_code = "AutoModelForCausalLM" in (parts.settings.get("auto_map") or {})
+    if has_code and not parts.config.trust_remote_code:
+        kind = parts.settings["model_type"]
+        if model.unused:
+            unused = listed(model.unused)
+            raise SetupError(f"transformers' own {kind} has no place for {unused}; {ASK_FOR_TRUST}")
+        log.warning("%s is run as transformers' own %s; %s", parts.folder, kind, ASK_FOR_TRUST)
+    elif model.unused:
+        log.warning(
+            "%s has weights that the model does not use: %s", parts.folder, listed(model.unused)
+        )

@@ -1,0 +1,80 @@
+"""Shrinks the default configuration of any of transformers' architectures."""
+
+import dataclasses
+
+import transformers
+
+VOCABULARY, LAYERS = 320, 4
+SIZES = {
+    0: "num_nextn_predict_layers num_mtp_layers",
+    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace",
+    2: """num_key_value_heads swa_num_key_value_heads num_global_key_value_heads num_experts_per_tok
+        moe_k moe_topk top_k_experts linear_num_key_heads index_n_heads indexer_n_heads o_groups
+        zero_expert_num max_window_layers num_kv_shared_layers attn_layer_period depth""",
+    4: """num_hidden_layers num_layers n_layer n_layers decoder_layers encoder_layers num_blocks
+        num_decoder_layers num_encoder_layers num_attention_heads n_head n_heads num_heads
+        attention_heads decoder_attention_heads encoder_attention_heads swa_num_attention_heads
+        num_decoder_attention_heads num_encoder_attention_heads linear_num_heads num_experts
+        linear_num_value_heads num_local_experts n_routed_experts moe_num_experts""",
+    8: "qk_rope_head_dim rotary_dim mamba_n_heads mamba_num_heads laurel_rank adapter_rank",
+    16: """head_dim swa_head_dim global_head_dim kv_channels dim_head qk_nope_head_dim v_head_dim
+        linear_head_dim linear_key_head_dim linear_value_head_dim index_head_dim indexer_head_dim
+        mamba_head_dim mamba_d_state ssm_state_size state_size mamba_chunk_size chunk_size
+        hidden_size_per_layer_input index_topk router_hidden_size""",
+    20: """sliding_window sliding_window_size window_size attention_window_size attention_chunk_size
+        local_attention_window_len""",
+    32: """kv_lora_rank q_lora_rank o_lora_rank moe_intermediate_size expert_ffn_hidden_size
+        shared_expert_intermediate_size shared_experts_intermediate_size shared_intermediate_size
+        moe_shared_expert_intermediate_size hc_lowrank""",
+    64: """hidden_size d_model n_embd emb_dim embedding_size input_embedding_size lru_width
+        output_embedding_size word_embed_proj_dim attention_hidden_size out_hidden_size""",
+    96: """intermediate_size ffn_dim ffn_hidden_size decoder_ffn_dim encoder_ffn_dim d_inner dff
+        dim_ff dense_intermediate_size intermediate_size_mlp first_dense_intermediate_size
+        mlp_only_intermediate_size mlp_dim""",
+    128: "mamba_d_ssm",
+    256: "max_position_embeddings n_positions max_seq_len",
+    VOCABULARY: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
+}
+SMALL = {name: size for size, names in SIZES.items() for name in names.split()}
+DEPTHS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers")
+
+# What the rules above cannot know, by model type.
+CONVOLUTIONS = {"layer_types": ["conv", "full_attention"] * 2}
+SPECIAL = {
+    "lfm2": CONVOLUTIONS,
+    "lfm2_moe": CONVOLUTIONS,
+}
+
+
+def small_config(kind, **settings):
+    default = transformers.AutoConfig.for_model(kind)
+    return type(default)(**_shrunk(default) | settings)
+
+
+def _shrunk(config):
+    """Only what is changed, so that the class derives the rest again."""
+    values, small = config.to_dict(), {}
+    declared = {field.name: field.default for field in dataclasses.fields(config)}
+    depth = next((values[name] for name in DEPTHS if values.get(name)), None)
+    for name, value in values.items():
+        if isinstance(inner := vars(config).get(name), transformers.PreTrainedConfig):
+            small[name] = _shrunk(inner) | {"model_type": inner.model_type}
+        elif name not in declared:
+            continue
+        elif name in SMALL and type(value) is int and value > 0:
+            small[name] = SMALL[name]
+        elif isinstance(value, list) and len(value) == depth:
+            small[name] = _some_of_each(value)
+        elif name.endswith(("_token_id", "_token_index")) and value is not None:
+            usual = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+            small[name] = usual.get(name, VOCABULARY - 1 - len(small) % 40)
+    small |= {"is_decoder": True} if "is_decoder" in declared else {}
+    if "kv_lora_rank" in small and "num_key_value_heads" in small:  # latent attention has no groups
+        small["num_key_value_heads"] = SMALL["num_attention_heads"]
+        small.pop("head_dim", None)
+    return small | SPECIAL.get(config.model_type, {})
+
+
+def _some_of_each(layers):
+    kinds = [each for at, each in enumerate(layers) if each not in layers[:at]]
+    return (kinds * LAYERS)[:LAYERS]
