@@ -15,9 +15,12 @@ import torch
 import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer, SparseEncoder
 from sentence_transformers.sentence_transformer import modules
-from transformers.models.auto import modeling_auto
+from sentence_transformers.sparse_encoder.modules import SpladePooling
+from transformers.models.auto import modeling_auto, processing_auto
 
+from headway.checkpoints.encoder import read_spec
 from headway.checkpoints.modality import other_modality
+from headway.config import ModelConfig
 from headway.errors import SetupError, one_line
 from tests.in_process import InProcessEncoder
 from tests.server_process import cosines
@@ -39,7 +42,7 @@ KINDS = {
 }
 # What an architecture needs besides small sizes.
 SETTINGS = {
-    "funnel": {"block_sizes": [1, 1], "architectures": ["FunnelModel"]},
+    "funnel": {"block_sizes": [1, 1], "block_repeats": [1, 1], "architectures": ["FunnelModel"]},
     "xmod": {"default_language": "en_XX"},
     "esm": {"vocab_size": 400, "mask_token_id": 4},
     "squeezebert": dict.fromkeys(["q_groups", "k_groups", "v_groups"], 2),
@@ -47,6 +50,10 @@ SETTINGS = {
     "modernbert": {"global_attn_every_n_layers": 2},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 8},
 }
+
+
+class TooLong(Exception):
+    """Headway would give the model more tokens than it has positions for."""
 
 
 def own_tokenizer(kind):
@@ -66,7 +73,7 @@ def own_tokenizer(kind):
 def save(folder, kind, head, **settings):
     plain = folder / "plain"
     save_small(plain, kind, head, own_tokenizer(kind), **SETTINGS.get(kind, {}) | settings)
-    if "text_config" in (plain / "config.json").read_text():
+    if kind in processing_auto.PROCESSOR_MAPPING_NAMES:
         # A multimodal model's processor needs torchvision, and for text it calls its tokenizer.
         name = type(small_tokenizer()).__name__
         edit_json(plain / "processor_config.json", processor_class=name)
@@ -78,14 +85,14 @@ def embedder(folder, kind):
     poolings = modules.Pooling(WIDTH, ("cls", "mean", "lasttoken"))
     model = SentenceTransformer(modules=[transformer, poolings], device="cpu")
     model.save(str(folder), create_model_card=False)
+    # More than its positions. Where those are a table, Headway warns and stops at its end.
     edit_json(folder / "sentence_bert_config.json", max_seq_length=POSITIONS + 16)
-    model.max_seq_length = POSITIONS + 16
+    model.encode(TEXTS[0])
+    model.max_seq_length = read_spec(folder, ModelConfig(source=str(folder))).max_length
     try:
         return model.encode(TEXTS, batch_size=1)
-    except (IndexError, RuntimeError, ValueError):  # it has a table of positions
-        model.max_seq_length = POSITIONS - 2
-        edit_json(folder / "sentence_bert_config.json", max_seq_length=POSITIONS - 2)
-        return model.encode(TEXTS, batch_size=1)
+    except (IndexError, RuntimeError) as error:
+        raise TooLong(f"it cannot read {model.max_seq_length} tokens: {error}") from None
 
 
 def reranker(folder, kind):
@@ -96,9 +103,9 @@ def reranker(folder, kind):
 
 
 def sparse_embedder(folder, kind):
-    model = SparseEncoder(save(folder, kind, transformers.AutoModelForMaskedLM), device="cpu")
-    if len(model) != 2:
-        raise ValueError("sentence-transformers does not make a SPLADE model of it")
+    plain = save(folder, kind, transformers.AutoModelForMaskedLM)
+    transformer = modules.Transformer(plain, transformer_task="fill-mask")
+    model = SparseEncoder(modules=[transformer, SpladePooling()], device="cpu")
     model.save(str(folder), create_model_card=False)
     return model.encode(TEXTS, batch_size=1, convert_to_sparse_tensor=False).numpy()
 
@@ -119,6 +126,10 @@ def outcome(folder, task, kind):
         expected = save_model(folder, kind)
         if not np.isfinite(expected).all():
             raise ValueError("its output is not finite")
+    except SetupError as error:
+        return "refused", str(error)
+    except TooLong as error:
+        return "wrong", str(error)
     except Exception as error:
         return "no reference", one_line(error)[:150]
     items = PAIRS if task == "rerank" else TEXTS
@@ -137,7 +148,8 @@ def outcome(folder, task, kind):
             return "wrong", f"{how}: logits differ by {abs(ours - expected).max(axis=1)}"
         if task != "rerank" and not cosines(ours, expected).min() > 0.9999:
             return "wrong", f"{how}: the cosines are {cosines(ours, expected)}"
-    return "matches", ""
+    is_cut = task == "embed" and model.spec.max_length <= POSITIONS
+    return "matches", "up to its positions" if is_cut else ""
 
 
 def main(arguments):

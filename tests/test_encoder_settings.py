@@ -331,4 +331,4 @@ def test_every_other_module_is_refused_by_name(copy):
     ],
 )
 def test_a_sample_of_the_sweep(tmp_path, case):
-    assert encoder_sweep.outcome(tmp_path, *case.split(":")) == ("matches", "")
+    assert encoder_sweep.outcome(tmp_path, *case.split(":"))[0] == "matches"

@@ -82,7 +82,7 @@ class TextSettings:
         self._chat = groups.get("chat_template") or {}
         sizes = {key: value for key, value in self._chat.items() if key in SIZE_KEYS}
         text = {"truncation": "longest_first"} | text
-        self._call = common | text | sizes if self._message else text | common
+        self._call: Json = common | text | sizes if self._message else text | common
         self._check()
 
     def stated_length(self, task: str) -> int | None:
@@ -126,7 +126,7 @@ class TextSettings:
         if layout == "auto" or source in (self._options.chat_template, QWEN3_RERANKER):
             is_flat = self._config["model_type"] in FLAT_MESSAGES or not PARTS.search(source)
             layout = "flat" if is_flat else "structured"
-        variables = {"add_generation_prompt": False, "tools": None, "documents": None}
+        variables: Json = {"add_generation_prompt": False, "tools": None, "documents": None}
         variables |= special_tokens(self.tokenizer) | self._chat
         has_processor = "processor_class" in self.tokenizer or "text_config" in self._config
         return MessageTemplate(

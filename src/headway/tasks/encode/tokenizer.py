@@ -66,7 +66,7 @@ class ModelTokenizer(Resident):
         }
         self._vocabulary = spec.vocabulary or tokenizer.get_vocab_size()
         tokenizer.encode_special_tokens = spec.preprocessing.splits_special_tokens
-        self.single, self.pair = self._special_tokens("a"), self._special_tokens("a", "a")
+        self.single, self.pair = self._special_tokens(None), self._special_tokens("a")
         if spec.max_length <= (self.pair if spec.labels else self.single).size + 1:
             raise SetupError(f"a length of {spec.max_length} tokens leaves no room for text")
 
@@ -128,9 +128,9 @@ class ModelTokenizer(Resident):
         ids: Ids = encoding.ids
         return ids
 
-    def _special_tokens(self, *texts: str) -> SpecialTokens:
+    def _special_tokens(self, second: str | None) -> SpecialTokens:
         settings = self._spec.preprocessing
-        probe = self._tokenizer.encode(*texts, add_special_tokens=settings.adds_special_tokens)
+        probe = self._tokenizer.encode("a", second, add_special_tokens=settings.adds_special_tokens)
         found = _template(probe)
         return found if settings.has_segments else SpecialTokens(found.gaps, None)
 
