@@ -156,7 +156,7 @@ def test_a_checkpoint_cannot_name_code_to_run(tmp_path):
 )
 def test_other_architectures(tmp_path, pooling, settings):
     folder = save_embedder(tmp_path / "model", [modules.Pooling(64, pooling)], **settings)
-    assert_matches(folder, padded=True)
+    assert_matches(folder, padded=settings["kind"] in ("deberta-v2", "t5"))
 
 
 @pytest.mark.parametrize(
@@ -167,9 +167,10 @@ def test_other_architectures(tmp_path, pooling, settings):
         ({"kind": "roberta", "tokens": ROBERTA, "type_vocab_size": 1}, False),
         ({"kind": "mpnet", "tokens": MPNET}, False),
         ({"kind": "distilbert", "hidden_dim": 96}, False),
-        ({"kind": "electra", "embedding_size": 32}, True),
-        (MODERN_BERT, True),
-        (QWEN, True),
+        ({"kind": "electra", "embedding_size": 32}, False),
+        ({"kind": "deberta-v2"}, True),
+        (MODERN_BERT, False),
+        (QWEN, False),
     ],
     ids=lambda value: value["kind"] if isinstance(value, dict) else "",
 )
