@@ -76,7 +76,9 @@ def read_spec(root: Path, options: ModelConfig) -> EncoderSpec:
     pipeline = read_pipeline(root, whole.get("model_type"))
     folder = pipeline.folder
     config = read_json(folder / "config.json")
-    check_is_text(folder, config)
+    check_is_text(config)
+    if "model_type" not in config:
+        raise SetupError(f"{folder / 'config.json'} has no model_type, so it is not transformers'")
     if any(folder.glob("adapter_model.*")):
         raise SetupError("it has a PEFT adapter; merge that with PEFT's merge_and_unload, and save")
     text = TextSettings(pipeline, config, options)

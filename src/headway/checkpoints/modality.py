@@ -62,7 +62,7 @@ def check_source(source: str) -> None:
         raise SetupError(f"{source} is {what}; give the checkpoint's folder, with its config.json")
 
 
-def check_folder(folder: Path) -> None:
+def check_folder(folder: Path, source: str) -> None:
     """Says what a folder holds, if it has no config.json."""
     if (folder / "config.json").exists() or (folder / "modules.json").exists():
         return
@@ -74,9 +74,15 @@ def check_folder(folder: Path) -> None:
         raise SetupError("it holds GGUF files; name one, as FOLDER/FILE.gguf")
     if kind := _other_weights(folder):
         raise SetupError(f"it has no config.json, and its weights are {kind}; {WEIGHTS}")
+    raise SetupError(
+        f"{source} has no config.json, so it is not a transformers checkpoint; name a voice as "
+        "REPOSITORY:VOICE, and a GGUF file as REPOSITORY:FILE.gguf"
+    )
 
 
 def check_weights(folder: Path) -> None:
+    if any(folder.glob("0_*/config.json")):  # older sentence-transformers keep the model there
+        return
     if not any(folder.glob("*.safetensors")) and not any(folder.glob("pytorch_model*.bin")):
         # From the Hub, only the formats that Headway reads have been downloaded.
         kind = _other_weights(folder) or "missing, or in another format such as ONNX or GGUF"
@@ -84,13 +90,12 @@ def check_weights(folder: Path) -> None:
         raise SetupError(f"the weights of this {model_type} model are {kind}; {WEIGHTS}")
 
 
-def check_is_text(folder: Path, config: Json) -> None:
+def check_is_text(config: Json) -> None:
     name = (config.get("architectures") or [config.get("model_type")])[0]
-    if kind := other_modality(config):
+    # The language model of a larger system, such as Whisper's decoder, reads and writes tokens.
+    if not str(name).endswith("ForCausalLM") and (kind := other_modality(config)):
         name = name or config.get("architecture") or "of no known architecture"
         raise SetupError(f"it is {kind} ({name}); {SERVED}")
-    if "model_type" not in config:
-        raise SetupError(f"{folder / 'config.json'} has no model_type, so it is not transformers'")
 
 
 def other_modality(config: Json) -> str | None:

@@ -7,8 +7,8 @@ from headway.checkpoints.adapter import refuse_as_source
 from headway.checkpoints.decoder import DecoderSpec, generates, read_decoder_spec
 from headway.checkpoints.encoder import EncoderSpec, read_spec
 from headway.checkpoints.gguf import is_gguf
-from headway.checkpoints.hub import fetch, plain_config
-from headway.checkpoints.modality import check_folder, check_source, check_weights
+from headway.checkpoints.hub import fetch, plain_config, preview
+from headway.checkpoints.modality import check_folder, check_is_text, check_source, check_weights
 from headway.checkpoints.voice import VoiceSpec, is_voice, read_voice
 from headway.config import ModelConfig
 from headway.errors import SetupError
@@ -27,15 +27,21 @@ def read(config: ModelConfig) -> Spec | None:
         if config.pooling or config.task:
             raise SetupError("a GGUF file is served only to generate text; set no pooling or task")
         return read_decoder_spec(fetch(config.source, with_code=False), config)
-    check_source(config.source)
-    folder = fetch(config.source, with_code=config.trust_remote_code)
-    refuse_as_source(folder, config.source)
-    check_folder(folder)
-    if config.task == "rerank" or not generates(plain_config(folder), config):
-        spec = read_spec(folder, config)
-        check_weights(Path(spec.folder))
-        return spec
-    check_weights(folder)
-    if "rerank" in Path(config.source).name.lower():
-        log.warning('%s generates text; to rerank with it, set task = "rerank"', config.source)
+    return _read_checkpoint(config.source, config)
+
+
+def _read_checkpoint(source: str, config: ModelConfig) -> EncoderSpec | DecoderSpec:
+    check_source(source)
+    check_is_text(preview(source) or {})  # before its weights are downloaded for nothing
+    folder = fetch(source, with_code=config.trust_remote_code)
+    refuse_as_source(folder, source)
+    check_folder(folder, source)
+    plain = plain_config(folder)
+    if (folder / "config.json").exists():
+        check_is_text(plain or {})
+        check_weights(folder)
+    if not generates(plain, config):
+        return read_spec(folder, config)
+    if "rerank" in Path(source).name.lower():
+        log.warning('%s generates text; to rerank with it, set task = "rerank"', source)
     return read_decoder_spec(folder, config)
