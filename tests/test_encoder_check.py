@@ -91,6 +91,12 @@ def test_a_tokenizer_that_transformers_sets_up_differently(copied):
     assert_right(edit(copied, file="tokenizer_config.json", do_lower_case=False), "packed")
 
 
+def test_the_tuned_path_serves_what_transformers_cannot_load_and_says_so(copied, tiny, caplog):
+    [ours] = run(load(edit(copied, hidden_dropout_prob="none")), random_ids(9))
+    assert "the tuned path is not checked" in caplog.text
+    np.testing.assert_array_equal(ours, run(load(tiny), random_ids(9))[0])
+
+
 def test_a_window_that_is_off_by_one_is_found(tmp_path, monkeypatch):
     folder = save_transformer(tmp_path, **MODERN_BERT | {"local_attention": 96})
     monkeypatch.setattr(packed_attention, "Window", lambda *sides: Window(*(n + 1 for n in sides)))

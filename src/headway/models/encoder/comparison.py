@@ -9,14 +9,14 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from headway.checkpoints.encoder import EncoderSpec
-from headway.models.encoder.paths import EncoderPath
+from headway.models.encoder.architecture import EncoderPath
 from headway.models.encoder.reference import Probe, ProbeSet
 from headway.models.encoder.unused import has_scoring_head
 from headway.models.runner import finish
 from headway.models.self_check import Comparison
 
 # Above each type's rounding. A wrong forward pass is usually off by about 1.
-LIMITS = {"float32": 0.002, "float16": 0.05, "bfloat16": 0.25, "int8": 0.25}
+LIMITS = {"float32": 0.0005, "float16": 0.05, "bfloat16": 0.25, "int8": 0.25}
 FLOAT16_PEAK = torch.finfo(torch.float16).max / 4  # other texts reach higher than the probes
 
 

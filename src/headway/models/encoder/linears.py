@@ -22,13 +22,13 @@ class EncoderLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         pause_point()
         rows = x.reshape(-1, x.shape[-1])
-        needed = current_pass.get().needed(len(rows))
+        needed = current_pass.get().needed(x)
         if needed is None:
             out: Tensor = self._linear(rows.contiguous())
         else:
             some = self._linear(rows[needed])
             out = some.new_zeros(len(rows), some.shape[1]).index_copy_(0, needed, some)
-        return out.view(*x.shape[:-1], -1)
+        return out.view(*x.shape[:-1], out.shape[1])
 
 
 def replace_linears(

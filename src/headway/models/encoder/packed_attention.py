@@ -35,9 +35,10 @@ class PackedPass:
     layers: int = 0  # how many times the model attends
     attended: list[AttentionShape] = field(default_factory=list)
 
-    def needed(self, rows: int) -> Tensor | None:
-        """Which of these rows still matter. After the last attention, no token affects another."""
-        return self.kept if len(self.attended) == self.layers and rows == self.tokens else None
+    def needed(self, x: Tensor) -> Tensor | None:
+        """Which of its rows still matter. After the last attention, no token affects another."""
+        is_in_order = x.shape[:-1] == (1, self.tokens)  # unlike the rows that an expert gets
+        return self.kept if is_in_order and len(self.attended) == self.layers else None
 
 
 current_pass: ContextVar[PackedPass] = ContextVar("current_pass")

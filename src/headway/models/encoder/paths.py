@@ -1,15 +1,12 @@
 """The forward passes that may run an encoder, fastest first."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import cached_property, partial
-from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
 
 from headway.checkpoints.encoder import EncoderSpec
 from headway.checkpoints.files import read_json
@@ -17,47 +14,16 @@ from headway.checkpoints.registry import ENCODERS, Architecture
 from headway.config import ModelConfig
 from headway.kernels import selection
 from headway.models.device import Device
-from headway.models.encoder.packed_batch import PackedBatch
+from headway.models.encoder.architecture import EncoderPath, NoReference
 from headway.models.encoder.unused import check_unused
-from headway.models.runner import Steps
-from headway.models.self_check import Comparison, SelfCheck
+from headway.models.self_check import Comparison, PathResult, SelfCheck
 from headway.models.weights import Weights
-from headway.protocol.inputs import Input, Integers
 
 if TYPE_CHECKING:
     from headway.models.encoder.pretrained import Pretrained
     from headway.models.encoder.reference import EncoderReference
 
 log = logging.getLogger(__name__)
-
-
-class EncoderArchitecture(Protocol):
-    """A forward pass. A tuned one also has `supports` and `suits_triton`, as Bert does."""
-
-    padded: bool
-    on_cpu_kernels: bool  # whether, in float32 on a CPU, it leaves little to torch
-    longest_shared: int  # a longer text shares a pass only with texts of its own length
-
-    def states(self, batch: PackedBatch, kept: Integers | None = None) -> Steps[Tensor]:
-        """A row for each token, or each of `kept`: its state, or a language model's logits."""
-
-    def logits(self, batch: PackedBatch) -> Steps[Tensor]:
-        """A row for each input, from a sequence-classification head."""
-
-
-@dataclass(frozen=True)
-class EncoderPath:
-    name: str
-    model: EncoderArchitecture
-    dtype: str  # as it is reported, so it may be "int8"
-    tokenizer: str  # a `tokenizers` description
-    warnings: Sequence[str]
-
-    def batches(self, inputs: Sequence[Input], device: torch.device) -> Iterator[PackedBatch]:
-        """Cuts inputs, which are sorted by length, into those that may share a pass."""
-        limit = self.model.longest_shared
-        for _, run in groupby(inputs, lambda item: max(item.tokens, limit)):
-            yield PackedBatch(list(run), device)
 
 
 class EncoderPaths:
@@ -85,7 +51,16 @@ class EncoderPaths:
             for name, build in builders.items()
         }
         traits = (self._spec, self._dtypes, self._int8, self._config.trust_remote_code)
-        chosen = self_check.first_that_agrees(self._spec.folder, traits, paths, self._compare)
+        try:
+            chosen = self_check.first_that_agrees(self._spec.folder, traits, paths, self._compare)
+        except NoReference as error:
+            if "tuned" not in builders or self_check.results:
+                raise
+            chosen, detail = None, f"is not checked, since {error}"
+        if chosen is None:  # the tuned path needs nothing of transformers
+            self_check.results.append(PathResult("tuned", False, detail, thorough=True))
+            log.warning("%s: the tuned path %s", self._config.source, detail)
+            chosen = builders["tuned"](self._dtypes[0])
         for warning in chosen.warnings:
             log.warning("%s: %s", self._config.source, warning)
         return chosen

@@ -1,6 +1,8 @@
 """What transformers computes for a few probes: each alone, in float32, on the CPU."""
 
+import gc
 import inspect
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import cycle, islice
 from typing import Any
@@ -9,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from headway.errors import SetupError
+from headway.errors import SetupError, one_line
+from headway.models.encoder.architecture import NoReference
 from headway.models.encoder.pretrained import Pretrained, restore_constants
 from headway.models.encoder.unused import has_scoring_head
 from headway.protocol.inputs import Input, pack_ids
@@ -49,27 +52,37 @@ class EncoderReference:
 
     def probes(self, thorough: bool) -> ProbeSet:
         if thorough not in self._made:
-            model = self._load()
-            lengths = [*(THOROUGH_LENGTHS if thorough else LENGTHS), _longest(model, thorough)]
-            probes = [self._probe(model, *each) for each in enumerate(lengths)]
+            try:
+                probes = self._compute(thorough)
+            except MemoryError:
+                raise
+            except Exception as error:
+                raise NoReference(f"transformers cannot run it: {one_line(error)}") from error
+            gc.collect()  # unmaps the weights
             if not all(probe.expected.isfinite().all() for probe in probes):
                 raise SetupError("the model gives NaN or infinity, even in transformers in float32")
             probes.sort(key=lambda probe: probe.input.tokens)
             self._made[thorough] = ProbeSet(self._source, probes, self._peak)
         return self._made[thorough]
 
-    def _load(self) -> Any:
+    def _compute(self, thorough: bool) -> list[Probe]:
         """The weights stay mapped from their files, and each is widened only while it is used."""
         source = self._source
         is_plain = not source.runs_own_code and not source.config.get("quantization_config")
-        dtype = source.saved_dtype if is_plain else torch.float32
-        model = source.load(dtype)
+        if is_plain and source.saved_dtype != torch.float32:
+            with suppress(RuntimeError):  # a model that casts its inputs to its weights' type
+                return self._run(source.saved_dtype, thorough)
+        return self._run(torch.float32, thorough)
+
+    def _run(self, dtype: torch.dtype, thorough: bool) -> list[Probe]:
+        model = self._source.load(dtype)
         for module in model.modules():
             if not any(module.children()):
                 module.register_forward_hook(self._note_peak)
         if dtype != torch.float32:
             _widen_on_use(model)
-        return model
+        lengths = [*(THOROUGH_LENGTHS if thorough else LENGTHS), _longest(model, thorough)]
+        return [self._probe(model, *each) for each in enumerate(lengths)]
 
     def _note_peak(self, _module: nn.Module, arguments: tuple[Any, ...], output: Any) -> None:
         for tensor in (*arguments[:1], output):
