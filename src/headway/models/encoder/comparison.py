@@ -53,7 +53,8 @@ def _misread(description: str, probes: Sequence[Probe]) -> int:
     tokenizer = Tokenizer.from_str(description)
     tokenizer.no_padding()
     tokenizer.no_truncation()
-    return sum(tokenizer.encode(*probe.texts).ids != probe.all_ids for probe in probes)
+    encodings = tokenizer.encode_batch([probe.text for probe in probes])
+    return sum(ours.ids != probe.all_ids for ours, probe in zip(encodings, probes, strict=True))
 
 
 def _pairs(
@@ -64,7 +65,7 @@ def _pairs(
     for batch in path.batches([probe.input for probe in probes], device):
         expected = [next(waiting).expected for _ in batch.inputs]
         if has_scoring_head(spec):
-            yield from zip(finish(path.model.logits(batch)).split(1), expected, strict=True)
+            yield from zip(finish(path.model.logits(batch))[:, None], expected, strict=True)
             continue
         if not spec.score_tokens:
             states = finish(path.model.states(batch))

@@ -20,7 +20,7 @@ class PackedBatch:
         self.device = device
         self.lengths = [item.tokens for item in inputs]
         self.ids = np.concatenate([item.array() for item in inputs])
-        self.bounds = np.cumsum([0, *self.lengths])
+        self.bounds: NDArray[np.int64] = np.cumsum([0, *self.lengths])
 
     def tensor(self, array: Integers) -> Tensor:
         return upload(array, self.device, np.int64)
@@ -32,7 +32,7 @@ class PackedBatch:
         if spec.score_tokens or spec.pooling == ["lasttoken"]:
             return self.bounds[1:] - 1
         if spec.pooling == ["cls"]:
-            return self.bounds[:-1] + np.array([item.unpooled for item in self.inputs])
+            return self.bounds[:-1] + np.array([item.unpooled for item in self.inputs], np.int64)
         return None
 
     def filled(self) -> NDArray[np.bool_]:

@@ -29,7 +29,7 @@ BUDGET, THOROUGH_BUDGET = 2e11, 2e12
 
 @dataclass(frozen=True)
 class Probe:
-    texts: list[str]  # one, or a pair
+    text: str | tuple[str, str]
     all_ids: list[int]  # from transformers' tokenizer, before truncation
     input: Input
     expected: Tensor  # rows, as `EncoderArchitecture` gives them
@@ -114,7 +114,8 @@ class EncoderReference:
         segments = encoded.encodings[0].type_ids
         second = len(ids) - segments.index(1) if 1 in segments else 0
         all_ids = tokenizer(*texts, verbose=False)["input_ids"]
-        return Probe(texts, all_ids, Input(len(ids), pack_ids(ids), second), expected)
+        text = (texts[0], texts[1]) if spec.labels else texts[0]
+        return Probe(text, all_ids, Input(len(ids), pack_ids(ids), second), expected)
 
 
 class _Widened(nn.Module):
