@@ -11,6 +11,7 @@ from headway.api.batches.lines import DialectLineExecutor
 from headway.backends.upstream import queue, server
 from headway.batches import feeder, job
 from headway.config import build_config
+from headway.scheduling.admission import Admission
 from headway.service.service import Service
 from headway.tasks.registry import TASKS
 from tests import batch_harness
@@ -152,3 +153,16 @@ def test_a_live_request_that_draws_a_gateway_error_backs_off_alone(tmp_path, moc
 
     assert asyncio.run(scenario()) == (503, 0)
     assert sum("draw" in call.text for call in mock.seen) == queue.MAX_REFUSALS
+
+
+def test_a_request_that_has_backed_off_is_not_admitted_again(tmp_path, mock, monkeypatch):
+    async def scenario():
+        async with front(tmp_path, mock.url) as (service, _):
+            transport = httpx.ASGITransport(create_app(service, None))
+            async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as http:
+                return (await http.post(CHAT, json=chat_body("Hi", "m"))).status_code
+
+    # The queue fills up once the first call has been sent.
+    monkeypatch.setattr(Admission, "retry_after_ms", lambda *_: 1000 if mock.seen else None)
+    mock.refusals = [(503, "{}", {})]
+    assert asyncio.run(scenario()) == 200

@@ -257,7 +257,8 @@ class UpstreamQueue:
 
     def _requeue(self, jobs: list[Job]) -> None:
         if jobs := [job for job in jobs if job.id in self._jobs]:
-            self._report(self._scheduler.submit(jobs, 1000 * monotonic()))
+            # They were admitted once, and the scheduler rejects nothing that has a ticket.
+            self._scheduler.submit(jobs, 1000 * monotonic(), ticket=jobs[0].id)
             self._dispatch_now_and_in(jobs[0].tier.window_ms / 1000)
 
     def _request_error(self, error: UpstreamError, retry_after_ms: float | None) -> RequestError:
