@@ -3,9 +3,11 @@
 import hashlib
 import json
 import queue
+import sys
 import threading
 from array import array
 from collections import defaultdict
+from contextlib import closing
 from itertools import count
 
 import numpy as np
@@ -15,6 +17,7 @@ import torch
 from llguidance import LLMatcher
 
 from headway.models.decoder import grammars, runner
+from headway.models.decoder.grammar_process import ForkServer
 from headway.models.decoder.round_robin import RoundRobinExecutor
 from headway.models.decoder.sampler import Sampler
 from headway.protocol.generation import Prompt, SamplingParams, decode_token, guide_tokenizer
@@ -208,6 +211,15 @@ def test_killed_processes_fail_their_jobs_and_are_replaced(harness):
     eventually(lambda: not any(map(is_alive, family)))
     jobs = [*harness.submit(grammar), *harness.submit('start: "x"')]
     assert [tokens[-1].finish for tokens in harness.wait(jobs)] == ["length", "stop"]
+
+
+def test_the_fork_server_starts_whatever_is_on_its_host_s_path(folder, monkeypatch, tmp_path):
+    spec = InProcessDecoder(folder).runner.spec
+    (tmp_path / "llguidance.py").write_text("raise ImportError")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", ["", *sys.path, tmp_path / "lib"])
+    with closing(ForkServer(spec)) as server:
+        server.fork().close()
 
 
 def test_owners_take_turns():

@@ -24,6 +24,11 @@ STEPS_PER_PROCESS = 20_000  # eSpeak leaks about 2 kB for each text
 _resident_ids = count()
 
 
+def child_environment() -> dict[str, str]:
+    """For a Python process that imports what this one does. A host program may change its path."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, sys.path)))}
+
+
 class Resident:
     """An object that is slow to build. Each helper builds it once, from the same arguments."""
 
@@ -73,8 +78,7 @@ class Helper:
             [sys.executable, "-P", "-c", f"import {__name__} as h; h.main({STEP_LIMIT_S})"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            # The caller's program may have changed its path.
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, sys.path)))},
+            env=child_environment(),
             start_new_session=True,  # Ctrl-C is for the front
         )
         assert process.stdin

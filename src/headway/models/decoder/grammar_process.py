@@ -22,6 +22,7 @@ from llguidance import LLMatcher, LLTokenizer
 from msgspec import json, msgpack
 
 from headway.checkpoints.decoder import DecoderSpec
+from headway.helpers import child_environment
 from headway.protocol.generation import guide_tokenizer
 from headway.protocol.messages import HEADER, frame
 
@@ -125,12 +126,10 @@ class ForkServer:
                 self._spec.folder, 0, self._spec.vocabulary, self._spec.stop_ids, None, {}
             )
             command = [sys.executable, "-P", "-m", __name__, json.encode(spec).decode()]
-            # It must have no threads when it forks. An engine's host may have changed the path.
-            settings = {"OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+            # It must have no threads when it forks.
+            environment = child_environment() | {"OPENBLAS_NUM_THREADS": "1"}
             with theirs:
-                process = subprocess.Popen(
-                    command, stdin=theirs.fileno(), env=os.environ | settings
-                )
+                process = subprocess.Popen(command, stdin=theirs.fileno(), env=environment)
             self._running = process, ours
         return self._running[1]
 
