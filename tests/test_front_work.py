@@ -3,12 +3,15 @@
 import asyncio
 import json
 import os
+import platform
 import random
 import threading
+import time
 import tracemalloc
 from contextlib import closing, contextmanager
 from functools import partial
 
+import psutil
 import pytest
 
 from headway.api import large_json
@@ -17,7 +20,7 @@ from headway.api.serialize import dumps
 from headway.api.tei.embed import EmbedRequest
 from headway.api.tei.tokens import TokenizeRequest
 from headway.errors import Cause, RequestError
-from headway.helpers import Helper, Resident
+from headway.helpers import LONG_STEP_S, Helper, Resident
 from headway.service import executor
 from headway.service.executor import SLOTS, FairExecutor
 from headway.service.fair_queue import FairQueue, FlowKey
@@ -118,6 +121,24 @@ def test_a_helper_keeps_its_residents_and_outlives_any_step(monkeypatch):
     with pytest.raises(RuntimeError, match="ValueError"):
         helper.call(partial(int, "a"))
     assert helper.call(counted.next) == 11
+    helper.stop()
+
+
+def fragment_the_heap():
+    Counted.kept = [bytes([n % 256]) * 1000 for n in range(200_000)][::1000]
+    until = time.process_time() + LONG_STEP_S
+    while time.process_time() < until:
+        pass
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators do so themselves")
+def test_a_helper_gives_back_the_memory_of_a_long_step():
+    helper = Helper()
+    helper.call(Counted(0).next)  # imports this module
+    before = (process := psutil.Process(helper.process.pid)).memory_info().rss
+    helper.call(fragment_the_heap)
+    helper.call(int)
+    assert process.memory_info().rss - before < 50e6
     helper.stop()
 
 

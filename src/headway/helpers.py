@@ -1,5 +1,6 @@
 """Helper processes. They run steps that may crash, or take any amount of time or memory."""
 
+import ctypes
 import io
 import os
 import pickle
@@ -7,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -21,6 +23,7 @@ T = TypeVar("T")
 
 STEP_LIMIT_S = 30  # of processor time
 STEPS_PER_PROCESS = 20_000  # eSpeak leaks about 2 kB for each text
+LONG_STEP_S = 0.1  # after which memory is given back: a long text leaves hundreds of MB
 _resident_ids = count()
 
 
@@ -176,8 +179,12 @@ def main(limit_s: float) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the front drains first
     residents, replies = dict[int, Resident](), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # eSpeak prints
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it
     with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
         while True:
+            began = time.process_time()
             pickle.dump(run_step(), replies, pickle.HIGHEST_PROTOCOL)
             replies.flush()
+            if trim and time.process_time() - began > LONG_STEP_S:
+                trim(0)
     os._exit(0)
