@@ -1,9 +1,10 @@
 """One request's speech: its sentences go to one worker, and their audio is encoded in order."""
 
 import asyncio
+from collections.abc import Callable
 from math import inf
 from time import monotonic
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 
@@ -16,11 +17,14 @@ from headway.protocol.messages import Speak
 from headway.protocol.speech import MAX_IDS, AudioWindow, Sentence, decode_window
 from headway.scheduling import Playback
 from headway.service.context import RequestContext
+from headway.service.fair_queue import FlowKey
 from headway.store.limits import SlotLimit
 from headway.tasks.speak.audio import AudioEncoder
 from headway.tasks.speak.loudness import Loudness
 from headway.tasks.speak.phonemes import Phonemizer
 from headway.tasks.speak.request import AudioChunk, SpeechParams
+
+T = TypeVar("T")
 
 # Each holds its text, and a few sentences of audio.
 OPEN_SESSIONS = SlotLimit("speech requests", per_tenant=1024, total=4096)
@@ -111,8 +115,7 @@ class SpeechSession:
 
     async def _submit_sentences(self, text: str) -> None:
         try:
-            phonemizer, in_helper = self._voice.phonemizer, self._context.in_helper
-            async for ids in phonemizer.sentences(text, self._max_ids, in_helper):
+            async for ids in self._voice.phonemizer.sentences(text, self._max_ids, self._in_helper):
                 await self._submit(ids)
             if not self._input_tokens:
                 raise RequestError(Cause.EMPTY, "There is nothing to speak.", param="input")
@@ -120,6 +123,12 @@ class SpeechSession:
             await self._sentences.put(error)
         else:
             await self._sentences.put(None)
+
+    async def _in_helper(self, step: Callable[[], T]) -> T:
+        """A flow of its own, or a stream would underrun behind its tenant's long prompt."""
+        tenant, tier = self._context.caller.tenant, self._context.tier
+        flow = FlowKey(tenant.name, f"{tier.name}: speech", tenant.weight * tier.weight)
+        return await self._context.shared.executor.in_helper(flow, step)
 
     async def _submit(self, ids: list[int]) -> None:
         """Returns once the sentence's length is known, and with it the next one's deadline."""
