@@ -20,6 +20,7 @@ from pathlib import Path
 import aiohttp
 import numpy as np
 import orjson
+import psutil
 import uvloop
 
 from benchmarks import heavy_loads, servers
@@ -143,27 +144,35 @@ def as_bulk_tenant(url, scenario):
 
 @asynccontextmanager
 async def watching_memory(url, pid):
-    """Yields a function that gives the growth of the front's peak, once the server is idle."""
+    """Yields a function that gives the growth of the front's peak, and of its largest helper's."""
 
-    def size(field):
-        return 1024 * int(
-            re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]
-        )
+    def size(pid, field):
+        found = re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+        return 1024 * int(found[1]) if found else 0
+
+    def helpers():
+        children = psutil.Process(pid).children()
+        return [each.pid for each in children if "headway.helpers" in " ".join(each.cmdline())]
+
+    def growth(pid):
+        return size(pid, "VmHWM") - before.get(pid, 0)
 
     async with session(url, "admin") as client:
         while (await (await client.get("/admin/queue")).json())["open"]:
             await asyncio.sleep(0.2)
     await asyncio.sleep(0.3)
-    Path(f"/proc/{pid}/clear_refs").write_text("5")
-    before = size("VmRSS")
-    yield lambda: size("VmHWM") - before
+    before = {each: size(each, "VmRSS") for each in [pid, *helpers()]}
+    for each in before:
+        Path(f"/proc/{each}/clear_refs").write_text("5")
+    yield lambda: (growth(pid), max(map(growth, helpers()), default=0))
 
 
 async def measure(server, bulk, loads, seconds):
     url, loop = server.url, asyncio.get_running_loop()
     for idle_s in (2, 3 * seconds):  # the first warms up
         idle = await live(url, asyncio.create_task(asyncio.sleep(idle_s)).done)
-    print(f"{'p99, ms':<32}", *(f"{name:>7}" for name in MEASURES), " memory    slowest  statuses")
+    others = " front's memory  helper slowest  statuses"
+    print(f"{'p99, ms':<32}", *(f"{name:>7}" for name in MEASURES), others)
     print(f"{'idle':<32}", *(f"{idle[name]:6.0f} " for name in MEASURES), flush=True)
     for name, load in loads.items():
         if "listings" in name:
@@ -176,12 +185,14 @@ async def measure(server, bulk, loads, seconds):
             sending = loop.run_in_executor(bulk, as_bulk_tenant, url, scenario)
             beside, (statuses, size, slowest_s) = await live(url, sending.done), sending.result()
         marks = {m: "!" if beside[m] > max(3 * idle[m], idle[m] + 100) else " " for m in MEASURES}
-        ratio = growth() / size
+        front_bytes, helper_bytes = growth()
+        ratio = front_bytes / size
         is_late = is_past_limit and (slowest_s >= 1 or 200 in statuses)
         print(
             f"{name:<32}",
             *(f"{beside[each]:6.0f}{marks[each]}" for each in MEASURES),
-            f"{growth() / 1e6:4.0f} MB {ratio:5.1f}×{'!' if ratio >= 10 else ' '}",
+            f"{front_bytes / 1e6:4.0f} MB {ratio:5.1f}×{'!' if ratio >= 10 else ' '}",
+            f"{helper_bytes / 1e6:4.0f} MB",
             f"{slowest_s:4.2f} s{'!' if is_late else ' '}",
             dict(statuses),
             flush=True,

@@ -104,7 +104,7 @@ def test_verify_reports_a_match(tmp_path, save, task):
 
 
 def test_verify_finds_what_only_long_inputs_show(tmp_path, monkeypatch):
-    def states(self, batch, kept):
+    def states(self, batch, kept=None):
         right = yield from original(self, batch, kept)
         return right.flip(1) if max(batch.lengths) > 60 else right
 
