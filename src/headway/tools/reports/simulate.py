@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from headway.tools.number_formats import counted, duration, figure, percent
 from headway.tools.reports import charts
 from headway.tools.reports.document import Chart, Report, Section, at, failures, summary_table
-from headway.tools.simulate.compare import HEADWAY, Comparison, PolicySummary
+from headway.tools.simulate.compare import HEADWAY, PolicyComparison, PolicySummary
 
 
-def data(found: Comparison) -> dict[str, object]:
+def data(found: PolicyComparison) -> dict[str, object]:
     return {
         "device": found.scenario.profile.device,
         "workers": found.scenario.workers,
@@ -18,7 +18,7 @@ def data(found: Comparison) -> dict[str, object]:
     }
 
 
-def report(found: Comparison) -> Report:
+def report(found: PolicyComparison) -> Report:
     ours, policies, workers = found.policies[HEADWAY], found.policies, found.scenario.workers
     finding = (
         f"On {counted(workers, 'worker')}, Headway would answer {ours.answered:,} of "

@@ -28,7 +28,7 @@ class PolicySummary(Summary, kw_only=True):
 
 
 @dataclass(frozen=True)
-class Comparison:
+class PolicyComparison:
     trace: Trace
     scenario: Scenario
     requests: list[Request]
@@ -39,7 +39,7 @@ class Comparison:
 
 def compare(
     trace: Trace, scenario: Scenario, baseline: Policy, speed: float, *, sweeps: bool
-) -> Comparison:
+) -> PolicyComparison:
     notes = list(trace.notes)
     requests = assign_models(trace.requests, scenario, notes)
     if not requests:
@@ -60,7 +60,7 @@ def compare(
         if len(period) < len(requests):
             notes.append(f"The sweep of the cap uses the densest {len(period):,} requests.")
         caps = {cap: _summary(replace(scenario, batch_cap=cap), period, None) for cap in CAPS}
-    return Comparison(trace, scenario, requests, results, caps, notes)
+    return PolicyComparison(trace, scenario, requests, results, caps, notes)
 
 
 def _demotions(requests: Sequence[Request], scenario: Scenario) -> list[str]:
