@@ -1,9 +1,12 @@
 """Puts Headway's linear layers into one of transformers' encoders."""
 
+import inspect
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from headway.kernels import Linear, cpu, make_linear, selection
@@ -56,5 +59,24 @@ def _replace_within(parent: nn.Module, make: Callable[..., EncoderLinear]) -> No
             setattr(parent, name, make(child.weight.data, child.bias, Activation.NONE))
         elif type(child) is Conv1D:
             setattr(parent, name, make(child.weight.data.t(), child.bias, Activation.NONE))
+        elif _is_swiglu(child):
+            both = torch.cat([child.gate_proj.weight, child.up_proj.weight])
+            down = make(child.down_proj.weight.data, child.down_proj.bias, Activation.NONE)
+            setattr(parent, name, nn.Sequential(make(both, None, Activation.GATED), down))
         else:
             _replace_within(child, make)
+
+
+def _is_swiglu(mlp: Any) -> bool:
+    """Told by what it computes, on values large enough to meet any clamp."""
+    names = ("gate_proj", "up_proj", "down_proj")
+    if any(type(getattr(mlp, name, None)) is not nn.Linear for name in names):
+        return False
+    gate, up, down = (getattr(mlp, name) for name in names)
+    takes_more = len(inspect.signature(mlp.forward).parameters) > 1
+    if takes_more or gate.bias is not None or up.bias is not None:
+        return False
+    rows = torch.randn(1, 2, gate.in_features, generator=torch.Generator().manual_seed(0))
+    x = (rows * torch.tensor([[1], [30]])).to(gate.weight)
+    theirs = mlp(x)
+    return isinstance(theirs, Tensor) and theirs.equal(down(functional.silu(gate(x)) * up(x)))

@@ -15,6 +15,8 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from headway.checkpoints.encoder import EncoderSpec, Json
+from headway.checkpoints.preprocessing import GENERIC_TOKENIZERS
+from headway.checkpoints.tokenizer_files import tokenizer_settings
 from headway.errors import SetupError
 from headway.models.encoder.unused import ASK_FOR_TRUST, check_unused, has_scoring_head
 
@@ -37,6 +39,7 @@ ENCODER_HALVES = {
     "pegasus": "pegasus.modeling_pegasus:PegasusEncoder",
     "pegasus_x": "pegasus_x.modeling_pegasus_x:PegasusXEncoder",
     "marian": "marian.modeling_marian:MarianEncoder",
+    "t5gemma": "t5gemma.modeling_t5gemma:T5GemmaEncoderModel",
 }
 
 
@@ -79,7 +82,12 @@ class Pretrained:
         """How many segments the model tells apart. If none, it takes no `token_type_ids`."""
         if "token_type_ids" not in inspect.signature(model.forward).parameters:
             return 0
-        is_given = "token_type_ids" in self.tokenizer.model_input_names
+        # The front reads this from the files, which may leave it to the tokenizer's class.
+        named = tokenizer_settings(Path(self.spec.folder)).get("tokenizer_class")
+        may_give = (
+            named in GENERIC_TOKENIZERS or "token_type_ids" in self.tokenizer.model_input_names
+        )
+        is_given = may_give and self.spec.preprocessing.has_segments
         # XLNet has two, and its configuration does not say so.
         count = getattr(model.config, "type_vocab_size", 2 if is_given else 0) or 0
         return min(count, 2 if is_given else 1)
@@ -90,8 +98,11 @@ class Pretrained:
         ignores_code = bool(self.config.get("auto_map")) and not self._trust
         if ignores_code and kind not in transformers.CONFIG_MAPPING:
             raise SetupError(f"transformers has no {kind} model; {ASK_FOR_TRUST}")
-        model, report = self._model_class().from_pretrained(
-            self.spec.folder, dtype=dtype, trust_remote_code=self._trust, output_loading_info=True
+        model_class, options = self._model_class(), {"trust_remote_code": self._trust}
+        if model_class.__name__ == "T5GemmaEncoderModel":  # unlike T5's, it does not set this
+            options["is_encoder_decoder"] = False
+        model, report = model_class.from_pretrained(
+            self.spec.folder, dtype=dtype, output_loading_info=True, **options
         )
         # transformers initializes missing weights at random, and the outputs would look valid.
         needs_pooler = has_scoring_head(self.spec)

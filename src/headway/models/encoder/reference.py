@@ -98,8 +98,9 @@ class EncoderReference:
         # A tokenizer may know more tokens than its model does.
         ids = [id_ % (spec.vocabulary or id_ + 1) for id_ in encoded["input_ids"]]
         arguments: dict[str, Any] = {"input_ids": ids, "attention_mask": [1] * len(ids)}
+        segments = encoded.encodings[0].type_ids if spec.preprocessing.has_segments else []
         if self._source.segment_count(model) > 1:
-            arguments["token_type_ids"] = encoded["token_type_ids"]
+            arguments["token_type_ids"] = segments
         arguments = {name: torch.tensor([row]) for name, row in arguments.items()}
         if spec.score_tokens and "logits_to_keep" in inspect.signature(model.forward).parameters:
             arguments["logits_to_keep"] = 1
@@ -110,8 +111,6 @@ class EncoderReference:
             expected = output.logits
         else:
             expected = (output.logits if spec.task == "sparse" else output[0])[0]
-        # As the front does it: from the tokenizer's template, whatever the model is given.
-        segments = encoded.encodings[0].type_ids
         second = len(ids) - segments.index(1) if 1 in segments else 0
         all_ids = tokenizer(*texts, verbose=False)["input_ids"]
         text = (texts[0], texts[1]) if spec.labels else texts[0]
