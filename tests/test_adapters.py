@@ -20,7 +20,7 @@ from headway.protocol.messages import Generate, Routing
 from headway.scheduling import Tenant, Tier
 from headway.worker.loop import Lane, now_ms
 from tests.adapters import largest_error, load_reference, save_adapter
-from tests.checkpoints import save_decoder
+from tests.architectures import save_random
 from tests.in_process import InProcessDecoder, needs_a_gpu
 
 TOLERANCE = 0.02  # of logprobs; the KV cache is float16
@@ -98,7 +98,9 @@ def references_of(base, adapters):
 def base(tmp_path_factory):
     """Its widths do not fill the kernels' vectors."""
     sizes = {"intermediate_size": 101, "hidden_size": 56, "attention_bias": True}
-    return save_decoder(tmp_path_factory.mktemp("adapters") / "base", **sizes)
+    folder = tmp_path_factory.mktemp("adapters") / "base"
+    save_random(folder, "llama", num_hidden_layers=2, head_dim=14, **sizes)
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -111,12 +113,15 @@ def references(base, adapters):
     return references_of(base, adapters)
 
 
-@pytest.fixture(scope="module", params=["c", "plain"])
+@pytest.fixture(scope="module", params=["c", "plain", "general"])
 def model(request, base, adapters):
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "plain":
             patch.setattr(selection, "isa_for_decoders", lambda: None)
-        return AdaptedDecoder(base, adapters)
+        runner = "transformers" if request.param == "general" else None
+        model = AdaptedDecoder(base, adapters, runner=runner)
+    assert model.runner.path == ("general" if runner else "tuned")
+    return model
 
 
 def test_sixteen_sequences_over_four_adapters_share_their_steps(model, references):
@@ -173,13 +178,32 @@ def test_less_precise_weights(base, adapters, references, settings):
 
 
 def test_tied_embeddings(tmp_path):
-    base = save_decoder(tmp_path / "base", "qwen3", head_dim=16, tie_word_embeddings=True)
+    save_random(base := tmp_path / "base", "qwen3", tie_word_embeddings=True)
     tied = {"ensure_weight_tying": True, "target_modules": ["o_proj"]}
     kinds = {name: OTHERS[name] for name in ("ends", "saved")}
     kinds["tied-saved"] = tied | {"modules_to_save": ["embed_tokens"]}
     kinds["tied-ends"] = tied | {"target_modules": ["embed_tokens"], "lora_alpha": 1}
     adapters = save_all(base, kinds)
     assert_match(AdaptedDecoder(base, adapters), references_of(base, adapters), [None, *kinds])
+
+
+@pytest.mark.parametrize(
+    ("kind", "path", "targets"),
+    [
+        ("gpt2", "general", ["c_attn", "c_proj", "c_fc", "wte"]),
+        ("gemma3_text", "general", [*ATTENTION, "up_proj", *ENDS]),
+        ("qwen3_moe", "general", ATTENTION),
+        ("lfm2", "per-sequence", ["in_proj", "out_proj", "q_proj", "w1", *ENDS]),
+    ],
+)
+def test_other_architectures(tmp_path, kind, path, targets):
+    save_random(base := tmp_path / "base", kind)
+    plain = {"target_modules": targets, "lora_alpha": 1}
+    adapters = save_all(base, {"plain": plain, "dora": plain | {"use_dora": True}})
+    model = AdaptedDecoder(base, adapters)
+    assert model.runner.path == path
+    model.restart(budget=32)
+    assert_match(model, references_of(base, adapters), ["plain", None, "dora", "plain"])
 
 
 @pytest.fixture
@@ -253,7 +277,10 @@ def added(name, tensor):
         ({"use_dora": True}, "lacks .*lora_magnitude_vector"),
         ({"name": "dora", "use_dora": False}, "no layer takes .*lora_magnitude_vector"),
         ({"name": "ends", "tensors": changed("base_layer", torch.neg)}, "differs.*another base"),
-        ({"name": "saved", "tensors": changed("embed", lambda t: t.repeat(2, 1))}, "98304"),
+        (
+            {"name": "saved", "tensors": changed("embed", lambda t: t.repeat(2, 1))},
+            r"is \[640, 56\]",
+        ),
     ],
 )
 def test_tensors_that_do_not_fit_are_refused(base, edited, edit, named):

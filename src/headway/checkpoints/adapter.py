@@ -9,9 +9,9 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from headway.checkpoints.chat_settings import read_chat_template, read_special_tokens
-from headway.checkpoints.files import read_json
+from headway.checkpoints.files import Json, read_json
 from headway.checkpoints.hub import fetch_files
+from headway.checkpoints.tokenizer_files import chat_templates, special_tokens, tokenizer_settings
 from headway.config import ModelConfig
 from headway.errors import SetupError
 
@@ -97,6 +97,7 @@ class AdapterSpec(Struct, frozen=True):
     settings: LoraSettings
     chat_template: str | None  # of the tokenizer that was saved with it, if any
     special_tokens: dict[str, str]
+    response_template: Json | None
 
 
 def read_adapters(options: ModelConfig) -> dict[str, AdapterSpec]:
@@ -135,8 +136,15 @@ def _read_adapter(folder: Path) -> AdapterSpec:
     files = [folder / name for name in (TENSORS, OLD_TENSORS) if (folder / name).is_file()]
     if not files:
         raise SetupError(f"{folder} has no {TENSORS}")
-    chat = (read_chat_template(folder), read_special_tokens(folder))
-    return AdapterSpec(str(files[0]), files[0].stat().st_size, settings, *chat)
+    tokenizer = tokenizer_settings(folder)
+    return AdapterSpec(
+        str(files[0]),
+        files[0].stat().st_size,
+        settings,
+        chat_templates(folder, tokenizer).get("default"),
+        special_tokens(tokenizer),
+        given if isinstance(given := tokenizer.get("response_template"), dict) else None,
+    )
 
 
 def read_settings(path: Path) -> LoraSettings:

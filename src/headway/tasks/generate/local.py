@@ -55,15 +55,21 @@ class LocalGenerator(LocalModel):
 
     def with_adapter(self, name: str, config: ModelConfig) -> Self:
         """An adapter that was saved with a chat template of its own is prompted with that."""
-        adapted, own = super().with_adapter(name, config), self.spec.adapters[name]
-        template = config.chat_template or own.chat_template or self.spec.chat_template
-        special = self.spec.special_tokens | own.special_tokens
-        if (template, special) != (self.spec.chat_template, self.spec.special_tokens):
-            end = self._prompts.vocabulary.reserved_id(special.get("eos_token", ""))
-            stop_ids = list(dict.fromkeys([*self.spec.stop_ids, *([] if end is None else [end])]))
-            adapted.spec = structs.replace(
-                self.spec, chat_template=template, special_tokens=special, stop_ids=stop_ids
-            )
+        adapted, base = super().with_adapter(name, config), self.spec
+        own = base.adapters[name]
+        template = config.chat_template or own.chat_template or base.chat_template
+        inherited = base.response_template if template == base.chat_template else None
+        end = self._prompts.vocabulary.reserved_id(own.special_tokens.get("eos_token", ""))
+        adapted.spec = structs.replace(
+            base,
+            chat_template=template,
+            response_template=own.response_template or inherited,
+            special_tokens=base.special_tokens | own.special_tokens,
+            stop_ids=base.stop_ids
+            if end is None or end in base.stop_ids
+            else [*base.stop_ids, end],
+        )
+        if adapted.spec != base:
             adapted._prompts = PromptProcessor(name, adapted.spec, self._tokenizer)
         return adapted
 
