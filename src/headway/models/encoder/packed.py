@@ -21,7 +21,7 @@ from headway.models.cuda_stream import upload
 from headway.models.encoder.linears import replace_linears
 from headway.models.encoder.packed_attention import NAME, AttentionShape, PackedPass, current_pass
 from headway.models.encoder.packed_batch import PackedBatch
-from headway.models.encoder.pretrained import Pretrained, longest_shared, padding_id
+from headway.models.encoder.pretrained import Pretrained, longest_shared, padding_id, sliding_window
 from headway.models.encoder.unused import has_scoring_head
 from headway.models.pausing import in_steps, pause_point
 from headway.models.runner import Steps, finish
@@ -58,7 +58,7 @@ class PackedEncoder:
         self.on_cpu_kernels = not rest
         self._layers, self.on_triton = 0, False
         shapes = self._dummy_run(device)
-        _check_windows(model.config.get_text_config(), shapes, source.spec.max_length)
+        _check_windows(model, shapes, source.spec.max_length)
         self._layers = len(shapes)
         self.on_triton = all(
             selection.use_triton(device, dtype, partial(selection.encoder_pairs, *sizes, False))
@@ -130,9 +130,9 @@ def _use_packed_attention(model: Any, body: Any) -> None:
         raise UnsupportedPath("it does not use transformers' attention interface")
 
 
-def _check_windows(config: Any, shapes: list[AttentionShape], max_length: int) -> None:
+def _check_windows(model: Any, shapes: list[AttentionShape], max_length: int) -> None:
     """A window that is only in the mask would be lost, and the probes may be too short to tell."""
-    window = getattr(config, "sliding_window", None) or max_length
+    config, window = model.config.get_text_config(), sliding_window(model) or max_length
     slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
     is_heeded = any(shape.window.before < UNBOUNDED.before for shape in shapes)
     if slides and window < max_length and not is_heeded:

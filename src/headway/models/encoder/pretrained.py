@@ -152,6 +152,14 @@ def padding_id(model: Any) -> int:
     return getattr(model.config.get_text_config(), "pad_token_id", None) or 0
 
 
+def sliding_window(model: Any) -> int:
+    """The widest that the configuration names, or 0."""
+    config = model.config.get_text_config()
+    layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+    windows = [getattr(layer, "sliding_window", None) for layer in layers]
+    return max((window for window in windows if isinstance(window, int)), default=0)
+
+
 def longest_shared(model: Any) -> int:
     """Past this length RoPE depends on the batch's longest text, so lengths must not be mixed."""
     return min((n for each in model.modules() for n in _length_limits(each)), default=sys.maxsize)

@@ -13,7 +13,7 @@ from torch.nn.utils import parametrize
 
 from headway.errors import SetupError, one_line
 from headway.models.encoder.architecture import NoReference
-from headway.models.encoder.pretrained import Pretrained, restore_constants
+from headway.models.encoder.pretrained import Pretrained, restore_constants, sliding_window
 from headway.models.encoder.unused import has_scoring_head
 from headway.protocol.inputs import Input, pack_ids
 
@@ -57,7 +57,9 @@ class EncoderReference:
             except MemoryError:
                 raise
             except Exception as error:
-                raise NoReference(f"transformers cannot run it: {one_line(error)}") from error
+                model = f"this {self._source.config['model_type']} model"
+                message = f"transformers cannot run {model} on a text ({one_line(error)})"
+                raise NoReference(message) from error
             gc.collect()  # unmaps the weights
             if not all(probe.expected.isfinite().all() for probe in probes):
                 raise SetupError("the model gives NaN or infinity, even in transformers in float32")
@@ -137,9 +139,8 @@ def _widen_on_use(model: Any) -> None:
 
 def _longest(model: Any, thorough: bool) -> int:
     """Past any sliding window, since a mistake in one shows only there."""
-    config = model.config.get_text_config()
-    window = getattr(config, "sliding_window", None) or 0
-    wanted = max(2 * window + 16 if isinstance(window, int) else 0, THOROUGH_LONG * thorough)
+    window = sliding_window(model)
+    wanted = max(2 * window + 16, THOROUGH_LONG * thorough)
     affordable = int((THOROUGH_BUDGET if thorough else BUDGET) / model.num_parameters())
     if affordable <= window and not thorough:
         return LONG
