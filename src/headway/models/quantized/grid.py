@@ -15,7 +15,8 @@ def on_grid(weight: Tensor) -> Quantized:
     """
     rows, depth = weight.shape
     groups = functional.pad(weight.float(), (0, -depth % GROUP)).reshape(-1, GROUP)
-    scales = _common_steps(groups).half()
+    steps = _common_steps(groups)
+    scales = steps.where(groups.amax(1) < 128 * steps, -steps).half()  # int8 has only -128
     values = (groups / scales[:, None]).round_().clamp_(-128, 127)
     inexact = ((values * scales[:, None]).sub_(groups).abs_().amax(1) != 0).nonzero()[:, 0]
     values = values.to(torch.int8)

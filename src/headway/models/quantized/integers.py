@@ -53,17 +53,23 @@ def unpack_gptq(entries: Entries, settings: Settings) -> None:
         depth, groups = words * 32 // int(bits), None
         if f"{layer}.g_idx" in entries or settings.get("desc_act") or depth % scales.shape[0]:
             groups = take(entries, f"{layer}.g_idx", depth)
-        offset = int(packing_of(settings) == "gptq")  # the first format stores each zero less one
-        reader = partial(_gptq_reader, layer, int(bits), offset, groups, values, zeros, scales)
+        reader = partial(_gptq_reader, layer, int(bits), settings, groups, values, zeros, scales)
         entries[f"{layer}.weight"] = StoredTensor.decoded((rows, depth), reader)
 
 
 def _gptq_reader(
-    layer: str, bits: int, offset: int, g_idx: StoredTensor | None, *parts: StoredTensor
+    layer: str, bits: int, settings: Settings, g_idx: StoredTensor | None, *parts: StoredTensor
 ) -> RowReader:
     values, zeros, scales = (part[...].t() for part in parts)
     shifts, count = tuple(range(0, 32, bits)), scales.shape[1]
-    zeros = (_fields(zeros, shifts, 0) + offset) % 2**bits
+    if packing_of(settings) == "gptq_v2":
+        zeros = _fields(zeros, shifts, 0)
+    # The first format stores each zero less one. GPTQModel subtracts from whole words, so there a
+    # zero of 0 has borrowed from its neighbor.
+    elif "gptqmodel" in str(settings.get("meta")):
+        zeros = _fields(zeros + sum(1 << shift for shift in shifts), shifts, 0)
+    else:
+        zeros = (_fields(zeros, shifts, 0) + 1) % 2**bits
     depth = values.shape[1] * len(shifts)
     groups = g_idx[...].long() if g_idx else torch.arange(depth) // (depth // count)
     if groups.min() < 0 or groups.max() >= count:

@@ -72,4 +72,7 @@ def _read(path: Path) -> tuple[GGUFReader, dict[str, Any]]:
         ) from None
     if reader.endianess != GGUFEndian.LITTLE:
         raise SetupError(f"{path} is big-endian, which is not supported")
+    end = max((each.data_offset + each.n_bytes for each in reader.tensors), default=0)
+    if end and len(reader.data) not in (end, end + -end % int(reader.alignment)):
+        raise SetupError(f"{path} is damaged: its length is not the one that its header gives")
     return reader, values

@@ -11,7 +11,6 @@ from headway.errors import SetupError
 from headway.models.quantized.gguf.header import GgufHeader
 
 # Values of tokenizer.ggml.pre. transformers takes any that it does not know for GPT-2's.
-GPT_2 = ("gpt-2", "phi-2", "mpt", "olmo")
 SINGLE_DIGITS = ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b")
 LLAMA_3 = ("llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "tekken")
 # A file names one end token, and a chat model may end its turn with another.
@@ -36,7 +35,7 @@ def save_tokenizer(header: GgufHeader, out: Path) -> None:
     kind, pre = (header.values.get(f"tokenizer.ggml.{key}") for key in ("model", "pre"))
     if kind not in ("gpt2", "llama"):
         raise header.unsupported(f"the tokenizer {kind}")
-    if kind == "gpt2" and pre not in (*GPT_2, *SINGLE_DIGITS, *mapping.GGUF_PRE_TOKENIZER_SPLITS):
+    if kind == "gpt2" and pre not in ("gpt-2", *SINGLE_DIGITS, *mapping.GGUF_PRE_TOKENIZER_SPLITS):
         raise header.unsupported(f"the pre-tokenizer {pre or 'default'}")
     architecture, described, settings = mapping.get_gguf_tokenizer(str(header.path))
     tokenizer, _ = mapping.convert_gguf_tokenizer(architecture, described)
@@ -63,12 +62,12 @@ def _mend_sentencepiece(tokenizer: Any, header: GgufHeader) -> None:
         markers = [t for t in _added(header).values() if t not in ("<unk>", "<s>", "<|endoftext|>")]
         swallowing = [AddedToken(token, rstrip=True, normalized=False) for token in markers]
         tokenizer.add_special_tokens(swallowing)
-    elif header.architecture == "llama" and not header.values.get(
-        "tokenizer.ggml.add_space_prefix", True
-    ):
-        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never", split=False)
+    elif header.architecture == "llama":  # SentencePiece adds a space even before another
+        spaces = int(header.values.get("tokenizer.ggml.add_space_prefix", True))
+        marks = [normalizers.Prepend("▁")] * spaces + [normalizers.Replace(" ", "▁")]
+        tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.Sequence(marks), None
         steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-        tokenizer.decoder = decoders.Sequence(steps)
+        tokenizer.decoder = decoders.Sequence(steps + [decoders.Strip(" ", left=1)] * spaces)
 
 
 def _added(header: GgufHeader) -> dict[int, str]:

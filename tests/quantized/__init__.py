@@ -1,0 +1,1 @@
+"""Quantized checkpoints, against what the formats' own libraries write and read."""
