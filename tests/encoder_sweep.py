@@ -24,13 +24,14 @@ from headway.config import ModelConfig
 from headway.errors import SetupError, one_line
 from tests.in_process import InProcessEncoder
 from tests.server_process import cosines
+from tests.small_configs import VOCABULARY
 from tests.small_encoders import POSITIONS, WIDTH, edit_json, save_small, small_tokenizer
 
 TEXTS = [
     "What is the capital?",
     "a",
     " Größe, 東京!",
-    "The quick brown fox jumps. " * 30,
+    "The quick brown fox jumps. " * 60,
     "dog " * 9,
 ]
 PAIRS = [(TEXTS[0], text) for text in TEXTS] + [(TEXTS[3], TEXTS[0])]
@@ -44,11 +45,11 @@ KINDS = {
 SETTINGS = {
     "funnel": {"block_sizes": [1, 1], "block_repeats": [1, 1], "architectures": ["FunnelModel"]},
     "xmod": {"default_language": "en_XX"},
-    "esm": {"vocab_size": 400, "mask_token_id": 4},
+    "esm": {"vocab_size": VOCABULARY, "pad_token_id": 0, "mask_token_id": 4},
     "squeezebert": dict.fromkeys(["q_groups", "k_groups", "v_groups"], 2),
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2},
     "modernbert": {"global_attn_every_n_layers": 2},
-    "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 8},
+    "lilt": {"hidden_size": 96},
 }
 
 
@@ -59,10 +60,10 @@ class TooLong(Exception):
 def own_tokenizer(kind):
     """These give their special tokens a token type of their own."""
     letters = [*"abcdefghijklmnopqrstuvwxyz.?!"]
-    special = ["<unk>", "<pad>", "</s>", "<s>", "<mask>", "<cls>", "<sep>"]
+    special = ["<pad>", "<s>", "</s>", "<unk>", "<mask>", "<cls>", "<sep>"]
     if kind == "xlnet":
         pieces = [(piece, -1.0) for piece in [*special, "▁", *letters]]
-        return transformers.XLNetTokenizer(vocab=pieces, model_max_length=48)
+        return transformers.XLNetTokenizer(vocab=pieces, unk_id=3, model_max_length=48)
     if kind == "funnel":
         pieces = [*special, *letters, *(f"##{letter}" for letter in letters)]
         vocabulary = {piece: id_ for id_, piece in enumerate(pieces)}
@@ -87,7 +88,7 @@ def embedder(folder, kind):
     model.save(str(folder), create_model_card=False)
     # More than its positions. Where those are a table, Headway warns and stops at its end.
     edit_json(folder / "sentence_bert_config.json", max_seq_length=POSITIONS + 16)
-    model.encode(TEXTS[0])
+    model.encode(TEXTS[:3], batch_size=1)
     model.max_seq_length = read_spec(folder, ModelConfig(source=str(folder))).max_length
     try:
         return model.encode(TEXTS, batch_size=1)
@@ -148,8 +149,7 @@ def outcome(folder, task, kind):
             return "wrong", f"{how}: logits differ by {abs(ours - expected).max(axis=1)}"
         if task != "rerank" and not cosines(ours, expected).min() > 0.9999:
             return "wrong", f"{how}: the cosines are {cosines(ours, expected)}"
-    is_cut = task == "embed" and model.spec.max_length <= POSITIONS
-    return "matches", "up to its positions" if is_cut else ""
+    return "matches", f"{model.runner.path}, {model.spec.max_length} tokens"
 
 
 def main(arguments):

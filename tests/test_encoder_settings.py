@@ -252,9 +252,9 @@ def test_a_length_beyond_the_positions(tmp_path, copy, caplog):
     rotary = save(tmp_path / "rotary", [modules.Pooling(WIDTH)], kind="nomic_bert")
     edit_json(rotary / MODULE, max_seq_length=3 * POSITIONS)
     assert_embeds_alike(rotary)
-    assert InProcessEncoder(rotary, max_context_tokens=100).spec.max_length == 100
-    assert InProcessEncoder(copy("plain", max_seq_length=100)).spec.max_length == POSITIONS
-    assert f"asks for 100 tokens, and has {POSITIONS} positions" in caplog.text
+    assert InProcessEncoder(rotary, max_context_tokens=300).spec.max_length == 300
+    assert InProcessEncoder(copy("plain", max_seq_length=300)).spec.max_length == POSITIONS
+    assert f"asks for 300 tokens, and has {POSITIONS} positions" in caplog.text
 
 
 def calling(method, output):

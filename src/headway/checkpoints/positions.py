@@ -13,6 +13,7 @@ log = logging.getLogger(__name__)
 OFFSET_POSITIONS = {
     *("roberta", "xlm-roberta", "xlm-roberta-xl", "roberta-prelayernorm", "camembert"),
     *("mpnet", "longformer", "data2vec-text", "xmod", "luke", "ibert"),
+    *("markuplm", "lilt", "layoutlmv3"),
 }
 POSITION_KEYS = (
     *("max_position_embeddings", "n_positions", "max_encoder_position_embeddings", "max_seq_len"),
