@@ -1,80 +1,97 @@
 /* Adds each row's own adapter to a linear layer's product, for one instruction set.
  *
- * A part of an adapter is two thin matrices. Each is stored in panels one vector wide, as
- * (panels, depth, LANES): first the one down to the rank, then the one up to the part's columns.
+ * A part of an adapter is two thin matrices: one down to the rank, then one up to the part's
+ * columns. Each is stored as (strips, depth, LANES). A strip is half of a panel, because a usual
+ * rank would fill only half of the widest one.
  */
 
-INLINE void NAME(thin_product)(int rows, VECTOR sums[], const float *const x[], const VECTOR *panel,
-                               long depth)
+/* In the two functions below `rows` and `strips` are constants once inlined. */
+
+INLINE void NAME(thin_product)(int rows, int strips, VECTOR sums[][2], const float *const x[],
+                               const VECTOR *strip, long depth)
 {
-    EACH_ROW(r, rows) sums[r] = (VECTOR){0};
+    EACH_ROW(r, rows) sums[r][0] = sums[r][1] = (VECTOR){0};
     for (long k = 0; k < depth; k++) {
-        __builtin_prefetch((const char *)(panel + k) + NEAR_BYTES);
-        EACH_ROW(r, rows) sums[r] += x[r][k] * panel[k];
-    }
-}
-
-/* `rows` is the tile's height, and a constant once inlined. Rows past `t->count` are not stored. */
-INLINE void NAME(add_part)(int rows, const LowRank *p, const LowRankPart *part, const LowRankTile *t,
-                           const float factors[], float *scratch)
-{
-    const long stride = CEILING(part->rank, LANES) * LANES;
-    const VECTOR *panel = (const VECTOR *)(p->weights + part->offset);
-    const float *x[TILE_ROWS];
-    VECTOR sums[TILE_ROWS];
-
-    EACH_ROW(r, rows) x[r] = p->x + t->rows[LESSER(r, t->count - 1)] * p->depth;
-    for (long at = 0; at < stride; at += LANES, panel += p->depth) {
-        NAME(thin_product)(rows, sums, x, panel, p->depth);
-        EACH_ROW(r, rows) *(VECTOR *)(scratch + r * stride + at) = sums[r] * factors[r];
-    }
-    EACH_ROW(r, rows) x[r] = scratch + r * stride;
-    for (long at = 0; at < part->columns; at += LANES, panel += part->rank) {
-        NAME(thin_product)(rows, sums, x, panel, part->rank);
+        const VECTOR low = strip[k], high = strip[(strips - 1) * depth + k];
+        __builtin_prefetch(strip + strips * (depth + k), 0, 2);
         EACH_ROW(r, rows) {
-            if (r >= t->count)
-                break;
-            float *y = p->y + t->rows[r] * p->width + part->first_column + at;
-            if (at + LANES <= part->columns) {
-                *(VECTOR *)y += sums[r];
-            } else {
-                const VECTOR last = sums[r];
-                for (long i = 0; i < part->columns - at; i++)
-                    y[i] += last[i];
-            }
+            sums[r][0] += x[r][k] * low;
+            sums[r][1] += x[r][k] * high;
         }
     }
 }
 
-/* `count` floats, and zeros after them. */
-INLINE VECTOR NAME(load_some)(const float *from, long count)
+/* `rows` is the tile's height. Rows past `t->count` repeat the last one, and are not stored. */
+INLINE void NAME(add_part)(int rows, const LowRank *p, const LowRankPart *part, const LowRankTile *t,
+                           const float factors[], float *scratch)
 {
-    VECTOR loaded = {0};
+    const long stride = CEILING(part->rank, PANEL) * PANEL;
+    const VECTOR *down = (const VECTOR *)(p->weights + part->offset);
+    const VECTOR *up = down + CEILING(part->rank, LANES) * p->depth;
+    const float *x[TILE_ROWS];
+    float *y[TILE_ROWS];
+    VECTOR sums[TILE_ROWS][2];
+    long at;
 
-    if (count >= LANES)
-        return *(const VECTOR *)from;
-    memcpy(&loaded, from, count * sizeof(float));
-    return loaded;
+    EACH_ROW(r, rows) {
+        const long row = t->rows[LESSER(r, t->count - 1)];
+        x[r] = p->x + row * p->depth;
+        y[r] = p->y + row * p->width + part->first_column;
+    }
+    for (at = 0; at < part->rank; at += PANEL, down += 2 * p->depth) {
+        if (at + LANES < part->rank)
+            NAME(thin_product)(rows, 2, sums, x, down, p->depth);
+        else
+            NAME(thin_product)(rows, 1, sums, x, down, p->depth);
+        EACH_ROW(r, rows) {
+            ((VECTOR *)(scratch + r * stride + at))[0] = sums[r][0] * factors[r];
+            ((VECTOR *)(scratch + r * stride + at))[1] = sums[r][1] * factors[r];
+        }
+    }
+    EACH_ROW(r, rows) x[r] = scratch + r * stride;
+    for (at = 0; at + PANEL <= part->columns; at += PANEL, up += 2 * part->rank) {
+        NAME(thin_product)(rows, 2, sums, x, up, part->rank);
+        EACH_ROW(r, rows) {
+            if (r < t->count) {
+                ((VECTOR *)(y[r] + at))[0] += sums[r][0];
+                ((VECTOR *)(y[r] + at))[1] += sums[r][1];
+            }
+        }
+    }
+    for (; at < part->columns; at += LANES, up += part->rank) {
+        NAME(thin_product)(rows, 1, sums, x, up, part->rank);
+        EACH_ROW(r, rows) {
+            const VECTOR last = sums[r][0];
+            for (long i = 0; r < t->count && i < LESSER(LANES, part->columns - at); i++)
+                y[r][at + i] += last[i];
+        }
+    }
 }
 
-INLINE void NAME(activate_row)(const LowRank *p, long row)
+INLINE VECTOR NAME(activated)(const LowRank *p, VECTOR value, VECTOR gated)
 {
-    const float *y = p->y + row * p->width;
+    if (p->activation == GATED)
+        return NAME(silu)(value) * gated;
+    return p->activation == GELU ? NAME(gelu)(value) : value;
+}
 
-    for (long at = 0; at < p->columns; at += LANES) {
-        const long left = p->columns - at, to = row * p->columns + at;
-        VECTOR value = NAME(load_some)(y + at, left);
-        if (p->activation == GELU)
-            value = NAME(gelu)(value);
-        if (p->activation == GATED)
-            value = NAME(silu)(value) * NAME(load_some)(y + p->columns + at, left);
-        if (p->residual)
-            value += NAME(load_some)(p->residual + to, left);
-        if (left >= LANES)
-            *(VECTOR *)(p->out + to) = value;
-        else
-            memcpy(p->out + to, &value, left * sizeof(float));
+INLINE void NAME(finish_row)(const LowRank *p, long row)
+{
+    const float *y = p->y + row * p->width, *gated = y + p->width - p->columns;
+    const long whole = p->columns / LANES, done = whole * LANES;
+    float *out = p->out + row * p->columns;
+
+    for (long i = 0; p->activation && i < whole; i++)
+        ((VECTOR *)out)[i] = NAME(activated)(p, ((const VECTOR *)y)[i], ((const VECTOR *)gated)[i]);
+    if (p->activation && done < p->columns) {
+        VECTOR last[2] = {0};
+        memcpy(last, y + done, (p->columns - done) * sizeof(float));
+        memcpy(last + 1, gated + done, (p->columns - done) * sizeof(float));
+        last[0] = NAME(activated)(p, last[0], last[1]);
+        memcpy(out + done, last, (p->columns - done) * sizeof(float));
     }
+    for (long i = 0; p->residual && i < p->columns; i++)
+        out[i] += p->residual[row * p->columns + i];
 }
 
 KERNEL void NAME(low_rank)(const LowRank *p, const LowRankTile *t, float *scratch)
@@ -94,6 +111,6 @@ KERNEL void NAME(low_rank)(const LowRank *p, const LowRankTile *t, float *scratc
     for (const LowRankPart *part = p->parts; part < p->parts + p->part_count; part++)
         if (part->adapter == t->adapter)
             WITH_ROWS(t->count, NAME(add_part), p, part, t, factors, scratch);
-    for (long r = 0; r < t->count && (p->out != p->y || p->activation || p->residual); r++)
-        NAME(activate_row)(p, t->rows[r]);
+    for (long r = 0; r < t->count; r++)
+        NAME(finish_row)(p, t->rows[r]);
 }

@@ -109,14 +109,14 @@ class CpuLowRank:
         self, projection: Projection, updates: Sequence[LayerUpdate], isa: cpu.InstructionSet
     ) -> None:
         norm = 1 if projection.norm is None else projection.norm.float()
-        panels, parts, offset = [torch.empty(0)], [], 0
+        strips, parts, offset = [torch.empty(0)], [], 0
         for number, update in enumerate(updates):
             for first_column, down, up in update.factors:
                 parts.append((number, first_column, *up.shape, offset))
-                panels += [_panels(down * norm, isa.width // 2), _panels(up, isa.width // 2)]
-                offset += len(panels[-2]) + len(panels[-1])
+                strips += [_strips(down * norm, isa.width // 2), _strips(up, isa.width // 2)]
+                offset += len(strips[-2]) + len(strips[-1])
         weights, affine = cpu.in_huge_pages((offset,), np.float32), _affine(updates)
-        torch.cat(panels, out=torch.from_numpy(weights))
+        torch.cat(strips, out=torch.from_numpy(weights))
         table = np.array(parts, np.int64).reshape(-1, 5)
         self._weights = (weights, table, None if affine is None else affine.flatten(1).numpy())
         self._is_gated = projection.activation == Activation.GATED
@@ -138,6 +138,6 @@ def _affine(updates: Sequence[LayerUpdate]) -> Tensor | None:
     return None if bool((table == unchanged).all()) else torch.cat([table, unchanged])
 
 
-def _panels(weight: Tensor, lanes: int) -> Tensor:
+def _strips(weight: Tensor, lanes: int) -> Tensor:
     padded = functional.pad(weight, (0, 0, 0, -len(weight) % lanes))
     return padded.reshape(-1, lanes, weight.shape[1]).transpose(1, 2).flatten()

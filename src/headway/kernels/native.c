@@ -134,7 +134,7 @@ static void checked_low_rank(Array *a, int normalizes, float epsilon, int activa
     RUN_IF(parts->shape[1] * sizeof(long) == sizeof(LowRankPart) && has_shape(adapters, p.rows, 0) &&
                has_shape(y, p.rows, p.columns * (activation == GATED ? 2 : 1)) &&
                has_shape(affine, count, 2 * p.width) && has_shape(out, p.rows, p.columns) &&
-               has_shape(residual, p.rows, p.columns) &&
+               has_shape(residual, p.rows, p.columns) && (activation == GATED || p.out == p.y) &&
                has_parts_within(&p, weights->shape[0], count, kernels->width / 2),
            "an adapter", run_low_rank(kernels, &p, threads));
 }

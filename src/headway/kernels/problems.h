@@ -33,7 +33,7 @@ typedef struct {
 } Linear;
 
 typedef struct {
-    long adapter, first_column, columns, rank, offset; /* of its panels in `weights` */
+    long adapter, first_column, columns, rank, offset; /* of its strips in `weights` */
 } LowRankPart;
 
 typedef struct {
@@ -43,7 +43,7 @@ typedef struct {
     const float *affine; /* NULL, or (adapters, 2, width): a scale and a shift of `y` */
     float *y;            /* (rows, width): the layer's product; it is overwritten */
     const float *residual;
-    float *out, epsilon; /* `out` may be `y` */
+    float *out, epsilon; /* `out` is `y`, unless the activation is GATED */
     int normalizes, activation;
     long rows, depth, width, columns, part_count;
 } LowRank;
