@@ -11,7 +11,7 @@ from benchmarks.completions import MODEL, Stream, prompts
 from benchmarks.load import compare, drive
 from tests.adapters import save_adapter
 
-ROUNDS, PROMPT, ANSWER, LONG_PROMPT = 5, 128, 96, 512
+ROUNDS, PROMPT, ANSWER, LONG_PROMPT = 5, 32, 48, 512
 ADAPTERS, RANK, SEQUENCES = list("abcd"), 16, 16
 
 
