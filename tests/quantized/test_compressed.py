@@ -120,6 +120,7 @@ def test_activation_order(tmp_path):
         ({"num_bits": 8}, "weight_packed is I32"),
         ({"group_size": 16}, "weight_scale is F32"),
         ({"symmetric": False}, "zero.point"),
+        ({"group_size": "32"}, "cannot read quantization_config"),
         ({"strategy": "other"}, "cannot read quantization_config"),
     ],
 )

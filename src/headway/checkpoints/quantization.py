@@ -1,5 +1,6 @@
 """Reads how a checkpoint was quantized, and refuses by name what cannot be decoded."""
 
+import json
 from collections.abc import Collection
 from importlib.util import find_spec
 from pathlib import Path
@@ -35,7 +36,7 @@ def check_quantization(config: Settings) -> Settings:
     """Takes config.json, and returns its quantization settings."""
     owners = (config, config.get("text_config") or {})
     keys = ("quantization_config", "compression_config")
-    settings = next((owner[key] for owner in owners for key in keys if owner.get(key)), {})
+    settings: object = next((owner[key] for owner in owners for key in keys if owner.get(key)), {})
     if not isinstance(settings, dict):
         raise SetupError("quantization_config in config.json must be an object")
     if not settings:
@@ -77,6 +78,16 @@ def _check_gptq(settings: Settings) -> None:
     _forbid("GPTQ", settings, "rotation", "adapter")
 
 
+def _check_fp8(settings: Settings) -> None:
+    match settings.get("weight_block_size"):
+        case None:
+            pass
+        case [int(rows), int(columns)] if min(rows, columns) > 0:
+            pass
+        case other:
+            raise SetupError(f"weight_block_size must be two positive integers, not {other!r}")
+
+
 def _check_compressed(settings: Settings) -> None:
     method = "compressed-tensors"
     _forbid(method, settings, "transform_config", "moe_sparsity_config")
@@ -97,8 +108,8 @@ def _check_compressed(settings: Settings) -> None:
 
 def _require(method: str, key: str, value: object, allowed: Collection[object]) -> None:
     if value not in allowed:
-        listed = ", ".join(map(str, allowed))
-        raise SetupError(f"{method} with {key} = {value} is not supported, only {listed}; {ADVICE}")
+        given, listed = json.dumps(value), ", ".join(map(json.dumps, allowed))
+        raise SetupError(f"{method} with {key} = {given} is not supported, only {listed}; {ADVICE}")
 
 
 def _forbid(method: str, settings: Settings, *keys: str) -> None:
@@ -107,4 +118,9 @@ def _forbid(method: str, settings: Settings, *keys: str) -> None:
             raise SetupError(f"{method} with {key} set is not supported; {ADVICE}")
 
 
-_CHECKS = {"awq": _check_awq, "gptq": _check_gptq, "compressed-tensors": _check_compressed}
+_CHECKS = {
+    "awq": _check_awq,
+    "gptq": _check_gptq,
+    "fp8": _check_fp8,
+    "compressed-tensors": _check_compressed,
+}

@@ -55,7 +55,7 @@ def _schemes(settings: Settings) -> list[QuantizationScheme]:
             (group.get("weights") or {}).pop("actorder", None)
     try:
         schemes = QuantizationConfig(config_groups=groups).config_groups.values()
-    except (ValueError, KeyError) as error:
+    except (ValueError, TypeError, KeyError) as error:
         raise SetupError(f"cannot read quantization_config ({one_line(error)})") from None
     formats = [
         {"format": getattr(s.format, "value", s.format) or settings["format"]} for s in schemes

@@ -64,7 +64,8 @@ def model_config(header: GgufHeader) -> Json:
         "tie_word_embeddings": "output.weight" not in header.tensors,
         "quantization_config": {"quant_method": "gguf", "float_type": _float_type(header)},
     }
-    config |= _PARTICULARS.get(architecture, lambda *_: {})(header, config)
+    if architecture in _PARTICULARS:
+        config |= _PARTICULARS[architecture](header, config)
     if unknown := [key for key in header.unasked() if key not in HARMLESS]:
         raise header.unsupported(f"the setting {architecture}.{unknown[0]}")
     return config
