@@ -15,7 +15,7 @@ from headway.errors import RequestError
 from headway.tasks.generate.outputs import merge_deltas
 from headway.tasks.generate.parser import OutputParser
 from tests.families import END, HELLO, SPECIAL, calls_in, front, prepare, read, tokenizer
-from tests.templates import QWEN_LIKE
+from tests.templates import MISTRAL_LIST_LIKE, QWEN_LIKE
 
 PLACE = {"type": "object", "properties": {"x": {"type": "number"}}, "additionalProperties": False}
 PROPERTIES = {
@@ -221,7 +221,7 @@ def test_a_call_that_is_cut_short_is_streamed_so_far_and_never_completed(family,
 
 PIECES = [*SPECIAL, *'{}[]",: \n\\', "<tool_call>", "</tool_call>", "<think>", "</think>", "now"]
 PIECES += ['{"name": "now", "arguments": ', "<function=weather>", "</function>", "<parameter=days>"]
-PIECES += ["</parameter>", "<|tool_call>call:weather{", "[TOOL_CALLS]now", TO_WEATHER, "days", "1"]
+PIECES += ["</parameter>", "<|tool_call>call:weather{", "[TOOL_CALLS]now", TO_WEATHER + "{", "days"]
 
 
 @pytest.mark.parametrize("family", NATIVE)
@@ -365,6 +365,12 @@ def test_mistral_gets_ids_of_nine_characters_that_still_match(family):
     assert text == prompt(family)
 
 
+def test_a_template_that_refuses_content_beside_calls():
+    refuses = "{{- raise_exception('Not both') if message.content and calls }}{%- if message.role"
+    source = MISTRAL_LIST_LIKE.replace("{%- if message.role", refuses)
+    assert prompt(source) == prompt("mistral list").replace("Sure.", "")
+
+
 def test_harmony_gets_one_call_at_a_time_and_every_system_message():
     text = prompt("harmony", [*HISTORY, {"role": "system", "content": "Be kind."}])
     assert re.findall(r"<\|start\|>(?:assistant to=)?([\w.]+)", text) == [
@@ -390,6 +396,13 @@ def test_a_template_with_no_system_role_and_no_tools():
 def test_past_calls_reach_a_template_that_only_describes_them():
     described = QWEN_LIKE.replace("message.tool_calls", "[]") + '<tool_call>{"name": …}'
     assert '<tool_call>\n{"name": "now"' in prompt(described)
+
+
+def test_a_template_that_reads_only_lists_of_parts():
+    source = (
+        "{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}"
+    )
+    assert all(message["content"] in prompt(source) for message in HISTORY)
 
 
 def test_harmony_goes_on_after_the_end_of_a_message():

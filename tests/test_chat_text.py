@@ -204,3 +204,7 @@ def test_a_sentencepiece_vocabulary(spec):
     for opens_text, expected in [(True, "a 歪🦙 a"), (False, " a 歪🦙 a")]:
         choice = OutputProcessor(0, vocabulary, [], OutputParser(), opens_text=opens_text)
         assert "".join(choice.take(Token(id_, None, 0)).content for id_ in ids) == expected
+    escaped = vocabulary.escape("a <s>a</s>")
+    assert (
+        tokenizer.decode(vocabulary.encode(escaped, special_tokens=False, param="")) == "a <s>a</s>"
+    )

@@ -17,15 +17,22 @@ from headway.tasks.generate.writer import new_call_id
 LITERAL_START = re.compile(r"(?:\\s\*)?((?:(?:\\\W|[^\\.^$*+?{}\[\]|()])(?![*?{]))*)")
 
 
-def declared_calls(template: dict[str, Any] | None, added: list[str]) -> ToolCallFormat | None:
-    """None unless calls open with a fixed text, at which the front can stop streaming."""
+def declared_calls(
+    template: dict[str, Any] | None, added: list[str], example: str
+) -> ToolCallFormat | None:
+    """None unless calls open with a fixed text, at which the front can stop streaming.
+
+    `added` has the tokenizer's added tokens, and `example` a call as the chat template writes it.
+    """
     field = _field(template, "tool_calls")
+    written = "".join(_strings(field)).replace("\\", "")
+    inner = tuple(name for name in added if name.strip() and name in written)
     start = LITERAL_START.match(str(field.get("open_pattern", "")))
     assert start
-    if not (opening := _literal(field, "open") or re.sub(r"\\(\W)", r"\1", start[1])):
+    opening = _literal(field, "open") or re.sub(r"\\(\W)", r"\1", start[1])
+    opening = opening or min((n for n in inner if n in example), key=example.index, default="")
+    if not opening:
         return None
-    written = "".join(_strings(field)).replace("\\", "")
-    inner = tuple(name for name in added if name in written)
     return ToolCallFormat(
         "the checkpoint's", CallSyntax.DECLARED, opening, inner=inner, response_template=template
     )

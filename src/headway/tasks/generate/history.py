@@ -56,6 +56,10 @@ def with_one_system(messages: list[Message]) -> list[Message]:
     return [{"role": "system", "content": "\n\n".join(system)}, *others]
 
 
+def with_parts(messages: list[Message]) -> list[Message]:
+    return [m | {"content": [{"type": "text", "text": m.get("content", "")}]} for m in messages]
+
+
 def _exchanges(messages: list[Message]) -> list[Exchange]:
     exchanges: list[Exchange] = []
     for message in messages:
@@ -67,7 +71,7 @@ def _exchanges(messages: list[Message]) -> list[Exchange]:
 
 
 def _pairs(exchange: Exchange) -> list[tuple[Message | None, Message | None]]:
-    """Each call with its result: by id, or else in order. Either may be missing."""
+    """Each call with its named result, matched by id or else in order. Either may be missing."""
     calls = exchange.message.get("tool_calls", [])
     unanswered = {call["id"]: at for at, call in reversed([*enumerate(calls)]) if call["id"]}
     matched, others = dict[int, Message](), []
@@ -78,7 +82,10 @@ def _pairs(exchange: Exchange) -> list[tuple[Message | None, Message | None]]:
             matched[at] = result
     rest = iter(others)
     results = [matched.get(at) or next(rest, None) for at in range(len(calls))]
-    return list(zip_longest(calls, [*results, *rest]))
+    return [
+        (call, result and {"name": call["function"]["name"] if call else "unknown"} | result)
+        for call, result in zip_longest(calls, [*results, *rest])
+    ]
 
 
 def _mistral(exchange: Exchange) -> Iterator[Message]:
@@ -116,15 +123,11 @@ def _harmony(exchange: Exchange) -> Iterator[Message]:
 
 
 def _gemma(exchanges: list[Exchange], nests_results: bool) -> list[Message]:
-    """Results are named after their function, and the model's turn goes on after them."""
+    """The model's turn goes on after the results, which newer templates take in its message."""
     messages: list[Message] = []
     for exchange in exchanges:
         message = exchange.message
-        results = [
-            {"name": call["function"]["name"] if call else "unknown"} | result
-            for call, result in _pairs(exchange)
-            if result
-        ]
+        results = [result for _, result in _pairs(exchange) if result]
         if results and nests_results and exchange is exchanges[-1]:
             # Content would be written after the results, and would end the turn.
             message = message | {"content": "", "reasoning_content": _before_calls(message)}

@@ -25,7 +25,7 @@ class OutputParser:
         self.codes = ControlCodes(self.format.control)
         self.declared_calls = ""  # at the end, the text that is left for transformers to parse
         self._scanner, self._writer = Scanner(self.codes), DeltaWriter(self.codes)
-        self._calls = tools and CallReader(self._scanner, self._writer, tools)
+        self._calls = CallReader(self._scanner, self._writer, tools) if tools else None
         in_channels = self.format.thinking == Thinking.IN_CHANNELS
         self._steps = self._messages() if in_channels else self._answer()
 

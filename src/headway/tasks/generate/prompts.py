@@ -64,7 +64,7 @@ class PromptProcessor(Resident):
         described = [tool.for_template() for tool in chat.tools] if tools else []
         text = template.render(messages, described, chat.template_options, call_format)
         ids = self.vocabulary.encode(text, special_tokens=False, param="messages")
-        output = template.output_format(text, tools and call_format)
+        output = template.output_format(text, call_format if tools else None)
         return [self.vocabulary.prompt(ids, max_tokens, "messages")], output, tools
 
     def _tokenize(self, text: str | list[int], max_tokens: int | None) -> Prompt:

@@ -1,29 +1,27 @@
 """Renders a checkpoint's chat template as transformers does, and finds the formats it uses."""
 
-import json
 import re
-from datetime import datetime
-from typing import Any, NoReturn
-
-from jinja2 import TemplateError
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from functools import cache
+from typing import Any
 
 from headway.checkpoints.decoder import DecoderSpec
-from headway.errors import Cause, RequestError, SetupError, quoted
+from headway.errors import Cause, RequestError, quoted
 from headway.tasks.generate import formats, history
 from headway.tasks.generate.declared import declared_calls, declared_reasoning
 from headway.tasks.generate.formats import OutputFormat, Thinking, ToolCallFormat
 from headway.tasks.generate.tools import Message, in_plain_messages
 from headway.tasks.generate.vocabulary import Vocabulary
+from headway.tasks.templates import compile_template
 
 CALL_TOKEN = re.compile(r"(tool|function).?call|arg_key|START_ACTION", re.IGNORECASE)
 
 # A conversation that shows what a template does with each kind of message.
 MARK = "Zq7"
-SYSTEM, USER = {"role": "system", "content": f"{MARK}system"}, {"role": "user", "content": "Hi"}
+SYSTEM = {"role": "system", "content": f"{MARK}system"}
+USER = {"role": "user", "content": f"{MARK}user"}
 ANSWER = {"role": "assistant", "content": f"{MARK}answer"}
 PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "A."}}}
-TOOL = {"name": "f", "description": "F.", "parameters": PARAMETERS | {"required": ["a"]}}
+TOOL = {"name": "f", "description": f"{MARK}tool", "parameters": PARAMETERS | {"required": ["a"]}}
 CALLED = {"name": "f", "arguments": {"a": f"{MARK}argument"}}
 CALL = {"id": "123456789", "type": "function", "function": CALLED}
 TOOL_USE: list[Message] = [
@@ -37,27 +35,32 @@ class ChatTemplate:
     def __init__(self, spec: DecoderSpec, vocabulary: Vocabulary) -> None:
         source = spec.chat_template or ""
         self._vocabulary, self._special_tokens = vocabulary, spec.special_tokens
-        # That block only marks the assistant's words, for training.
-        source = re.sub(r"(\{%-?\s*(?:end)?)generation(\s*-?%\})", r"\1with\2", source)
-        try:
-            self._template = _environment().from_string(source)
-        except TemplateError as error:
-            raise SetupError(f"its chat template is not valid: {error}") from None
-
-        declared = spec.response_template
+        self._control_tokens = cache(vocabulary.control_tokens)  # of a few sets of markers
+        self._template = compile_template(source)
+        self._wants_parts = False
+        if USER["content"] not in self._probe([USER]):  # a multimodal template may read only lists
+            self._wants_parts = USER["content"] in self._probe(history.with_parts([USER]))
         tool_use = self._probe(TOOL_USE, tools=[{"type": "function", "function": TOOL}])
         self._writes_calls = f"{MARK}argument" in tool_use and f"{MARK}result" in tool_use
+        lists_tools, declared = f"{MARK}tool" in tool_use, spec.response_template
         self._native = _native_format(source, tool_use)
-        if self._native is None and self._writes_calls:
-            self._native = declared_calls(declared, list(vocabulary.added))
-        self.has_unknown_calls = not self._native and bool(re.search(r"\btools\b", source))
+        if self._native == formats.QWEN and tool_use and not lists_tools:
+            self._native = None
+        elif self._native is None and lists_tools and self._writes_calls:
+            call = tool_use.rpartition(USER["content"])[2]
+            self._native = declared_calls(declared, list(vocabulary.added), call)
+        has_tools = bool(re.search(r"\b(tools|tool_calls)\b", source))
+        self.has_unknown_calls = has_tools and self._native is None
+        self._calls_stand_alone = bool(tool_use) and not self._probe(
+            [TOOL_USE[1] | ANSWER if each is TOOL_USE[1] else each for each in TOOL_USE]
+        )
         self._nests_results = "tool_responses" in source
         self._reasoning = next(
             (each for each in formats.REASONING_FORMATS if each.closing in source),
             declared_reasoning(declared),
         )
         with_system, late = self._probe([SYSTEM, USER]), self._probe([USER, ANSWER, SYSTEM, USER])
-        self._lacks_system = SYSTEM["content"] not in with_system and "Hi" in self._probe([USER])
+        self._lacks_system = SYSTEM["content"] not in with_system and bool(self._probe([USER]))
         self._skips_system = bool(late) and SYSTEM["content"] not in late
         self._stop_ids = self._find_stop_ids() - set(spec.stop_ids)
         self._foreign = frozenset(
@@ -102,7 +105,7 @@ class ChatTemplate:
         else:
             thinking = Thinking.ALREADY if end.endswith(reasoning.opening) else Thinking.MAYBE
             markers += reasoning
-        control = self._vocabulary.control_tokens(" ".join(markers))
+        control = self._control_tokens(" ".join(markers))
         foreign = self._foreign if call_format not in (None, self._native) else frozenset()
         return OutputFormat(thinking, reasoning, control, self._stop_ids, foreign)
 
@@ -118,11 +121,13 @@ class ChatTemplate:
             messages = in_plain_messages(messages, [])
         else:
             nests = self._nests_results
+            if self._calls_stand_alone:
+                messages = [m | {"content": ""} if "tool_calls" in m else m for m in messages]
             messages = history.with_calls_as(call_format, messages, nests_results=nests)
         if call_format == formats.HARMONY:  # its template fails without one
             for tool in values["tools"] or ():
                 tool["function"].setdefault("description", "")
-        values["messages"] = messages
+        values["messages"] = history.with_parts(messages) if self._wants_parts else messages
 
     def _find_stop_ids(self) -> frozenset[int]:
         """Checkpoints often leave the token that ends a turn out of their generation config."""
@@ -139,6 +144,7 @@ class ChatTemplate:
 
     def _probe(self, messages: list[Any], **options: Any) -> str:
         """Empty if the template refuses the messages."""
+        messages = history.with_parts(messages) if self._wants_parts else messages
         values = {"messages": messages, "tools": None, "add_generation_prompt": True} | options
         try:
             return self._template.render(self._special_tokens | values)
@@ -153,19 +159,3 @@ def _native_format(source: str, tool_use: str) -> ToolCallFormat | None:
         return formats.QWEN_XML if formats.FUNCTION in source else formats.QWEN
     is_llama = "ipython" in source and f'"{formats.LLAMA.arguments_key}"' in source
     return formats.LLAMA if is_llama else None
-
-
-def _environment() -> ImmutableSandboxedEnvironment:
-    def refuse(message: str) -> NoReturn:
-        raise TemplateError(message)
-
-    def to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-        return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's escapes HTML
-
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = to_json
-    environment.globals["raise_exception"] = refuse
-    environment.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)
-    return environment

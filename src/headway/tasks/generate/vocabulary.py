@@ -1,16 +1,14 @@
 """A decoder's tokenizer, with the checks against its context length."""
 
-import re
 from array import array
-from typing import Any
 
 from tokenizers import Tokenizer
 
 from headway.checkpoints.decoder import DecoderSpec
 from headway.errors import Cause, RequestError
 from headway.protocol.generation import Prompt, guide_tokenizer
+from headway.tasks.templates import ControlTokens
 
-SEPARATOR = "\ufdd0"  # a noncharacter. No token spans it
 FIRST_READ = 8  # characters for each token of the context; more only if those turn out to fit
 MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 
@@ -24,31 +22,23 @@ class Vocabulary:
         self.guide = guide_tokenizer(description, spec)
         added = tokenizer.get_added_tokens_decoder()
         self._added = {id_: token.content.encode() for id_, token in added.items()}
-        control = {i: t.content for i, t in added.items() if t.special and t.content not in MARKERS}
-        self._hidden = control.keys() | spec.stop_ids
+        self._control = ControlTokens(tokenizer, but=MARKERS)
+        self.escape = self._control.escape
+        self._hidden = self._control.names.keys() | spec.stop_ids
         self.added = {token.content: id_ for id_, token in added.items() if id_ < self._size}
-        names = sorted((name for name in control.values() if len(name) > 1), key=len, reverse=True)
-        self._control = re.compile("|".join(map(re.escape, names)) or "(?!)")
         # SentencePiece puts a space before the first word, and its decoder takes it off again.
         word = tokenizer.encode("a a", add_special_tokens=False).ids[-1]
         is_stripped = not tokenizer.decode([word]).startswith(" ")
         self.opens_with_space = is_stripped and self.token_bytes(word).startswith(b" ")
 
-    def escape(self, value: Any) -> Any:
-        """Breaks up control tokens in a JSON value's strings, so that they stay text."""
-        if isinstance(value, str):
-            return self._control.sub(lambda found: f"{found[0][0]}{SEPARATOR}{found[0][1:]}", value)
-        if isinstance(value, dict):
-            return {self.escape(key): self.escape(item) for key, item in value.items()}
-        return [self.escape(item) for item in value] if isinstance(value, list) else value
-
     def encode(self, text: str, *, special_tokens: bool, param: str) -> list[int]:
         """Stops tokenizing as soon as the text is known to exceed the context."""
         chars = FIRST_READ * self._context
         while True:
-            parts = [text[:chars]] if special_tokens else text[:chars].split(SEPARATOR)
-            encodings = self._tokenizer.encode_batch_fast(parts, add_special_tokens=special_tokens)
-            ids = [id_ for encoding in encodings for id_ in encoding.ids]
+            if special_tokens:
+                ids: list[int] = self._tokenizer.encode_batch_fast([text[:chars]])[0].ids
+            else:
+                ids = self._control.encode(text[:chars])
             if chars >= len(text):
                 return ids
             if len(ids) > self._context:
@@ -92,8 +82,9 @@ class Vocabulary:
 
     def control_tokens(self, text: str) -> dict[int, str]:
         """The control tokens that `text` names, by id."""
-        names = self._control.findall(text)
-        return {self.added[name]: name for name in names if name in self.added}
+        return {
+            i: name for i, name in self._control.names.items() if name in text and i < self._size
+        }
 
     def reserved_id(self, marker: str) -> int | None:
         """The marker's id, if it is a special token, which a grammar cannot match as text."""
