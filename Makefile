@@ -1,13 +1,15 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+LOWEST := .venv-lowest
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
+UV_INSTALL := $(LOWEST)/bin/uv pip install --python $(LOWEST) --system-certs
 SOURCES := pyproject.toml constraints.txt $(wildcard src/headway/kernels/*.[ch])
 BENCHMARKS ?= embeddings flood shares capacity decisions lanes rerank generic generation streams \
 	speech buckets overload neighbors telemetry bulk simulator planning upstreams near_misses \
-	pools fleet quantized busy_host everything soak
+	pools fleet quantized general_decoder adapters packed busy_host everything soak
 
-.PHONY: serve demo test faults lint bench
+.PHONY: serve demo test test-lowest install-lowest faults decoders encoder-sweep format-sweep lint bench
 
 # make serve ARGS="--config headway.toml"
 # make serve EXTRAS=speech ARGS="rhasspy/piper-voices:en_US-ljspeech-medium"
@@ -22,9 +24,29 @@ test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE= \
 		$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
+# Serves with the lowest versions that pyproject.toml allows.
+test-lowest: $(VENV)/.dev $(LOWEST)/.headway
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE= \
+		$(BIN)/pytest tests/lowest.py $(ARGS)
+
+install-lowest: $(LOWEST)/.headway
+
 # The suite's sweep of faults in batch jobs, with more seeds.
 faults: $(VENV)/.dev
 	FAULT_SEEDS=5000 $(BIN)/pytest tests/test_batch_faults.py --timeout 0 -k seeded
+
+# Every causal LM of the installed transformers, as a small random checkpoint.
+decoders: $(VENV)/.dev
+	$(BIN)/python -m tests.architectures $(ARGS)
+
+# Every encoder architecture in transformers, against sentence-transformers. The suite runs a sample.
+encoder-sweep: $(VENV)/.dev
+	$(BIN)/python -m tests.encoder_sweep $(ARGS)
+
+# Real chat templates, from TRL's collection, through a tool call and back.
+format-sweep: $(VENV)/.dev
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/templates trl==1.16.0
+	$(BIN)/python -m tests.format_sweep $(VENV)/templates/trl/chat_templates
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -47,3 +69,20 @@ $(sort $(VENV)/.serve$(EXTRAS) $(VENV)/.servespeech): $(VENV)/.serve%: $(SOURCES
 $(VENV)/.dev: $(SOURCES) | $(BIN)/python
 	$(INSTALL) '.[dev]' --no-compile
 	@touch $@ $(addprefix $(VENV)/.serve,speech cluster compressed all) $(VENV)/.serve
+
+# Each floor becomes a pin, so one that another package rules out fails to resolve.
+# torch comes through pip, whose settings may choose a small CPU build. uv then leaves it alone.
+$(LOWEST)/.floors: pyproject.toml
+	$(PYTHON) -m venv --clear $(LOWEST)
+	grep -v ^requires pyproject.toml | grep -oE '"[A-Za-z0-9_-]+>=[0-9.]+' \
+		| sed 's/"//; s/>=/==/' > $(LOWEST)/pins
+	$(LOWEST)/bin/pip install --quiet --no-deps --no-compile \
+		$$(grep ^uv== constraints.txt) $$(grep ^torch== $(LOWEST)/pins)
+	$(UV_INSTALL) --requirements pyproject.toml --extra all --constraints $(LOWEST)/pins
+	@touch $@
+
+# After .dev, since both build in this folder.
+$(LOWEST)/.headway: $(LOWEST)/.floors $(shell find src/headway -type f ! -name '*.pyc') | $(VENV)/.dev
+	rm -rf build
+	$(UV_INSTALL) --no-deps --reinstall .
+	@touch $@
