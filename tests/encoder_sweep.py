@@ -49,6 +49,7 @@ SETTINGS = {
     "squeezebert": dict.fromkeys(["q_groups", "k_groups", "v_groups"], 2),
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2},
     "modernbert": {"global_attn_every_n_layers": 2},
+    "esmc": {"head_dim": 16, "num_key_value_heads": 4},
     "lilt": {"hidden_size": 96},
 }
 

@@ -30,6 +30,7 @@ FLAT = (
     "{% if add_generation_prompt %}<|im_start|>assistant{{ eos_token }}{% endif %}"
 )
 STRUCTURED = FLAT.replace("m.content", "m.content[0].text")
+FROM_THE_LEFT = {"direction": "Left", "max_length": 48, "strategy": "LongestFirst", "stride": 0}
 PROMPTS = {"query": "What: ", "document": "", "other": "The "}
 CAUSAL, SCORER = transformers.AutoModelForCausalLM, transformers.AutoModelForSequenceClassification
 
@@ -129,6 +130,7 @@ def test_a_template_is_not_used_by_a_model_saved_without_it(copy):
         ("pairs", WHOLE, {"default_prompt_name": "other"}),
         ("pairs", MODULE, processing(text={"return_token_type_ids": False})),
         ("pairs", "tokenizer_config.json", {"truncation_side": "left"}),
+        ("pairs", "tokenizer.json", {"truncation": FROM_THE_LEFT}),
         ("pairs", "tokenizer_config.json", {"model_input_names": ["input_ids", "attention_mask"]}),
     ],
     ids=str,

@@ -5,9 +5,14 @@ import re
 
 from msgspec import Struct, field
 
-from headway.checkpoints.files import Json, read_json
+from headway.checkpoints.files import Json
 from headway.checkpoints.modules import Pipeline
-from headway.checkpoints.tokenizer_files import chat_templates, special_tokens, tokenizer_settings
+from headway.checkpoints.tokenizer_files import (
+    chat_templates,
+    special_tokens,
+    tokenizer_settings,
+    truncation_side,
+)
 from headway.config import ModelConfig
 from headway.errors import SetupError
 
@@ -102,19 +107,13 @@ class TextSettings:
         segments = call.get("return_token_type_ids")
         return Preprocessing(
             self._template(scores),
-            keep_end=self._truncation_side() == "left",
+            keep_end=truncation_side(self._folder, tokenizer) == "left",
             cut_first={"only_first": 0, "only_second": 1}.get(call["truncation"]),
             adds_special_tokens=call.get("add_special_tokens", True),
             splits_special_tokens=bool((tokenizer | call).get("split_special_tokens")),
             has_segments="token_type_ids" in inputs if segments is None else segments,
             task_lengths=lengths if len(set(lengths.values())) > 1 else {},
         )
-
-    def _truncation_side(self) -> str:
-        if side := self.tokenizer.get("truncation_side"):
-            return str(side)
-        saved = read_json(self._folder / "tokenizer.json", {}).get("truncation") or {}
-        return str(saved.get("direction", "right")).lower()
 
     def _template(self, scores: bool) -> MessageTemplate | None:
         source = self._template_source(scores)

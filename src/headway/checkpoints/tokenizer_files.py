@@ -2,7 +2,19 @@
 
 from pathlib import Path
 
+import msgspec
+
 from headway.checkpoints.files import Json, read_json
+
+
+class _Truncation(msgspec.Struct):
+    direction: str = "Right"
+
+
+class _TokenizerHead(msgspec.Struct):
+    """Decoding only this skips the vocabulary, which may take a second with the GIL held."""
+
+    truncation: _Truncation | None = None
 
 
 def tokenizer_settings(folder: Path) -> Json:
@@ -31,6 +43,16 @@ def chat_templates(folder: Path, settings: Json) -> dict[str, str]:
     if isinstance(given, list):
         return {each["name"]: each["template"] for each in given}
     return {"default": given} if isinstance(given, str) else given or {}
+
+
+def truncation_side(folder: Path, settings: Json) -> str:
+    if side := settings.get("truncation_side"):
+        return str(side)
+    try:
+        head = msgspec.json.decode((folder / "tokenizer.json").read_bytes(), type=_TokenizerHead)
+    except (OSError, msgspec.DecodeError):  # loading the tokenizer will report a fault
+        return "right"
+    return (head.truncation or _Truncation()).direction.lower()
 
 
 def token_id(folder: Path, token: str) -> int | None:
