@@ -41,9 +41,14 @@ def save(folder, kind, pooling, dtype, **settings):
     SentenceTransformer(modules=parts, device="cpu").save(str(folder), create_model_card=False)
 
 
+def texts_of(count, seed):
+    """The first round only warms up, and a whole one would take minutes."""
+    return workload.mixed(count if seed else 10, seed)
+
+
 def served(server, count):
     def measure(seed):
-        requests = requests_of(100, workload.mixed(count, seed))
+        requests = requests_of(100, texts_of(count, seed))
         return drive(server, lambda client: client.drain(requests, 1))
 
     return measure
@@ -53,7 +58,7 @@ def in_process(model, count, batch_size):
     """All texts in one call, which lets sentence-transformers sort them and pad the least."""
 
     def measure(seed):
-        texts, began = workload.mixed(count, seed), time.perf_counter()
+        texts, began = texts_of(count, seed), time.perf_counter()
         model.encode([text.text for text in texts], batch_size=batch_size)
         return sum(text.tokens for text in texts) / (time.perf_counter() - began)
 

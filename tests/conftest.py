@@ -19,7 +19,7 @@ for name in [*TEI_VARIABLES, "HOSTNAME", *(n for n in os.environ if n.startswith
     if name != "HF_TOKEN":
         os.environ.pop(name, None)  # or the machine's settings would reach the servers under test
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 def pytest_collection_finish():
