@@ -50,7 +50,7 @@ class Adapters:
 
     def __init__(self, specs: Mapping[str, AdapterSpec], backend: KernelBackend) -> None:
         self._weights = [AdapterWeights(name, spec) for name, spec in specs.items()]
-        self._numbers = {None: BASE, **{name: number for number, name in enumerate(specs)}}
+        self._numbers = {name: number for number, name in enumerate([None, *specs], BASE)}
         self._backend, self._step = backend, CurrentStep()
 
     @property

@@ -159,5 +159,5 @@ def as_floats(weight: Tensor | Quantized) -> Tensor:
 def _is_copy(own: Tensor, base: Tensor | Quantized) -> bool:
     if isinstance(base, Quantized):
         return bool(torch.dist(own, as_floats(base)) <= QUANTIZED_ERROR * own.norm())
-    pairs = zip(own.split(1024), base.split(1024), strict=True)
+    pairs = zip(torch.split(own, 1024), torch.split(base, 1024), strict=True)
     return all(torch.allclose(a, as_floats(b), rtol=2**-7, atol=1e-6) for a, b in pairs)
