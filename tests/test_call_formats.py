@@ -15,7 +15,7 @@ from headway.errors import RequestError
 from headway.tasks.generate.outputs import merge_deltas
 from headway.tasks.generate.parser import OutputParser
 from tests.families import END, HELLO, SPECIAL, calls_in, front, prepare, read, tokenizer
-from tests.templates import MISTRAL_LIST_LIKE, QWEN_LIKE
+from tests.templates import GEMMA_LIKE, MISTRAL_LIST_LIKE, QWEN_LIKE
 
 PLACE = {"type": "object", "properties": {"x": {"type": "number"}}, "additionalProperties": False}
 PROPERTIES = {
@@ -419,3 +419,11 @@ def test_an_unknown_format_is_reported():
     # GLM has Qwen's tags around something else.
     assert list(front(QWEN_LIKE.replace("<tool_call>", "<tool_call>f<arg_key>")).warnings())
     assert not [each for family in NATIVE for each in front(family).warnings()]
+
+
+def test_function_gemma_has_gemmas_syntax_between_other_markers():
+    def renamed(text):
+        text = text.replace("<|tool_call>", "<start_function_call>").replace(Q, "<escape>")
+        return text.replace("<tool_call|>", "<end_function_call>")
+
+    assert calls_in(answer(renamed(GEMMA_LIKE), renamed(GEMMA_CALLS))) == [WEATHER, NOW]
