@@ -39,7 +39,8 @@ class ScaledModel(BertModel):
         self.projection = torch.nn.Linear(64, 64, bias=False)
 
     def forward(self, input_ids, attention_mask):
-        states = super().forward(input_ids, attention_mask)[0]
+        mask = self.get_extended_attention_mask(attention_mask, input_ids.shape)  # as in version 4
+        states = self.encoder(self.embeddings(input_ids), attention_mask=mask)[0]
         return (self.projection(states * self.scales + self.shifts),)
 """
 
@@ -141,9 +142,9 @@ def test_a_checkpoint_with_code_is_refused_or_run_whole(copied, tmp_path, monkey
     edit(copied, {"projection.weight": projection}, auto_map={"AutoModel": "scaled.ScaledModel"})
     with pytest.raises(SetupError, match=r"projection\.weight.*--trust-remote-code"):
         load(copied)
-    np.testing.assert_allclose(
-        run(load(copied, trust_remote_code=True), rows)[0], expected, atol=1e-3
-    )
+    runner = load(copied, trust_remote_code=True)
+    assert runner.path == "padded"  # so its mask hides padding
+    np.testing.assert_allclose(run(runner, rows)[0], expected, atol=1e-3)
 
 
 def test_a_gpu_gets_a_type_that_the_model_does_not_overflow(tmp_path):

@@ -165,3 +165,18 @@ def test_a_paused_batch_is_not_disturbed(tmp_path):
         next(steps)
         run(runner, random_ids(7, 3))
     np.testing.assert_array_equal(finish(steps), expected)
+
+
+def test_long_attention_pauses_between_heads(tmp_path, monkeypatch):
+    def outputs_and_pauses():
+        steps = runner.encode([Input(len(ids), pack_ids(ids))])
+        return finish(runner.encode([Input(len(ids), pack_ids(ids))])), len(list(steps))
+
+    runner = runner_of(save_transformer(tmp_path, **QWEN), "embed", pooling=["mean"])
+    [ids] = random_ids(40)
+    whole, pauses = outputs_and_pauses()
+    monkeypatch.setattr("headway.models.encoder.packed_attention.LONG_ATTENTION", 100)
+    monkeypatch.setattr("headway.kernels.cpu.thread_count", lambda: 1)
+    in_parts, more_pauses = outputs_and_pauses()
+    np.testing.assert_array_equal(in_parts, whole)
+    assert more_pauses >= pauses + 4

@@ -5,6 +5,7 @@ import math
 from functools import partial
 
 import pytest
+import torch
 from typer.testing import CliRunner
 
 from headway.cli import app
@@ -81,9 +82,10 @@ def test_a_refusal_gives_every_path_s_reason(tmp_path):
         fake.choose()
 
 
-def test_a_damaged_checkpoint_is_not_tried_on_other_paths(tmp_path):
-    fake = FakePaths(tmp_path, a=SetupError("the file is cut short"), b=0)
-    with pytest.raises(SetupError, match=r"^the file is cut short$"):
+@pytest.mark.parametrize("error", [SetupError("cut short"), torch.OutOfMemoryError("2 GiB more")])
+def test_damage_or_a_lack_of_memory_is_not_hidden_by_another_path(tmp_path, error):
+    fake = FakePaths(tmp_path, a=error, b=0)
+    with pytest.raises(type(error), match=f"^{error}$"):
         fake.choose()
     assert fake.built == ["a"]
 

@@ -57,6 +57,11 @@ _SETTERS = ("omp_set_num_threads", "MKL_Set_Num_Threads_Local")
 _set_threads = [getattr(_TORCH, name) for name in _SETTERS if hasattr(_TORCH, name)]
 
 
+def thread_count() -> int:
+    """The threads that a kernel gets, when it is called from this one."""
+    return _team.threads()
+
+
 def without_openmp(steps: Generator[None, None, T]) -> Generator[None, None, T]:
     """Keeps torch on one thread while a model of these kernels runs, but not while it is paused.
 

@@ -11,15 +11,18 @@ from pathlib import Path
 from typing import TypeVar
 
 import msgspec
+import torch
 from msgspec import Struct
 
 from headway import __version__
 from headway.errors import SetupError, one_line
+from headway.kernels import cpu
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 FORMAT_VERSION = 1
+CPU_IS_FULL = "can't allocate memory"  # torch raises a plain RuntimeError
 
 
 class UnsupportedPath(SetupError):
@@ -78,7 +81,7 @@ class SelfCheck:
 
         A SetupError other than UnsupportedPath is the checkpoint's fault, and ends the search.
         """
-        libraries = [__version__, version("torch"), version("transformers")]
+        libraries = [__version__, version("torch"), version("transformers"), cpu.SETS[:1]]
         setting = repr([_fingerprint(Path(folder)), *map(str, traits), self._device, *libraries])
         first = len(self.results)
         for path, build in paths.items():
@@ -93,6 +96,8 @@ class SelfCheck:
             except (SetupError, MemoryError):
                 raise
             except Exception as error:  # a model's own code can raise anything
+                if isinstance(error, torch.OutOfMemoryError) or CPU_IS_FULL in str(error):
+                    raise  # a slower path would only run out later, under load
                 self.results.append(PathResult(path, False, f"failed: {one_line(error)}"))
                 log.warning("%s: the %s path failed: %s", folder, path, one_line(error))
             gc.collect()  # the next path needs this one's memory

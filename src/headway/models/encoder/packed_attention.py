@@ -5,13 +5,17 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 import transformers
 from torch import Tensor, nn
 
+from headway.kernels import cpu
 from headway.kernels.operands import UNBOUNDED, Window
+from headway.models.pausing import pause_point
 from headway.models.self_check import UnsupportedPath
 
 NAME = "headway_packed"  # it has no mask function, so transformers makes no mask
+LONG_ATTENTION = 2**32  # tokens² × width; past it a CPU takes a few heads at a time, and may pause
 # Arguments that models hand down to every layer, and that do not change attention.
 IRRELEVANT = {
     *("position_ids", "cache_position", "token_type_ids", "use_cache", "deterministic", "dropout"),
@@ -74,7 +78,20 @@ def _attend(
     if scaling is not None and scaling != size**-0.5:
         qkv[:, 0] *= scaling * size**0.5
     state.attended.append(AttentionShape(heads, size, window))
-    return state.attend(qkv, window=window).view(1, tokens, heads, size), None
+    is_long = query.is_cpu and tokens**2 * heads * size > LONG_ATTENTION
+    parts = []
+    for part in qkv.split_with_sizes(_head_groups(heads) if is_long else [heads], dim=2):
+        if is_long:
+            pause_point()
+        parts.append(state.attend(part.contiguous(), window=window))
+    attended = torch.cat(parts, 1) if is_long else parts[0]
+    return attended.view(1, tokens, heads, size), None
+
+
+def _head_groups(heads: int) -> list[int]:
+    """A head for each of the kernel's threads."""
+    step = cpu.thread_count()
+    return [min(step, heads - first) for first in range(0, heads, step)]
 
 
 transformers.AttentionInterface.register(NAME, _attend)

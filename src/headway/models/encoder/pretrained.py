@@ -24,6 +24,9 @@ transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
 transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
 
 NO_TOKEN = -1
+NATIVE_GTE = (
+    "serve a copy in transformers' format, like alibaba-nlp-community/gte-multilingual-base"
+)
 HALF_TYPES = {"F16": torch.float16, "BF16": torch.bfloat16}
 # sentence-transformers embeds with only the encoder of these encoder-decoders.
 ENCODER_HALVES = {
@@ -97,7 +100,8 @@ class Pretrained:
         kind = self.config["model_type"]
         ignores_code = bool(self.config.get("auto_map")) and not self._trust
         if ignores_code and kind not in transformers.CONFIG_MAPPING:
-            raise SetupError(f"transformers has no {kind} model; {ASK_FOR_TRUST}")
+            hint = f", or {NATIVE_GTE}" if kind == "new" else ""
+            raise SetupError(f"transformers has no {kind} model; {ASK_FOR_TRUST}{hint}")
         model_class, options = self._model_class(), {"trust_remote_code": self._trust}
         if model_class.__name__ == "T5GemmaEncoderModel":  # unlike T5's, it does not set this
             options["is_encoder_decoder"] = False
@@ -114,8 +118,14 @@ class Pretrained:
         self.warnings = [unused] if unused else []
         if ignores_code:
             self.warnings.append(f"using transformers' own {kind} model; {ASK_FOR_TRUST}")
+        if ignores_code and self.config.get("rotary_scaling_factor"):  # Nomic's dynamic NTK
+            self.warnings.append(
+                "transformers ignores rotary_scaling_factor, so texts past the trained length get "
+                "other vectors than from the checkpoint's own code"
+            )
         if self.runs_own_code:
             restore_constants(model)
+            _restore_extended_mask(model)
         model.config.use_cache = model.config.get_text_config().use_cache = False
         for module in model.modules():
             if _length_limits(module):
@@ -187,6 +197,21 @@ def restore_constants(model: Any) -> None:
             new = getattr(fresh.get(path), name, None)
             if f"{path}.{name}".lstrip(".") not in saved and new is not None and not new.is_meta:
                 setattr(module, name, new.to(old.dtype))
+
+
+def _restore_extended_mask(model: Any) -> None:
+    """transformers 5 dropped this method, which GTE's code and others of its time call."""
+
+    def extended(owner: Any, mask: Tensor, *_: object, **__: object) -> Tensor:
+        if mask.ndim == 2 and getattr(owner.config, "is_decoder", False):
+            mask = mask[:, None] * mask.new_ones(mask.shape[1], mask.shape[1]).tril()
+        hidden = (mask[:, None] if mask.ndim == 3 else mask[:, None, None]) == 0
+        return hidden.to(owner.dtype) * torch.finfo(owner.dtype).min
+
+    for each in model.modules():
+        is_model = isinstance(each, transformers.PreTrainedModel)
+        if is_model and not hasattr(each, "get_extended_attention_mask"):
+            each.get_extended_attention_mask = partial(extended, each)
 
 
 def _length_limits(module: Any) -> list[int]:
