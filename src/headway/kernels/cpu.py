@@ -138,8 +138,8 @@ class CpuPagedAttention:
     def __call__(self, qkv: Floats, step: PagedBatch) -> Floats:
         out = np.empty((len(qkv), self._width), np.float32)
         inputs = (qkv, step.rotation, self._norms, self._sinks, self._cache)
-        places = (step.bounds, step.starts, step.tables, out)
-        _native.paged_attention(*inputs, *places, *self._settings, _team.threads())
+        arrays = (*inputs, step.bounds, step.starts, step.tables, out)
+        _native.paged_attention(*arrays, *self._settings, _team.threads())
         return out
 
     def read(self, blocks: list[int]) -> Tensor:
