@@ -3,6 +3,7 @@
 `python -m tests.architectures [TYPE ...]` sweeps all of them, or those named.
 """
 
+import gc
 import logging
 import sys
 import tempfile
@@ -49,7 +50,7 @@ def save_random(folder, kind, seed=0, **settings):
     model = model_class(config).requires_grad_(False)
     for parameter in model.parameters():
         if parameter.ndim > 1:  # large enough that attention and routing are far from uniform
-            parameter.normal_(std=0.12)
+            parameter.normal_(std=0.08)
         elif parameter.is_floating_point():  # biases start at zero and norms at one
             parameter += 0.2 * torch.randn_like(parameter)
     model.generation_config = transformers.GenerationConfig(eos_token_id=2)
@@ -140,6 +141,7 @@ def main(kinds):
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     transformers.logging.disable_progress_bar()
+    gc.freeze()  # a path that fails is collected, which would walk all of transformers
     outcomes = Counter()
     for kind in kinds:
         with tempfile.TemporaryDirectory() as folder:

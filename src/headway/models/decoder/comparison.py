@@ -23,7 +23,7 @@ TOPICS = ("exceptions", "objects")  # of Python's manual, which serves as ordina
 QUICK_TOKENS, THOROUGH_TOKENS = 40, 1100  # of each probe
 LAST_CHUNKS = (11, 1, 1, 5, 1, 1)  # their tokens are the ones whose logits are compared
 # Of the mean error. One token's may be larger, where rounding sends it to another expert.
-LIMIT, CHUNKED_LIMIT, ROUNDED_LIMIT = 0.003, 0.01, 0.12
+EXACT_LIMIT, LIMIT, ROUNDED_LIMIT = 0.0003, 0.003, 0.12
 CACHE_MARGIN = 3  # times the error that a float16 cache causes in the reference itself
 
 
@@ -60,13 +60,15 @@ class DecoderComparison:
         alone = _logits(model, probes[:1], [[0, length]])
         together = _logits(model, probes, [chunks, [0, 1, *chunks[2:]]])
         worst = float(torch.maximum(_error(alone, expected[:1]), _error(together, expected)))
-        limit = ROUNDED_LIMIT if self._parts.is_rounded(model.backend) else LIMIT
-        if isinstance(model, PagedDecoder):
-            if limit < worst < ROUNDED_LIMIT:  # large keys, or many experts, magnify the rounding
-                noise = float(_error(self._reference(length, half_cache=True)[1], expected))
-                limit = min(limit + CACHE_MARGIN * noise, ROUNDED_LIMIT)
-        elif model.backend.dtype == torch.float32 and _error(together[:1], alone) > CHUNKED_LIMIT:
-            limit = LIMIT  # rounded weights do not explain why chunks change the result
+        is_rounded = self._parts.is_rounded(model.backend)
+        limit = ROUNDED_LIMIT if is_rounded else EXACT_LIMIT if model.is_exact else LIMIT
+        if isinstance(model, PagedDecoder) and limit < worst < ROUNDED_LIMIT:
+            # Large keys, or many experts, magnify the rounding of the cache.
+            noise = float(_error(self._reference(length, half_cache=True)[1], expected))
+            limit = min(limit + CACHE_MARGIN * noise, ROUNDED_LIMIT)
+        is_precise = model.is_exact and model.backend.dtype == torch.float32
+        if is_precise and _error(together[:1], alone) > LIMIT:
+            limit = EXACT_LIMIT  # rounded weights do not explain why chunks change the result
         return Comparison(
             f"transformers {version('transformers')}",
             f"{len(probes)} probes of {length} tokens, alone, batched and chunked",

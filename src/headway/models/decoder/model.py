@@ -26,6 +26,7 @@ class Decoder(ABC):
     max_length: int
     token_bytes: int  # of the cache
     state_blocks = 0  # what a sequence takes of the cache, besides its tokens
+    is_exact = False  # whether it must match transformers to the last digits, in float32
     unused: Collection[str] = ()  # the checkpoint's tensors that nothing reads
 
     @abstractmethod

@@ -49,9 +49,11 @@ class PerSequenceDecoder(Decoder):
         ModuleBuilder(self._model, parts.weights, self.backend, self.adapters).finish()
         for layer in _layers(self._model):
             layer.register_forward_hook(pause_point)
-        self._stepwise = stepwise
+        # A state that is dropped between chunks can change the logits of a probe very little.
+        self._stepwise, self.is_exact = stepwise, not stepwise
         self._states = WeakKeyDictionary[Any, SequenceState]()
         self._owners = WeakValueDictionary[int, SequenceState]()
+        self._counts_from_zero = "position_ids" in self._takes and self._tries_positions()
         self._measure_state()
 
     def allocate(self, blocks: int) -> None:
@@ -99,10 +101,18 @@ class PerSequenceDecoder(Decoder):
         inputs = {"input_ids": tensor([ids]), "use_cache": True, self._cache_name: state.cache}
         if "logits_to_keep" in self._takes:
             inputs["logits_to_keep"] = kept
+        if self._counts_from_zero:  # some models do not count the tokens in their cache
+            inputs["position_ids"] = tensor([range(start, start + len(ids))])
         output = self._model(**inputs)
         state.cache, state.length = output.get(self._cache_name), start + len(ids)
         logits: Tensor = output.logits[0] if "logits_to_keep" in inputs else output.logits[0, kept]
         return logits[: len(rows)]
+
+    def _tries_positions(self) -> bool:
+        """Whether positions from zero are the model's own. RoBERTa's begin later."""
+        places = torch.arange(4, device=self.backend.device)[None]
+        run = partial(self._model, input_ids=places + 5, use_cache=False)
+        return torch.allclose(run().logits, run(position_ids=places).logits, atol=1e-4)
 
     def _measure_state(self) -> None:
         def size_after(tokens: int) -> int:

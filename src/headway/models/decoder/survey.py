@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from transformers import AttentionInterface, AttentionMaskInterface
 
@@ -51,6 +52,15 @@ class MaskRule(NamedTuple):
     sees: Callable[..., Tensor]
 
 
+class AllText(TorchFunctionMode):
+    """A multimodal mask looks up each token's kind. Those past the survey's are text as well."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__getitem__ and args[0].shape == (1, TOKENS):
+            args = (args[0], pytree.tree_map_only(Tensor, lambda at: at.clamp(max=TOKENS - 1), args[1]))
+        return func(*args, **kwargs or {})
+
+
 @dataclass
 class Survey:
     model: Any
@@ -79,7 +89,12 @@ class Survey:
         # does not take the gaps between them for the ends of packed sequences.
         positions = torch.linspace(0, self.max_length - 1, TOKENS).long()[None]
         ids, mask = torch.arange(5, 5 + TOKENS)[None], torch.ones_like(positions)
-        self.model(input_ids=ids, position_ids=positions, attention_mask=mask, use_cache=False)
+        try:
+            self.model(input_ids=ids, position_ids=positions, attention_mask=mask, use_cache=False)
+        except (TypeError, AttributeError) as error:
+            if MaskRule.__name__ not in str(error):
+                raise
+            raise UnsupportedPath("its own code applies its mask") from None
         if not self.attentions:
             raise UnsupportedPath("it does not use transformers' attention interface")
 
@@ -111,7 +126,8 @@ class Survey:
         if not isinstance(mask, MaskRule):
             raise UnsupportedPath("it does not use transformers' causal masks")
         if mask.sees not in self._windows:
-            self._windows[mask.sees] = _window(mask, self.max_length)
+            with AllText():
+                self._windows[mask.sees] = _window(mask, self.max_length)
         sinks = given.get("s_aux", given.get("sinks"))
         heads = Heads(
             q.shape[1],
