@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AttentionInterface
 
@@ -36,7 +36,17 @@ class PagedStep:
     ) -> None:
         self.backend, self._layers, self._items = backend, layers, items
         self._plain = None if backend.on_triton else paged_batch(items, None)
+        self._latest: tuple[Any, Rows] = (None, None)
         self._batches: dict[tuple[int, int], tuple[Any, Rotation]] = {}
+
+    def rows_of(self, states: Tensor) -> Rows:
+        """One fused layer usually feeds the next, and then no conversion is needed."""
+        tensor, rows = self._latest
+        return rows if states is tensor else as_rows(self.backend, states)
+
+    def states_of(self, rows: Rows, like: Tensor) -> Tensor:
+        self._latest = (as_tensor(rows.reshape(like.shape)), rows)
+        return self._latest[0]
 
     def attend(self, qkv: Rows, rotation: Rotation = None) -> Rows:
         heads, attention = next(self._layers)
@@ -128,13 +138,24 @@ class GeneralDecoder(PagedDecoder):
         )
         for name, layer in patterns.layers.items():
             blocks = [attention(layer.attention, layer.norms[0]), mlp(layer.mlp, layer.norms[1])]
-            module(name).forward = FusedModule(layer.form, blocks, has_residual=True)
+            fused = FusedModule(layer.form, blocks, has_residual=True)
+            module(name).forward = module(name)._compiled_call_impl = fused  # skips torch's hooks
+            if type(stack := module(name.rpartition(".")[0])) is nn.ModuleList:
+                stack.__class__ = LayerList
         for name in list(attentions):
             module(name).forward = FusedModule(attentions[name].form, [attention(name)])
         for name in list(mlps):
             module(name).forward = FusedModule(mlps[name].form, [mlp(name)])
         for name, norm in patterns.norms.items():
             module(name).forward = partial(_normalize, norm._replace(weight=weight_of(norm)))
+
+
+class LayerList(nn.ModuleList):
+    """Models slice their layers in every pass, and torch would register each layer again."""
+
+    def __getitem__(self, index: Any) -> Any:
+        is_whole = isinstance(index, slice) and index.indices(len(self)) == (0, len(self), 1)
+        return self if is_whole else super().__getitem__(index)
 
 
 class FusedBlock(NamedTuple):
@@ -151,17 +172,18 @@ class FusedModule(NamedTuple):
     has_residual: bool = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        given, form, step = {**dict(enumerate(args)), **kwargs}, self.form, _step.get()
-        states = given[form.states]
-        x = as_rows(step.backend, states)
+        form, step = self.form, _step.get()
+        states = args[form.states] if isinstance(form.states, int) else kwargs[form.states]
+        rotation = args[at] if isinstance(at := form.rotation, int) else kwargs.get(at or "")
+        x = step.rows_of(states)
         if self.has_residual and step.backend.on_triton:
             x = x.clone()  # that kernel overwrites its residual, which the model may read again
         for first, second, attends in self.blocks:
             wide = first(x)
             if attends:
-                wide = step.attend(wide, None if form.rotation is None else given[form.rotation])
+                wide = step.attend(wide, rotation)
             x = second(wide, x if self.has_residual else None)
-        out = as_tensor(x.reshape(*states.shape[:-1], -1))
+        out = step.states_of(x, states)
         return out if form.extras is None else (out, *[None] * form.extras)
 
 

@@ -103,7 +103,8 @@ class Patterns:
         x = self._survey.noise(*x.shape)
         expected = module.forward(x.clone())
         forms = (RmsNormPattern(weight, epsilon) for epsilon in epsilons)
-        return next((norm for norm in forms if _same(norm(x), expected)), None)
+        pairs = [(x, expected), (seen.x, seen.y)]
+        return next((norm for norm in forms if all(_same(norm(a), b) for a, b in pairs)), None)
 
     def _mlp(self, seen: Observed) -> MlpPattern | None:
         for inputs, down in self._projections(seen, most=2):
@@ -167,7 +168,11 @@ class Patterns:
         if not 1 < len(names) <= most + 1 or any(name not in self._seen for name in names):
             return
         *inputs, last = (self._seen[name] for name in names)
-        if _same(last.y, seen.y) and all(_same(each.x, seen.x) for each in inputs):
+        if (
+            seen.x.shape == seen.y.shape
+            and _same(last.y, seen.y)
+            and all(_same(each.x, seen.x) for each in inputs)
+        ):
             yield from ((order, last) for order in permutations(inputs))
 
 

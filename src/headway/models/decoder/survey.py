@@ -57,7 +57,10 @@ class AllText(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.__getitem__ and args[0].shape == (1, TOKENS):
-            args = (args[0], pytree.tree_map_only(Tensor, lambda at: at.clamp(max=TOKENS - 1), args[1]))
+            args = (
+                args[0],
+                pytree.tree_map_only(Tensor, lambda at: at.clamp(max=TOKENS - 1), args[1]),
+            )
         return func(*args, **kwargs or {})
 
 
