@@ -93,6 +93,7 @@ def smol(request):
             patch.setattr(selection, "isa_for_decoders", lambda: None)
         model = InProcessDecoder(fetch(SMOL, with_code=False))
     assert (model.runner.backend.name == "plain torch") == (request.param == "plain")
+    assert model.runner.path == "tuned"
     return model
 
 
@@ -142,6 +143,7 @@ def test_generated_tokens_are_cached_for_the_next_turn(smol, prompts):
 
 def test_int8_agrees_on_the_top_token(reference, tokenizer):
     model = InProcessDecoder(fetch(SMOL, with_code=False), quantization="int8")
+    assert model.runner.path == "tuned"
     agreed = []
     for name in ["assignment", "compound", "exceptions", "import", "objects", "naming"]:
         ids = tokenizer.encode(" ".join(topics[name].split()))[:512]
@@ -168,7 +170,9 @@ def test_families(tmp_path, monkeypatch, settings, kernels):
         monkeypatch.setattr(selection, "isa_for_decoders", lambda: None)
     folder = save_decoder(tmp_path, **settings)
     expected = reference_logits(load_reference(folder), IDS)
-    np.testing.assert_allclose(InProcessDecoder(folder).logits(IDS), expected, atol=0.02)
+    ours = InProcessDecoder(folder)
+    assert ours.runner.path == "tuned"
+    np.testing.assert_allclose(ours.logits(IDS), expected, atol=0.02)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -186,7 +190,7 @@ def test_shards_in_half_precision_with_an_older_config(tmp_path, kind, dtype):
     config["rope_scaling"] = rope if kind == "llama" else None
     (folder / "config.json").write_text(json.dumps(config))
     ours = InProcessDecoder(folder)
-    assert f"torch.{ours.runner.dtype}" == str(dtype)
+    assert (f"torch.{ours.runner.dtype}", ours.runner.path) == (str(dtype), "tuned")
     np.testing.assert_allclose(ours.logits(IDS), expected, atol=0.02)
 
 

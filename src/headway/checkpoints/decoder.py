@@ -43,7 +43,7 @@ def generates(config: Json | None, options: ModelConfig) -> bool:
         return False
     architecture = str((config.get("architectures") or [""])[0])
     if architecture.endswith("ForConditionalGeneration"):  # multimodal, or an encoder-decoder
-        text = config.get("text_config") or ("vision_config" in config and config)
+        text = config.get("text_config") or (config if "vision_config" in config else {})
         return bool(text) and not any(each.get("is_encoder_decoder") for each in (config, text))
     return architecture.endswith(CAUSAL_HEADS)
 

@@ -51,7 +51,7 @@ class Deferred(Tensor):
         made.origin = origin
         return made  # type: ignore[no-any-return]
 
-    def __repr__(self, **_: object) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:
         return f"Deferred({tuple(self.shape)}, {self.dtype})"
 
     def value(self) -> Tensor:
@@ -67,7 +67,7 @@ class Deferred(Tensor):
             args = pytree.tree_map_only(Deferred, Deferred.as_saved, origin.args)
             reshapes = origin.operation.overloadpacket in RESHAPES
             result = (torch.reshape if reshapes else origin.operation)(*args, **origin.kwargs)
-            return result if origin.part is None else result[origin.part]  # type: ignore[no-any-return]
+            return result if origin.part is None else result[origin.part]
         entry, at = origin.weights.entries[origin.name], origin.at
         return entry[...] if at is None else entry[at : at + 1][0]
 
@@ -80,11 +80,11 @@ class Deferred(Tensor):
         parts = [each.names() for each in origin.args[0]]
         return [name for part in parts for name in part] if all(parts) else None
 
-    def is_quantized(self) -> bool:
+    def was_quantized(self) -> bool:
         if isinstance(origin := self.origin, Saved):
             return origin.weights.entries[origin.name].is_quantized
         inputs = pytree.tree_leaves(origin.args)
-        return any(each.is_quantized() for each in inputs if isinstance(each, Deferred))
+        return any(each.was_quantized() for each in inputs if isinstance(each, Deferred))
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -165,7 +165,7 @@ def _dimension(joined: Derived, dimensions: int) -> int:
 
 def _embedding(saved: Saved, dtype: torch.dtype, ids: Tensor, *_: object, **__: object) -> Tensor:
     entry = saved.weights.entries[saved.name]
-    distinct, places = ids.unique(return_inverse=True)
+    distinct, places = torch.unique(ids, return_inverse=True)
     return torch.cat([entry[id_ : id_ + 1] for id_ in distinct.tolist()]).to(dtype)[places]
 
 

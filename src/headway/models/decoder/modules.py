@@ -121,7 +121,7 @@ class ModuleBuilder:
                 self.backend.linear(
                     Projection(
                         self._stored(matrix, narrow_rows=0),
-                        biases[at] if module.has_bias else None,
+                        None if biases is None else biases[at],
                     )
                 )
                 for at, matrix in enumerate(matrices)
@@ -131,7 +131,7 @@ class ModuleBuilder:
         return RoutedExperts(module, self.backend, ups, layers("down_proj"))
 
     def _stored(self, matrix: Tensor, narrow_rows: int = NARROW_ROWS) -> Tensor | Quantized:
-        weights, quantized = self._weights, isinstance(matrix, Deferred) and matrix.is_quantized()
+        weights, quantized = self._weights, isinstance(matrix, Deferred) and matrix.was_quantized()
         stays = len(matrix) <= narrow_rows and not quantized
         if isinstance(matrix, Deferred):
             if not stays and (names := matrix.names()):
@@ -153,7 +153,9 @@ class RoutedExperts:
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         module, (experts, order) = self._module, top_k_index.flatten().sort(stable=True)
         tokens = order // top_k_index.shape[-1]
-        chosen, counts = (each.tolist() for each in experts.unique_consecutive(return_counts=True))
+        chosen, counts = (
+            each.tolist() for each in torch.unique_consecutive(experts, return_counts=True)
+        )
         wide = self._each(self._ups, chosen, counts, hidden_states[tokens])
         wide = module._apply_gate(wide) if module.has_gate else module.act_fn(wide)
         out = self._each(self._downs, chosen, counts, wide)

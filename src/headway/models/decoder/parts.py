@@ -16,7 +16,7 @@ from headway.models.device import Device
 from headway.models.weights import Weights
 
 if TYPE_CHECKING:
-    from headway.models.decoder.pretrained import Pretrained
+    from headway.models.decoder.pretrained import PretrainedDecoder
 
 
 class DecoderParts:
@@ -31,12 +31,12 @@ class DecoderParts:
         self._dtype = saved if stays else device.dtype(config.dtype)
 
     @cached_property
-    def pretrained(self) -> "Pretrained":
+    def pretrained(self) -> "PretrainedDecoder":
         """Importing transformers takes seconds, which a tuned path spends only at first load."""
-        from headway.models.decoder.pretrained import Pretrained
+        from headway.models.decoder.pretrained import PretrainedDecoder
 
         trust, context = self.config.trust_remote_code, self.config.max_context_tokens
-        return Pretrained(self.folder, self.weights, trust, context)
+        return PretrainedDecoder(self.folder, self.weights, trust, context)
 
     def kernels(self, heads: Heads) -> tuple[KernelBackend, Adapters]:
         """For a new path. From now on, `weights` gives tensors of the type that suits it."""

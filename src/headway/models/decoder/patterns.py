@@ -3,7 +3,7 @@
 No module is known by its name or class. One that does anything more than a pattern is left alone.
 """
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 from itertools import permutations, product
 from typing import Any, NamedTuple
@@ -82,16 +82,16 @@ class Patterns:
         self._children: dict[str, list[str]] = {}
         for name in survey.calls:
             self._children.setdefault(name.rpartition(".")[0], []).append(name)
-        seen = list(self._seen.values())
-        self.norms = {each.name: found for each in seen if (found := self._norm(each))}
-        self.mlps = {each.name: mlp for each in seen if (mlp := self._mlp(each))}
+        modules = list(self._seen.values())
+        self.norms = {each.name: found for each in modules if (found := self._norm(each))}
+        self.mlps = {each.name: mlp for each in modules if (mlp := self._mlp(each))}
         callers = [call.module for call in survey.attentions]
         self.attentions = {
             call.module: attention
             for call in survey.attentions
             if callers.count(call.module) == 1 and (attention := self._attention(call))
         }
-        self.layers = {each.name: layer for each in seen if (layer := self._layer(each))}
+        self.layers = {each.name: layer for each in modules if (layer := self._layer(each))}
 
     def _norm(self, seen: Observed) -> RmsNormPattern | None:
         module, x = self._survey.model.get_submodule(seen.name), seen.x
@@ -142,8 +142,8 @@ class Patterns:
 
     def _layer(self, seen: Observed) -> LayerPattern | None:
         names = self._children.get(seen.name, [])
-        parts = [name for name in names if name in self.norms | self.attentions | self.mlps]
-        kinds = (self.norms, self.attentions, self.norms, self.mlps)
+        kinds: list[Container[str]] = [self.norms, self.attentions, self.norms, self.mlps]
+        parts = [name for name in names if any(name in kind for kind in kinds)]
         if len(parts) != len(kinds) or any(n not in k for n, k in zip(parts, kinds, strict=True)):
             return None
         first, attention, second, mlp = (self._seen[name] for name in parts)

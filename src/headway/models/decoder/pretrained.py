@@ -26,7 +26,7 @@ POSITIONS = ("max_position_embeddings", "max_target_positions", "max_seq_len", "
 DEFAULT_CONTEXT = 8192  # of a model that names no limit
 
 
-class Pretrained:
+class PretrainedDecoder:
     """A checkpoint as transformers reads it. `context` is the one that was asked for, if any."""
 
     def __init__(self, folder: Path, weights: Weights, trust: bool, context: int | None) -> None:
@@ -71,7 +71,7 @@ class Pretrained:
 
     def _model_class(self) -> Any:
         if self._runs_code:
-            return get_class_from_dynamic_module(self._code, self._folder)
+            return get_class_from_dynamic_module(str(self._code), self._folder)
         name = (self.config.architectures or [""])[0]
         named = getattr(transformers, name, None)
         if named and named.can_generate() and isinstance(self.config, named.config_class):

@@ -87,7 +87,7 @@ class Survey:
             elif is_experts(module):
                 module.forward = lambda x, *_, **__: self.noise(*x.shape)
             elif isinstance(module, nn.Conv1d):
-                module.forward = _refuse_convolution
+                module.register_forward_pre_hook(_refuse_convolution)
         # Far positions show scales that grow with the position. Given a padding mask, transformers
         # does not take the gaps between them for the ends of packed sequences.
         positions = torch.linspace(0, self.max_length - 1, TOKENS).long()[None]
