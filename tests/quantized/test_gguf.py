@@ -70,10 +70,11 @@ def test_a_split_file(tmp_path):
 
 @pytest.mark.parametrize(
     ("type_", "is_exact"),
-    [(Type.Q4_0, True), (Type.Q5_0, True), (Type.MXFP4, True), (Type.Q4_1, False)],
+    [*((t, True) for t in (Type.Q4_0, Type.Q5_0, Type.IQ4_NL, Type.MXFP4)), (Type.Q4_1, False)],
 )
 def test_which_types_stay_exact(tmp_path, type_, is_exact):
-    data = gguf.quantize(np.random.default_rng(0).normal(size=(300, 32)), type_)
+    written = Type.Q4_0 if type_ == Type.IQ4_NL else type_  # the same layout, and gguf can write it
+    data = gguf.quantize(np.random.default_rng(0).normal(size=(300, 32)), written)
     file = rewrite(tmp_path / "a.gguf", tensors={"output.weight": (data, type_)})
     ours = weights_in(converted(file, tmp_path)).matrix("lm_head.weight")
     error = relative_error(ours, torch.from_numpy(gguf.dequantize(data, type_)))
