@@ -56,6 +56,13 @@ def test_each_architecture_gives_the_logits_of_its_original(tmp_path, kind):
     np.testing.assert_allclose(served.logits(IDS)[-2:], EXPECTED[kind], atol=0.02)
 
 
+def test_a_shared_expert_of_no_size_is_none(tmp_path):
+    key, file = "qwen3moe.expert_shared_feed_forward_length", tmp_path / "a.gguf"
+    assert converted(rewrite(file, {key: 0}, kind="qwen3_moe"), tmp_path).is_dir()
+    with pytest.raises(SetupError, match="a shared expert"):
+        converted(rewrite(file, {key: 32}, kind="qwen3_moe"), tmp_path)
+
+
 def test_a_split_file(tmp_path):
     rewrite(tmp_path / "a.gguf", split_max_tensors=5)
     first, *_, last = sorted(tmp_path.glob("*.gguf"))

@@ -2,11 +2,14 @@
 
 import json
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from headway.errors import SetupError
 from headway.kernels import KernelBackend, selection
@@ -14,6 +17,7 @@ from headway.kernels.embeddings import embedding_of
 from headway.kernels.operands import Heads, Projection, Quantized
 from headway.models.quantized.grid import on_grid
 from headway.models.weights import memory_bytes
+from tests.hub import REPO, hub_serving
 from tests.quantized.checkpoints import relative_error, weights_in, write
 
 
@@ -74,3 +78,23 @@ def test_damaged_files_are_named(tmp_path):
         (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
         with pytest.raises(SetupError, match=says):
             weights_in(tmp_path)
+
+
+def test_weights_under_other_names_are_fetched_and_read(tmp_path):
+    layouts = {
+        "odd": ("model.safetensors-00001-of-00001.safetensors", "model.safetensors.index.json"),
+        "pickled": ("pytorch_model-00001-of-00001.bin", "pytorch_model.bin.index.json"),
+        "autogptq": ("gptq_model-4bit-128g.safetensors", None),
+    }
+    for revision, (file, index) in layouts.items():
+        (folder := tmp_path / revision).mkdir()
+        (folder / "config.json").write_text("{}")
+        (torch.save if revision == "pickled" else save_file)({"a": torch.ones(2)}, folder / file)
+        if index:
+            (folder / index).write_text(json.dumps({"weight_map": {"a": file}}))
+    script = "import sys, headway.checkpoints.hub as hub\n"
+    script += "for source in sys.argv[1:]: print(hub.fetch(source, with_code=False))"
+    with hub_serving(tmp_path / "home", {name: tmp_path / name for name in layouts}) as hub:
+        command = [sys.executable, "-c", script, *(f"{REPO}@{name}" for name in layouts)]
+        folders = subprocess.check_output(command, env=os.environ | hub.env, text=True).splitlines()
+    assert [weights_in(Path(each)).stored("a").tolist() for each in folders] == [[1, 1]] * 3

@@ -131,6 +131,13 @@ def _older_forms(folder: Path) -> list[str]:
     patterns = []
     if not (folder / "tokenizer.json").exists():
         patterns += ["vocab.txt", "vocab.json", "merges.txt", "added_tokens.json", "*.model"]
+    if not (folder / "model.safetensors").exists():
+        index = read_json(folder / "model.safetensors.index.json", {})
+        shards = sorted(set(index.get("weight_map", {}).values()))  # which may have any names
+        patterns += [glob.escape(name) for name in shards if not (folder / name).exists()]
+        if not shards:
+            patterns += ["gptq_model-*.safetensors", "pytorch_model.bin.index.json"]
+            patterns += ["pytorch_model-*-of-*.bin"]
     for module in (folder, *folder.glob("*_Dense"), *folder.glob("*_LayerNorm")):
         if not any(module.glob("*.safetensors")):
             patterns.append((module / "pytorch_model.bin").relative_to(folder).as_posix())

@@ -104,6 +104,8 @@ def read_entries(folder: Path) -> Entries:
             return read(folder / name)
         if (index := folder / f"{name}.index.json").exists():
             return {n: entry for shard in _shards(index) for n, entry in read(shard).items()}
+    if len(named := list(folder.glob("gptq_model-*.safetensors"))) == 1:  # as AutoGPTQ names it
+        return _safetensors(named[0])
     raise SetupError(f"{folder} has no model.safetensors")
 
 

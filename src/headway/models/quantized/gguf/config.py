@@ -132,6 +132,8 @@ def _llama(header: GgufHeader, config: Json) -> Json:
 
 
 def _qwen3_moe(header: GgufHeader, config: Json) -> Json:
+    if header.get("expert_shared_feed_forward_length", 0):
+        raise header.unsupported("a shared expert")
     return {
         "num_experts": header.get("expert_count"),
         "num_experts_per_tok": header.get("expert_used_count"),
