@@ -41,6 +41,7 @@ KINDS = {
     "rerank": list(modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES),
     "sparse": list(ENCODERS),
 }
+MULTIMODAL_ROPE = {"rope_type": "default", "rope_theta": 10_000.0, "mrope_section": [2, 3, 3]}
 # What an architecture needs besides small sizes.
 SETTINGS = {
     "funnel": {"block_sizes": [1, 1], "block_repeats": [1, 1], "architectures": ["FunnelModel"]},
@@ -51,6 +52,7 @@ SETTINGS = {
     "modernbert": {"global_attn_every_n_layers": 2},
     "esmc": {"head_dim": 16, "num_key_value_heads": 4},
     "lilt": {"hidden_size": 96},
+    **{kind: {"rope_parameters": MULTIMODAL_ROPE} for kind in ("qwen2_vl_text", "qwen2_5_vl_text")},
 }
 
 
