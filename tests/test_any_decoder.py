@@ -89,6 +89,9 @@ def test_gpt2_gives_transformers_greedy_text():
     for ids, answer in zip(prompts, decoder.generate(prompts, 20), strict=True):
         expected = reference.generate(torch.tensor([ids]), max_new_tokens=20, do_sample=False)
         assert ids + [token.id for token in answer] == expected[0].tolist()
+    assert (
+        InProcessDecoder(fetch(name, with_code=False), quantization="int8").runner.path == "general"
+    )
 
 
 def test_the_general_path_on_plain_torch(tmp_path, monkeypatch):
@@ -203,6 +206,13 @@ def test_a_path_that_disagrees_gives_way_to_the_next(tmp_path, monkeypatch, capl
     assert_matches(decoder, reference)
 
 
+def test_the_tuned_path_serves_what_transformers_cannot_build(tmp_path, caplog):
+    reference = reference_of(tmp_path, save_random(tmp_path, "llama"))
+    edit_config(tmp_path, pad_token_id=10**6)
+    assert_matches(InProcessDecoder(tmp_path), reference)
+    assert "the tuned path is not checked" in caplog.text
+
+
 def test_a_model_that_gives_nan_is_refused(tmp_path):
     save_random(tmp_path, "llama")
     edit_weights(tmp_path, {"model.norm.weight": torch.full([64], torch.nan)})
@@ -212,7 +222,10 @@ def test_a_model_that_gives_nan_is_refused(tmp_path):
 
 @pytest.mark.parametrize("runner", [None, "transformers"])
 def test_unused_and_missing_weights_are_named(tmp_path, caplog, runner):
-    save_random(tmp_path, "llama")
+    save_random(tmp_path, "llama", tie_word_embeddings=True)
+    table = load_file(tmp_path / "model.safetensors")["model.embed_tokens.weight"]
+    harmless = {"lm_head.weight": table, "model.layers.0.mlp.down_proj.bias": torch.zeros(64)}
+    edit_weights(tmp_path, harmless)
     with caplog.at_level(logging.WARNING):
         InProcessDecoder(tmp_path, runner=runner)
     assert not caplog.text

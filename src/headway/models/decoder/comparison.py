@@ -13,8 +13,10 @@ from tokenizers import Tokenizer
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from headway.errors import one_line
 from headway.models.decoder.model import Decoder, PagedDecoder
 from headway.models.decoder.parts import DecoderParts
+from headway.models.encoder.architecture import NoReference
 from headway.models.runner import BatchItem, finish
 from headway.models.self_check import Comparison
 from headway.scheduling.blocks import BLOCK, blocks_for
@@ -54,7 +56,12 @@ class DecoderComparison:
     def __call__(self, model: Decoder, blocks: int, thorough: bool) -> Comparison:
         room = max(blocks // len(TOPICS), 1) * BLOCK
         length = min(THOROUGH_TOKENS if thorough else QUICK_TOKENS, model.max_length, room)
-        probes, expected = self._reference(length)
+        try:
+            probes, expected = self._reference(length)
+        except MemoryError:
+            raise
+        except Exception as error:  # a model's own code can raise anything
+            raise NoReference(f"transformers cannot run the model: {one_line(error)}") from error
         ends = [end for end in accumulate(reversed(LAST_CHUNKS), initial=0) if end < length]
         chunks = [0, *(length - end for end in reversed(ends))]
         alone = _logits(model, probes[:1], [[0, length]])
@@ -121,5 +128,5 @@ def _error(ours: Tensor, theirs: Tensor) -> Tensor:
     """Against the spread of each token's logits. A model may mask some tokens with -inf."""
     is_masked = (theirs < -1e30) & (ours < -1e4)
     ours, theirs = ours.masked_fill(is_masked, 0), theirs.masked_fill(is_masked, 0)
-    distances = (ours - theirs).square().mean(-1).sqrt()
+    distances = (ours - theirs).std(-1)  # softmax ignores a shift of them all
     return (distances / theirs.std(-1).clamp(min=1e-6)).mean()

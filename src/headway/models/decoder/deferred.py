@@ -110,6 +110,8 @@ class Deferred(Tensor):
                 return Deferred.of(first.origin, first.shape, dtype, device)
             if kind is aten.select and args[1] == 0:
                 return _selected(first, args[2] % len(first))
+            if kind is aten.equal and all(isinstance(t.origin, Saved) and t.names() for t in args):
+                return _equal(*args)  # a tied head that is saved too
             if kind in LAYOUTS:
                 return _derived(func, args, kwargs)
         if func._schema.is_mutable and isinstance(first, Deferred):
@@ -157,6 +159,12 @@ def _selected(stack: Deferred, at: int) -> Deferred:
         if min(swapped) >= 0:
             origin = Derived(aten.transpose.int, (_selected(whole.args[0], at), *swapped), {})
     return Deferred.of(origin, stack.shape[1:], stack.dtype, stack.device)
+
+
+def _equal(*both: Any) -> bool:
+    a, b = (each.origin.weights.entries[each.origin.name] for each in both)
+    pairs = ((rows, b[at : at + len(rows)]) for at, rows in a.chunks())
+    return a.shape == b.shape and all(torch.equal(x.float(), y.float()) for x, y in pairs)
 
 
 def _dimension(joined: Derived, dimensions: int) -> int:

@@ -1,9 +1,13 @@
 """Chooses how a decoder is run: by the fastest path that agrees with transformers."""
 
+import gc
 import logging
 from collections.abc import Callable
 from functools import partial
+from math import isnan
 from typing import NamedTuple
+
+import torch
 
 from headway.checkpoints.decoder import tuned_path_lacks
 from headway.checkpoints.registry import DECODERS
@@ -11,7 +15,8 @@ from headway.errors import SetupError
 from headway.models.decoder.comparison import DecoderComparison
 from headway.models.decoder.model import ASK_FOR_TRUST, Decoder, listed
 from headway.models.decoder.parts import DecoderParts
-from headway.models.self_check import Comparison, SelfCheck, UnsupportedPath
+from headway.models.encoder.architecture import NoReference
+from headway.models.self_check import Comparison, PathResult, SelfCheck, UnsupportedPath
 from headway.scheduling.blocks import BLOCK
 
 log = logging.getLogger(__name__)
@@ -45,7 +50,22 @@ def choose_path(parts: DecoderParts, check: SelfCheck, room: Callable[[], float]
         config.trust_remote_code,
         config.max_context_tokens,
     )
-    chosen = check.first_that_agrees(parts.folder, traits, paths, compare)
+    chosen = None
+    try:
+        chosen = check.first_that_agrees(parts.folder, traits, paths, compare)
+    except NoReference as error:
+        if not is_tuned or tuned_path_lacks(parts.settings, config):
+            raise
+        check.results.append(PathResult("tuned", False, f"is not checked: {error}", thorough=True))
+        log.warning("%s: the tuned path %s", parts.folder, check.results[-1].detail)
+    except SetupError as error:
+        is_nan = any(each.comparison and isnan(each.comparison.worst) for each in check.results)
+        if is_nan and parts.weights.dtype == torch.float16:
+            raise SetupError(f'{error}; if float16 overflows, set dtype = "bfloat16"') from None
+        raise
+    if chosen is None:  # the tuned path needs nothing of transformers
+        gc.collect()
+        chosen = build("tuned")
     _report_unused(chosen.model, parts)
     return chosen
 

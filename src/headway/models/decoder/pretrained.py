@@ -64,7 +64,12 @@ class PretrainedDecoder:
             raise SetupError(f"the weights in {self._folder} lack {listed(missing)}")
         if mismatched := [name for name, *_ in found["mismatched_keys"]]:
             raise SetupError(f"config.json gives other shapes to {listed(mismatched)}")
-        self.unused = found["unexpected_keys"]
+        # GPTQ gives every layer a bias of zeros. transformers may have renamed a name's start.
+        biases = [
+            n for n in self._weights.entries if n.endswith(".bias") and found["unexpected_keys"]
+        ]
+        zeros = {_ending(name) for name in biases if not self._weights.stored(name).any()}
+        self.unused = [name for name in found["unexpected_keys"] if _ending(name) not in zeros]
         if self._runs_code:
             _restore_buffers(model)
         return model.eval().requires_grad_(False)
@@ -108,6 +113,10 @@ class PretrainedDecoder:
                 rope[f"short_{name}"] = rope[f"long_{name}"]
         note = "%s uses LongRoPE's long factors throughout, and transformers only past %d tokens"
         log.warning(note, self._folder, original)
+
+
+def _ending(name: str) -> str:
+    return ".".join(name.split(".")[-4:])
 
 
 def _rope_settings(config: Any) -> list[dict[str, Any]]:

@@ -36,6 +36,7 @@ from headway.scheduling.blocks import BLOCK, blocks_for
 
 log = logging.getLogger(__name__)
 
+DUMMY_IDS = 20_000
 MAX_TRANSFER_BYTES = 8 * 2**20  # the scheduler waits while one message is copied in
 
 
@@ -59,6 +60,7 @@ class DecoderRunner(Runner):
         self.dtype = config.quantization or parts.weights.quantization or stored
         held = (self.blocks - self.model.state_blocks) * BLOCK
         self.max_length = min(self.model.max_length, held)
+        self.spec = spec
         [logits] = finish(self.dummy_run(1, 1, 0))
         self.spec = structs.replace(spec, max_length=self.max_length, vocabulary=len(logits))
         self._prefix_cache = config.prefix_cache
@@ -103,7 +105,9 @@ class DecoderRunner(Runner):
         table = tuple(block % self.blocks for block in range(blocks_for(context + length)))
         items = [BatchItem(None, context, length, table)] * rows
         wanted = list(range(length - 1, rows * length, length))
-        return paced(self.model.logits([5] * (rows * length), items, wanted), self.backend.device)
+        spread = max(min(self.spec.vocabulary, DUMMY_IDS) - 5, 1)
+        ids = [5 + 31 * at % spread for at in range(rows * length)]  # varied, to reach many experts
+        return paced(self.model.logits(ids, items, wanted), self.backend.device)
 
     def export_blocks(
         self, batch: Batch, items: abc.Sequence[BatchItem[Sequence]], results: abc.Sequence[Result]
