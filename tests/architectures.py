@@ -43,7 +43,8 @@ def save_random(folder, kind, seed=0, **settings):
     config = small_config(kind, **settings)
     model_class = getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[kind])
     if not isinstance(config, model_class.config_class):
-        config = next(c for c in vars(config).values() if isinstance(c, model_class.config_class))
+        inner = (c for c in vars(config).values() if isinstance(c, model_class.config_class))
+        config = next(inner, config)
     with torch.device("meta"):
         assert (size := model_class(config).num_parameters()) < MAX_PARAMETERS, size
     torch.manual_seed(seed)
