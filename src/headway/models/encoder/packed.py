@@ -122,6 +122,10 @@ class PackedEncoder:
 def _use_packed_attention(model: Any, body: Any) -> None:
     if "position_ids" not in inspect.signature(body.forward).parameters:
         raise UnsupportedPath("it takes no position_ids")
+    if any(
+        hasattr(m, "token_embedding") and hasattr(m, "position_embedding") for m in body.modules()
+    ):
+        raise UnsupportedPath("it refuses a row that is longer than its positions, as CLIP does")
     layer_types = getattr(model.config.get_text_config(), "layer_types", None) or ()
     if others := set(layer_types) - LAYER_TYPES:
         raise UnsupportedPath(f"it has {min(others)} layers")
