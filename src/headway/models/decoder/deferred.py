@@ -51,7 +51,7 @@ class Deferred(Tensor):
         made.origin = origin
         return made  # type: ignore[no-any-return]
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"Deferred({tuple(self.shape)}, {self.dtype})"
 
     def value(self) -> Tensor:
