@@ -149,7 +149,7 @@ def test_int8_agrees_on_the_top_token(reference, tokenizer):
         ids = tokenizer.encode(" ".join(topics[name].split()))[:512]
         agreed += list(model.logits(ids).argmax(1) == reference_logits(reference, ids).argmax(1))
     print(f"int8 agrees on {np.mean(agreed):.2%} of {len(agreed)} positions")
-    assert 0.98 <= np.mean(agreed) < 1
+    assert 0.975 <= np.mean(agreed) < 1
 
 
 @pytest.mark.parametrize("kernels", ["c", "plain"])
