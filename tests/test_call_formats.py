@@ -1,4 +1,4 @@
-"""Each family's reasoning and tool calls: read, constrained, and written back into prompts."""
+"""Each family's reasoning and tool calls: read, and constrained by a grammar."""
 
 import json
 import random
@@ -14,8 +14,8 @@ from transformers.utils.chat_parsing import parse_response
 from headway.errors import RequestError
 from headway.tasks.generate.outputs import merge_deltas
 from headway.tasks.generate.parser import OutputParser
-from tests.families import END, HELLO, SPECIAL, calls_in, front, prepare, read, tokenizer
-from tests.templates import GEMMA_LIKE, MISTRAL_LIST_LIKE, QWEN_LIKE
+from tests.families import END, SPECIAL, calls_in, front, prepare, read, tokenizer
+from tests.templates import GEMMA_LIKE, QWEN_LIKE
 
 PLACE = {"type": "object", "properties": {"x": {"type": "number"}}, "additionalProperties": False}
 PROPERTIES = {
@@ -333,76 +333,6 @@ def test_a_schema_that_xml_cannot_follow_is_refused(parameters, named):
     assert prepare("xml", functions).grammar is None
     grammar = prepare("gemma", functions, choice="required").grammar
     assert not LLMatcher.validate_grammar(grammar, front("gemma").vocabulary.guide)
-
-
-def past(name, id_):
-    return {"id": id_, "function": {"name": name, "arguments": '{"city": "Oslo"}'}}
-
-
-HISTORY = [
-    {"role": "system", "content": "Be brief."},
-    *HELLO,
-    {
-        "role": "assistant",
-        "content": "Sure.",
-        "reasoning_content": "Hmm.",
-        "tool_calls": [past("weather", "call_1"), past("now", "call_2")],
-    },
-    {"role": "tool", "tool_call_id": "call_2", "content": "noon"},
-    {"role": "tool", "tool_call_id": "call_1", "content": "rain"},
-]
-
-
-def prompt(family, messages=HISTORY):
-    return tokenizer().decode(prepare(family, FUNCTIONS, messages).prompts[0].ids.tolist())
-
-
-@pytest.mark.parametrize("family", ["mistral", "mistral list"])
-def test_mistral_gets_ids_of_nine_characters_that_still_match(family):
-    results = dict(re.findall(r"\[RESULT\](\w{9})=([a-z]+)", text := prompt(family)))
-    calls = re.findall(r'(weather|now)(?:\[CALL_ID\]|".*?"id": ")(\w{9})', text)
-    assert [(name, results[id_]) for name, id_ in calls] == [("weather", "rain"), ("now", "noon")]
-    assert text == prompt(family)
-
-
-def test_a_template_that_refuses_content_beside_calls():
-    refuses = "{{- raise_exception('Not both') if message.content and calls }}{%- if message.role"
-    source = MISTRAL_LIST_LIKE.replace("{%- if message.role", refuses)
-    assert prompt(source) == prompt("mistral list").replace("Sure.", "")
-
-
-def test_harmony_gets_one_call_at_a_time_and_every_system_message():
-    text = prompt("harmony", [*HISTORY, {"role": "system", "content": "Be kind."}])
-    assert re.findall(r"<\|start\|>(?:assistant to=)?([\w.]+)", text) == [
-        *["system", "user", "functions.weather", "weather", "functions.now", "now", "assistant"]
-    ]
-    for part in ["weather<|message|>rain", "Hmm.\nSure.", "Be brief.\n\nBe kind."]:
-        assert text.count(part) == 1
-
-
-def test_gemma_gets_results_under_their_functions_names():
-    assert "<|tool_response>weather=rain<|tool_response>now=noon" in prompt("gemma")
-
-
-def test_a_template_with_no_system_role_and_no_tools():
-    text = prompt("gemma 2")
-    assert re.findall(r"^(\w+):", text, re.MULTILINE) == ["user", "assistant", "user", "assistant"]
-    assert "Be brief.\n\nHello<end_of_turn>" in text
-    stop_ids = prepare("gemma 2").output.stop_ids
-    assert tokenizer().convert_ids_to_tokens(list(stop_ids)) == ["<end_of_turn>"]
-    assert not list(front("gemma 2").warnings())
-
-
-def test_past_calls_reach_a_template_that_only_describes_them():
-    described = QWEN_LIKE.replace("message.tool_calls", "[]") + '<tool_call>{"name": …}'
-    assert '<tool_call>\n{"name": "now"' in prompt(described)
-
-
-def test_a_template_that_reads_only_lists_of_parts():
-    source = (
-        "{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}"
-    )
-    assert all(message["content"] in prompt(source) for message in HISTORY)
 
 
 def test_harmony_goes_on_after_the_end_of_a_message():

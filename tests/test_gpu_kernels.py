@@ -15,6 +15,7 @@ from headway.kernels import KernelBackend, plain, selection
 from headway.kernels.operands import Activation, Heads, PagedBatch, Projection, Quantized, Window
 from headway.models.cuda_stream import upload
 from headway.models.decoder.llama import Llama
+from headway.models.decoder.lora import Adapters
 from headway.models.encoder.bert import BERT, Bert
 from headway.models.encoder.packed import PackedEncoder
 from headway.models.encoder.packed_batch import PackedBatch
@@ -176,7 +177,8 @@ def test_a_packed_encoder_on_the_kernels(tmp_path, monkeypatch, kind, settings):
 def test_a_decoder_on_the_kernels(tmp_path, monkeypatch):
     def logits(kind):
         monkeypatch.setattr(selection, "use_triton", lambda *_: kind is CudaLlama)
-        model = kind(config, weights, KernelBackend(DEVICE, torch.half, heads))
+        backend = KernelBackend(DEVICE, torch.half, heads)
+        model = kind(config, weights, backend, Adapters({}, backend))
         model.allocate(4)
         finish(model.logits([*range(17)], [BatchItem(None, 0, 17, (3, 1))], []))
         items = [BatchItem(None, 0, 3, (2,)), BatchItem(None, 17, 1, (3, 1))]

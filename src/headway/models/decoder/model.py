@@ -15,8 +15,6 @@ from headway.models.decoder.lora import Adapters
 from headway.models.runner import BatchItem, Steps
 from headway.scheduling.blocks import BLOCK
 
-ASK_FOR_TRUST = "to run the code that comes with it, pass --trust-remote-code"
-
 Items = Sequence[BatchItem[object]]
 
 
@@ -78,8 +76,3 @@ def paged_batch(items: Items, rotation: Rows | None) -> PagedBatch:
     for row, table in zip(tables, blocks, strict=True):
         row[: len(table)] = table
     return PagedBatch(np.array([0, *accumulate(sizes)]), np.array(starts), tables, rotation)
-
-
-def listed(names: Collection[str], most: int = 4) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(sorted(names)[:most]) + more

@@ -14,7 +14,7 @@ from headway.kernels.embeddings import embedding_of
 from headway.kernels.operands import Projection, Quantized, Rows
 from headway.models.decoder.deferred import Deferred
 from headway.models.decoder.lora import Adapters
-from headway.models.decoder.model import listed
+from headway.models.phrases import listed
 from headway.models.weights import Weights
 
 log = logging.getLogger(__name__)

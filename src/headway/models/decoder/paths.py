@@ -13,9 +13,10 @@ from headway.checkpoints.decoder import tuned_path_lacks
 from headway.checkpoints.registry import DECODERS
 from headway.errors import SetupError
 from headway.models.decoder.comparison import DecoderComparison
-from headway.models.decoder.model import ASK_FOR_TRUST, Decoder, listed
+from headway.models.decoder.model import Decoder
 from headway.models.decoder.parts import DecoderParts
 from headway.models.encoder.architecture import NoReference
+from headway.models.phrases import ASK_FOR_TRUST, listed
 from headway.models.self_check import Comparison, PathResult, SelfCheck, UnsupportedPath
 from headway.scheduling.blocks import BLOCK
 

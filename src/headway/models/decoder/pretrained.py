@@ -15,7 +15,7 @@ from headway.checkpoints.files import read_json
 from headway.checkpoints.registry import DECODERS
 from headway.errors import SetupError, one_line
 from headway.models.decoder.deferred import deferred_state
-from headway.models.decoder.model import ASK_FOR_TRUST, listed
+from headway.models.phrases import ASK_FOR_TRUST, listed
 from headway.models.weights import Weights
 
 log = logging.getLogger(__name__)

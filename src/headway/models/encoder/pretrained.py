@@ -18,7 +18,8 @@ from headway.checkpoints.encoder import EncoderSpec, Json
 from headway.checkpoints.preprocessing import GENERIC_TOKENIZERS
 from headway.checkpoints.tokenizer_files import tokenizer_settings
 from headway.errors import SetupError
-from headway.models.encoder.unused import ASK_FOR_TRUST, check_unused, has_scoring_head
+from headway.models.encoder.unused import check_unused, has_scoring_head
+from headway.models.phrases import ASK_FOR_TRUST
 
 transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
 transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]

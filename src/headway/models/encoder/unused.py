@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from headway.checkpoints.encoder import EncoderSpec, Json
 from headway.errors import SetupError
+from headway.models.phrases import ASK_FOR_TRUST, listed
 
-ASK_FOR_TRUST = "to run the code that comes with it, pass --trust-remote-code"
 # Left from pretraining, or constants that older versions of transformers saved.
 LEFTOVERS = re.compile(
     r"(\w+\.)?pooler\.(dense\.)?(weight|bias)$"
@@ -40,10 +40,9 @@ def check_unused(names: Iterable[str], spec: EncoderSpec, config: Json, trust: b
         unused = [name for name in unused if not TASK_HEADS.match(name)]
     if not unused:
         return None
-    listed = ", ".join(unused[:3]) + (f" and {len(unused) - 3} more" if len(unused) > 3 else "")
     if config.get("auto_map") and not trust:
         raise SetupError(
             f"transformers' own {config['model_type']} model has no place for the weights "
-            f"{listed}; {ASK_FOR_TRUST}"
+            f"{listed(unused)}; {ASK_FOR_TRUST}"
         )
-    return f"a {config['model_type']} model has no place for {listed}, so they are not used"
+    return f"a {config['model_type']} model has no place for {listed(unused)}, so they are not used"
