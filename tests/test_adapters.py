@@ -174,7 +174,8 @@ def test_a_step_may_run_while_another_is_paused(model, references):
 )
 def test_less_precise_weights(base, adapters, references, settings):
     model = AdaptedDecoder(base, adapters, **settings)
-    assert_match(model, references, [None, *adapters], tolerance=0.2)
+    assert model.runner.path == "tuned"
+    assert_match(model, references, [None, *adapters], tolerance=0.06)
 
 
 def test_tied_embeddings(tmp_path):

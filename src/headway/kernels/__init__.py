@@ -67,7 +67,7 @@ class KernelBackend:
         return cpu.without_openmp(steps) if self._isa else steps
 
     def rows(self, tensor: Tensor) -> Rows:
-        return tensor.float().numpy() if self._isa else tensor.to(self.dtype)
+        return tensor.float().contiguous().numpy() if self._isa else tensor.to(self.dtype)
 
     def attention(self, heads: Heads, blocks: int) -> PagedAttention:
         if self._isa:
