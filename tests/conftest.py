@@ -14,6 +14,7 @@ pytest.register_assert_rewrite(
     "tests.server_process",
     "tests.batches",
     "tests.batch_harness",
+    "tests.pool_checks",
 )
 for name in [*TEI_VARIABLES, "HOSTNAME", *(n for n in os.environ if n.startswith("HEADWAY_"))]:
     if name != "HF_TOKEN":

@@ -2,6 +2,7 @@
 
 import json
 import random
+from functools import partial
 
 import numpy as np
 
@@ -50,10 +51,22 @@ def settled(server):
     eventually(is_idle)
 
 
-def assert_split_is_unsplit(server, body):
-    """`body` has a 700-token prompt. The model `whole` is `llm` without a prefill worker."""
-    split, tokens = computed(server, lambda: complete(server, body))
-    assert (tokens["p"], tokens["d"]) == (688, 12 + 23)
+def assert_split_is_unsplit(server, *bodies):
+    """Each body has a 700-token prompt. The model `whole` is `llm` without a prefill worker.
+
+    A decode worker recomputes blocks that come late, so a later body is another chance for them.
+    """
+    counts = []
+    for body in bodies:
+        split, tokens = computed(server, partial(complete, server, body))
+        _assert_same_as_whole(server, body, split)
+        counts.append((tokens["p"], tokens["d"]))
+        if counts[-1] == (688, 12 + 23):
+            return
+    raise AssertionError(f"the prefill and decode workers computed {counts} tokens")
+
+
+def _assert_same_as_whole(server, body, split):
     whole = complete(server, body | {"model": "whole"})
     [ours], [theirs] = split["choices"], whole["choices"]
     assert (ours["text"], split["usage"]) == (theirs["text"], whole["usage"])

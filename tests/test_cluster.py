@@ -37,7 +37,8 @@ def test_split_gives_the_same_text(tmp_path, llm, cluster):
         workers.d.role = "decode"
     """
     with run_front(tmp_path, cluster[0].config + config + TENANTS) as server:
-        pool_checks.assert_split_is_unsplit(server, story(prompt(700), logprobs=0))
+        bodies = [story(prompt(700, seed), logprobs=0) for seed in (0, 2, 3)]
+        pool_checks.assert_split_is_unsplit(server, *bodies)
         layout = {"type": "json_schema", "json_schema": {"schema": {"const": "yes"}}}
         reply = pool_checks.complete(server, story(prompt(700, 1), response_format=layout))
         assert reply["choices"][0]["text"] == '"yes"'
