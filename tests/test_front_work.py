@@ -73,7 +73,7 @@ def test_a_newcomer_s_turn_comes_before_a_flood_s(monkeypatch):
     monkeypatch.setattr(executor, "monotonic", partial(next, iter(range(1, 10**6))))
     front, order = FairExecutor(), []
     asyncio.run(run())
-    assert (order.index(LIVE), len(order)) == (2, 1001)  # an uncontended turn is not charged
+    assert (order.index(LIVE), len(order)) == (1, 1001)
 
 
 def test_a_tenant_s_endless_steps_leave_threads_for_others_even_when_cancelled():

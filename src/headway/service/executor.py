@@ -34,12 +34,9 @@ class FairExecutor:
     async def take_turn(self, flow: FlowKey) -> None:
         """Keeps each pass of the event loop short, however many requests are ready to run."""
         if monotonic() > self._turn_ends:
-            if self._turns.take_if_idle():
-                asyncio.get_running_loop().call_soon(self._turns.give_back)
-            else:
-                await self._turns.acquire(flow)
-                asyncio.get_running_loop().call_soon(self._turns.release, flow, TURN_S)
+            await self._turns.acquire(flow)
             self._turn_ends = monotonic() + TURN_S
+            asyncio.get_running_loop().call_soon(self._turns.release, flow, TURN_S)
 
     async def in_thread(self, flow: FlowKey, step: Callable[[], T]) -> T:
         """For Python code, and for native code that releases the GIL or returns soon."""

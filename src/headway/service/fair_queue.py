@@ -33,17 +33,6 @@ class FairQueue:
         self._virtual_time = self._weight = 0.0
         self._serials = count()
 
-    def take_if_idle(self) -> bool:
-        """Takes a slot for no flow, which is much cheaper, if no flow holds one or waits."""
-        if self._flows or not self._free:
-            return False
-        self._free -= 1
-        return True
-
-    def give_back(self) -> None:
-        self._free += 1
-        self._grant()
-
     async def acquire(self, key: FlowKey) -> None:
         if (flow := self._flows.get(key)) is None:
             flow = self._flows[key] = QueuedFlow(key, self._virtual_time)
@@ -62,12 +51,13 @@ class FairQueue:
         flow = self._flows[key]
         flow.virtual_time += cost / key.weight
         self._virtual_time += cost / self._weight
+        self._free += 1
         self._held[key.tenant] -= 1
         if not self._held[key.tenant]:
             del self._held[key.tenant]
         self._ready.put(flow, (flow.virtual_time, next(self._serials)))
         self._forget_if_idle(flow)
-        self.give_back()
+        self._grant()
 
     def _grant(self) -> None:
         while self._free and self._ready:
