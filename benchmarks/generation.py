@@ -24,14 +24,14 @@ def prefill(server):
     return lambda seed: drive(server, lambda c: scenario(c, prompts(4, LONG_PROMPT, seed)))
 
 
-def decode(server, sequences):
+def decode(server, sequences, prompt=PROMPT, answer=ANSWER):
     async def scenario(client, batch):
         """Tokens a second, from when the last sequence has begun until the first has ended."""
-        streams = await asyncio.gather(*(Stream().run(client, ANSWER, prompt=ids) for ids in batch))
+        streams = await asyncio.gather(*(Stream().run(client, answer, prompt=ids) for ids in batch))
         began, ended = max(s.times[0] for s in streams), min(s.times[-1] for s in streams)
         return sum(began < at <= ended for s in streams for at in s.times) / (ended - began)
 
-    return lambda seed: drive(server, lambda c: scenario(c, prompts(sequences, PROMPT, seed)))
+    return lambda seed: drive(server, lambda c: scenario(c, prompts(sequences, prompt, seed)))
 
 
 def ceiling(sequences, int8):

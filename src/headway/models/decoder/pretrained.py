@@ -4,7 +4,6 @@ import copy
 import logging
 from collections.abc import Collection
 from pathlib import Path
-from threading import get_ident
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from headway.checkpoints.registry import DECODERS
 from headway.errors import SetupError, one_line
 from headway.models.decoder.deferred import deferred_state
 from headway.models.phrases import ASK_FOR_TRUST, listed
+from headway.models.skeleton import without_weights
 from headway.models.weights import Weights
 
 log = logging.getLogger(__name__)
@@ -127,15 +127,6 @@ def _rope_settings(config: Any) -> list[dict[str, Any]]:
 
 def _restore_buffers(model: Any) -> None:
     """transformers 5 leaves the buffers that a checkpoint's own code computes uninitialized."""
-
-    def on_meta(module: Any, name: str, parameter: Any) -> Any:
-        if parameter is None or parameter.is_meta or get_ident() != thread:
-            return None
-        return torch.nn.Parameter(parameter.to("meta"), requires_grad=False)
-
-    thread = get_ident()  # the hook is the whole process's
-    with torch.nn.modules.module.register_module_parameter_registration_hook(on_meta):
-        fresh = type(model)(model.config)
-    for name, module in fresh.named_modules():
+    for name, module in without_weights(model).named_modules():
         for buffer in module._non_persistent_buffers_set:
             model.get_submodule(name)._buffers[buffer] = module._buffers[buffer]

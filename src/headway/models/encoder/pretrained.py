@@ -3,7 +3,6 @@
 import copy
 import inspect
 import sys
-import threading
 from functools import cached_property, partial
 from pathlib import Path
 from pkgutil import resolve_name
@@ -20,6 +19,7 @@ from headway.checkpoints.tokenizer_files import tokenizer_settings
 from headway.errors import SetupError
 from headway.models.encoder.unused import check_unused, has_scoring_head
 from headway.models.phrases import ASK_FOR_TRUST
+from headway.models.skeleton import without_weights
 
 transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
 transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
@@ -182,15 +182,7 @@ def restore_constants(model: Any) -> None:
     transformers 5 constructs a model with no data, and expects `_init_weights` to compute them
     again. Code that was written for transformers 4 does not, and gets uninitialized memory.
     """
-
-    def without_data(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
-        if threading.get_ident() != thread or parameter is None or parameter.is_meta:
-            return None
-        return nn.Parameter(parameter.to("meta"), requires_grad=False)
-
-    thread = threading.get_ident()  # the hook is called for every module in the process
-    with nn.modules.module.register_module_parameter_registration_hook(without_data):
-        fresh = dict(type(model)(copy.deepcopy(model.config)).named_modules())
+    fresh = dict(without_weights(model).named_modules())
     saved = model.state_dict().keys()
     for path, module in model.named_modules():
         plain = {n: t for n, t in vars(module).items() if isinstance(t, Tensor) and t.is_meta}
