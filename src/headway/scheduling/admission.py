@@ -107,6 +107,10 @@ class Admission:
         self._flow_of: dict[int, Flow] = {}  # by ticket
         self._estimates = WeakKeyDictionary[Flow, dict[ClassKey, Estimates]]()
 
+    @property
+    def tickets(self) -> Iterable[int]:
+        return self._flow_of
+
     def retry_after_ms(
         self, demand: Demand, now: float, joined: Iterable[tuple[ClassKey, float]] = ()
     ) -> float | None:

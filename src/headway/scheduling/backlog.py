@@ -97,7 +97,7 @@ class Backlog:
         if size_class not in queues:
             queues[size_class] = JobQueue(pool, flow, size_class)
         entry.queue = queues[size_class]
-        entry.queue.entries.put(entry, (job.due_ms, job.id))
+        entry.queue.entries.put(entry, (job.due_ms, job.arrival))
         entry.cost_ms = plan.price_ms(job.pending, job.done)
         pool.entries.add(entry)
         entry.pending = job.pending
@@ -231,16 +231,16 @@ def rank(queue: JobQueue, flow_excess_ms: float, now: float) -> Key:
     can_hurry = now <= job.due_ms and head.request_ms <= LEAD_MS
     if is_light and excess_ms <= head.request_ms + LEAD_MS * can_hurry:
         if can_hurry and now >= _urgent_at_ms(queue):
-            return (LIGHT, -inf, job.due_ms, job.id)
-        return (LIGHT, flow.served + head.request_ms / flow.weight, served_ms, job.id)
+            return (LIGHT, -inf, job.due_ms, job.arrival)
+        return (LIGHT, flow.served + head.request_ms / flow.weight, served_ms, job.arrival)
     # A stream runs at full speed until it is past its share. A second lead then keeps its gap.
     if size_class.streams and now >= _urgent_at_ms(queue) and excess_ms <= LEAD_MS:
         if now <= job.due_ms and flow.tier.gap_ms <= TIGHT_GAP_MS:
-            return (LIGHT, -inf, job.due_ms, job.id)
-        return (LIGHT, flow.served + flow.tier.gap_ms / flow.weight, served_ms, job.id)
+            return (LIGHT, -inf, job.due_ms, job.arrival)
+        return (LIGHT, flow.served + flow.tier.gap_ms / flow.weight, served_ms, job.arrival)
     if excess_ms > 0:
-        return (OVER_SHARE, flow.served, served_ms, job.id)
+        return (OVER_SHARE, flow.served, served_ms, job.arrival)
     # A missed deadline is ignored, or a flood's overdue jobs would outrank everyone.
     if now <= job.due_ms < inf:
-        return (DEADLINE, job.due_ms, served_ms, job.id)
-    return (BEST_EFFORT, flow.served, served_ms, job.id)
+        return (DEADLINE, job.due_ms, served_ms, job.arrival)
+    return (BEST_EFFORT, flow.served, served_ms, job.arrival)

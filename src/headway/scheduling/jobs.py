@@ -69,6 +69,7 @@ class Job:
     starts_parked: bool = False  # then it asks for its resource only once it is resumed
     sampling_ms: float = 0  # as last measured. It depends on the request, so no cost model has it
     adapter: str | None = None  # the LoRA adapter that it runs with, for accounting
+    arrival: int = 0  # its place in the order of arrival; the scheduler sets it
 
     @property
     def is_live(self) -> bool:

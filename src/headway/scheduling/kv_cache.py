@@ -84,8 +84,8 @@ class KVCacheManager(Resource):
 
     def acquire(self, entry: JobEntry, now: float) -> bool:
         queue = self._waiting.setdefault(entry.flow, WaitQueue())
-        queue.oldest.put(entry, (entry.job.id,))
-        queue.smallest.put(entry, (entry.job.tokens, entry.job.id))
+        queue.oldest.put(entry, (entry.job.arrival,))
+        queue.smallest.put(entry, (entry.job.tokens, entry.job.arrival))
         return False
 
     def release(self, entry: JobEntry) -> None:
@@ -177,7 +177,7 @@ class KVCacheManager(Resource):
         room = min(need // PREEMPTION_MARGIN, self.pool.size - need) - small - 1
         if room >= 0:
             own = ((e, a) for e, a in self._allocations.items() if e.flow is oldest.flow)
-            if sum(a.reserved + 1 for e, a in own if e.job.id > oldest.job.id) <= room:
+            if sum(a.reserved + 1 for e, a in own if e.job.arrival > oldest.job.arrival) <= room:
                 yield smallest
 
     def _victims_for(self, need: int, load: float, now: float) -> list[JobEntry] | None:
@@ -211,11 +211,12 @@ class KVCacheManager(Resource):
         idle: dict[Flow, list[JobEntry]] = {
             f: [] for f in reserved if reserved[f] / f.weight >= least
         }
-        for entry in sorted(self._allocations if idle else (), key=lambda entry: entry.job.id):
+        for entry in sorted(self._allocations if idle else (), key=lambda entry: entry.job.arrival):
             if entry.flow in idle and not entry.running:
                 idle[entry.flow].append(entry)
         while flows := [f for f in idle if idle[f] and reserved[f] / f.weight >= least]:
-            yield idle[max(flows, key=lambda f: (reserved[f] / f.weight, idle[f][-1].job.id))].pop()
+            flow = max(flows, key=lambda f: (reserved[f] / f.weight, idle[f][-1].job.arrival))
+            yield idle[flow].pop()
 
     def _need(self, tokens: int) -> int:
         return blocks_for(tokens) + self._state_blocks
@@ -228,7 +229,7 @@ class KVCacheManager(Resource):
         return (self.reserved[entry.flow] + self._need(entry.job.tokens)) / entry.flow.weight
 
     def _priority(self, flow: Flow) -> tuple[float, int]:
-        return self.reserved[flow] / flow.weight, self._waiting[flow].oldest.first().job.id
+        return self.reserved[flow] / flow.weight, self._waiting[flow].oldest.first().job.arrival
 
     def _preempt(self, entry: JobEntry, now: float) -> JobEntry:
         self.release(entry)

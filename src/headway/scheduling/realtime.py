@@ -166,7 +166,7 @@ class RealtimeAdmission(Resource):
         """The latest start that avoids an underrun, and its job. A stream adds load once due."""
         start_ms, first, work_ms, load, at_ms = inf, None, 0.0, 0.0, 0.0
         counted = set()
-        for entry in sorted(self._playing, key=lambda t: (t.job.due_ms, t.job.id)):
+        for entry in sorted(self._playing, key=lambda t: (t.job.due_ms, t.job.arrival)):
             job, playback = entry.job, _playback(entry.job)
             if job.due_ms == inf or (first and job.due_ms > first.job.due_ms + HORIZON_MS):
                 break
@@ -187,7 +187,7 @@ class RealtimeAdmission(Resource):
     def _reset_deadlines(self, playback: Playback, now: float) -> Iterator[tuple[JobEntry, bool]]:
         """For a stream that has lost its reservation, or regained it. Yields jobs to requeue."""
         entries = [entry for entry in self._playing if entry.job.playback is playback]
-        for entry in sorted(entries, key=lambda each: each.job.id):
+        for entry in sorted(entries, key=lambda each: each.job.arrival):
             self.advance(entry, Result(), now)
             if not entry.running:
                 yield entry, True

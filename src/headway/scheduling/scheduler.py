@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import count
 from math import inf
 
 from headway.scheduling.admission import Admission, Demand
@@ -31,6 +32,7 @@ class Scheduler:
         self._shares = FairShares(lanes)
         self._backlog = Backlog(self._shares)
         self._entries: dict[int, JobEntry] = {}
+        self._arrivals = count()
         self._runs: dict[Batch, RunningBatch] = {}
         self._resource_of: dict[str, Resource] = {}  # by model
         self._resources: list[Resource] = []  # those that can make a job wait
@@ -42,6 +44,10 @@ class Scheduler:
     def __len__(self) -> int:
         """The number of unfinished jobs."""
         return len(self._entries)
+
+    def open_ids(self) -> list[int]:
+        """The unfinished jobs, and the tickets."""
+        return [*self._entries, *self._admission.tickets]
 
     def add_model(self, plan: ModelPlan) -> None:
         self._plans[plan.name], self._resource_of[plan.name] = plan, Resource()
@@ -76,10 +82,7 @@ class Scheduler:
     def submit(
         self, jobs: Sequence[Job], now: float, lead: Lead | None = None, ticket: int | None = None
     ) -> list[Event]:
-        """Queues one request's jobs. Without a ticket it may reject them all instead.
-
-        Ids must rise with arrival.
-        """
+        """Queues one request's jobs. Without a ticket it may reject them all instead."""
         head, tenant, tier = jobs[0], jobs[0].tenant, jobs[0].tier
         plan, resource = self._plans[head.model], self._resource_of[head.model]
         request = head.playback or head  # a playback's sentences come separately, as one request
@@ -312,6 +315,7 @@ class Scheduler:
     def _enqueue(
         self, job: Job, flow: Flow, size_class: SizeClass, ms: float, now: float, until_ms: float
     ) -> None:
+        job.arrival = next(self._arrivals)
         entry = self._entries[job.id] = JobEntry(job, flow, size_class, ms, until_ms, job.model)
         entry.parked = job.starts_parked
         if not entry.parked:

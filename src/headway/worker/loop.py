@@ -80,6 +80,10 @@ class Worker:
         elif isinstance(command, messages.JobCommand):  # it is admitted
             self._runners[command.routing.model].prepare(command, jobs, self._resume)
 
+    def open_ids(self) -> list[int]:
+        with self._lock:
+            return self._scheduler.open_ids()
+
     def run_lane(self, number: int = 0) -> None:
         lane = self._lanes[number]
         while (batch := self._next_batch(may_wait=not lane.pending)) or lane.pending:
