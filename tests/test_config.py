@@ -9,8 +9,8 @@ from typer.testing import CliRunner
 
 from headway.cli import app
 from headway.config import DEFAULT_MODEL, build_config, read_config
+from headway.cores import usable_cores
 from headway.errors import SetupError
-from headway.models.device import usable_cores
 from headway.tools.advise.facts import read_facts
 from tests.server_process import command
 

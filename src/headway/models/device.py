@@ -1,6 +1,5 @@
 """The device that a worker computes on, and how its cores are divided into lanes."""
 
-import os
 import platform
 import re
 from contextlib import suppress
@@ -12,6 +11,7 @@ import psutil
 import torch
 
 from headway.config import WorkerConfig
+from headway.cores import usable_cores
 from headway.errors import SetupError
 
 # More lanes would each have fewer threads, and slow a lone request on a large model.
@@ -90,20 +90,6 @@ class Device:
         if self.is_gpu:
             return torch.cuda.get_device_name(self.torch_device)
         return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
-
-
-def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """A container sees every core of its host, but is throttled if it runs a thread on each."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            quota, period = map(int, " ".join((cgroup / n).read_text() for n in names).split())
-        except (OSError, ValueError):  # another cgroup version, or "max"
-            continue
-        if quota > 0:
-            return min(cores, max(quota // period, 1))
-    return cores
 
 
 def usable_bytes(cgroup: Path = Path("/sys/fs/cgroup"), own: Path = OWN_CGROUPS) -> int:

@@ -10,6 +10,7 @@ from headway.backends.workers.link import Launch, WorkerProcess
 from headway.backends.workers.pool import WorkerPool
 from headway.config import Config
 from headway.errors import RequestError
+from headway.front import Front
 from headway.protocol.inputs import Floats
 from headway.scheduling import Tier
 from headway.service import router
@@ -31,8 +32,15 @@ QUESTION_TIMEOUT_S = 1
 class Service:
     """A caller opens a context, admits it, calls `run` inside its guard, and closes it."""
 
-    def __init__(self, config: Config, tasks: Sequence[Task], launch: Launch | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        tasks: Sequence[Task],
+        launch: Launch | None = None,
+        front: Front | None = None,
+    ) -> None:
         """Workers are processes that `pool.supervise` restarts, unless `launch` starts them."""
+        self.front = front or Front()
         self.telemetry = Telemetry(config)
         self.pool = WorkerPool(config, self.telemetry.add_batch, launch or WorkerProcess.launch)
         self._loader = CatalogLoader(config, tasks, self.pool)

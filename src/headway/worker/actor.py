@@ -10,6 +10,7 @@ from msgspec import msgpack, structs
 from ray.exceptions import RayError
 
 from headway.config import WorkerConfig
+from headway.cores import usable_cores
 from headway.protocol import messages
 from headway.protocol.messages import Command, ImportBlocks, KVBlocks, Report, Setup
 
@@ -74,8 +75,6 @@ class Actor:
 
     def _fitted(self, setup: Setup) -> Setup:
         """Uses what Ray assigned: one GPU, which appears as the first, or some of a node's CPUs."""
-        from headway.models.device import usable_cores
-
         assigned = {"threads": self._cpus, "device": "cuda" if self._gpus else "cpu"}
         config = WorkerConfig.model_validate_json(setup.config).model_copy(update=assigned)
         others = 0 if self._gpus else max(usable_cores() // self._cpus - 1, 0)
