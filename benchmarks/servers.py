@@ -51,7 +51,8 @@ class Server:
 
     def each(self, action):
         for process in self.processes:
-            action(process)
+            with suppress(psutil.NoSuchProcess):  # it ended with its parent
+                action(process)
 
     def pss_mb(self):
         return sum(process.memory_full_info().pss for process in self.processes) / 1e6

@@ -1,0 +1,33 @@
+"""`python -m benchmarks.host [PART...]`. A quick look: `requests --rounds 2 --seconds 1`."""
+
+from argparse import ArgumentParser
+
+from benchmarks.host import costs, fronts, speech, steps
+
+PARTS = {
+    "requests": costs.requests,
+    "tokens": costs.tokens,
+    "steps": steps.steps,
+    "speech": speech.speech,
+    "fronts": fronts.fronts,
+}
+
+
+def main():
+    parser = ArgumentParser(prog="python -m benchmarks.host", description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default, all")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, help="of each measurement")
+    parser.add_argument("--clients", type=int, default=64, help="that send one-text requests")
+    parser.add_argument("--streams", type=int, nargs="+", help="of chat or speech, at once")
+    parser.add_argument("--profile", choices=["front", "worker"], help="samples an extra round")
+    options = parser.parse_args()
+    if unknown := [name for name in options.parts if name not in PARTS]:
+        parser.error(f"there is no part {unknown[0]}")
+    print("The device is a stand-in that only takes time. None of these is a GPU's figure.")
+    for name in options.parts or PARTS:
+        PARTS[name](options)
+
+
+if __name__ == "__main__":
+    main()
