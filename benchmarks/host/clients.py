@@ -79,16 +79,18 @@ class Caller(Connection):
 
 
 class TokenStream(Connection):
+    """Each of the stand-in's tokens has one space, so they can be counted without parsing."""
+
     def __init__(self, request):
         super().__init__()
-        self._request, self.events = request, 0
+        self._request, self.tokens = request, 0
 
     def start(self):
         self.send(self._request)
 
     def on_body(self, data):
         if self.parser.get_status_code() == 200:
-            self.events += data.count(b"\n\n")
+            self.tokens += data.count(b" ") - data.count(b"data: ")
         else:
             print(data.decode())
 

@@ -37,17 +37,20 @@ def requests(options):
 
 def tokens(options):
     def measure():
-        usage, events = uvloop.run(decoding(ours, streams, SHORT_PROMPT, options.seconds or 1.5))
-        merged.append(usage.rows / events)
-        roles = {"The front": "front", "The worker": "worker"}
-        return {name: 1e6 * usage.of(role) / usage.rows for name, role in roles.items()}
+        usage, got = uvloop.run(decoding(ours, streams, SHORT_PROMPT, options.seconds or 1.5))
+        rates.append(got / usage.seconds)
+        per_token = {
+            "The front": usage.of("front") / got,
+            "The worker": usage.of("worker") / usage.rows,
+        }
+        return {name: 1e6 * seconds for name, seconds in per_token.items()}
 
     with server.headway(DECODER + PATIENT) as ours, server.bare_route() as bare:
         for streams in options.streams or (32, 256):
             print(f"\nProcessor time for a streamed token, with {streams} chat streams")
-            merged = []
+            rates = []
             _against_bare_route(measure, ours, bare, options)
-            print(f"  {spread(merged[1:], '.2f')} tokens for each event that a client got")
+            print(f"  {spread(rates[1:], ',.0f')} tokens a second")
 
 
 def _against_bare_route(measure, ours, bare, options):

@@ -5,12 +5,14 @@ pacing launches, pooling and sampling. Those that a card would compute get narro
 they cost the host about what launching them would.
 """
 
+import re
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import torch
 from msgspec import structs
+from tokenizers import Tokenizer
 from torch.nn import functional
 
 from benchmarks.host.device import DEVICE, STREAM
@@ -28,7 +30,7 @@ from headway.scheduling.blocks import BLOCK
 
 ENCODER_PAUSES, DECODER_PAUSES = 6 * 4, 32 * 3  # as many as MiniLM and Llama 3 8B have
 DECODER_LAYERS, KV_CACHE_TOKENS = 32, 400_000
-LOGITS, FIRST_WORD = 384, 300  # SmolLM2's tokens between these are parts of English words
+LOGITS = 384
 STATE_WIDTH, MAX_ROWS = 4, 4096
 
 
@@ -65,8 +67,8 @@ class StandInBert(TimedPass, CudaBert):
 
 
 class StandInLlama(TimedPass, CudaLlama):
-    def __init__(self, max_length):
-        self.max_length = max_length
+    def __init__(self, spec):
+        self.max_length = max_length = spec.max_length
         self.heads = [Heads(queries=32, keys=8, size=128, window=max_length)] * DECODER_LAYERS
         self.layers = [SimpleNamespace(heads=each) for each in self.heads]
         self.backend = SimpleNamespace(
@@ -78,7 +80,9 @@ class StandInLlama(TimedPass, CudaLlama):
             attention=lambda *_: None,
         )
         self.adapters = Adapters({}, self.backend)
-        self._row = torch.where(torch.arange(LOGITS) < FIRST_WORD, -50.0, 0.0)
+        tokenizer = Tokenizer.from_file(f"{spec.folder}/tokenizer.json")
+        words = [re.fullmatch(" [a-z]+", tokenizer.decode([id_])) for id_ in range(LOGITS)]
+        self._row = torch.tensor([0.0 if is_word else -50.0 for is_word in words])
         self.allocate(KV_CACHE_TOKENS // BLOCK)
         self.is_loaded = True
 
@@ -128,7 +132,7 @@ class NoWeights:
 
 def _install_decoder():
     def choose_path(parts, *_):
-        model = StandInLlama(parts.spec.max_length)
+        model = StandInLlama(parts.spec)
         return ChosenPath("stand-in", model, KV_CACHE_TOKENS // BLOCK)
 
     def load_with_whole_vocabulary(spec, context):

@@ -5,13 +5,12 @@ from functools import cache, partial
 
 from benchmarks import completions, workload
 from benchmarks.host.clients import TokenStream, connected, post, until
-from benchmarks.host.times import step_s
 
 # A queue may grow as long as it likes here, since a refusal costs less than an answer.
 PATIENT = "[tiers.interactive]\nmax_queue_ms = 60_000\n[tiers.standard]\nmax_queue_ms = 60_000\n"
 ENCODER = f"[models.embed]\nsource = '{workload.MODEL}'\n"
 DECODER = f"[models.chat]\nsource = '{completions.MODEL}'\nprefix_cache = 'off'\n"
-SETTLE_S, SLACK_S = 0.3, 3
+SETTLE_S, ANSWER_TOKENS = 0.3, 7000
 
 
 def embedding(texts, key="unused"):
@@ -42,19 +41,17 @@ async def flooded(server, flood, clients, seconds):
 
 
 async def decoding(server, streams, prompt_tokens, seconds):
-    """What the server used while all the chat streams decoded, and the events that they got."""
-    ramp_s = 2 * step_s(0, streams * prompt_tokens) + SLACK_S
-    tokens = int((ramp_s + seconds) / step_s(streams))
-    body = {"model": "chat", "stream": True, "max_tokens": tokens, "ignore_eos": True}
+    """What the server used while all the chat streams decoded, and the tokens that they got."""
+    body = {"model": "chat", "stream": True, "max_tokens": ANSWER_TOKENS, "ignore_eos": True}
     prompts = map(completions.tokenizer().decode, completions.prompts(streams, prompt_tokens, 0))
     bodies = [body | {"messages": [{"role": "user", "content": each}]} for each in prompts]
     factories = [partial(TokenStream, post("/v1/chat/completions", each)) for each in bodies]
     async with connected(server, factories, drains=False) as open_:
-        await until(lambda: all(each.events > 2 or not each.is_waiting for each in open_))
+        await until(lambda: all(each.tokens or not each.is_waiting for each in open_))
         await asyncio.sleep(SETTLE_S)
-        before, events = server.usage(), sum(each.events for each in open_)
+        before, tokens = server.usage(), sum(each.tokens for each in open_)
         await asyncio.sleep(seconds)
-        usage, events = server.usage() - before, sum(each.events for each in open_) - events
+        usage, tokens = server.usage() - before, sum(each.tokens for each in open_) - tokens
         assert all(each.is_waiting and not each.is_lost for each in open_), "a stream ended early"
     await asyncio.sleep(SETTLE_S)  # the server cancels them meanwhile
-    return usage, events
+    return usage, tokens
