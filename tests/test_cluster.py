@@ -78,3 +78,22 @@ def test_losing_a_node_under_load(tmp_path, llm, cluster, pool):
         assert states(server) == ["ready", "starting"]
         running.append(nodes.add())
         settled(server)
+
+
+def test_servers_with_one_name_share_workers_and_outlive_their_owner(tmp_path, llm, cluster):
+    def text(server):
+        return pool_checks.complete(server, story(prompt(50)))["choices"][0]["text"]
+
+    config = f'{cluster[0].config}cluster.name = "shared"\nmodels.llm.source = "{llm}"\n{TENANTS}'
+    with run_front(tmp_path / "owner", config) as owner, run_front(tmp_path / "b", config) as other:
+        assert text(owner) == text(other)
+        reply = pool_checks.complete(other, story(prompt(50, 1)))
+        again = pool_checks.complete(owner, story(prompt(50, 1)))
+        cached = [
+            each["usage"]["prompt_tokens_details"]["cached_tokens"] for each in (reply, again)
+        ]
+        assert cached == [0, 48]  # so it was one worker
+        owner.process.kill()
+        eventually(lambda: "this server owns shared" in other.output)
+        eventually(lambda: other.http.get("/health").is_success)
+        assert pool_checks.complete(other, story(prompt(50, 1)))["choices"] == reply["choices"]

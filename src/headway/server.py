@@ -1,4 +1,4 @@
-"""Starts and stops the front process."""
+"""Starts and stops a front process."""
 
 import asyncio
 import errno
@@ -10,7 +10,7 @@ import shlex
 import signal
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from ipaddress import ip_address
 from pathlib import Path
@@ -46,25 +46,47 @@ EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
 
 async def serve(config: Config, file: Path | None, reread: Callable[[], Config]) -> None:
     """Answers probes at once, loads the models, and serves until a signal asks it to stop."""
-    _check_exposure(config)
-    warn_of_keyless(config)
-    _allow_many_files()
-    sys.setswitchinterval(SWITCH_INTERVAL_S)
-    server = config.server
-    listeners = [_listen(server.host, server.port, "--port")]
-    if server.metrics_port is not None:
-        listeners.append(_listen(server.host, server.metrics_port, "--metrics-port"))
+    check_exposure(config)
+    listeners = [listen(config.server.host, *each) for each in ports_of(config)]
     service = Service(config, TASKS)
-    batches = BatchService(server.state_dir / "batches", lambda name: service.tenants.quota(name))
     reloader = Reloader(service, file, reread)
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloader.requested.set)
+
+    def on_ready() -> None:
+        ports = [listener.getsockname()[1] for listener in listeners]
+        announce(config, ports, greeting(service, listeners[0]))
+
+    await run_front(service, listeners, on_ready, reloader.watch)
+
+
+async def run_front(
+    service: Service,
+    listeners: list[socket.socket],
+    on_ready: Callable[[], None],
+    *chores: Callable[[], Coroutine[None, None, None]],
+    is_loaded: bool = False,
+) -> None:
+    """What every front does, whether it is alone or has a supervisor."""
+    _allow_many_files()
+    sys.setswitchinterval(SWITCH_INTERVAL_S)
+    server = service.config.server
+    batches = BatchService(server.state_dir / "batches", lambda name: service.tenants.quota(name))
     http = HttpServer(service, batches, next((s.getsockname()[1] for s in listeners[1:]), None))
     copies = [listeners[0].dup() for _ in range(ACCEPTS_PER_PASS - 1)]
     serving = asyncio.create_task(http.serve(listeners + copies))
     loaded = asyncio.Event()
+
+    async def load_and_supervise() -> None:
+        if not is_loaded:
+            await service.load()
+        gc.freeze()  # or every full collection walks all that start-up made
+        loaded.set()
+        on_ready()
+        await service.pool.supervise()
+
     tasks = [
-        asyncio.create_task(_load_and_supervise(service, listeners, loaded)),
-        asyncio.create_task(reloader.watch()),
+        asyncio.create_task(load_and_supervise()),
+        *(asyncio.create_task(chore()) for chore in chores),
         asyncio.create_task(_run_batches(service, batches, loaded)),
         asyncio.create_task(service.telemetry.keep_writing()),
         asyncio.create_task(sweep(http.server_state.connections, server.receive_timeout_s)),
@@ -88,20 +110,13 @@ async def _run_batches(service: Service, batches: BatchService, loaded: asyncio.
     await batches.run(DialectLineExecutor(service))
 
 
-async def _load_and_supervise(
-    service: Service, listeners: list[socket.socket], loaded: asyncio.Event
-) -> None:
-    await service.load()
-    gc.freeze()  # or every full collection walks all that start-up made
-    loaded.set()
-    for listener in listeners[1:]:
-        log.info("metrics are on port %d", listener.getsockname()[1])
-    greeting = _greeting(service, listeners[0])
-    if service.config.server.log_format == "json":
-        log.info("%s", greeting.splitlines()[0])
+def announce(config: Config, ports: list[int], text: str) -> None:
+    for port in ports[1:]:
+        log.info("metrics are on port %d", port)
+    if config.server.log_format == "json":
+        log.info("%s", text.splitlines()[0])
     else:
-        print(greeting, flush=True)
-    await service.pool.supervise()
+        print(text, flush=True)
 
 
 class HttpServer(uvicorn.Server):
@@ -141,7 +156,8 @@ def _allow_many_files() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
-def _check_exposure(config: Config) -> None:
+def check_exposure(config: Config) -> None:
+    warn_of_keyless(config)
     host = config.server.host
     if config.needs_keys or config.server.allow_anonymous:
         return
@@ -153,7 +169,13 @@ def _check_exposure(config: Config) -> None:
     )
 
 
-def _listen(host: str, port: int, flag: str) -> socket.socket:
+def ports_of(config: Config) -> list[tuple[int, str]]:
+    """Each port to listen on, and the flag that sets it."""
+    ports = [(config.server.port, "--port"), (config.server.metrics_port, "--metrics-port")]
+    return [(port, flag) for port, flag in ports if port is not None]
+
+
+def listen(host: str, port: int, flag: str) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family, backlog=BACKLOG)
@@ -163,7 +185,7 @@ def _listen(host: str, port: int, flag: str) -> socket.socket:
         raise SetupError(f"cannot listen on {host} port {port}: {error}") from None
 
 
-def _greeting(service: Service, listener: socket.socket) -> str:
+def greeting(service: Service, listener: socket.socket) -> str:
     host, port, *_ = listener.getsockname()
     address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     local = f"localhost:{port}" if host in ("0.0.0.0", "::") else address

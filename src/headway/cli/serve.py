@@ -61,6 +61,9 @@ def serve(
     tei: Switch = flag("--tei", help="Use TEI's defaults where they differ."),
     host: Text = flag("--host", "--hostname", help="Default: 127.0.0.1."),
     port: Text = flag("--port", "-p", metavar="<int>", help="Default: 8000."),
+    fronts: Number = flag(
+        "--fronts", help="Processes that serve HTTP. Default: by cores and GPUs."
+    ),
     api_key: Text = flag("--api-key", help="Require this key on every request."),
     admin_key: Text = flag("--admin-key", help="The key for /admin, /metrics and /dashboard."),
     allow_anonymous: Switch = flag(
@@ -151,10 +154,16 @@ def _run(file: Path | None, read: Callable[[], "Config"]) -> None:
         import uvloop
 
         from headway.server import serve
+        from headway.supervisor.sizing import count_fronts
+        from headway.supervisor.supervisor import supervise
 
+    fronts = count_fronts(config)
+    is_alone = fronts == 1 and not (config.cluster and config.cluster.name)
     loop = uvloop.new_event_loop()
     asyncio.set_event_loop(loop)
-    loop.run_until_complete(serve(config, file, read))
+    loop.run_until_complete(
+        serve(config, file, read) if is_alone else supervise(config, fronts, file, read)
+    )
     # A download cannot be interrupted, and an ordinary exit would wait for it.
     sys.stdout.flush()
     os._exit(0)

@@ -94,6 +94,7 @@ class ConfigSection(BaseModel):
 class ServerConfig(ConfigSection):
     host: Name = "127.0.0.1"
     port: Port = 8000
+    fronts: Annotated[int, Field(ge=1, le=64), _Number] | None = None  # None: by cores and devices
     state_dir: Path = Field(default_factory=lambda: user_data_path("headway"))
     api_keys: list[Key] = []  # for a server that has no tenants
     admin_keys: list[Key] = []
@@ -282,6 +283,7 @@ class WorkerConfig(ConfigSection):
 
 class ClusterConfig(ConfigSection):
     ray: Name  # "auto", or an address
+    name: Name | None = None  # servers with the same name share one set of workers
     scale_up_wait_ms: Target = 1000
     scale_down_after_s: Seconds = 120
 

@@ -11,9 +11,12 @@ from headway.protocol.generation import Prompt, SamplingParams
 from headway.protocol.inputs import Input
 from headway.protocol.speech import Sentence
 from headway.scheduling import Event, Job, Lead, ModelPlan, Playback, Tenant, Tier
+from headway.scheduling.peer_load import CachedPrompt, LoadSummary
 
 HEADER = struct.Struct("<Q")  # the length of the message that follows
 STAGE_MARK = "\0"  # separates a model's name from the name of a later stage
+FRONT_SHIFT = 44  # an id's bits above these are the number of the front that made it
+MAX_FRONT_NUMBER = (1 << (63 - FRONT_SHIFT)) - 1
 
 
 class _Message(Struct, frozen=True, tag=True, array_like=True):
@@ -120,6 +123,32 @@ class Ping(_Message, frozen=True):
     """Answered by `Heartbeat`."""
 
 
+class Attach(_Message, frozen=True):
+    """The first command of a front that links to a worker which is running already."""
+
+    front: int
+
+
+class CancelFront(_Message, frozen=True):
+    """Cancels the jobs and tickets of a front that is gone."""
+
+    front: int
+
+
+class ShareLoad(_Message, frozen=True):
+    """Tells the worker's other fronts of this one's load there. Answered by `PeerLoads`."""
+
+    id: int
+    load: LoadSummary
+    prompts: list[CachedPrompt]
+
+
+class PeerLoads(_Message, frozen=True):
+    id: int
+    loads: list[LoadSummary]
+    prompts: list[CachedPrompt]
+
+
 class Loaded(_Message, frozen=True):
     id: int
     spec: Spec
@@ -185,12 +214,14 @@ class BatchStats(_Message, frozen=True):
     attention: int = 0
     context: int = 0  # the total context length of the rows, including their new tokens
     job_ms: list[float] = []  # each job's share of the whole device's time
+    is_copy: bool = False  # another front counts this batch
 
 
 JobCommand = Submit | Generate | Speak
 Work = Admit | JobCommand | ImportBlocks | Cancel | Ping
-Command = Setup | Load | Work
-Reply = Loaded | LoadFailed | Ack
+Control = Setup | Load | Attach | CancelFront | ShareLoad
+Command = Control | Work
+Reply = Loaded | LoadFailed | Ack | PeerLoads
 Report = Reply | Started | OnTrial | Event | Heartbeat | BatchStats | KVBlocks
 
 # The hooks are for a prompt's ids.

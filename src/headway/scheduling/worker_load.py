@@ -75,6 +75,10 @@ class WorkerLoad:
     )
 
     @property
+    def own_assignments(self) -> int:
+        return sum(flow.assignments for flow in self.flows.values())
+
+    @property
     def wait_ms(self) -> float:
         """The delay that this load would add to a new request."""
         late_ms = [self._overload_ms(model, 0) for model in self.streams]
@@ -87,12 +91,15 @@ class WorkerLoad:
         return HASH_STRIDE * sum(1 for _ in takewhile(known, hashes)) if hashes else 0
 
     def remember(self, request: PlacementRequest) -> None:
-        prefix_hashes = self._prefix_hashes[request.model]
+        self.remember_prefixes(request.model, request.prefix_hashes)
+
+    def remember_prefixes(self, model: str, hashes: Sequence[Hashable]) -> None:
+        prefix_hashes = self._prefix_hashes[model]
         # In reverse, so that a prefix is evicted after what follows it.
-        for prefix_hash in reversed(request.prefix_hashes):
+        for prefix_hash in reversed(hashes):
             prefix_hashes[prefix_hash] = None
             prefix_hashes.move_to_end(prefix_hash)
-        while len(prefix_hashes) * HASH_STRIDE > self.plans[request.model].blocks * BLOCK:
+        while len(prefix_hashes) * HASH_STRIDE > self.plans[model].blocks * BLOCK:
             prefix_hashes.popitem(last=False)
 
     def forget(self) -> None:

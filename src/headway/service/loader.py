@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from headway.backends.upstream.backend import Upstream
+from headway.backends.workers.attached import AttachedPool
 from headway.backends.workers.backend import WorkerBackend
 from headway.backends.workers.pool import WorkerPool
 from headway.checkpoints.decoder import check_supported, generates
@@ -15,6 +16,7 @@ from headway.checkpoints.spec import read
 from headway.checkpoints.voice import is_voice
 from headway.config import Config, ModelConfig
 from headway.errors import SetupError, one_line
+from headway.protocol.messages import Loaded
 from headway.service.catalog import Catalog
 from headway.service.model import KindTraits, LocalModel, UpstreamModel
 
@@ -41,29 +43,35 @@ class CatalogLoader:
                 self.catalog.models[name][kind] = task.upstream(kind, upstream)
 
     async def load(self) -> None:
+        await asyncio.gather(*map(self._start, self.catalog.upstreams.values()))
+        await self.load_local()
+        if "ready" not in self.catalog.states.values():
+            raise SetupError("no model could be loaded")
+        for task in self._tasks:
+            task.check(self.catalog)
+
+    async def load_local(self) -> None:
         """Local models load in turn, so that none disturbs another's calibration."""
-        catalog = self.catalog
-        await asyncio.gather(*map(self._start, catalog.upstreams.values()))
-        decoders = await self._preview_decoders()
-        self._pool.set_up(decoders)
+        decoders: dict[str, Json] = {}
+        if not isinstance(self._pool, AttachedPool):
+            decoders = await self._preview_decoders()
+            self._pool.set_up(decoders)
         local = {name: each for name, each in self._config.models.items() if not each.upstream}
         for name, config in sorted(local.items(), key=lambda item: not item[1].required):
             log.info("loading %s", name)
             try:
                 if name in decoders:  # before gigabytes are downloaded for nothing
                     check_supported(decoders[name], config)
-                await self._load(name, config)
+                await self._add(name, config, await self._load(name, config))
             except Exception as error:
-                catalog.states |= dict.fromkeys([name, *config.adapters], "failed")
-                problem = f"cannot serve {name}: {one_line(error)}"
-                if config.required:
-                    raise SetupError(problem) from None
-                log.warning("%s", problem)
+                self._give_up(name, config, one_line(error))
                 await self._pool.restart_stopped()
-        if "ready" not in catalog.states.values():
-            raise SetupError("no model could be loaded")
-        for task in self._tasks:
-            task.check(catalog)
+
+    def _give_up(self, name: str, config: ModelConfig, reason: str) -> None:
+        self.catalog.states |= dict.fromkeys([name, *config.adapters], "failed")
+        if config.required:
+            raise SetupError(f"cannot serve {name}: {reason}") from None
+        log.warning("cannot serve %s: %s", name, reason)
 
     async def _start(self, upstream: Upstream) -> None:
         await upstream.start()
@@ -81,15 +89,20 @@ class CatalogLoader:
         previews = zip(sources, found, strict=True)
         return {name: each for name, each in previews if generates(each, configs[name])}
 
-    async def _load(self, name: str, config: ModelConfig) -> None:
+    async def _load(self, name: str, config: ModelConfig) -> Loaded:
+        if isinstance(self._pool, AttachedPool):
+            return await self._pool.loaded(name)
         catalog, spec = self.catalog, await asyncio.to_thread(read, config)
         if spec:
             if config.adapters and spec.task != "generate":
                 actual = catalog.traits[spec.task].description
                 raise SetupError(f"adapters are only for text generators, and it is {actual}")
             catalog.kinds |= dict.fromkeys([name, *config.adapters], spec.task)
-        loaded = await self._pool.load(name, spec, config.model_dump_json(exclude_unset=True))
-        catalog.kinds[name] = kind = loaded.spec.task
+        return await self._pool.load(name, spec, config.model_dump_json(exclude_unset=True))
+
+    async def _add(self, name: str, config: ModelConfig, loaded: Loaded) -> None:
+        catalog, kind = self.catalog, loaded.spec.task
+        catalog.kinds |= dict.fromkeys([name, *config.adapters], kind)
         [task] = [task for task in self._tasks if kind in task.kinds]
         backend = WorkerBackend(self._pool, name, loaded)
         model = await asyncio.to_thread(task.local, config, backend, loaded.tokenizer)

@@ -5,11 +5,10 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
 from headway.config import Config
 from headway.errors import SetupError, one_line
-from headway.service.service import Service
 from headway.store.tenants import warn_of_keyless
 
 log = logging.getLogger(__name__)
@@ -18,8 +17,17 @@ POLL_S = 0.5
 KEYS = {"api_keys", "admin_keys", "gateway_keys"}
 
 
+class Reloadable(Protocol):
+    """A service, or the supervisor of several."""
+
+    config: Config
+    reload_error: str | None
+
+    def reconfigure(self, config: Config) -> None: ...
+
+
 class Reloader:
-    def __init__(self, service: Service, file: Path | None, read: Callable[[], Config]) -> None:
+    def __init__(self, service: Reloadable, file: Path | None, read: Callable[[], Config]) -> None:
         self.requested = asyncio.Event()
         self._service, self._file, self._read = service, file, read
         self._wanted = service.config  # as last read, even if it was refused

@@ -1,7 +1,7 @@
 """The service: a request and its context go in, and a result or a stream comes out."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, cast
@@ -12,6 +12,7 @@ from headway.config import Config
 from headway.errors import RequestError
 from headway.front import Front
 from headway.protocol.inputs import Floats
+from headway.protocol.messages import BatchStats
 from headway.scheduling import Tier
 from headway.service import router
 from headway.service.cache import Cache
@@ -38,11 +39,13 @@ class Service:
         tasks: Sequence[Task],
         launch: Launch | None = None,
         front: Front | None = None,
+        make_pool: Callable[[Config, Callable[[BatchStats], None]], WorkerPool] | None = None,
     ) -> None:
         """Workers are processes that `pool.supervise` restarts, unless `launch` starts them."""
         self.front = front or Front()
         self.telemetry = Telemetry(config)
-        self.pool = WorkerPool(config, self.telemetry.add_batch, launch or WorkerProcess.launch)
+        make_pool = make_pool or partial(WorkerPool, launch=launch or WorkerProcess.launch)
+        self.pool = make_pool(config, self.telemetry.add_batch)
         self._loader = CatalogLoader(config, tasks, self.pool)
         self.catalog = self._loader.catalog
         self._shared = SharedState(config.server, self.catalog, self.telemetry)

@@ -115,6 +115,7 @@ def _server(config: Config, key: str, environment: Mapping[str, str]) -> Iterato
     table["workers"] = {"main": first.model_dump(include=DEVICE_KEYS, exclude_none=True)}
     with tempfile.TemporaryDirectory() as folder:
         table["server"] = {"host": "127.0.0.1", "port": 0, "api_keys": [key], "state_dir": folder}
+        table["server"]["fronts"] = 1
         for model in table["models"].values():  # a relative source would resolve in `folder`
             if "source" in model and Path(model["source"]).exists():
                 model["source"] = str(Path(model["source"]).absolute())

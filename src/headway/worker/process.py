@@ -1,6 +1,7 @@
-"""The worker as a child process: `python -m headway.worker.process SOCKET_FD`.
+"""The worker as a child process: `python -m headway.worker.process SOCKET_FD [ADDRESS]`.
 
-The process ends when its socket to the front closes, so it cannot be orphaned.
+The process ends when its socket to its parent closes, so it cannot be orphaned. With an address,
+its parent is a supervisor, and the fronts connect there.
 """
 
 import os
@@ -14,7 +15,7 @@ from pathlib import Path
 from headway.interpreter import frozen_gc
 
 with frozen_gc():
-    from headway.worker.server import SocketWorkerServer
+    from headway.worker.server import SharedWorkerServer, SocketWorkerServer
 
 
 def _exit_with_the_front() -> None:
@@ -27,10 +28,11 @@ def _exit_with_the_front() -> None:
         os.dup2(nothing.fileno(), 0)
 
 
-def main(descriptor: str) -> None:
+def main(descriptor: str, address: str | None = None) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the front drains first, then hangs up
     _exit_with_the_front()
-    SocketWorkerServer(socket.socket(fileno=int(descriptor))).serve()
+    parent = socket.socket(fileno=int(descriptor))
+    (SharedWorkerServer(parent, address) if address else SocketWorkerServer(parent)).serve()
     os._exit(0)  # lanes may be inside a kernel, where tearing the interpreter down crashes
 
 

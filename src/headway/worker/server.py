@@ -1,4 +1,4 @@
-"""A worker's end of its link to the front: it reads commands, loads models and runs lanes."""
+"""A worker's end of its links: it reads commands, loads models and runs lanes."""
 
 import gc
 import logging
@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 
 from headway.config import WorkerConfig
 from headway.errors import SetupError, one_line
@@ -15,9 +16,11 @@ from headway.interpreter import SWITCH_INTERVAL_S
 from headway.logs import log_as
 from headway.models.device import Device
 from headway.protocol import messages
-from headway.protocol.messages import HEADER, Command, Load, LoadFailed, Report, Setup
+from headway.protocol.messages import FRONT_SHIFT, Command, Load, LoadFailed, Report, Setup
 from headway.worker.loader import load_model
 from headway.worker.loop import Worker
+from headway.worker.sockets import CommandReader, FrontSocket, arrivals
+from headway.worker.switchboard import Switchboard
 
 log = logging.getLogger("headway.worker")
 
@@ -26,16 +29,18 @@ class WorkerServer:
     owns_process = True  # and so may set its logging, garbage collection and thread switching
 
     def __init__(
-        self, commands: Iterator[Command], publish: Callable[[Sequence[Report]], None]
+        self, bundles: Iterator[list[Command]], publish: Callable[[Sequence[Report]], None]
     ) -> None:
-        self._commands, self._publish = commands, publish
+        """A bundle has the commands that arrived together."""
+        self._bundles, self._publish = filter(None, bundles), publish
         self.threads: list[threading.Thread] = []
 
     def serve(self) -> None:
         """Serves until the commands end. Batches may still be running when it returns."""
-        setup = next(self._commands, None)
-        if not isinstance(setup, Setup):
+        first = next(self._bundles, [])
+        if not first or not isinstance(setup := first[0], Setup):
             return
+        bundles = chain([first], self._bundles)
         if self.owns_process:
             log_as(setup.log_format)
             sys.setswitchinterval(SWITCH_INTERVAL_S)
@@ -43,11 +48,11 @@ class WorkerServer:
             config = WorkerConfig.model_validate_json(setup.config)
             device = Device.choose(config, decodes=setup.decoders > 0, among=setup.neighbors + 1)
         except SetupError as error:
-            for command in self._commands:
+            for command in chain.from_iterable(bundles):
                 if isinstance(command, Load):
                     self._publish([LoadFailed(command.id, str(error))])
         else:
-            self._work(device, setup)
+            self._work(bundles, device, setup)
 
     def run_or_crash(self, work: Callable[..., None], *arguments: object) -> None:
         try:
@@ -63,16 +68,21 @@ class WorkerServer:
     def claim_threads(self, device: Device) -> None:
         device.claim_threads()
 
-    def _work(self, device: Device, setup: Setup) -> None:
+    def _work(self, bundles: Iterator[list[Command]], device: Device, setup: Setup) -> None:
         worker = Worker(device.lanes, self._publish)
         for lane in range(device.lanes):
             self._start_thread(device, worker.run_lane, lane)
         try:
-            for command in self._commands:
-                if isinstance(command, Load):
-                    self._start_thread(device, self._load, command, device, setup, worker)
-                elif not isinstance(command, Setup):
-                    worker.handle(command)
+            for bundle in bundles:
+                work = [each for each in bundle if not isinstance(each, messages.Control)]
+                for each in work:
+                    worker.handle(each)
+                for command in bundle if len(work) < len(bundle) else ():
+                    if isinstance(command, Load):
+                        self._start_thread(device, self._load, command, device, setup, worker)
+                    elif isinstance(command, messages.CancelFront):
+                        ids = [i for i in worker.open_ids() if i >> FRONT_SHIFT == command.front]
+                        worker.handle(messages.Cancel(ids))
         finally:
             worker.stop()
 
@@ -101,19 +111,24 @@ class WorkerServer:
 
 
 class SocketWorkerServer(WorkerServer):
+    """Serves one front."""
+
     def __init__(self, connection: socket.socket) -> None:
-        super().__init__(self._receive(), self._send)
+        super().__init__(iter(CommandReader(connection).read, None), self._send)
         self.socket = connection
         self._sending = threading.Lock()
-
-    def _receive(self) -> Iterator[Command]:
-        with self.socket.makefile("rb") as stream, suppress(ConnectionError):
-            while len(header := stream.read(HEADER.size)) == HEADER.size:
-                (size,) = HEADER.unpack(header)
-                if len(body := stream.read(size)) == size:
-                    yield messages.decode_command(body)
 
     def _send(self, reports: Sequence[Report]) -> None:
         data = messages.frame(reports)
         with self._sending, suppress(ConnectionError):  # the reader notices, and ends
             self.socket.sendall(data)
+
+
+class SharedWorkerServer(WorkerServer):
+    """Serves its owner, and every front that connects to the Unix socket at `address`."""
+
+    def __init__(self, connection: socket.socket, address: str) -> None:
+        owner = FrontSocket(connection)
+        listener = socket.create_server(address, family=socket.AF_UNIX)
+        switchboard = Switchboard(owner)
+        super().__init__(switchboard.commands(arrivals(owner, listener)), switchboard.publish)

@@ -29,7 +29,7 @@ STUCK_FRACTION = 0.25  # of the time-out, for a batch that makes no progress
 MAX_BACKOFF_S = 30
 
 State = Literal["starting", "ready", "doubtful"]  # a doubtful worker has missed several pings
-Rpc = messages.Load | messages.Admit | messages.ImportBlocks  # the commands that get a reply
+Rpc = messages.Load | messages.Admit | messages.ImportBlocks | messages.ShareLoad  # get a reply
 
 
 class WorkerListener(Protocol):
@@ -58,6 +58,7 @@ class WorkerClient:
         self._submissions: dict[int, Submission] = {}  # by job
         self._cancelled: dict[int, Submission] = {}  # until the worker confirms it
         self._on_trial: Submission | None = None  # while the worker computes nothing else
+        self._is_in_trial = False  # perhaps of another front's request
         self._rpcs: dict[int, tuple[Rpc, asyncio.Future[Reply]]] = {}
 
     async def start(self) -> None:
@@ -217,6 +218,9 @@ class WorkerClient:
         self._submissions, self._cancelled, self._on_trial = {}, {}, None
         handles = sorted({each.handle for each in lost}, key=lambda handle: handle.jobs.start)
         suspects = [on_trial.handle] if on_trial else [each for each in handles if each.started]
+        if self._is_in_trial and not on_trial:
+            suspects = []
+        self._is_in_trial = False
         crash = Crash(was_in_trial=on_trial is not None)
         verdicts = {each: each.on_crash(crash) for each in suspects if each.on_crash}
         for handle in handles:
@@ -230,6 +234,7 @@ class WorkerClient:
                 self._cancelled.pop(report.job, None)
         elif isinstance(report, messages.OnTrial):
             self._on_trial = self._submissions.get(report.job) or self._cancelled.get(report.job)
+            self._is_in_trial = report.job >= 0
         elif isinstance(report, BatchStats):
             self._on_batch(report)
         elif isinstance(report, Heartbeat):
@@ -253,7 +258,7 @@ class WorkerClient:
                 device_ms[submission.handle] += ms
         for handle, ms in device_ms.items():
             handle.add_batch(batch.ran_ms / 1000, batch.ended_ms / 1000, ms)
-        self.computed_tokens += batch.tokens
+        self.computed_tokens += 0 if batch.is_copy else batch.tokens
         self._listener.on_batch(self, batch)
 
     def _on_event(self, submission: Submission, event: Event) -> None:

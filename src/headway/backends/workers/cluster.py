@@ -5,7 +5,7 @@ import logging
 import os
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any
 
@@ -14,7 +14,7 @@ from msgspec import structs
 from headway.backends.workers.link import EXIT_WAIT_S, Link
 from headway.config import WorkerConfig
 from headway.config.schema import ClusterConfig
-from headway.errors import SetupError, one_line
+from headway.errors import SetupError, WorkerLost, one_line
 from headway.protocol import messages
 from headway.protocol.messages import BatchStats, Command, ImportBlocks, KVBlocks, Report
 
@@ -26,24 +26,35 @@ try:
 except ImportError:
     raise SetupError('[cluster] needs Ray: pip install ".[cluster]" in Headway\'s folder') from None
 
-from headway.worker.actor import Actor
+from headway.worker.actor import MAX_LINKS, Actor
+
+__all__ = ["RayError", "ray"]  # imported with the settings above
 
 log = logging.getLogger(__name__)
 
 RETRY_S, WARN_AFTER_S = 0.5, 20
+NAMESPACE = "headway"  # of the actors that other processes find by name
 
 
-async def join(config: ClusterConfig) -> Callable[[WorkerConfig], Link]:
+async def join(config: ClusterConfig) -> list[dict[str, float]]:
+    """Returns each node's resources."""
+
     def connect() -> list[dict[str, float]]:
-        ray.init(config.ray, ignore_reinit_error=True, logging_level=logging.WARNING)
+        if not ray.is_initialized():
+            ray.init(config.ray, logging_level=logging.WARNING)
         nodes = ray.nodes()  # type: ignore[no-untyped-call]
         return [node["Resources"] for node in nodes if node["Alive"]]
 
     try:
-        nodes = await asyncio.to_thread(connect)
+        return await asyncio.to_thread(connect)
     except Exception as error:
         raise SetupError(f"cannot join Ray at {config.ray}: {one_line(error)}") from None
-    return lambda worker: RayLink(worker, nodes)
+
+
+def front_number() -> int:
+    """Each process that joins is a job to Ray, which numbers them over the whole cluster."""
+    job = bytes.fromhex(ray.get_runtime_context().get_job_id())
+    return 1 + int.from_bytes(job, "little") % messages.MAX_FRONT_NUMBER
 
 
 def resources(config: WorkerConfig, nodes: list[dict[str, float]]) -> tuple[int, int]:
@@ -54,40 +65,15 @@ def resources(config: WorkerConfig, nodes: list[dict[str, float]]) -> tuple[int,
     return config.threads or max(int(min(filter(None, offers), default=1)), 1), gpus
 
 
-class RayLink:
+class RaySession(Link):
     """An actor's threads may reorder calls, so only one batch of commands is sent at a time."""
 
-    def __init__(self, config: WorkerConfig, nodes: list[dict[str, float]]) -> None:
-        self._cpus, self._gpus = resources(config, nodes)
+    is_open = has_exited = False
+    unsent_bytes = 0
+
+    def __init__(self) -> None:
         self._actor: Any = None
         self._sending: asyncio.Task[None] | None = None
-        self.is_open = self.has_exited = False
-
-    async def open(self) -> None:
-        """An actor serves only one session, so an actor that was used before is restarted."""
-        while True:
-            self._actor = actor = self._actor or self._create()
-            session = secrets.token_hex(8)
-            try:
-                if await self._wait_for_resources(actor.open.remote(session)):
-                    break
-                ray.kill(actor, no_restart=False)
-            except ActorDiedError as error:
-                self.release()
-                if error.actor_init_failed:
-                    raise SetupError(f"Ray could not start a worker: {one_line(error)}") from None
-            except RayError:
-                pass  # the actor is moving to another node
-            await asyncio.sleep(RETRY_S)
-        self._session, self.is_open, self.has_exited, self.unsent_bytes = session, True, False, 0
-        self._unsent: list[bytes] = []
-        self._inbox: asyncio.Queue[list[Report] | None] = asyncio.Queue()
-        self._reading = asyncio.create_task(self._read())
-
-    def release(self) -> None:
-        if self._actor:
-            ray.kill(self._actor)
-        self._actor, self.is_open = None, False
 
     def send(self, command: Command) -> None:
         if not self.is_open:
@@ -105,24 +91,11 @@ class RayLink:
         while (reports := await self._inbox.get()) is not None:
             yield reports
 
-    async def stop(self, wait_s: float = EXIT_WAIT_S) -> None:
-        if self.is_open:
-            with suppress(RayError):
-                ray.kill(self._actor, no_restart=False)
-        self._close()
-
-    def _create(self) -> Any:
-        groups = {"reports": 1, "blocks": 1}
-        remote: Any = ray.remote
-        actors = remote(max_restarts=-1, concurrency_groups=groups)(Actor)
-        placed = actors.options(num_cpus=self._cpus, num_gpus=self._gpus)
-        return placed.remote(self._cpus, self._gpus)
-
-    async def _wait_for_resources(self, answer: Any) -> Any:
-        waiting = asyncio.ensure_future(answer)
-        if not (await asyncio.wait([waiting], timeout=WARN_AFTER_S))[0]:
-            log.warning("waiting for Ray to find %d CPUs and %d GPUs", self._cpus, self._gpus)
-        return await waiting
+    def _begin(self, session: str) -> None:
+        self._session, self.is_open, self.has_exited, self.unsent_bytes = session, True, False, 0
+        self._unsent: list[bytes] = []
+        self._inbox: asyncio.Queue[list[Report] | None] = asyncio.Queue()
+        self._reading = asyncio.create_task(self._read())
 
     def _close(self) -> None:
         self.is_open, self.has_exited = False, True
@@ -156,6 +129,84 @@ class RayLink:
             pass
         finally:
             self._close()
+
+
+class RayLink(RaySession):
+    """Starts a worker, and links to it. Other fronts can link to a shared one."""
+
+    def __init__(
+        self, config: WorkerConfig, nodes: list[dict[str, float]], *, is_shared: bool = False
+    ) -> None:
+        super().__init__()
+        self._cpus, self._gpus = resources(config, nodes)
+        self._is_shared = is_shared
+
+    async def open(self) -> None:
+        """An actor serves only one session, so an actor that was used before is restarted."""
+        while True:
+            self._actor = actor = self._actor or self._create()
+            session = secrets.token_hex(8)
+            try:
+                if await self._wait_for_resources(actor.open.remote(session)):
+                    break
+                ray.kill(actor, no_restart=False)
+            except ActorDiedError as error:
+                self.release()
+                if error.actor_init_failed:
+                    raise SetupError(f"Ray could not start a worker: {one_line(error)}") from None
+            except RayError:
+                pass  # the actor is moving to another node
+            await asyncio.sleep(RETRY_S)
+        self.address = f"{self._name}/{session}"
+        self._begin(session)
+
+    def release(self) -> None:
+        if self._actor:
+            ray.kill(self._actor)
+        self._actor, self.is_open = None, False
+
+    async def stop(self, wait_s: float = EXIT_WAIT_S) -> None:
+        if self.is_open:
+            with suppress(RayError):
+                ray.kill(self._actor, no_restart=False)
+        self._close()
+
+    def _create(self) -> Any:
+        groups = {"reports": MAX_LINKS if self._is_shared else 1, "blocks": 1}
+        remote: Any = ray.remote
+        actors = remote(max_restarts=-1, concurrency_groups=groups)(Actor)
+        self._name = f"worker-{secrets.token_hex(8)}"
+        named = {"name": self._name, "namespace": NAMESPACE} if self._is_shared else {}
+        placed = actors.options(num_cpus=self._cpus, num_gpus=self._gpus, **named)
+        return placed.remote(self._cpus, self._gpus)
+
+    async def _wait_for_resources(self, answer: Any) -> Any:
+        waiting = asyncio.ensure_future(answer)
+        if not (await asyncio.wait([waiting], timeout=WARN_AFTER_S))[0]:
+            log.warning("waiting for Ray to find %d CPUs and %d GPUs", self._cpus, self._gpus)
+        return await waiting
+
+
+class AttachedRayLink(RaySession):
+    """Links to the actor at `address`, which a supervisor has started."""
+
+    def __init__(self, front: int) -> None:
+        super().__init__()
+        self._front = front
+
+    async def open(self) -> None:
+        name, _, owner_session = (self.address or "").partition("/")
+        session = secrets.token_hex(8)
+        with suppress(RayError, ValueError, TimeoutError):  # ValueError: no actor has the name
+            self._actor = await asyncio.to_thread(ray.get_actor, name, NAMESPACE)
+            attaching = self._actor.attach.remote(owner_session, session, self._front)
+            if await asyncio.wait_for(attaching, WARN_AFTER_S):
+                return self._begin(session)
+        raise WorkerLost
+
+    async def stop(self, wait_s: float = EXIT_WAIT_S) -> None:
+        self._actor.detach.remote(self._session)
+        self._close()
 
 
 def _to_local(report: Report, references: list[Any]) -> Report:

@@ -1,15 +1,18 @@
-"""The link that carries messages to one worker. On one machine it is a socket pair."""
+"""The link that carries messages to one worker. On one machine it is a Unix socket."""
 
 import asyncio
 import os
+import secrets
 import signal
 import socket
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Protocol, Self
 
-from headway.protocol.messages import HEADER, Command, Report, decode_reports, frame
+from headway.errors import WorkerLost
+from headway.protocol.messages import HEADER, Attach, Command, Report, decode_reports, frame
 
 PROGRAM = ("-m", "headway.worker.process")
 EXIT_WAIT_S = 2
@@ -33,10 +36,10 @@ class WorkerProcess:
         self._process = process
 
     @classmethod
-    async def launch(cls, end: socket.socket) -> Self:
+    async def launch(cls, end: socket.socket, *arguments: str) -> Self:
         with end:
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", *PROGRAM, str(end.fileno())),
+                *(sys.executable, "-P", *PROGRAM, str(end.fileno()), *arguments),
                 stdin=asyncio.subprocess.PIPE,  # the worker exits when this pipe closes
                 pass_fds=[end.fileno()],
                 start_new_session=True,  # Ctrl-C is for the front, which drains
@@ -57,6 +60,8 @@ class WorkerProcess:
 
 
 class Link(Protocol):
+    address: str | None = None  # where other fronts can link to the same worker, once it is open
+
     async def open(self) -> None:
         """Starts the worker, or after `stop`, restarts it."""
 
@@ -83,31 +88,28 @@ class Link(Protocol):
         return
 
 
-class SocketLink(Link):
-    def __init__(self, launch: Launch) -> None:
-        self._launch = launch
+class StreamLink(Link):
+    """The commands of one pass of the event loop are written together."""
 
-    async def open(self) -> None:
-        ours, theirs = socket.socketpair()
-        self._host = await self._launch(theirs)
+    async def _connect(self, ours: socket.socket) -> None:
         self._reader, self._writer = await asyncio.open_unix_connection(sock=ours, limit=1 << 20)
+        self._frames: list[bytes] = []
+        self._frame_bytes = 0
 
     @property
     def is_open(self) -> bool:
         return not self._writer.is_closing()
 
     @property
-    def has_exited(self) -> bool:
-        """The worker's socket may still be open, in a process that the worker forked."""
-        return self._host.has_exited
-
-    @property
     def unsent_bytes(self) -> int:
-        return self._writer.transport.get_write_buffer_size()
+        return self._frame_bytes + self._writer.transport.get_write_buffer_size()
 
     def send(self, command: Command) -> None:
-        if self.is_open:
-            self._writer.write(frame(command))
+        data = frame(command)
+        if not self._frames:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._frames.append(data)
+        self._frame_bytes += len(data)
 
     async def reports(self) -> AsyncIterator[list[Report]]:
         try:
@@ -117,6 +119,67 @@ class SocketLink(Link):
         except (asyncio.IncompleteReadError, ConnectionError):
             self._writer.close()
 
+    def _flush(self) -> None:
+        frames, self._frames, self._frame_bytes = self._frames, [], 0
+        if self.is_open:
+            self._writer.write(b"".join(frames))
+
+
+class SocketLink(StreamLink):
+    """Starts a worker, and links to it."""
+
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+
+    async def open(self) -> None:
+        ours, theirs = socket.socketpair()
+        self._host = await self._launch(theirs)
+        await self._connect(ours)
+
+    @property
+    def has_exited(self) -> bool:
+        """The worker's socket may still be open, in a process that the worker forked."""
+        return self._host.has_exited
+
     async def stop(self, wait_s: float = EXIT_WAIT_S) -> int:
         self._writer.transport.abort()
         return await self._host.end(wait_s)
+
+
+class OwningSocketLink(SocketLink):
+    """Starts a worker that fronts can link to. Each process has a new address."""
+
+    def __init__(self, run_dir: Path) -> None:
+        super().__init__(self._launch_listening)
+        self._run_dir = run_dir
+
+    async def _launch_listening(self, end: socket.socket) -> WorkerHost:
+        if self.address:
+            Path(self.address).unlink(missing_ok=True)
+        self.address = str(self._run_dir / f"worker-{secrets.token_hex(4)}")
+        return await WorkerProcess.launch(end, self.address)
+
+
+class AttachedSocketLink(StreamLink):
+    """Links to the worker at `address`, which a supervisor has started."""
+
+    def __init__(self, front: int) -> None:
+        self._front = front
+
+    async def open(self) -> None:
+        ours = socket.socket(socket.AF_UNIX)
+        ours.setblocking(False)
+        try:
+            ours.connect(self.address or "")  # a Unix socket connects at once, or fails
+        except OSError:
+            ours.close()
+            raise WorkerLost from None
+        await self._connect(ours)
+        self.send(Attach(self._front))
+
+    @property
+    def has_exited(self) -> bool:
+        return not self.is_open
+
+    async def stop(self, wait_s: float = EXIT_WAIT_S) -> None:
+        self._writer.transport.abort()

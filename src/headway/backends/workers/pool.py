@@ -15,6 +15,7 @@ from headway.backends.workers.client import WorkerClient
 from headway.backends.workers.link import Launch, Link, SocketLink
 from headway.checkpoints.spec import Spec
 from headway.config import Config, WorkerConfig
+from headway.config.schema import ClusterConfig
 from headway.errors import SetupError
 from headway.protocol.messages import BatchStats, Heartbeat, Load, Loaded, Setup
 from headway.scheduling.placement import Assignment, Placement
@@ -60,6 +61,10 @@ class WorkerPool:
                 kv_use[model] = max(use, kv_use.get(model, 0))
         return Heartbeat(0, waiting, kv_use)
 
+    def own_requests(self, worker: WorkerClient) -> int:
+        """Not counting those of other fronts."""
+        return worker.load.own_assignments
+
     def is_served(self, model: str, tier: str) -> bool:
         return any(not load.is_unresponsive for load in self.placement.fitting(model, tier))
 
@@ -82,9 +87,7 @@ class WorkerPool:
 
     async def start(self) -> None:
         if self.config.cluster and self._pools:
-            from headway.backends.workers.cluster import join  # it needs the cluster extra
-
-            self._link_for = await join(self.config.cluster)
+            self._link_for = await self._join(self.config.cluster)
         for name, config in self._pools.items():
             for _ in range(config.replicas):
                 self._add(name)
@@ -163,7 +166,8 @@ class WorkerPool:
         self.changed = asyncio.Event()
 
     def on_batch(self, worker: WorkerClient, batch: BatchStats) -> None:
-        plan = worker.load.plans[batch.model]
+        if (plan := worker.load.plans.get(batch.model)) is None:
+            return  # another front has heard of the model first
         if not plan.play_cost:  # a voice's stages report under one name
             plan.cost.learn(batch.tokens, batch.attention, batch.ran_ms)
         # A decoder always fills its device, but more streams would share a step's fixed cost.
@@ -171,13 +175,23 @@ class WorkerPool:
         if virtual_time := self.placement.virtual_time_of.get(worker.load):
             for share in batch.shares:
                 virtual_time.charge((share.tenant, share.tier), share.ms)
-        batch = structs.replace(batch, lane=batch.lane + self._first_lanes.get(worker, 0))
-        self._on_batch(batch)
+        if not batch.is_copy:
+            first = self._first_lanes.get(worker, 0)
+            self._on_batch(structs.replace(batch, lane=batch.lane + first) if first else batch)
+
+    async def _join(self, cluster: ClusterConfig) -> Callable[[WorkerConfig], Link]:
+        from headway.backends.workers.cluster import RayLink, join  # it needs the cluster extra
+
+        nodes = await join(cluster)
+        return lambda worker: RayLink(worker, nodes)
+
+    def _new_client(self, name: str, config: WorkerConfig) -> WorkerClient:
+        return WorkerClient(name, config, self._link_for(config), self)
 
     def _add(self, pool: str) -> WorkerClient:
         config, serial = self._pools[pool], next(self._serials[pool])
         name = f"{pool}.{serial}" if (config.max_replicas or config.replicas) > 1 else pool
-        worker = WorkerClient(name, config, self._link_for(config), self)
+        worker = self._new_client(name, config)
         self.workers[worker.load] = worker
         return worker
 

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Self
+from zlib import crc32
 
 from msgspec import structs
 
@@ -185,7 +186,8 @@ async def _merged(outputs: AsyncIterator[GenerateOutput], *, keep_tokens: bool) 
 
 
 def _prefix_hashes(ids: Sequence[int], owner: Hashable) -> list[int]:
-    """A weak hash is enough, since a collision only sends a request to the wrong worker."""
+    """The same in every front. A collision only sends a request to the wrong worker."""
     packed, size = array("i", ids[:-1]).tobytes(), 4 * HASH_STRIDE
     strides = (packed[at : at + size] for at in range(0, len(packed) - size + 1, size))
-    return [*accumulate(strides, lambda prefix, new: hash((prefix, new)), initial=hash(owner))][1:]
+    first = crc32(repr(owner).encode())
+    return [*accumulate(strides, lambda prefix, new: crc32(new, prefix), initial=first)][1:]

@@ -1,0 +1,1 @@
+"""Runs several fronts on one port. No request passes through the supervisor."""

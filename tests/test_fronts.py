@@ -1,0 +1,200 @@
+"""Four fronts on one port, with real processes. The tests share a server, and the last stops it."""
+
+import signal
+import sys
+import time
+from collections import Counter
+from contextlib import closing
+from itertools import count
+from pathlib import Path
+
+import psutil
+import pytest
+
+from headway.backends.workers.shared_pool import SHARE_EVERY_S
+from tests import pool_checks
+from tests.admin_client import run_admin_server
+from tests.checkpoints import save_decoder
+from tests.front_client import tenants
+from tests.pool_checks import prompt, story
+from tests.server_process import TIMEOUT_S, command, eventually
+from tests.several_fronts import FrontConnection, connect_to, fronts_of, is_gone, post_to_each
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="several fronts need Linux")
+
+COMPLETIONS, WORKERS, QUEUE = "/v1/completions", "/admin/workers", "/admin/queue"
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fronts")
+    llm = save_decoder(folder / "llm", max_position_embeddings=2**16)
+    config = f"""
+        server.drain_delay_s = 0
+        models.faulty.max_batch_size = 32
+        models.llm = {{ source = "{llm}", max_batch_tokens = 100 }}
+        models.absent = {{ source = "/absent", required = false }}
+        workers.p = {{ role = "prefill", models = "llm", min_prompt_tokens = 64 }}
+        workers.d = {{ role = "decode", lanes = 1 }}
+        {tenants(a="weight = 3", b="")}
+    """
+    with run_admin_server(folder, config, "--fronts", 4) as server:
+        yield server
+
+
+def decode_worker(server):
+    return max(server.workers, key=lambda each: (each.create_time(), each.pid))
+
+
+def computed(connection, body):
+    """Completes a prompt. Returns the tokens that each worker computed for it."""
+
+    def totals():
+        return {w["name"]: w["computed_tokens"] for w in connection.admin(WORKERS)["workers"]}
+
+    before = totals()
+    assert connection.post("a", body, COMPLETIONS)[0] == 200
+    return {name: total - before[name] for name, total in totals().items()}
+
+
+def kv_use(server):
+    return pool_checks.workers(server)["d"]["kv_cache_use"].get("llm", 0)
+
+
+def test_connections_spread_over_fronts_that_all_serve(server):
+    connections = [FrontConnection(server) for _ in range(120)]
+    for size, connection in enumerate(connections, 1):
+        connection.send_json("a", {"input": "x" * size})
+    for size, connection in enumerate(connections, 1):
+        assert connection.reply()[1]["data"][0]["embedding"] == [size, 1]
+        connection.close()
+    counts = Counter(connection.front for connection in connections)
+    assert len(counts) == 4
+    assert min(counts.values()) >= 8  # of 30 expected: fewer has a chance of 1 in a million
+    for line in ("ready at", "faulty is ready", "cannot serve absent"):
+        assert server.output.count(line) == 1
+    assert all("libtorch" not in str(front.memory_maps()) for front in fronts_of(server))
+
+
+def test_another_server_cannot_take_a_share_of_the_port(server, tiny):
+    done = command("serve", tiny, "--fronts", 2, "--port", server.http.base_url.port)
+    assert (done.returncode, "is in use" in done.stderr) == (1, True)
+
+
+def test_shares_hold_between_tenants_that_use_different_fronts(server):
+    """The lighter tenant has three of the four fronts."""
+    senders = list(zip("abbb", fronts_of(server), (1800, 600, 600, 600), strict=True))
+    connections = [connect_to(server, front) for _, front, _ in senders]
+    before = len(server.batches())
+    with server.holding(), closing(FrontConnection(server)) as holder:
+        holder.send_json("a", {"input": "hold"})
+        eventually(lambda: len(server.batches()) > before)
+        for connection, (tenant, _, size) in zip(connections, senders, strict=True):
+            connection.send_json(tenant, {"input": [tenant] * size, "service_tier": "flex"})
+        eventually(lambda: server.admin("/dashboard/state").json()["waiting"] >= 3600)
+    for connection in connections:
+        assert connection.reply()[0] == 200
+        connection.close()
+    texts = [text for batch in server.batches()[before + 1 :] for text in batch]
+    assert texts[:2000].count("a") / 2000 == pytest.approx(0.75, rel=0.05)
+
+
+def test_kv_blocks_move_between_workers_through_any_front(server):
+    for seed, front in enumerate(fronts_of(server)):
+        with closing(connect_to(server, front)) as connection:
+            assert computed(connection, story(prompt(700, seed))) == {"p": 688, "d": 12 + 23}
+
+
+def test_a_front_knows_what_another_has_had_cached(server):
+    def is_known():
+        """A prompt that the decode worker is known to have skips the prefill worker."""
+        body = story(prompt(700, next(seeds)), 2)
+        one.post("a", body, COMPLETIONS)
+        time.sleep(4 * SHARE_EVERY_S)
+        return computed(other, body) == {"p": 0, "d": 12 + 1}
+
+    seeds = count(100)
+    one, other = (connect_to(server, front) for front in fronts_of(server)[:2])
+    with closing(one), closing(other):
+        eventually(is_known)
+
+
+def test_sighup_reloads_every_front(server):
+    file = server.folder / "headway.toml"
+    file.write_text(f"{file.read_text()}\n{tenants(c='')}\n")
+    server.process.send_signal(signal.SIGHUP)
+    eventually(lambda: {s for s, _ in post_to_each(server, "c", {"input": "x"})} == {200})
+    file.write_text(f"{file.read_text()}\nwieght = 1")
+    eventually(lambda: server.admin("/admin/config").json()["reload_error"])
+
+
+def test_a_killed_front_is_replaced_and_costs_only_its_own_streams(server):
+    def open_stream(front):
+        connection = connect_to(server, front)
+        connection.send_json("a", story(prompt(20), 60_000, stream=True), COMPLETIONS)
+        response = connection.getresponse()
+        assert response.readline().startswith(b"data: ")
+        return connection, response
+
+    doomed, spared, *_ = before = fronts_of(server)
+    helpers = doomed.children()
+    (lost, _), (kept, stream) = open_stream(doomed), open_stream(spared)
+    server.http.close()  # its connections may be the doomed front's
+    doomed.kill()
+    server.wait_until_ready()
+    eventually(lambda: "is ready again" in server.output)
+    assert "ended with status -9" in server.output
+    assert len(fronts_of(server)) == 4
+    assert set(before) - set(fronts_of(server)) == {doomed}
+    eventually(lambda: all(map(is_gone, helpers)))
+    # The file is invalid by now, so the new front can only have the key from the supervisor.
+    assert {status for status, _ in post_to_each(server, "c", {"input": "x"})} == {200}
+    assert not any(b"error" in stream.readline() for _ in range(100))
+    assert not stream.isclosed()
+    stream.close()
+    kept.close()
+    eventually(lambda: kv_use(server) == 0)  # while the lost stream's client is still connected
+    lost.close()
+
+
+def test_a_killed_worker_is_replaced_once_and_every_front_links_to_it(server):
+    connections = [connect_to(server, front) for front in fronts_of(server)]
+    before = len(server.batches())
+    with server.holding():
+        for connection in connections:
+            connection.send_json("a", {"input": "hold"})
+        eventually(lambda: len(server.batches()) > before)
+        decode_worker(server).kill()
+    for connection in connections:
+        status, _ = connection.reply()
+        assert status in (200, 503)  # 503 if it arrived while there was no worker
+        eventually(lambda c=connection: c.post("a", {"input": "x"})[0] == 200)
+        connection.close()
+    assert server.output.count("the worker d ended with status -9") == 1
+    assert len(server.workers) == 2
+    assert {n: w["restarts"] for n, w in pool_checks.workers(server).items()} == {"p": 0, "d": 1}
+
+
+def test_sigterm_drains_every_front_and_leaves_nothing_behind(server):
+    family = psutil.Process(server.process.pid).children(recursive=True)
+    run_dir = Path(decode_worker(server).cmdline()[-1]).parent
+    assert run_dir.stat().st_mode & 0o777 == 0o700
+    connections = [connect_to(server, front) for front in fronts_of(server)]
+    asking = [connect_to(server, front) for front in fronts_of(server)]
+    with server.holding():
+        for connection in connections:
+            connection.send_json("a", {"input": "hold"})
+        eventually(lambda: len({r["id"] for c in asking for r in c.admin(QUEUE)["requests"]}) == 4)
+        server.process.terminate()
+        eventually(lambda: not any(map(is_listening, fronts_of(server))))
+    for connection in connections:
+        assert connection.reply()[0] == 200
+    for connection in [*connections, *asking]:
+        connection.close()
+    assert server.process.wait(TIMEOUT_S) == 0
+    eventually(lambda: all(map(is_gone, family)))
+    assert not run_dir.exists()
+
+
+def is_listening(front):
+    return any(each.status == psutil.CONN_LISTEN for each in front.net_connections("tcp4"))
