@@ -21,6 +21,7 @@ class ConvStack:
 
     model: ModelProto
     source: str
+    channels: int  # of the source
     reach: int  # the receptive field: input columns to each side of an output
     scale: int  # columns out for each one in
     work: int  # multiplications for each column in
@@ -50,9 +51,13 @@ def split_vits(model: ModelProto) -> VitsStages:
     # Most of the vocoder's receptive field is before its second upsampling, and most work after.
     samples = graph.of_type("Tanh")[-1].output[0]
     cuts = [latent, *couplings, voiced, upsamplers[1].input[0], samples]
+    # The flow keeps the latent's channels. An upsampler's weight has its input's first.
+    channels = [graph.weights[first.input[1]].dims[1]] * (len(cuts) - 2)
+    channels.append(graph.weights[upsamplers[1].input[1]].dims[0])
+    spans = zip(pairwise(cuts), channels, strict=True)
     return VitsStages(
         _encoder(graph, [*_statistics(graph, timed), durations]),
-        [_layers(graph, [source, mask], end) for source, end in pairwise(cuts)],
+        [_layers(graph, [source, mask], end, count) for (source, end), count in spans],
         mask,
     )
 
@@ -80,7 +85,7 @@ def _encoder(graph: OnnxGraph, outputs: list[str]) -> list[ModelProto]:
     return [graph.subgraph(given, wanted) for given, wanted in pairwise([[], *cuts, outputs])]
 
 
-def _layers(graph: OnnxGraph, given: list[str], end: str) -> ConvStack:
+def _layers(graph: OnnxGraph, given: list[str], end: str, channels: int) -> ConvStack:
     seen, work = {given[0]: (0.0, 1)}, 0  # each tensor's reach and scale
     for node in graph.nodes_for([end], given):
         if not (sources := [seen[name] for name in node.input if name in seen]):
@@ -92,4 +97,4 @@ def _layers(graph: OnnxGraph, given: list[str], end: str) -> ConvStack:
             reach += max(ints(node, "pads", [0])) / scale
         seen.update(dict.fromkeys(node.output, (reach, scale)))
     reach, scale = seen[end]
-    return ConvStack(graph.subgraph(given, [end]), given[0], ceil(reach), scale, work)
+    return ConvStack(graph.subgraph(given, [end]), given[0], channels, ceil(reach), scale, work)

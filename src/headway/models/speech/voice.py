@@ -13,6 +13,7 @@ from headway.checkpoints.voice import VoiceSpec
 from headway.config import ModelConfig
 from headway.errors import SetupError, one_line
 from headway.models.runner import Steps
+from headway.models.speech.fixed_shapes import FixedShapeConv
 from headway.models.speech.sessions import OnnxRuntime, OnnxSession, Tensors
 from headway.models.speech.vits import split_vits
 from headway.models.speech.windows import ConvWindow, StreamingConv, Tail
@@ -54,9 +55,15 @@ class Voice:
         noise = config.model_dump(include={"noise_scale", "noise_w"}, exclude_none=True)
         self._scales = np.array(structs.astuple(structs.replace(spec.scales, **noise)), np.float32)
         self._encoder = [OnnxSession(model, runtime) for model in stages.encoder]
-        self._decoder = [StreamingConv(layers, stages.mask, runtime) for layers in stages.decoder]
+        self._decoder: list[StreamingConv] = []
         lookahead, self.frame_samples = 0.0, 1
-        for layers in self._decoder:
+        for layers in stages.decoder:
+            if runtime.on_cpu:
+                self._decoder.append(StreamingConv(layers, stages.mask, runtime))
+            else:
+                self._decoder.append(
+                    FixedShapeConv(layers, stages.mask, runtime, self.frame_samples)
+                )
             lookahead += layers.reach / self.frame_samples
             self.frame_samples *= layers.scale
         self.lookahead = ceil(lookahead)  # frames that must be read beyond those vocoded

@@ -45,6 +45,10 @@ class StreamingConv:
     def push(self, windows: Sequence[ConvWindow]) -> Steps[list[tuple[Floats, Tail]]]:
         """For each window, the output that its input so far determines, and its new tail."""
         inputs = [np.hstack([w.tail.columns, w.columns]) if w.tail else w.columns for w in windows]
+        outputs = yield from self._outputs(inputs, windows)
+        return [*zip(outputs, map(self._tail, inputs, windows), strict=True)]
+
+    def _outputs(self, inputs: list[Floats], windows: Sequence[ConvWindow]) -> Steps[list[Floats]]:
         # Padding is not silent, so it goes on a side that is cropped. A whole sentence has none.
         widest, groups = max(x.shape[1] for x in inputs), defaultdict(list)
         for row, (window, x) in enumerate(zip(windows, inputs, strict=True)):
@@ -58,24 +62,34 @@ class StreamingConv:
                 line[:, start : start + inputs[row].shape[1]] = inputs[row]
             outputs = yield from self._run(stack, [windows[row].speaker for row in rows])
             for line, row, start in zip(outputs, rows, starts, strict=True):
-                results[row] = self._crop(line[:, start * self.scale :], inputs[row], windows[row])
+                kept = self._kept(inputs[row], windows[row])
+                results[row] = self._crop(line[:, start * self.scale :], *kept)
         return [results[row] for row in range(len(windows))]
 
-    def _crop(self, output: Floats, x: Floats, window: ConvWindow) -> tuple[Floats, Tail]:
+    def _kept(self, x: Floats, window: ConvWindow) -> tuple[int, int]:
+        """The span of columns whose output is new, and is determined."""
         spent = window.tail.spent if window.tail else 0
-        stop = x.shape[1] - (0 if window.is_last else self.reach)
-        tail = Tail(x[:, max(stop - self.reach, 0) :].copy(), min(stop, self.reach))
-        return output[:, spent * self.scale : stop * self.scale], tail
+        return spent, x.shape[1] - (0 if window.is_last else self.reach)
+
+    def _tail(self, x: Floats, window: ConvWindow) -> Tail:
+        _, stop = self._kept(x, window)
+        return Tail(x[:, max(stop - self.reach, 0) :].copy(), min(stop, self.reach))
+
+    def _crop(self, output: Floats, start: int, stop: int) -> Floats:
+        return output[:, start * self.scale : stop * self.scale]
 
     def _run(self, stack: Floats, speakers: list[int]) -> Steps[Floats]:
-        rows, _, width = stack.shape
+        width, parts = stack.shape[2], []
         tiles = -(-width // self._tile) if self._tile else 1
-        sid, parts = np.array(speakers, np.int64), []
         for start, stop in pairwise(width * at // tiles for at in range(tiles + 1)):
             first = max(start - self.reach, 0)
             x = np.ascontiguousarray(stack[:, :, first : stop + self.reach])
-            unmasked = np.ones((rows, 1, x.shape[2]), np.float32)
-            (output,) = self._session({self._source: x, self._mask: unmasked, "sid": sid}).values()
+            output = self._convolve(self._session, x, speakers)
             parts.append(output[:, :, (start - first) * self.scale : (stop - first) * self.scale])
             yield
         return parts[0] if tiles == 1 else np.concatenate(parts, axis=2)
+
+    def _convolve(self, session: OnnxSession, x: Floats, speakers: list[int]) -> Floats:
+        unmasked, sid = np.ones((len(x), 1, x.shape[2]), np.float32), np.array(speakers, np.int64)
+        (output,) = session({self._source: x, self._mask: unmasked, "sid": sid}).values()
+        return output
