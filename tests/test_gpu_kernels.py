@@ -11,17 +11,20 @@ import transformers
 from safetensors.torch import save_file
 
 from headway.checkpoints.encoder import EncoderSpec
-from headway.kernels import KernelBackend, plain, selection
+from headway.kernels import KernelBackend, plain, selection, tiles
 from headway.kernels.operands import Activation, Heads, PagedBatch, Projection, Quantized, Window
 from headway.models.cuda_stream import upload
+from headway.models.decoder.batched_sampler import launch_sampling
 from headway.models.decoder.llama import Llama
 from headway.models.decoder.lora import Adapters
+from headway.models.decoder.sampler import NO_TOKEN, Sampler
 from headway.models.encoder.bert import BERT, Bert
 from headway.models.encoder.packed import PackedEncoder
 from headway.models.encoder.packed_batch import PackedBatch
 from headway.models.encoder.pretrained import Pretrained
 from headway.models.runner import BatchItem, finish
 from headway.models.weights import Weights
+from headway.protocol.generation import SamplingParams
 from headway.protocol.inputs import Input, pack_ids
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -63,6 +66,38 @@ def test_linear(stored, activation):
     assert_close(ours(x, residual.clone()), theirs(x, residual))
 
 
+@pytest.mark.parametrize(("rows", "depth"), [(0, 64), (1, 300), (65, 160), (300, 70)])
+def test_int8_weights_are_not_widened(monkeypatch, rows, depth):
+    weight, x = Quantized.of(random(130, depth) / 8), random(rows, depth)
+    expected = x.float() @ weight.widened(torch.float32).t()
+    monkeypatch.delattr(Quantized, "widened")
+    assert_close(gpu.GpuLinear(Projection(weight))(x), expected)
+
+
+def test_cutoff_weights():
+    size = gpu.CUTOFF_SPAN + 256
+    cases = [(size, 0.9), (size, 0), (1, 1), (50, 1), (50, 0.5), (size - 1, 0.999), (9, 0.99)]
+    logits = torch.randn(len(cases), size, device=DEVICE) * 3
+    logits[2:4], logits[-1, 3:] = logits[2:4].round(), -torch.inf  # ties, and a grammar's mask
+    weights = (logits - logits.amax(1, keepdim=True)).exp()
+    top_k, top_p = (torch.tensor(each, device=DEVICE)[:, None] for each in zip(*cases, strict=True))
+    case = (weights, top_k.int(), top_p.float())
+    assert torch.equal(gpu.cutoff_weights(*case), plain.cutoff_weights(*case))
+
+
+def test_sampling_on_the_kernel_matches_the_single_sampler():
+    settings = [{"top_p": 0.8}, {"top_k": 5}, {"top_k": 30, "top_p": 0.7}, {}, {"top_p": 0.5}]
+    alone, batched = (
+        [Sampler(SamplingParams(seed=1, **each), [], 0) for each in settings] for _ in range(2)
+    )
+    for logits in torch.randn(3, len(settings), 700):
+        logits[-1, 5] = torch.nan
+        launched = launch_sampling(batched, logits.to(DEVICE, copy=True), gpu.cutoff_weights)
+        assert launched.tokens.max().item() < 700
+        assert launched.read() == list(map(Sampler.sample, alone, logits.numpy()))
+        assert launched.read()[-1].token == NO_TOKEN
+
+
 def test_add_and_norm():
     x, residual, norm = random(5, 72) + 3, random(5, 72), plain.Norm(random(72), random(72), 0.1)
     assert_close(gpu.add_and_norm(x.clone(), residual, norm), norm(x + residual))
@@ -80,8 +115,8 @@ def test_add_and_norm():
 def test_attention(size, relative, window):
     bounds = np.cumsum([0, 1, 5, 64, 65, 150, 2])
     qkv, bias = random(bounds[-1], 3, 2, size), random(2, 2 * 150 - 1) if relative else None
-    tiles = upload([*gpu.packed_tiles(bounds), (0, 0, 0)], DEVICE)
-    ours = gpu.attention(qkv, tiles, bias, window)
+    padded = upload([*gpu.packed_tiles(bounds), (0, 0, 0)], DEVICE)
+    ours = gpu.attention(qkv, padded, bias, window)
     assert_close(ours, plain.attention(qkv, bounds, bias, window))
 
 
@@ -105,21 +140,22 @@ def test_nan_stays_in_its_own_sequence():
     ids=["grouped", "odd size", "windowed", "normalized", "capped", "sinks"],
 )
 def test_paged_attention(monkeypatch, heads, parts):
-    monkeypatch.setattr(gpu, "MAX_SPLITS", parts)
+    monkeypatch.setattr(tiles, "DECODE", tiles.DECODE._replace(shortest=32))
+    monkeypatch.setattr(tiles, "PREFILL", tiles.PREFILL._replace(shortest=66))
+    monkeypatch.setattr(tiles, "MAX_PARTS", parts)
     if heads.norms is not None:
         heads = replace(heads, norms=heads.norms.to(DEVICE, torch.float16))
     ours = gpu.GpuPagedAttention(heads, 30, DEVICE, torch.float16)
     ours._cache.fill_(torch.nan)  # as an earlier sequence may have left it
     theirs = plain.TorchPagedAttention(heads, 30, DEVICE, torch.float16)
     tables, starts = torch.randperm(30).view(3, 10).numpy(), np.zeros(3, np.int64)
-    for sizes in [[1, 16, 63], [1, 1, 1], [14, 1, 70]]:
+    for sizes in [[1, 16, 63], [1, 1, 1], [14, 1, 70], [1, 1, 1]]:
         qkv = random(sum(sizes), (heads.queries + 2 * heads.keys) * heads.size)
         angles = 7 * random(len(qkv), heads.size // 2)
         rotation = None if heads.softcap else torch.cat([angles.cos(), angles.sin()], dim=1)
-        tiles, joined = gpu.paged_tiles(heads, starts, sizes, tables)
-        tiled = gpu.TiledBatch(
-            upload([*tiles, (0, 0, 0, 0)], DEVICE), upload(joined, DEVICE), rotation
-        )
+        lists = tiles.paged_tiles(heads, starts, sizes, tables)
+        padded = (upload([*each, np.zeros(each.shape[1:])], DEVICE) for each in lists)
+        tiled = gpu.TiledBatch(*padded, rotation)
         step = PagedBatch(np.cumsum([0, *sizes]), starts, tables, rotation)
         assert_close(ours(qkv, tiled), theirs(qkv, step))
         starts += sizes
@@ -182,10 +218,10 @@ def test_a_decoder_on_the_kernels(tmp_path, monkeypatch):
         model.allocate(4)
         finish(model.logits([*range(17)], [BatchItem(None, 0, 17, (3, 1))], []))
         items = [BatchItem(None, 0, 3, (2,)), BatchItem(None, 17, 1, (3, 1))]
-        return finish(model.logits([9, 8, 7, 6], items, [2, 3]))
+        ids = torch.tensor([9, 8, 7, 6], device=DEVICE) if kind is CudaLlama else [9, 8, 7, 6]
+        return finish(model.logits(ids, items, [2, 3]))
 
     monkeypatch.setattr(selection, "isa_for_decoders", lambda: None)
-    monkeypatch.setattr(gpu, "MAX_SPLITS", 1)
     parts = [*(f"self_attn.{x}" for x in "qkvo"), "mlp.gate", "mlp.up", "mlp.down"]
     matrices = ["model.embed_tokens", *(f"model.layers.0.{part}_proj" for part in parts)]
     norms = ["model.norm", *(f"model.layers.0.{x}_layernorm" for x in ("input", "post_attention"))]
@@ -209,3 +245,31 @@ def test_kernels_that_fail_their_check_are_not_used(monkeypatch, caplog, fault, 
     assert selection.use_triton(DEVICE, torch.float16, pairs) == (fault is None)
     assert says in caplog.text
     assert ("running on plain torch" in caplog.text) == (fault is not None)
+
+
+def test_a_decoders_trial_runs_both_launches_split_and_whole(monkeypatch):
+    def recorded(*step):
+        steps.append(paged_tiles(*step))
+        return steps[-1]
+
+    steps, paged_tiles = [], tiles.paged_tiles
+    monkeypatch.setattr(tiles, "paged_tiles", recorded)
+    monkeypatch.setattr(selection, "triton_suits", lambda *_: True)
+    pairs = partial(selection.decoder_pairs, Heads(2, 1, 32, 4096))
+    assert selection.use_triton(DEVICE, torch.float16, pairs)
+    for launch in ("decodes", "prefills"):
+        parts = np.concatenate([getattr(each, launch)[:, 5] for each in steps])
+        assert parts.min() == 1 < parts.max()
+
+
+@pytest.mark.parametrize("is_sound", [True, False])
+def test_int8_is_widened_if_its_kernel_fails_its_check(monkeypatch, is_sound):
+    monkeypatch.setattr(selection, "triton_suits", lambda *_: True)
+    monkeypatch.setattr(selection, "isa_for_decoders", lambda: None)
+    monkeypatch.setattr(selection, "decoder_pairs", lambda *_: ())
+    if not is_sound:
+        monkeypatch.setattr(gpu, "multiply_int8", lambda x, weight: x[:, : weight.shape[0]])
+    backend, weight = KernelBackend(DEVICE, torch.half, Heads(2, 1, 32, 64)), random(8, 32)
+    backend.dtype = torch.half
+    assert isinstance(backend.linear(Projection(weight)), gpu.GpuLinear)
+    assert isinstance(backend.linear(Projection(Quantized.of(weight))), gpu.GpuLinear) == is_sound

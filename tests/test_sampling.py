@@ -5,8 +5,9 @@ import pytest
 import torch
 import transformers
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from headway.models.decoder.batched_sampler import sample_batch
+from headway.models.decoder.batched_sampler import launch_sampling
 from headway.models.decoder.sampler import NO_TOKEN, Sampler
 from headway.protocol.generation import SamplingParams
 
@@ -98,6 +99,29 @@ def device(request):
     return request.param
 
 
+class NoWaiting(TorchDispatchMode):
+    """Refuses the operations that would wait for a GPU, since the host needs their result."""
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        indices = args[1] if operation.__name__.startswith(("index.", "index_put")) else None
+        if indices is None:
+            waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+            assert waits.isdisjoint(operation.tags), operation
+        else:
+            assert not any(each is not None and each.dtype == torch.bool for each in indices)
+        return operation(*args, **kwargs or {})
+
+
+def sample_together(samplers, logits):
+    with NoWaiting():
+        launched = launch_sampling(samplers, logits)
+    fed = launched.tokens.tolist()  # this waits for the copies too
+    assert all(0 <= id_ < logits.shape[1] for id_ in fed)  # or the next step would fault the device
+    sampled = launched.read()
+    assert all(each.token in (id_, NO_TOKEN) for each, id_ in zip(sampled, fed, strict=True))
+    return sampled
+
+
 def test_the_batched_sampler_matches_the_single_sampler(device):
     settings = [
         {},
@@ -116,7 +140,7 @@ def test_the_batched_sampler_matches_the_single_sampler(device):
     for noise in np.random.default_rng(1).normal(size=(40, len(settings), len(LOGITS))):
         logits = LOGITS + noise.astype(np.float32)
         alone[-1].mask = batched[-1].mask = matcher.compute_bitmask()
-        sampled_tokens = sample_batch(batched, torch.tensor(logits, device=device))
+        sampled_tokens = sample_together(batched, torch.tensor(logits, device=device))
         for one, other, row, sampled in zip(alone, batched, logits, sampled_tokens, strict=True):
             expected = one.sample(row)
             assert sampled.token == expected.token
@@ -132,5 +156,5 @@ def test_a_row_that_is_not_finite_fails_alone(device, bad):
     logits = torch.tensor(LOGITS, device=device).repeat(4, 1)
     logits[:3, 5] = bad
     samplers = [sampler(logprobs=1), sampler(top_p=0.5), sampler(temperature=0), sampler(top_k=1)]
-    tokens = [sampled.token for sampled in sample_batch(samplers, logits)]
+    tokens = [sampled.token for sampled in sample_together(samplers, logits)]
     assert tokens == [NO_TOKEN, NO_TOKEN, NO_TOKEN, PROMPT[0]]

@@ -1,7 +1,7 @@
 """The operations that models are built from: in C or Triton if possible, else in plain torch."""
 
 from collections.abc import Generator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -43,10 +43,11 @@ class KernelBackend:
         pairs = partial(selection.decoder_pairs, heads)
         self.on_triton = selection.use_triton(device, dtype, pairs)
         self.name = self._isa.name if self._isa else "plain torch"
+        self.cutoff_weights = plain.cutoff_weights
         if self.on_triton:
             from headway.kernels import gpu
 
-            self.name, self._gpu = "Triton", gpu
+            self.name, self._gpu, self.cutoff_weights = "Triton", gpu, gpu.cutoff_weights
         self.device = device
         # The types of activations and of weights. Few processors can multiply in 16 bits.
         self.dtype = torch.float32 if device.type == "cpu" else dtype
@@ -55,7 +56,14 @@ class KernelBackend:
     def linear(self, projection: Projection) -> Linear:
         if self._isa:
             return cpu.CpuLinear(projection, self._isa).on_arrays
-        return self._gpu.GpuLinear(projection) if self.on_triton else plain.TorchLinear(projection)
+        if self.on_triton and (isinstance(projection.weight, Tensor) or self._multiplies_int8):
+            return self._gpu.GpuLinear(projection)
+        return plain.TorchLinear(projection)
+
+    @cached_property
+    def _multiplies_int8(self) -> bool:
+        """Tried at the first such weight, so that other models do not wait for it to compile."""
+        return selection.use_triton(self.device, self.dtype, selection.int8_pairs)
 
     def low_rank(self, projection: Projection, updates: Sequence[LayerUpdate]) -> LowRank:
         if self._isa:

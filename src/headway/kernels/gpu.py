@@ -1,7 +1,6 @@
-"""The operations for CUDA, in half precision: cuBLAS for products, and Triton between them."""
+"""The operations for CUDA, in half precision: cuBLAS for 16-bit products, else Triton."""
 
-from collections.abc import Sequence
-from itertools import accumulate, chain, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -9,17 +8,35 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from headway.kernels import triton_kernels
+from headway.kernels import tiles, triton_kernels
 from headway.kernels.embeddings import rows_of
-from headway.kernels.operands import UNBOUNDED, Activation, Heads, Projection, Quantized, Window
+from headway.kernels.operands import (
+    GROUP,
+    UNBOUNDED,
+    Activation,
+    Heads,
+    Projection,
+    Quantized,
+    Window,
+)
 from headway.kernels.plain import Norm
+from headway.kernels.tiles import span
 from headway.protocol.inputs import Integers
 from headway.scheduling.blocks import BLOCK
 
 ROWS, STEP = 64, 64  # the queries and the keys that attention takes at a time
-GATE_SPAN = 1024
-# A few sequences would leave most of the GPU idle, so their contexts are split (split-KV).
-ENOUGH_PROGRAMS, MAX_SPLITS = 256, 16
+GATE_SPAN, CUTOFF_SPAN = 1024, 4096
+
+
+class Int8Tile(NamedTuple):
+    rows: int
+    columns: int
+    groups: int  # that it takes at a time
+    warps: int
+
+
+# Few rows are bound by reading the weight, and narrow tiles put all of the GPU to that.
+INT8_TILES = (Int8Tile(16, 32, 8, 4), Int8Tile(64, 64, 4, 4), Int8Tile(128, 128, 2, 8))
 
 
 class GpuLinear:
@@ -33,12 +50,15 @@ class GpuLinear:
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         own = self._projection
-        weight = own.weight.widened(x.dtype) if isinstance(own.weight, Quantized) else own.weight
         if own.norm is not None:
             x = functional.rms_norm(x, own.norm.shape, own.norm, own.epsilon)
-        if residual is not None and own.bias is None and not own.activation:
-            return residual.addmm_(x, weight.t())
-        out = functional.linear(x, weight, own.bias)
+        if isinstance(own.weight, Quantized):
+            out = multiply_int8(x, own.weight)
+            out = out if own.bias is None else out.add_(own.bias)
+        elif residual is not None and own.bias is None and not own.activation:
+            return residual.addmm_(x, own.weight.t())
+        else:
+            out = functional.linear(x, own.weight, own.bias)
         if own.activation == Activation.GELU:
             out = functional.gelu(out)
         elif own.activation == Activation.GATED:
@@ -47,9 +67,12 @@ class GpuLinear:
 
 
 class TiledBatch(NamedTuple):
-    """A step's sequences, as paged attention reads them."""
+    """A step's sequences, as paged attention reads them: `PagedTiles` on the device."""
 
     tiles: Tensor
+    decodes: Tensor
+    prefills: Tensor
+    merges: Tensor
     tables: Tensor
     rotation: Tensor | None
 
@@ -62,32 +85,35 @@ class GpuPagedAttention:
         shape = (blocks, heads.keys, 2 * BLOCK, heads.size)
         self._cache = torch.empty(shape, device=device, dtype=dtype)
         self._norms = (None, None) if heads.norms is None else heads.norms.unbind()
-        self._sizes = (heads.queries, heads.keys, heads.size, _span(heads.size))
-        self._rows, self._tile_span = _rows(heads), _span(_tile_tokens(heads))
+        self._sizes = (heads.queries, heads.keys, heads.size, span(heads.size))
 
     def __call__(self, qkv: Tensor, step: TiledBatch) -> Tensor:
         heads, (query_norm, key_norm) = self._heads, self._norms
-        grid = (len(step.tiles), heads.keys)
-        places = (heads.epsilon, step.tiles, step.tables, self._cache)
-        triton_kernels.write_kv_cache[grid](
-            qkv, step.rotation, key_norm, *places, *self._sizes, self._tile_span, BLOCK
+        triton_kernels.write_kv_cache[len(step.tiles), heads.keys](
+            *(qkv, step.rotation, key_norm, heads.epsilon, step.tiles, step.tables, self._cache),
+            *(*self._sizes, span(tiles.tile_tokens(heads)), BLOCK),
         )
-        rows = len(qkv) * heads.queries
-        parts = min(ENOUGH_PROGRAMS // (grid[0] * grid[1]), MAX_SPLITS)
-        out = partials = qkv.new_empty(len(qkv), heads.queries * heads.size)
-        weights = None
-        if parts > 1:
-            partials = qkv.new_empty(rows, parts, heads.size, dtype=torch.float32)
-            weights = partials.new_empty(rows, parts)
-        triton_kernels.attend_paged[(*grid, max(parts, 1))](
-            *(qkv, step.rotation, query_norm, *places, heads.window, heads.sinks),
-            *(partials, weights, heads.scaling, float(heads.softcap)),
-            *(*self._sizes, self._rows, STEP, BLOCK),
-            num_stages=_stages(heads.size),
-        )
-        if parts > 1:
-            triton_kernels.merge_splits[(rows,)](
-                partials, weights, out, parts, *self._sizes[2:], MAX_SPLITS
+        out = qkv.new_empty(len(qkv), heads.queries * heads.size)
+        partials = qkv.new_empty(tiles.slots(heads), out.shape[1], dtype=torch.float32)
+        weights = partials.new_empty(len(partials), heads.queries)
+        for launch, splits in ((tiles.DECODE, step.decodes), (tiles.PREFILL, step.prefills)):
+            if len(splits):
+                triton_kernels.attend_paged[(len(splits) * heads.keys,)](
+                    *(qkv, step.rotation, query_norm, heads.epsilon, splits, step.tables),
+                    *(self._cache, heads.window, heads.sinks, out, partials, weights),
+                    *(heads.scaling, float(heads.softcap), *self._sizes),
+                    **_attention_tile(tiles.rows(heads, launch), heads.size, launch.stages),
+                    BLOCK=BLOCK,
+                )
+        if len(step.merges):
+            triton_kernels.merge_splits[len(step.merges), heads.queries](
+                step.merges,
+                partials,
+                weights,
+                out,
+                heads.queries,
+                *self._sizes[2:],
+                tiles.MAX_PARTS,
             )
         return out
 
@@ -98,18 +124,27 @@ class GpuPagedAttention:
         self._cache[blocks] = data.flatten(2, 3).to(self._cache)
 
 
-def paged_tiles(
-    heads: Heads, starts: Sequence[int], sizes: Sequence[int], tables: Sequence[Sequence[int]]
-) -> tuple[Integers, Integers]:
-    """The tiles of a step, and its block tables end to end."""
-    most = _tile_tokens(heads)
-    firsts, offsets = accumulate(sizes, initial=0), accumulate(map(len, tables), initial=0)
-    tiles = [
-        (first + done, min(size - done, most), start + done, offset)
-        for start, size, first, offset in zip(starts, sizes, firsts, offsets, strict=False)
-        for done in range(0, size, most)
-    ]
-    return np.array(tiles), np.fromiter(chain.from_iterable(tables), np.int32)
+def multiply_int8(x: Tensor, weight: Quantized) -> Tensor:
+    rows, (width, depth) = len(x), weight.shape
+    # A tile also serves up to four times its rows, where a larger one would make too few programs.
+    tile = next((each for each in INT8_TILES if rows <= 4 * each.rows), INT8_TILES[-1])
+    out = x.new_empty(rows, width)
+    triton_kernels.multiply_int8[(-(-rows // tile.rows) * -(-width // tile.columns),)](
+        *(x.contiguous(), weight.values, weight.scales, out, rows, width, depth),
+        *(weight.scales.shape[1], tile.rows, tile.columns, tile.groups, GROUP),
+        num_warps=tile.warps,
+    )
+    return out
+
+
+def cutoff_weights(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+    """As the plain form, by a search that reads each row a few times and sorts nothing."""
+    rows, size = weights.shape
+    out = weights.new_empty(rows, 1)
+    triton_kernels.find_cutoff[(rows,)](
+        weights, top_k, top_p, out, size, CUTOFF_SPAN, num_warps=16, maxnreg=128
+    )
+    return out
 
 
 def packed_tiles(bounds: Integers) -> Integers:
@@ -124,8 +159,8 @@ def attention(
     out = qkv.new_empty(tokens, heads * size)
     reach = 0 if relative is None else relative.shape[1] // 2 + 1
     triton_kernels.attend_packed[(len(tiles) * heads,)](
-        *(qkv, tiles, relative, reach, *window, out, heads, size, _span(size), ROWS, STEP),
-        num_stages=_stages(size),
+        *(qkv, tiles, relative, reach, *window, out, heads, size, span(size)),
+        **_attention_tile(ROWS, size, 3),
     )
     return out
 
@@ -134,7 +169,7 @@ def add_and_norm(x: Tensor, residual: Tensor, norm: Norm) -> Tensor:
     """Overwrites `x`."""
     rows, width = x.shape
     triton_kernels.add_and_norm[(rows,)](
-        x, residual, norm.weight, norm.bias, norm.epsilon, width, _span(width)
+        x, residual, norm.weight, norm.bias, norm.epsilon, width, span(width)
     )
     return x
 
@@ -146,20 +181,7 @@ def _gated(wide: Tensor) -> Tensor:
     return out
 
 
-def _rows(heads: Heads) -> int:
-    return max(ROWS, _span(heads.queries // heads.keys))
-
-
-def _tile_tokens(heads: Heads) -> int:
-    """Each token takes a row for every query that shares its keys."""
-    return _rows(heads) // (heads.queries // heads.keys)
-
-
-def _span(size: int) -> int:
-    """Triton's blocks are powers of two, and its products at least 16 wide."""
-    return max(1 << (size - 1).bit_length(), 16)
-
-
-def _stages(size: int) -> int:
-    """The pipeline depth for loading keys. A wide head's would overflow shared memory."""
-    return 3 if size <= 128 else 1
+def _attention_tile(rows: int, size: int, stages: int) -> dict[str, int]:
+    """A wide head takes fewer keys at a time, or it would overflow shared memory."""
+    step = STEP if size <= 128 else STEP // 2
+    return {"ROWS": rows, "STEP": step, "num_stages": stages, "num_warps": 4}

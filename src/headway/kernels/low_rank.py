@@ -51,7 +51,10 @@ class RowAdapters:
 
     @cached_property
     def tensor(self) -> Tensor:
-        return torch.from_numpy(self.numbers).to(self.device)
+        numbers = torch.from_numpy(self.numbers)
+        if self.device.type == "cuda":  # any other copy waits for the step that is running
+            numbers = numbers.pin_memory()
+        return numbers.to(self.device, non_blocking=True)
 
 
 class LowRank(Protocol):

@@ -118,6 +118,13 @@ def activated(product: Tensor, activation: Activation) -> Tensor:
     return functional.gelu(product) if activation == Activation.GELU else product
 
 
+def cutoff_weights(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+    """The least weight of each row that top-k and then top-p keep. Each has a row for each row."""
+    heavy, last = weights.sort(descending=True).values, top_k.long() - 1
+    sums = heavy.masked_fill_(heavy < heavy.gather(1, last), 0).cumsum(1, dtype=torch.float64)
+    return heavy.gather(1, torch.searchsorted(sums, top_p * sums[:, -1:]).minimum(last))
+
+
 def _rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     return functional.rms_norm(x, weight.shape, weight, epsilon)
 

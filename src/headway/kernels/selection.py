@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from headway.errors import one_line
-from headway.kernels import cpu, plain
-from headway.kernels.operands import Activation, Heads, PagedBatch, Projection, Window
+from headway.kernels import cpu, plain, tiles
+from headway.kernels.operands import Activation, Heads, PagedBatch, Projection, Quantized, Window
+from headway.scheduling.blocks import BLOCK
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 TOLERATED_SLOWDOWN = 1.3
 TIMING_S = 0.1  # long enough for torch's threads to stop spinning
 TOLERANCE = 0.03  # of a row's norm on a GPU, which leaves room for bfloat16
+AMPERE = (8, 0)  # before it, a GPU has no bfloat16, and Triton does not use its tensor cores
 
 Random = Callable[..., Tensor]
 Pairs = Iterator[tuple[Tensor, Tensor]]  # from a Triton kernel, and from its plain form
@@ -55,7 +57,19 @@ def int8_gains() -> bool:
 
 
 def triton_suits(device: torch.device, dtype: torch.dtype) -> bool:
-    return device.type == "cuda" and dtype != torch.float32
+    return device.type == "cuda" and dtype != torch.float32 and not is_before_ampere(device)
+
+
+@cache
+def is_before_ampere(device: torch.device) -> bool:
+    if device.type != "cuda" or (capability := torch.cuda.get_device_capability(device)) >= AMPERE:
+        return False
+    log.warning(
+        "%s is sm_%d%d, and the GPU kernels and bfloat16 need sm_80: models run on torch's "
+        'attention, which is much slower, and dtype = "auto" means float16',
+        *(torch.cuda.get_device_name(device), *capability),
+    )
+    return True
 
 
 def agree(ours: Tensor, theirs: Tensor) -> bool:
@@ -88,19 +102,44 @@ def decoder_pairs(heads: Heads, random: Random) -> Pairs:
     x = random(5, 64)
     gated = Projection(random(128, 64) / 8, activation=Activation.GATED)
     yield gpu.GpuLinear(gated)(x), plain.TorchLinear(gated)(x)
+    weights = random(2, 256).float().softmax(1)
+    top_k, top_p = _indices([[256], [40]], x), weights.new_tensor([[0.9], [0.5]])
+    case = (weights / weights.amax(1, keepdim=True), top_k, top_p)
+    yield gpu.cutoff_weights(*case), plain.cutoff_weights(*case)
+    yield from _paged_pairs(heads, random)
+
+
+def int8_pairs(random: Random) -> Pairs:
+    from headway.kernels import gpu
+
+    projection = Projection(Quantized.of(random(48, 512)))
+    for tile in gpu.INT8_TILES:
+        x = random(4 * tile.rows - 1, 512)
+        yield gpu.GpuLinear(projection)(x), plain.TorchLinear(projection)(x)
+
+
+def _paged_pairs(heads: Heads, random: Random) -> Pairs:
+    """Both launches, each on a context that is split and on one that is not."""
+    from headway.kernels import gpu
+
     heads = replace(heads, norms=None if heads.norms is None else random(2, heads.size))
     heads = replace(heads, sinks=None if heads.sinks is None else random(heads.queries))
-    ours = gpu.GpuPagedAttention(heads, 24, x.device, x.dtype)
-    theirs = plain.TorchPagedAttention(heads, 24, x.device, x.dtype)
-    tables = np.arange(24).reshape(12, 2).T
-    for starts, sizes in [([0, 0], [150, 3]), ([150, 3], [1, 1])]:
+    blocks = 2 * tiles.PREFILL.shortest // BLOCK
+    cached, tables = random(blocks, heads.keys, 2, BLOCK, heads.size), np.arange(2 * blocks + 2)
+    tables, where = tables.reshape(-1, 2).T, (2 * blocks + 2, cached.device, cached.dtype)
+    ours, theirs = gpu.GpuPagedAttention(heads, *where), plain.TorchPagedAttention(heads, *where)
+    for each in (ours, theirs):
+        each.write(tables[0, :blocks].tolist(), cached)
+    starts = np.array([blocks * BLOCK, 0])
+    for sizes in ([3, 70], [1, 1]):
         qkv = random(sum(sizes), (heads.queries + 2 * heads.keys) * heads.size)
         angles = random(len(qkv), heads.size // 2)
         rotation = torch.cat([angles.cos(), angles.sin()], dim=1)
-        tiles, joined = gpu.paged_tiles(heads, starts, sizes, tables.tolist())
-        tiled = gpu.TiledBatch(_indices(tiles, x), _indices(joined, x), rotation)
-        step = PagedBatch(np.cumsum([0, *sizes]), np.array(starts), tables, rotation)
+        lists = tiles.paged_tiles(heads, starts.tolist(), sizes, tables.tolist())
+        tiled = gpu.TiledBatch._make([*(_indices(each, qkv) for each in lists), rotation])
+        step = PagedBatch(np.cumsum([0, *sizes]), starts, tables, rotation)
         yield ours(qkv, tiled), theirs(qkv, step)
+        starts = starts + sizes
 
 
 def encoder_pairs(heads: int, size: int, bias: bool, random: Random) -> Pairs:
@@ -136,4 +175,4 @@ def _best_time_s(linear: Callable[[Tensor], Tensor], x: Tensor) -> float:
 
 
 def _indices(values: object, beside: Tensor) -> Tensor:
-    return torch.tensor(values, dtype=torch.int32, device=beside.device)
+    return torch.tensor(values, dtype=torch.int32, device=beside.device).contiguous()

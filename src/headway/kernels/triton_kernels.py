@@ -2,8 +2,8 @@
 """The Triton kernels. gpu.py launches them.
 
 No argument depends on a batch's shape, so each is compiled once, and can be part of a CUDA graph.
-Attention works through a list of tiles, each a run of one sequence's tokens. Zeros are an empty
-tile. Scores are in base 2.
+Attention works through the lists that tiles.py makes. Zeros are an empty entry.
+Scores are in base 2.
 """
 
 import triton
@@ -11,6 +11,59 @@ import triton.language as tl
 
 LOWEST = tl.constexpr(-1e30)  # finite, so that a row which has seen no key yet makes no NaN
 LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def multiply_int8(
+    x,
+    values,
+    scales,
+    out,
+    rows,
+    width,
+    depth,
+    groups,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+    GROUP: tl.constexpr,
+):
+    """One tile of `x @ weight.T`. The weight is scaled in registers, `STEP` groups at a time."""
+    down = tl.cdiv(rows, ROWS)  # neighboring programs read the same weights, which stay cached
+    tokens = tl.program_id(0) % down * ROWS + tl.arange(0, ROWS).to(tl.int64)
+    columns = tl.program_id(0) // down * COLUMNS + tl.arange(0, COLUMNS).to(tl.int64)
+    firsts = tl.minimum(columns, width - 1)[:, None] * groups
+    # Transposed, since on Hopper only a product's first operand may be in registers.
+    total = tl.zeros([COLUMNS, ROWS], tl.float32)
+    for step in range(tl.cdiv(groups, STEP)):
+        nth, at = step * STEP + tl.arange(0, STEP), step * STEP * GROUP + tl.arange(0, STEP * GROUP)
+        inputs = tl.load(
+            x + tokens[:, None] * depth + at, (tokens < rows)[:, None] & (at < depth), 0
+        )
+        weights = tl.load(values + firsts * GROUP + at, at < groups * GROUP, 0).to(inputs.dtype)
+        factors = tl.load(scales + firsts + nth, nth < groups, 0).to(inputs.dtype)
+        weights = weights.reshape(COLUMNS, STEP, GROUP) * factors[:, :, None]
+        total = tl.dot(weights.reshape(COLUMNS, STEP * GROUP), inputs.T, total)
+    inside = (columns < width)[:, None] & (tokens < rows)
+    tl.store(out + tokens * width + columns[:, None], total, inside)
+
+
+@triton.jit
+def find_cutoff(weights, top_k, top_p, out, size, SPAN: tl.constexpr):
+    """The least weight of a row that top-k and then top-p keep. The row's greatest is 1."""
+    row = tl.program_id(0).to(tl.int64)
+    weights += row * size
+    count, part, least = tl.load(top_k + row), tl.load(top_p + row), 0.0
+    if count < size:
+        least = _search(weights, size, count.to(tl.float32), True, SPAN)
+    if part < 1:
+        sums = tl.zeros([SPAN], tl.float32)
+        for start in range(0, size, SPAN):
+            columns = start + tl.arange(0, SPAN)
+            own = tl.load(weights + columns, columns < size, 0)
+            sums += tl.where(own >= least, own, 0)
+        least = tl.maximum(least, _search(weights, size, part * tl.sum(sums), False, SPAN))
+    tl.store(out + row, tl.minimum(least, 1))
 
 
 @triton.jit
@@ -93,7 +146,7 @@ def write_kv_cache(
     BLOCK: tl.constexpr,
 ):
     """Writes one tile's keys and values of one head to the cache."""
-    first, count, position, table = _paged_tile(tiles)
+    first, count, position, table = _paged_tile(tiles + 4 * tl.program_id(0))
     if count == 0:
         return
     head, nth = tl.program_id(1), tl.arange(0, ROWS)
@@ -112,12 +165,13 @@ def attend_paged(
     rotation,
     norm,
     epsilon,
-    tiles,
+    splits,
     tables,
     cache,
     window,
     sinks,
     out,
+    partials,
     weights,
     SCALE: tl.constexpr,
     SOFTCAP: tl.constexpr,
@@ -129,14 +183,15 @@ def attend_paged(
     STEP: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """One tile, for all the queries that share a key head, over one split of its context.
+    """One split, for all the queries that share a key head.
 
-    With several splits, each writes its log-sum-exp to `weights`, for `merge_splits`.
+    If its tile has several, it writes to `partials`, and its log-sum-exp to `weights`.
     """
-    first, count, position, table = _paged_tile(tiles)
+    split, head = splits + 7 * (tl.program_id(0) // KEYS), tl.program_id(0) % KEYS
+    first, count, position, table = _paged_tile(split)
     if count == 0:
         return
-    head, part, parts = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    part, parts = tl.load(split + 4), tl.load(split + 5)
     group: tl.constexpr = QUERIES // KEYS
     nth, heads = tl.arange(0, ROWS) // group, head * group + tl.arange(0, ROWS) % group
     tokens, mask = (first + nth).to(tl.int64), nth < count
@@ -161,27 +216,62 @@ def attend_paged(
         seen = (distances >= 0) & (distances < window)
         highest, total, mixed = _softmax_step(scores, seen, values, highest, total, mixed)
     total = tl.where(total == 0, 1, total)  # this split holds no key that the row attends to
-    rows = (tokens * QUERIES + heads) * parts + part
-    _store(out + rows * SIZE, mixed / total[:, None], mask, SIZE, SPAN)
-    if weights is not None:
+    mixed /= total[:, None]
+    if parts == 1:
+        _store(out + (tokens * QUERIES + heads) * SIZE, mixed, mask, SIZE, SPAN)
+    else:
+        rows = (tl.load(split + 6) + nth * parts + part) * QUERIES + heads
+        _store(partials + rows * SIZE, mixed, mask, SIZE, SPAN)
         tl.store(weights + rows, highest + tl.log2(total), mask)
 
 
 @triton.jit
 def merge_splits(
-    partials, weights, out, parts, SIZE: tl.constexpr, SPAN: tl.constexpr, ROWS: tl.constexpr
+    merges,
+    partials,
+    weights,
+    out,
+    QUERIES: tl.constexpr,
+    SIZE: tl.constexpr,
+    SPAN: tl.constexpr,
+    PARTS: tl.constexpr,
 ):
-    row, nth, columns = tl.program_id(0), tl.arange(0, ROWS), tl.arange(0, SPAN)
-    logs = tl.load(weights + row * parts + nth, nth < parts, LOWEST)
+    """One token and head."""
+    merge, head = merges + 3 * tl.program_id(0), tl.program_id(1)
+    token, slot, parts = tl.load(merge).to(tl.int64), tl.load(merge + 1), tl.load(merge + 2)
+    if parts == 0:
+        return
+    nth, columns = tl.arange(0, PARTS), tl.arange(0, SPAN)
+    rows = (slot + nth) * QUERIES + head
+    logs = tl.load(weights + rows, nth < parts, LOWEST)
     shares = tl.exp2(logs - tl.max(logs))
-    mixed = shares[:, None] * _load(partials + (row * parts + nth) * SIZE, nth < parts, SIZE, SPAN)
-    tl.store(out + row * SIZE + columns, tl.sum(mixed, 0) / tl.sum(shares), columns < SIZE)
+    mixed = tl.sum(shares[:, None] * _load(partials + rows * SIZE, nth < parts, SIZE, SPAN), 0)
+    tl.store(
+        out + (token * QUERIES + head) * SIZE + columns, mixed / tl.sum(shares), columns < SIZE
+    )
 
 
 @triton.jit
-def _paged_tile(tiles):
+def _search(weights, size, goal, COUNTS: tl.constexpr, SPAN: tl.constexpr):
+    """The greatest bound at or above which the weights' count, or their sum, reaches `goal`.
+
+    Floats from 0 to 1 are ordered as their 30 low bits are, and each pass finds three of those.
+    """
+    found, digits = 0, tl.arange(0, 8)
+    for shift in range(27, -1, -3):
+        bounds = (found + (digits << shift)).to(tl.float32, bitcast=True)
+        sums = tl.zeros([8, SPAN], tl.float32)
+        for start in range(0, size, SPAN):
+            columns = start + tl.arange(0, SPAN)[None, :]
+            own = tl.load(weights + columns, columns < size, 0)
+            sums += tl.where(own >= bounds[:, None], 1.0 if COUNTS else own, 0)
+        found += tl.max(tl.where(tl.sum(sums, 1) >= goal, digits, 0)) << shift
+    return found.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _paged_tile(tile):
     """A tile's first token, its token count, that token's position, and its table's offset."""
-    tile = tiles + 4 * tl.program_id(0)
     return tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
 
 

@@ -13,6 +13,7 @@ import torch
 from headway.config import WorkerConfig
 from headway.cores import usable_cores
 from headway.errors import SetupError
+from headway.kernels.selection import is_before_ampere
 
 # More lanes would each have fewer threads, and slow a lone request on a large model.
 MAX_DEFAULT_LANES = 4
@@ -71,7 +72,7 @@ class Device:
         return [*halves, *([torch.bfloat16] if self.has_bfloat16() else []), torch.float32]
 
     def has_bfloat16(self) -> bool:
-        return not self.is_gpu or torch.cuda.get_device_capability(self.torch_device) >= (8, 0)
+        return not is_before_ampere(self.torch_device)
 
     def free_bytes(self) -> int:
         if self.is_gpu:

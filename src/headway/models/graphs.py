@@ -24,6 +24,7 @@ PART_MS = 2  # a slow pass is cut into graphs about this long, with pause points
 ALIGNMENT = 4  # integers; Triton would compile again for an input that is not on 16 bytes
 
 Shapes = list[tuple[int, ...]]  # of each input
+Inputs = Sequence[Integers | Tensor]  # a tensor is on the device, where it may not be computed yet
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +33,7 @@ class CapturedGraph:
     parts: list[torch.cuda.CUDAGraph]
     output: Tensor
 
-    def fits(self, inputs: Sequence[Integers]) -> bool:
+    def fits(self, inputs: Inputs) -> bool:
         return all(len(each) <= shape[0] for each, shape in zip(inputs, self.shapes, strict=True))
 
 
@@ -48,11 +49,12 @@ class CudaGraphs:
         self._lock = threading.Lock()  # the graphs share their inputs and their scratch space
         self._graphs: list[CapturedGraph] = []
 
-    def record(self, sizes: Iterable[Shapes], sample: Sequence[Integers]) -> None:
-        """Captures the graphs. They are kept only if each matches eager execution on `sample`."""
+    def record(self, sizes: Iterable[Shapes], *samples: Inputs) -> None:
+        """Captures the graphs. Each must match eager execution, on the samples that fit it."""
         try:
             graphs = self._record_all(sorted(sizes))
-            if all(self._matches_eager(each, sample) for each in graphs):
+            trials = [(graph, each) for graph in graphs for each in samples if graph.fits(each)]
+            if all(self._matches_eager(*trial) for trial in trials):
                 self._graphs = graphs
                 return
             problem = "give wrong results here"
@@ -60,25 +62,28 @@ class CudaGraphs:
             problem = f"cannot be recorded ({one_line(error)})"
         log.warning("small batches will be slower: CUDA graphs %s", problem)
 
-    def run(self, *inputs: Integers) -> Steps[Tensor]:
+    def run(self, *inputs: Integers | Tensor) -> Steps[Tensor]:
         graph = next((each for each in self._graphs if each.fits(inputs)), None)
         if graph is None or not self._lock.acquire(blocking=False):
-            shapes = [each.shape for each in inputs]
-            return (yield from self._steps(upload(_join(inputs, shapes), self._device), shapes))
+            return (yield from self.run_eagerly(*inputs))
         try:
             return (yield from self._replay(graph, inputs))
         finally:
             self._lock.release()
 
-    def _replay(self, graph: CapturedGraph, inputs: Sequence[Integers]) -> Steps[Tensor]:
-        joined = upload(_join(inputs, graph.shapes), self._device)
+    def run_eagerly(self, *inputs: Integers | Tensor) -> Steps[Tensor]:
+        shapes: Shapes = [tuple(each.shape) for each in inputs]
+        return (yield from self._steps(_join(inputs, shapes, self._device), shapes))
+
+    def _replay(self, graph: CapturedGraph, inputs: Inputs) -> Steps[Tensor]:
+        joined = _join(inputs, graph.shapes, self._device)
         self._inputs[: len(joined)] = joined
         for part in graph.parts:
             part.replay()
             yield
         return graph.output[: len(inputs[0])].clone()
 
-    def _matches_eager(self, graph: CapturedGraph, sample: Sequence[Integers]) -> bool:
+    def _matches_eager(self, graph: CapturedGraph, sample: Inputs) -> bool:
         replayed = finish(self._replay(graph, sample))
         return agree(replayed, finish(self._steps(self._inputs, graph.shapes))[: len(replayed)])
 
@@ -134,10 +139,15 @@ def _starts(shapes: Shapes) -> list[int]:
     return list(accumulate((size + -size % ALIGNMENT for size in sizes), initial=0))
 
 
-def _join(inputs: Sequence[Integers], shapes: Shapes) -> Integers:
-    """Joins the inputs into one array, which takes one copy to the device."""
-    starts = _starts(shapes)[:-1]
-    joined = np.zeros(starts[-1] + inputs[-1].size, np.int32)
-    for each, start in zip(inputs, starts, strict=True):
-        joined[start : start + each.size] = each.ravel()
+def _join(inputs: Inputs, shapes: Shapes, device: torch.device) -> Tensor:
+    """Joins the inputs into one tensor, with one copy from the host."""
+    places = list(zip(inputs, _starts(shapes), strict=False))
+    staged = np.zeros(places[-1][1] + math.prod(inputs[-1].shape), np.int32)
+    for each, start in places:
+        if not isinstance(each, Tensor):
+            staged[start : start + each.size] = each.ravel()
+    joined = upload(staged, device)
+    for each, start in places:
+        if isinstance(each, Tensor):
+            joined[start : start + each.numel()] = each.flatten()
     return joined

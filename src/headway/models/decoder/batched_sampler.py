@@ -3,39 +3,66 @@
 It follows sampler.py rule for rule, and each sequence still draws from its own random stream.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import inf
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from headway.kernels import plain
 from headway.models.cuda_stream import upload
 from headway.models.decoder.sampler import CHUNK, NO_TOKEN, SampledToken, Sampler, ranked
 from headway.protocol.inputs import Integers
 
+Cutoff = Callable[[Tensor, Tensor, Tensor], Tensor]  # a back end's `cutoff_weights`
 
-def sample_batch(samplers: Sequence[Sampler], logits: Tensor) -> list[SampledToken]:
-    if not samplers:
-        return []
+
+class LaunchedSamples(NamedTuple):
+    tokens: Tensor  # on the device, for the next step; a row that failed still has a valid id
+    read: Callable[[], list[SampledToken]]  # only once the device has done what was launched
+
+
+def launch_sampling(
+    samplers: Sequence[Sampler], logits: Tensor, cutoff: Cutoff = plain.cutoff_weights
+) -> LaunchedSamples:
+    """Never waits for the device. Penalties, masks and random numbers are read at once."""
+
+    def read() -> list[SampledToken]:
+        chosen, *reports = (each.tolist() for each in copies)
+        sampled = [SampledToken(token) for token in chosen]
+        for (row, count), own, values, ids in zip(counts.items(), *reports, strict=True):
+            top_logprobs = ranked(zip(ids[:count], values, strict=False))
+            sampled[row] = SampledToken(chosen[row], own, top_logprobs)
+        return sampled
+
     device, logits = logits.device, logits.float()
-    reporting = [row for row, each in enumerate(samplers) if each.params.logprobs is not None]
-    scores = logits[upload(reporting, device)].log_softmax(1) if reporting else None
+    asked = enumerate(each.params.logprobs for each in samplers)
+    counts = {row: count for row, count in asked if count is not None}
+    if counts:
+        reporting = upload(list(counts), device)
+        scores = logits[reporting].log_softmax(1)
     _adjust(samplers, logits)
     highest, tokens = logits.max(1)  # a NaN counts as the largest
     if drawing := [row for row, each in enumerate(samplers) if not each.is_greedy]:
-        rows, chosen = upload(drawing, device), [samplers[row] for row in drawing]
-        tokens[rows] = _draw(chosen, _weights(chosen, logits[rows] - highest[rows, None]))
-    sampled = [SampledToken(token) for token in tokens.where(highest.isfinite(), NO_TOKEN).tolist()]
-    if scores is not None:
-        counts = [samplers[row].params.logprobs or 0 for row in reporting]
-        own = scores.gather(1, tokens[upload(reporting, device), None])[:, 0].tolist()
-        values, ids = (each.tolist() for each in scores.topk(min(max(counts), scores.shape[1])))
-        for nth, (row, count) in enumerate(zip(reporting, counts, strict=True)):
-            top_logprobs = ranked(zip(ids[nth][:count], values[nth], strict=False))
-            sampled[row] = SampledToken(sampled[row].token, own[nth], top_logprobs)
-    return sampled
+        rows, drawers = upload(drawing, device), [samplers[row] for row in drawing]
+        weights = _weights(drawers, logits[rows].sub_(highest[rows, None]), cutoff)
+        tokens[rows] = _draw(drawers, weights).clamp_(max=logits.shape[1] - 1)
+    outputs = [tokens.where(highest.isfinite(), NO_TOKEN)]
+    if counts:
+        outputs.append(scores.gather(1, tokens[reporting, None])[:, 0])
+        outputs += scores.topk(min(max(counts.values()), scores.shape[1]))
+    copies = [each.to("cpu", non_blocking=True) for each in outputs]
+    return LaunchedSamples(tokens, read)
+
+
+def sample_batch(samplers: Sequence[Sampler], logits: Tensor) -> list[SampledToken]:
+    launched = launch_sampling(samplers, logits)
+    if logits.is_cuda:
+        torch.cuda.current_stream().synchronize()
+    return launched.read()
 
 
 def _adjust(samplers: Sequence[Sampler], logits: Tensor) -> None:
@@ -60,24 +87,20 @@ def _places(ids: list[Integers], device: torch.device) -> tuple[Tensor, Tensor]:
     return upload(rows, device), upload(np.concatenate(ids), device)
 
 
-def _weights(samplers: Sequence[Sampler], lowered: Tensor) -> Tensor:
+def _weights(samplers: Sequence[Sampler], lowered: Tensor, cutoff: Cutoff) -> Tensor:
+    """Padded to whole chunks, so that one compiled kernel also serves every vocabulary."""
     params, (_, size), device = [each.params for each in samplers], lowered.shape, lowered.device
     settings = [[(each.temperature, each.min_p)] for each in params]
     temperature, least = upload(settings, device, np.float32).unbind(2)
     weights = lowered.div_(temperature).exp_()
+    if size % CHUNK:
+        weights = functional.pad(weights, (0, -size % CHUNK))
     if cut := [row for row, each in enumerate(params) if 0 < each.top_k < size or each.top_p < 1]:
-        rows = upload(cut, device)
-        counts = [[params[row].top_k if 0 < params[row].top_k < size else size] for row in cut]
-        top_k = upload(counts, device, np.int64)
-        top_p = upload([[params[row].top_p] for row in cut], device, np.float64)
-        least[rows] = least[rows].maximum(_cutoff_weight(weights[rows], top_k, top_p))
+        rows, chosen = upload(cut, device), [params[row] for row in cut]
+        counts = [[each.top_k if 0 < each.top_k < size else weights.shape[1]] for each in chosen]
+        top_p = upload([[each.top_p] for each in chosen], device, np.float32)
+        least[rows] = least[rows].maximum(cutoff(weights[rows], upload(counts, device), top_p))
     return weights.masked_fill_(weights < least, 0)
-
-
-def _cutoff_weight(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
-    heavy = weights.sort(descending=True).values
-    sums = heavy.masked_fill_(heavy < heavy.gather(1, top_k - 1), 0).cumsum(1, dtype=torch.float64)
-    return heavy.gather(1, torch.searchsorted(sums, top_p * sums[:, -1:]).minimum(top_k - 1))
 
 
 def _draw(samplers: Sequence[Sampler], weights: Tensor) -> Tensor:
@@ -87,8 +110,7 @@ def _draw(samplers: Sequence[Sampler], weights: Tensor) -> Tensor:
         return found.where(found < among.shape[1], 0)  # a row of NaN must not index out of range
 
     uniforms = upload([[each.uniforms()] for each in samplers], weights.device, np.float64)
-    padded = functional.pad(weights, (0, -weights.shape[1] % CHUNK))
-    chunks = padded.view(len(weights), -1, CHUNK)
+    chunks = weights.view(len(weights), -1, CHUNK)
     chunk = pick(chunks.sum(2), uniforms[..., 0])
     within = pick(chunks.take_along_dim(chunk[..., None], 1)[:, 0], uniforms[..., 1])
-    return (CHUNK * chunk + within)[:, 0].clamp(max=weights.shape[1] - 1)
+    return (CHUNK * chunk + within)[:, 0]

@@ -14,6 +14,7 @@ from transformers import AttentionInterface
 
 from headway.kernels import KernelBackend, Linear, PagedAttention
 from headway.kernels.operands import Activation, Heads, Rows
+from headway.kernels.tiles import paged_tiles
 from headway.models.cuda_stream import upload
 from headway.models.decoder.model import Items, PagedDecoder, paged_batch, positions_of
 from headway.models.decoder.modules import ModuleBuilder, as_rows, as_tensor
@@ -65,9 +66,8 @@ class PagedStep:
         from headway.kernels import gpu
 
         _, starts, sizes, tables = zip(*self._items, strict=True)
-        tiles, joined = gpu.paged_tiles(heads, starts, sizes, tables)
-        device = self.backend.device
-        return gpu.TiledBatch(upload(tiles, device), upload(joined, device), rows)
+        lists = paged_tiles(heads, starts, sizes, tables)
+        return gpu.TiledBatch._make([*(upload(each, self.backend.device) for each in lists), rows])
 
 
 _step = ContextVar[PagedStep]("step")

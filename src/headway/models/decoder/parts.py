@@ -26,8 +26,9 @@ class DecoderParts:
         self._device, int8 = device.torch_device, config.quantization == "int8"
         self.weights = Weights(self.folder, self._device, torch.float32, int8=int8)
         saved = self.weights.saved_dtype
-        # Weights stay as they were saved, except that a GPU does not compute in float32.
-        stays = config.dtype == "auto" and (self._device.type == "cpu" or saved == torch.bfloat16)
+        # Weights stay as they were saved, except that a GPU computes in a half that it has.
+        has_saved = not device.is_gpu or (saved == torch.bfloat16 and device.has_bfloat16())
+        stays = config.dtype == "auto" and has_saved
         self._dtype = saved if stays else device.dtype(config.dtype)
 
     @cached_property
