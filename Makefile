@@ -11,6 +11,7 @@ BENCHMARKS ?= embeddings flood shares capacity decisions lanes rerank generic ge
 	everything soak
 
 .PHONY: serve demo test test-lowest install-lowest faults decoders encoder-sweep format-sweep lint bench
+.PHONY: kernel-sweep gpu-check
 
 # make serve ARGS="--config headway.toml"
 # make serve EXTRAS=speech ARGS="rhasspy/piper-voices:en_US-ljspeech-medium"
@@ -48,6 +49,14 @@ encoder-sweep: $(VENV)/.dev
 format-sweep: $(VENV)/.dev
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/templates trl==1.16.0
 	$(BIN)/python -m tests.format_sweep $(VENV)/templates/trl/chat_templates
+
+# The Triton kernels in many models' shapes, compiled for real cards. The suite compiles a sample.
+kernel-sweep: $(VENV)/.dev
+	$(BIN)/python -m tests.triton_targets $(ARGS)
+
+# On a machine with a card: the GPU tests and benchmarks, and a report to paste in a bug.
+gpu-check: $(VENV)/.dev
+	@$(BIN)/python -m benchmarks.gpu_check
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -182,7 +182,6 @@ def beside(url, title, flood):
 
 
 def main():
-    assert CUDA in onnxruntime.get_available_providers(), "install onnxruntime-gpu"
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -196,7 +195,10 @@ def main():
             for count in (1, 32, 256):
                 generation(url, decoder, count, PROMPT, ANSWER)
             generation(url, decoder, 32, PROMPT, ANSWER, temperature=0.8, top_p=0.9)
-            speaking(url, PiperVoice.load(voice, use_cuda=True))
+            if CUDA in onnxruntime.get_available_providers():
+                speaking(url, PiperVoice.load(voice, use_cuda=True))
+            else:
+                print("\nSpeech was NOT measured: onnxruntime-gpu is not installed")
             beside(url, "a flood of long texts", embedding_flood)
             beside(url, "a flood of long prompts", prompt_flood)
 
