@@ -125,8 +125,9 @@ def _paged_pairs(heads: Heads, random: Random) -> Pairs:
     heads = replace(heads, norms=None if heads.norms is None else random(2, heads.size))
     heads = replace(heads, sinks=None if heads.sinks is None else random(heads.queries))
     blocks = 2 * tiles.PREFILL.shortest // BLOCK
-    cached, tables = random(blocks, heads.keys, 2, BLOCK, heads.size), np.arange(2 * blocks + 2)
-    tables, where = tables.reshape(-1, 2).T, (2 * blocks + 2, cached.device, cached.dtype)
+    cached = random(blocks, heads.keys, 2, BLOCK, heads.size)
+    tables = np.arange(2 * blocks + 2).reshape(-1, 2).T
+    where = (tables.size, cached.device, cached.dtype)
     ours, theirs = gpu.GpuPagedAttention(heads, *where), plain.TorchPagedAttention(heads, *where)
     for each in (ours, theirs):
         each.write(tables[0, :blocks].tolist(), cached)

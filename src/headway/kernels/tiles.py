@@ -99,8 +99,8 @@ def _split(tiles: Integers, launch: Launch, first_slot: int) -> tuple[Integers, 
     slot = first_slot + _offsets(merged * parts)
     order = np.argsort(-contexts / parts, kind="stable")
     place, part = _spread(parts[order])
-    own = order[place]
-    splits = np.column_stack([tiles[own], part, parts[own], slot[own]])
+    tile = order[place]
+    splits = np.column_stack([tiles[tile], part, parts[tile], slot[tile]])
     own, nth = _spread(merged)
     return splits, np.array([first[own] + nth, slot[own] + nth * parts[own], parts[own]]).T
 

@@ -266,7 +266,7 @@ def _search(weights, size, goal, COUNTS: tl.constexpr, SPAN: tl.constexpr):
             own = tl.load(weights + columns, columns < size, 0)
             sums += tl.where(own >= bounds[:, None], 1.0 if COUNTS else own, 0)
         found += tl.max(tl.where(tl.sum(sums, 1) >= goal, digits, 0)) << shift
-    return found.to(tl.float32, bitcast=True)
+    return tl.cast(found, tl.float32, bitcast=True)
 
 
 @triton.jit
