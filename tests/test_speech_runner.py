@@ -135,11 +135,12 @@ def test_on_cuda_each_session_of_the_vocoder_sees_one_shape(trio, monkeypatch):
     source, shapes, run = str(trio), {}, OnnxSession.__call__
     plain, fixed = load(source), load_as_for_cuda(source)
     [latents] = finish(plain.encode([Sentence(list(range(20)), 0, 1, 0)]))
-    short, usual = range(1, 30), [*range(30, 170), 300]
+    short, *usual = range(1, 30), [*range(30, 170), 300], [40] * 12
     np.testing.assert_allclose(speak(fixed, short), speak(plain, short), atol=1e-6)
-    expected = speak(plain, usual)
+    expected = [speak(plain, each) for each in usual]
     monkeypatch.setattr(OnnxSession, "__call__", call)
-    np.testing.assert_allclose(speak(fixed, usual), expected, atol=1e-6)
+    for lengths, samples in zip(usual, expected, strict=True):
+        np.testing.assert_allclose(speak(fixed, lengths), samples, atol=1e-6)
     assert {len(each) for each in shapes.values()} == {1}
     assert {rows for [(rows, _, _)] in shapes.values()} == set(fixed_shapes.BATCH_ROWS)
 
