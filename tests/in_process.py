@@ -27,6 +27,27 @@ needs_a_gpu = [
 ]
 
 
+class InstantStream:
+    """Given to a runner on the CPU, it makes batches overlap as they do on a GPU."""
+
+    def record(self):
+        return InstantEvent()
+
+
+class InstantEvent:
+    def __init__(self):
+        self._at_ms = now_ms()
+
+    def query(self):
+        return True
+
+    def synchronize(self):
+        pass
+
+    def elapsed_time(self, later):
+        return later._at_ms - self._at_ms
+
+
 class InProcessEncoder:
     def __init__(self, folder, device="cpu", **settings):
         config = ModelConfig(source=str(folder), **settings)

@@ -13,7 +13,6 @@ from itertools import count
 import numpy as np
 import psutil
 import pytest
-import torch
 from llguidance import LLMatcher
 
 from headway.models.decoder import grammars, runner
@@ -25,7 +24,7 @@ from headway.protocol.messages import Cancel, Generate, Routing
 from headway.scheduling import CostModel, Event, Finished, ModelPlan, Output, Tenant, Tier
 from headway.worker.loop import Worker
 from tests.checkpoints import save_decoder
-from tests.in_process import InProcessDecoder
+from tests.in_process import InProcessDecoder, InstantStream
 from tests.server_process import TIMEOUT_S, eventually, frozen
 
 PROMPT, EOS = list(range(100, 130)), 2
@@ -123,7 +122,7 @@ def reference(folder):
     return generate
 
 
-@pytest.mark.parametrize("together", [False, True])
+@pytest.mark.parametrize("overlapped", [False, True])
 @pytest.mark.parametrize(
     ("grammar", "max_tokens"),
     [
@@ -136,14 +135,10 @@ def reference(folder):
     ],
 )
 def test_outputs_are_as_with_the_grammar_in_the_step(
-    harness, reference, monkeypatch, grammar, max_tokens, together
+    harness, reference, monkeypatch, grammar, max_tokens, overlapped
 ):
-    def as_on_a_gpu(sequences, logits):
-        yield
-        return runner._sample_together(sequences, torch.as_tensor(logits))
-
-    if together:
-        monkeypatch.setattr(runner, "_sample_in_turn", as_on_a_gpu)
+    if overlapped:
+        monkeypatch.setattr(harness.decoder.runner, "stream", InstantStream())
     for index, tokens in enumerate(harness.wait(harness.submit(grammar, max_tokens, n=3))):
         got = [token.id for token in tokens], tokens[-1].finish
         assert got == reference(grammar, max_tokens, index)

@@ -174,8 +174,11 @@ def test_fast_forward_among_workers_changes_little():
 def test_imported_blocks_are_only_cache():
     pool, digests = BlockPool(4), [bytes([n]) for n in range(6)]
     held = pool.allocate()
-    assert list(pool.import_blocks(digests[:2], 0)) == [0, 1]
-    taken = pool.import_blocks(digests, 2)
+    taken = pool.begin_import(digests[:2], 0, 9)
+    assert list(taken) == [0, 1]
+    assert not pool.find(digests)  # until they are written
+    pool.end_import(digests[:2], taken)
+    pool.end_import(digests, taken := pool.begin_import(digests, 2, 9))
     assert (list(taken), len(pool.find(digests)), pool.available) == ([2], 3, 3)
     assert held not in pool.find(digests)
 

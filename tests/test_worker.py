@@ -18,6 +18,7 @@ from headway.protocol.messages import BatchStats, Cancel, Routing, Started, Subm
 from headway.scheduling import Cancelled, CostModel, Failed, Finished, ModelPlan, Tenant
 from headway.worker import calibration
 from headway.worker.loop import Worker
+from tests.in_process import InstantStream
 
 BAD, HELD = 13, 14
 
@@ -93,7 +94,8 @@ def test_a_fault_of_the_device_ends_the_lane_and_blames_no_input(monkeypatch):
         worker.run_lane()
 
 
-def test_the_next_batch_is_begun_before_a_launched_one_is_waited_for():
+@pytest.mark.parametrize("tier", BUILT_IN_TIERS)
+def test_the_next_batch_is_begun_before_a_launched_one_is_waited_for(tier):
     def run(inputs):
         steps.append(("begun", first := int(inputs[0].array()[0])))
         yield
@@ -107,9 +109,9 @@ def test_the_next_batch_is_begun_before_a_launched_one_is_waited_for():
             worker.stop()
 
     steps, reports, runner, worker = [], [], Echo(), Worker(1, publish)
-    runner.encode, runner.launches_async = run, True
+    runner.encode, runner.stream = run, InstantStream()
     worker.add_model(ModelPlan("m", CostModel(1, 100, 1e-9), 1, 1), runner)
-    routing = Routing(Tenant("t"), BUILT_IN_TIERS["standard"], "m")
+    routing = Routing(Tenant("t"), BUILT_IN_TIERS[tier], "m")
     worker.handle(Submit(0, routing, [Input(1, pack_ids([first])) for first in (1, 2, 3)]))
     worker.run_lane()
     assert steps == [

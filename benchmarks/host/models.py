@@ -17,6 +17,7 @@ from torch.nn import functional
 
 from benchmarks.host.device import DEVICE, STREAM
 from benchmarks.host.times import DIMENSIONS, encoder_s, step_s
+from headway.kernels import plain
 from headway.kernels.operands import Heads
 from headway.models.decoder import runner as decoder_runner
 from headway.models.decoder.cuda import CudaLlama
@@ -77,6 +78,7 @@ class StandInLlama(TimedPass, CudaLlama):
             dtype=torch.bfloat16,
             weight_dtype=torch.bfloat16,
             on_triton=True,
+            cutoff_weights=plain.cutoff_weights,
             attention=lambda *_: None,
         )
         self.adapters = Adapters({}, self.backend)

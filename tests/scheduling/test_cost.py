@@ -1,8 +1,9 @@
 import random
+from dataclasses import astuple, replace
 
 import pytest
 
-from headway.scheduling import CostModel
+from headway.scheduling import CostModel, Job, ModelPlan, Scheduler, Tenant, Tier
 from headway.scheduling.plan import default_budget
 
 TRUE = CostModel(4, 0.25, 2e-4)
@@ -48,3 +49,28 @@ def test_tokens_within_inverts_the_cost():
 )
 def test_the_default_budget_follows_the_cost(fixed_ms, token_ms, budget):
     assert default_budget(CostModel(fixed_ms, token_ms, 1e-6)) == budget
+
+
+STEPS = [(1, 1, 1), (16, 16, 16), (16, 64_000, 64_000), (64, 32_000, 32_000), (528, 270_000, 8000)]
+
+
+def test_a_streams_context_has_its_own_price():
+    true, pick = CostModel(7, 0.02, 1e-6, 4e-5), random.Random(0).choice
+    shapes = [*STEPS, (2048, 2048**2, 0), (16, 64_000, 0), (4096, 65_536, 0)]
+    fitted = CostModel.fit([(t, a, true.predict_ms(t, a, c), c) for t, a, c in shapes])
+    assert astuple(fitted) == pytest.approx(astuple(true))
+    learned = replace(true, context_ms=2e-5)
+    for tokens, attention, context in (pick(shapes) for _ in range(4000)):
+        learned.learn(tokens, attention, true.predict_ms(tokens, attention, context), context)
+    assert astuple(learned) == pytest.approx(astuple(true), rel=0.15)
+
+
+def test_a_step_is_planned_and_charged_with_that_price():
+    scheduler, cost = Scheduler(), CostModel(1, 0.02, 1e-6, 1e-3)
+    scheduler.add_model(ModelPlan("m", cost, 4096, divisible=True))
+    stream, prompt = (Job(n, Tenant("t"), Tier("any"), "m", 1000, n) for n in (999, 0))
+    scheduler.submit([stream, prompt], 0)
+    batch = scheduler.next_batch(0)
+    assert (batch.stream_context, batch.predicted_ms) == (1000, pytest.approx(1 + 1.02 + 21))
+    charges_ms = scheduler.charges_ms(batch, batch.predicted_ms)
+    assert charges_ms[0] / charges_ms[1] == pytest.approx(1.02 / 21)

@@ -130,7 +130,7 @@ def test_the_choices_of_a_prompt_share_its_price_its_look_up_and_its_blocks(monk
     scheduler.cancel(range(128), 0)
 
     scheduler.add_model(replace(plan, blocks=70_000))
-    scheduler.import_blocks("llm", digests, 0)
+    scheduler.end_import("llm", digests, scheduler.begin_import("llm", digests, 0), 0)
     touched.clear()
     jobs = [Job(id_, A, PATIENT, "llm", length, digests=digests) for id_ in range(128, 256)]
     scheduler.submit(jobs, 0)

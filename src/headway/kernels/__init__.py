@@ -26,7 +26,7 @@ class PagedAttention(Protocol):
     def read(self, blocks: list[int]) -> Tensor:
         """The blocks' contents, as (blocks, key heads, keys and values, tokens, size)."""
 
-    def write(self, blocks: list[int], data: Tensor) -> None: ...
+    def write(self, blocks: Tensor, data: Tensor) -> None: ...
 
 
 class Linear(Protocol):

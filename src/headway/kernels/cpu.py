@@ -146,11 +146,11 @@ class CpuPagedAttention:
         keys, values = self._halves(self._cache[blocks])
         return torch.from_numpy(np.stack([keys, values], 2))
 
-    def write(self, blocks: list[int], data: Tensor) -> None:
+    def write(self, blocks: Tensor, data: Tensor) -> None:
         whole = np.zeros((len(blocks), *self._cache.shape[1:]), np.float16)
         keys, values = self._halves(whole)
         keys[...], values[...] = (half.numpy() for half in data.half().unbind(2))
-        self._cache[blocks] = whole
+        self._cache[np.asarray(blocks)] = whole
 
     def _halves(self, data: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
         """Views, each as (blocks, key heads, tokens, size). Keys are kept transposed."""

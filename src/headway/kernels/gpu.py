@@ -120,7 +120,7 @@ class GpuPagedAttention:
     def read(self, blocks: list[int]) -> Tensor:
         return torch.unflatten(self._cache[blocks], 2, (2, BLOCK))
 
-    def write(self, blocks: list[int], data: Tensor) -> None:
+    def write(self, blocks: Tensor, data: Tensor) -> None:
         self._cache[blocks] = data.flatten(2, 3).to(self._cache)
 
 

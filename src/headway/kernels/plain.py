@@ -77,7 +77,7 @@ class TorchPagedAttention:
     def read(self, blocks: list[int]) -> Tensor:
         return self._blocks()[blocks]
 
-    def write(self, blocks: list[int], data: Tensor) -> None:
+    def write(self, blocks: Tensor, data: Tensor) -> None:
         self._blocks()[blocks] = data.to(self._cache)
 
     def _blocks(self) -> Tensor:

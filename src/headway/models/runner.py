@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from headway.checkpoints.spec import Spec
 from headway.config import ModelConfig
@@ -15,14 +15,35 @@ T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 
+class DeviceEvent(Protocol):
+    """A point in a stream's work, as `torch.cuda.Event` is."""
+
+    def query(self) -> bool: ...
+
+    def synchronize(self) -> None: ...
+
+    def elapsed_time(self, later: Any, /) -> float: ...
+
+
+class Stream(Protocol):
+    """A device's queue of work, which runs in order, some time after it is launched."""
+
+    def record(self) -> DeviceEvent: ...
+
+
 class Launched(NamedTuple):
     """The last pause point: all of the work is launched, and resuming waits for the device."""
 
     device_ms: Callable[[], float]  # the batch's time on the device; valid once it has ended
+    continuing: Sequence[bool] = ()  # of a step: whether each job may join the next one at once
+
+
+class AfterPrevious:
+    """A pause point that may be passed only once the previous batch has been completed."""
 
 
 Steps = Generator[None, None, T]  # a computation that yields wherever it may be paused
-BatchSteps = Generator[Launched | None, None, T]
+BatchSteps = Generator[Launched | AfterPrevious | None, None, T]
 Resume = Callable[[Sequence[int], Result | None], None]  # as `Scheduler.resume`, from any thread
 
 
@@ -32,14 +53,14 @@ class BatchItem(NamedTuple, Generic[T_co]):
     payload: T_co
     start: int
     tokens: int
-    table: tuple[int, ...]  # the job's KV block table
+    table: Sequence[int]  # the job's KV block table, which later steps extend in place
 
 
 class Runner(ABC):
     """One stage of a loaded model. Runs may overlap, so they must share no scratch space."""
 
     max_length: int
-    launches_async = False  # whether `run` reaches a pause point without waiting for the device
+    stream: Stream | None = None  # if `run` only launches work, and ends with `Launched`
 
     def make_jobs(self, command: Any) -> Mapping[Job, object]:
         """The jobs of a Submit, Generate or Speak, with their payloads. Only for a first stage."""
@@ -72,7 +93,10 @@ class Runner(ABC):
         return ()
 
     def import_blocks(self, sent: KVBlocks, blocks: Mapping[int, int]) -> None:
-        """Writes KV blocks from another worker. `blocks` maps a prompt's block index to a block."""
+        """Writes KV blocks from another worker. `blocks` maps a prompt's block index to a block.
+
+        Batches may run meanwhile.
+        """
         raise NotImplementedError
 
 
@@ -95,15 +119,23 @@ class LoadedModel(NamedTuple):
     kv_token_bytes: int = 0
 
 
-def pause_points(steps: BatchSteps[T], before_each: Callable[[], None] = lambda: None) -> Steps[T]:
-    """The same computation, with `Launched` turned into an ordinary pause point."""
+def launched(
+    stream: Stream, began: DeviceEvent, continuing: Sequence[bool] = ()
+) -> BatchSteps[None]:
+    """Ends the launches of a batch. The next batch may be launched before this returns."""
+    ended = stream.record()
+    yield Launched(lambda: began.elapsed_time(ended), continuing)
+    ended.synchronize()
+
+
+def pause_points(steps: BatchSteps[T]) -> Steps[T]:
+    """The same computation, with only ordinary pause points."""
     while True:
         try:
             next(steps)
         except StopIteration as end:
             result: T = end.value
             return result
-        before_each()
         yield
 
 

@@ -214,6 +214,7 @@ class BatchStats(_Message, frozen=True):
     attention: int = 0
     context: int = 0  # the total context length of the rows, including their new tokens
     job_ms: list[float] = []  # each job's share of the whole device's time
+    stream_context: int = 0  # the part of `attention` that is in a decoder's slices of one token
     is_copy: bool = False  # another front counts this batch
 
 

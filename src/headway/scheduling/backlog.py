@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import groupby, islice
 from math import inf
 
 from headway.scheduling.jobs import Job, Tier
@@ -35,9 +35,10 @@ class JobEntry:
     pending: int = 0  # tokens when queued; a prefix cache hit may have reduced them since
     cost_ms: float = 0  # predicted, for those tokens
     padding: int = 0
-    queue: "JobQueue | None" = None  # None while the job runs, or waits for its resource
+    queue: "JobQueue | None" = None  # None while the job waits for a result, or for its resource
     protected_ms: float = 0  # from preemption, when the job last got KV blocks
-    running: bool = False
+    running: int = 0  # batches that hold the job: two, while steps overlap
+    is_over: bool = False  # its last event has been sent, though a step may still hold it
     cancelled: bool = False
     parked: bool = False  # waits for `resume`, and keeps its resource if it has it
     resumed: bool = False  # while it was running, so that batch cannot park it
@@ -60,9 +61,14 @@ class JobPool:
         if self.tokens >= self.plan.max_tokens or rows >= self.plan.max_rows:
             return -inf
         return min(
-            -inf if rows >= entry.job.tier.max_batch_size else entry.window_end_ms
-            for entry in self.entries
+            [
+                -inf if rows >= entry.job.tier.max_batch_size else entry.window_end_ms
+                for entry in self.entries
+            ]
         )
+
+    def is_ready(self, now: float) -> bool:
+        return next(iter(self.entries)).window_end_ms <= now or self.ready_ms() <= now
 
 
 @dataclass(eq=False, slots=True)
@@ -87,33 +93,27 @@ class Backlog:
         self._in_window: Ranking[Flow] = Ranking()  # flows in a long batching window, by its end
         self._not_urgent: Ranking[Flow] = Ranking()  # by when a flow's next job becomes urgent
 
-    def add(self, entry: JobEntry, plan: ModelPlan) -> None:
-        job, flow, size_class = entry.job, entry.flow, entry.size_class
-        bucket = plan.bucket(job.pending)
-        pool = self._pools.get((plan.name, bucket))
-        if pool is None:
-            pool = self._pools[plan.name, bucket] = JobPool(plan, bucket)
-        queues = self._queues.setdefault(flow, {}).setdefault(pool, {})
-        if size_class not in queues:
-            queues[size_class] = JobQueue(pool, flow, size_class)
-        entry.queue = queues[size_class]
-        entry.queue.entries.put(entry, (job.due_ms, job.arrival))
-        entry.cost_ms = plan.price_ms(job.pending, job.done)
-        pool.entries.add(entry)
-        entry.pending = job.pending
-        pool.tokens += job.pending
-        self.total_ms += entry.cost_ms
-        self._shares.enter(flow, size_class, entry.cost_ms)
+    def add(self, entries: list[JobEntry], plan: ModelPlan) -> None:
+        """Queues jobs of one flow and size class."""
+        if plan.padded:
+            for bucket, same in groupby(entries, lambda entry: plan.bucket(entry.job.pending)):
+                self._add(list(same), plan, bucket)
+        elif entries:
+            self._add(entries, plan, 0)
 
-    def remove(self, entry: JobEntry) -> None:
-        queue, entry.queue = entry.queue, None
+    def remove(self, entries: list[JobEntry]) -> None:
+        """Takes jobs out of the one queue that they are in."""
+        queue, tokens, cost_ms = entries[0].queue, 0, 0.0
         assert queue is not None
-        pool = queue.pool
-        queue.entries.discard(entry)
-        pool.entries.remove(entry)
-        pool.tokens -= entry.pending
-        self.total_ms -= entry.cost_ms
-        self._shares.leave(entry.flow, entry.size_class, entry.cost_ms)
+        for entry in entries:
+            entry.queue = None
+            tokens += entry.pending
+            cost_ms += entry.cost_ms
+        queue.entries.discard_all(entries)
+        queue.pool.entries.difference_update(entries)
+        queue.pool.tokens -= tokens
+        self.total_ms -= cost_ms
+        self._shares.leave(queue.flow, queue.size_class, len(entries), cost_ms)
         if not queue.entries:
             self._close(queue)
 
@@ -145,7 +145,7 @@ class Backlog:
                 self.rerank([timers.first()], now)
         found: list[JobQueue] = []
         for pool in self._pools.values():
-            if (accept and pool.flows.first_key()[0] != LIGHT) or pool.ready_ms() > now:
+            if (accept and pool.flows.first_key()[0] != LIGHT) or not pool.is_ready(now):
                 continue
             self._demote_late(pool, now)
             if accept is None:
@@ -158,7 +158,7 @@ class Backlog:
         """As `leader`, but only among the flows in these tiers."""
         found: list[JobQueue] = []
         for pool in self._pools.values():
-            if pool.ready_ms() <= now:
+            if pool.is_ready(now):
                 self._demote_late(pool, now)
                 flows = (flow for flow in pool.flows if tiers(flow.tier))
                 found += [self.queues(pool, flow)[0] for flow in islice(flows, 1)]
@@ -166,6 +166,27 @@ class Backlog:
 
     def queues(self, pool: JobPool, flow: Flow) -> list[JobQueue]:
         return sorted(self._queues[flow][pool].values(), key=lambda queue: queue.rank)
+
+    def _add(self, entries: list[JobEntry], plan: ModelPlan, bucket: int) -> None:
+        flow, size_class = entries[0].flow, entries[0].size_class
+        if (pool := self._pools.get((plan.name, bucket))) is None:
+            pool = self._pools[plan.name, bucket] = JobPool(plan, bucket)
+        queues = self._queues.setdefault(flow, {}).setdefault(pool, {})
+        if (queue := queues.get(size_class)) is None:
+            queue = queues[size_class] = JobQueue(pool, flow, size_class)
+        keys: list[Key] = []
+        cost_ms = 0.0
+        for entry in entries:
+            job = entry.job
+            entry.queue, entry.pending = queue, job.tokens - job.done
+            entry.cost_ms = plan.price_ms(entry.pending, job.done)
+            pool.tokens += entry.pending
+            cost_ms += entry.cost_ms
+            keys.append((job.due_ms, job.arrival))
+        queue.entries.put_new(entries, keys)
+        pool.entries.update(entries)
+        self.total_ms += cost_ms
+        self._shares.enter(flow, size_class, len(entries), cost_ms)
 
     def _light_queues(self, pool: JobPool) -> Iterator[JobQueue]:
         for flow in islice(pool.flows, LOOKAHEAD):

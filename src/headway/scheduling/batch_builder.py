@@ -23,9 +23,10 @@ class BatchBuilder:
         self._plan, self._resource, self._now, self._interrupts = plan, resource, now, interrupts
         self._floor_ms, self._limit_ms = self._time_limits(limit_ms)
         self._max_rows = plan.max_rows
+        self._met_ms = inf  # the deadline that limits the batch; a later one would change nothing
         self._group: Hashable = None
         self._slices: list[Slice] = []
-        self._tokens = self._attention = self._longest = 0
+        self._tokens = self._attention = self._stream_context = self._longest = 0
         self._ms, self._sampling_ms = plan.cost.fixed_ms, 0.0
 
     def fill(self, backlog: Backlog, leader: JobQueue) -> None:
@@ -46,7 +47,9 @@ class BatchBuilder:
         slices = tuple(self._slices)
         tables = self._resource.block_tables(self.entries, slices)
         work = (self._tokens, self._attention, self._ms)
-        return Batch(self._plan.name, slices, *work, tables, self._sampling_ms)
+        return Batch(
+            self._plan.name, slices, *work, tables, self._sampling_ms, self._stream_context
+        )
 
     def _time_limits(self, limit_ms: float) -> tuple[float, float]:
         floor_ms = MIN_BATCH_COST * self._plan.cost.fixed_ms
@@ -66,28 +69,32 @@ class BatchBuilder:
     def _add(self, job: Job) -> bool:
         if job.group != self._group:
             return False
-        plan, rows = self._plan, len(self._slices) + 1
-        size = job.pending
-        size = self._chunk(job) if plan.divisible and size > 1 else size
-        longest = max(self._longest, size)
+        plan, rows, size = self._plan, len(self._slices) + 1, job.tokens - job.done
+        if plan.divisible and size > 1:
+            size = self._chunk(job)
+        longest, streamed = size if size > self._longest else self._longest, self._stream_context
         if plan.padded:
             tokens, attention = rows * longest, rows * longest * longest
         else:
             tokens, attention = self._tokens + size, self._attention + size * (job.done + size)
-        ms = plan.cost.predict_ms(tokens, attention) + self._sampling_ms + job.sampling_ms
+            streamed += job.done + 1 if size == 1 and plan.divisible else 0
+        sampling_ms = self._sampling_ms + job.sampling_ms
+        ms = plan.cost.fixed_ms + plan.cost.marginal_ms(tokens, attention, streamed) + sampling_ms
         max_rows = min(self._max_rows, job.tier.max_batch_size)
         if rows > 1 and (rows > max_rows or tokens > plan.max_tokens or ms > self._limit_ms):
             return False
         self._slices.append(Slice(job, job.done, size))
         self._tokens, self._attention, self._longest = tokens, attention, longest
-        self._ms, self._max_rows = ms, max_rows
-        self._sampling_ms += job.sampling_ms
-        self._apply_deadline(job.due_ms)
+        self._ms, self._sampling_ms, self._max_rows = ms, sampling_ms, max_rows
+        self._stream_context = streamed
+        if job.due_ms < self._met_ms:
+            self._apply_deadline(job.due_ms)
         return True
 
     def _apply_deadline(self, due_ms: float) -> None:
         slack_ms = due_ms - self._now
         if self._ms <= slack_ms:  # a deadline that is already missed sets no limit
+            self._met_ms = due_ms
             self._limit_ms = min(self._limit_ms, max(SLACK_USED * slack_ms, self._floor_ms))
 
     def _chunk(self, job: Job) -> int:

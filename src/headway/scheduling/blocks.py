@@ -1,7 +1,7 @@
 """The block pool of a model's KV cache, with reference counts and the prefix cache."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import takewhile
 
 BLOCK = 16  # tokens
@@ -50,20 +50,25 @@ class BlockPool:
         if digest not in self._block_of:
             self._block_of[digest], self._digest_of[block] = block, digest
 
-    def import_blocks(self, digests: Sequence[bytes], first: int) -> dict[int, int]:
-        """Allocates blocks for the digests from `first` on, as many as fit. Returns them by index.
-
-        Transferred blocks enter the prefix cache unreferenced, so a failure cannot leak them.
-        """
-        blocks = {at: self._block_of[d] for at, d in enumerate(digests) if d in self._block_of}
-        for block in blocks.values():
+    def begin_import(self, digests: Sequence[bytes], first: int, most: int) -> dict[int, int]:
+        """Allocates up to `most` blocks for the digests from `first` on. Returns them by index."""
+        known = [self._block_of[digest] for digest in digests if digest in self._block_of]
+        for block in known:  # so that none of the prompt's blocks is evicted for another
             self.reference(block)
-        lacking = [at for at in range(first, len(digests)) if at not in blocks]
-        taken = {at: self.allocate() for at in lacking[: self.available]}
+        lacking = [at for at in range(first, len(digests)) if digests[at] not in self._block_of]
+        taken = {at: self.allocate() for at in lacking[: min(most, self.available)]}
+        self.release(known)
+        return taken
+
+    def end_import(self, digests: Sequence[bytes], taken: Mapping[int, int]) -> None:
+        """Transferred blocks enter the prefix cache unreferenced, so a failure cannot leak them."""
+        known = {at: self._block_of[d] for at, d in enumerate(digests) if d in self._block_of}
+        for at, block in known.items():
+            if at not in taken:
+                self.reference(block)
         for at, block in taken.items():
             self.cache(block, digests[at])
-        self.release([block for _, block in sorted((blocks | taken).items())])
-        return taken
+        self.release([block for _, block in sorted({**known, **taken}.items())])
 
     def release(self, table: Sequence[int]) -> None:
         """Releases the last block first, so that a prefix is evicted after what follows it."""

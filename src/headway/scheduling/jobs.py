@@ -1,7 +1,7 @@
 """The scheduler's data types: tenants, tiers, jobs and batches. No text and no tensors."""
 
 import sys
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from math import inf
 from typing import Literal, NamedTuple
@@ -100,8 +100,10 @@ class Batch:
     tokens: int  # padding included
     attention: int  # pairs of a token and one that it attends to
     predicted_ms: float
-    tables: tuple[tuple[int, ...], ...] = ()  # each slice's block table, if there is a KV cache
+    # Each slice's block table, if there is a KV cache. It is not a copy, and later steps extend it.
+    tables: Sequence[Sequence[int]] = ()
     sampling_ms: float = 0  # the part of the prediction that is not from the cost model
+    stream_context: int = 0  # the part of `attention` that is in a decoder's slices of one token
 
     @property
     def context(self) -> int:

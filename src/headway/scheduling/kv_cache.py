@@ -1,5 +1,6 @@
 """Allocates a model's KV cache among flows. A job is batched only while it has an allocation."""
 
+from array import array
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -37,11 +38,11 @@ class Allocation:
 
     reserved: int
     protected_until_ms: float
-    table: list[int] = field(default_factory=list)
+    table: "array[int]" = field(default_factory=lambda: array("i"))  # batches read it in place
     cached: int = 0  # how many of the blocks are in the prefix cache
     prefix: Prefix | None = None  # the start of the table
 
-    def own_blocks(self) -> list[int]:
+    def own_blocks(self) -> Sequence[int]:
         return self.table[len(self.prefix.blocks) if self.prefix else 0 :]
 
 
@@ -62,6 +63,8 @@ class KVCacheManager(Resource):
         self._unallocated = 0  # blocks that are reserved, and still in the pool
         self._waiting: dict[Flow, WaitQueue] = {}
         self._prefixes: dict[bytes, Prefix] = {}
+        self._computing: set[bytes] = set()  # the digests of prompt blocks in a launched step
+        self._unmet: list[tuple[int, float]] = []  # the need and load of jobs that found no victims
 
     @property
     def room(self) -> int:
@@ -92,7 +95,9 @@ class KVCacheManager(Resource):
         if allocation := self._allocations.pop(entry, None):
             self._release_blocks(allocation)
             self._unallocated -= allocation.reserved - len(allocation.table)
-            self.reserved -= Counter({entry.flow: allocation.reserved})
+            self.reserved[entry.flow] -= allocation.reserved
+            if not self.reserved[entry.flow]:
+                del self.reserved[entry.flow]
         else:
             queue = self._waiting[entry.flow]
             queue.oldest.discard(entry)
@@ -100,7 +105,7 @@ class KVCacheManager(Resource):
             if not queue.oldest:
                 del self._waiting[entry.flow]
 
-    def skip_cached(self, entry: JobEntry) -> None:
+    def skip_cached(self, entry: JobEntry) -> bool:
         allocation, job = self._allocations[entry], entry.job
         if not allocation.table:
             job.done = 0  # blocks that were cached on arrival may have been evicted since
@@ -111,31 +116,66 @@ class KVCacheManager(Resource):
             prefix = self._share(job.digests[len(found) - 1], found)
             self._release_blocks(allocation)
             self._unallocated -= len(found) - len(allocation.table)
-            allocation.prefix, allocation.table = prefix, prefix.blocks.copy()
+            allocation.prefix, allocation.table = prefix, array("i", prefix.blocks)
             allocation.cached, job.done = len(found), BLOCK * len(found)
+        at = job.done // BLOCK
+        return at < _cacheable(job) and job.digests[at] in self._computing
 
     def block_tables(
         self, entries: Sequence[JobEntry], slices: Sequence[Slice]
-    ) -> tuple[tuple[int, ...], ...]:
+    ) -> Sequence[Sequence[int]]:
         tables = [self._allocations[entry].table for entry in entries]
         for table, (_, start, size) in zip(tables, slices, strict=True):
-            while len(table) < self._need(start + size):
+            while (len(table) - self._state_blocks) * BLOCK < start + size:
                 table.append(self.pool.allocate())
                 self._unallocated -= 1
-        return tuple(map(tuple, tables))
+        return tables
+
+    def run_ahead(self, slices: Sequence[Slice], now: float) -> bool:
+        """Only an idle job can be preempted, so steps do not overlap while one may have to be."""
+        growth = [(start + size) % BLOCK for _, start, size in slices].count(0)
+        if self._unallocated + growth > self.pool.available:
+            return False
+        if any(self._victims_for(*each, now, running=True) for each in self._unmet):
+            return False
+        for job, start, size in slices:
+            if size > 1:
+                self._computing.update(job.digests[start // BLOCK : (start + size) // BLOCK])
+        return True
+
+    def on_computed(
+        self, entries: Sequence[JobEntry], slices: Sequence[Slice], results: Sequence[Result]
+    ) -> None:
+        """Caches the blocks that were filled. After an error, they may hold bad values."""
+        self._computing.clear()
+        for entry, (job, start, size), result in zip(entries, slices, results, strict=True):
+            if result.digest:
+                job.digests = [*job.digests, result.digest]
+            filled = (start + size - result.parks) // BLOCK
+            if filled > start // BLOCK and result.error is None and not entry.is_over:
+                allocation = self._allocations[entry]
+                for at in range(allocation.cached, min(filled, len(job.digests))):
+                    self.pool.cache(allocation.table[at], job.digests[at])
+                    allocation.cached += 1
 
     def advance(self, entry: JobEntry, result: Result, now: float) -> None:
-        """Caches the blocks that a job has filled, and reserves blocks for its new tokens."""
-        allocation, job = self._allocations[entry], entry.job
-        while allocation.cached < min(job.done // BLOCK, len(job.digests)):
-            self.pool.cache(allocation.table[allocation.cached], job.digests[allocation.cached])
-            allocation.cached += 1
-        if self._need(job.tokens) > allocation.reserved:
-            self._reserve(entry, self._need(job.tokens) - allocation.reserved)
+        """Reserves blocks for a job's new tokens."""
+        if (lacking := self._need(entry.job.tokens) - self._allocations[entry].reserved) > 0:
+            self._reserve(entry, lacking)
+
+    def extend(self, entries: Sequence[JobEntry]) -> None:
+        for entry in entries:
+            if entry.job.tokens % BLOCK == 1:
+                self._reserve(entry, 1)
+
+    def begin_import(self, digests: Sequence[bytes], first: int) -> dict[int, int]:
+        """Jobs may run while the blocks are written, so it takes none that they have reserved."""
+        return self.pool.begin_import(digests, first, self.pool.available - self._unallocated)
 
     def settle(self, now: float) -> list[tuple[JobEntry, bool]]:
         """Preempts until the reservations fit, then allocates to as many waiting jobs as fit."""
         moved: list[JobEntry] = []
+        self._unmet.clear()
         if self._unallocated > self.pool.available:
             order = partial(self._preemption_order, self.reserved)
             victims = chain((e for e in order() if not self._is_protected(e, now)), order())
@@ -165,6 +205,8 @@ class KVCacheManager(Resource):
                     self._allocations[entry] = Allocation(0, now + entry.protected_ms)
                     self._reserve(entry, need)
                     return True
+                if may_bypass:
+                    self._unmet.append((need, load))
             most_load = min(most_load, self._load(queue.oldest.first()) / PREEMPTION_MARGIN)
             least_weight = max(least_weight, flow.weight * waited_ms / MAX_BYPASS_MS)
         return False
@@ -180,13 +222,15 @@ class KVCacheManager(Resource):
             if sum(a.reserved + 1 for e, a in own if e.job.arrival > oldest.job.arrival) <= room:
                 yield smallest
 
-    def _victims_for(self, need: int, load: float, now: float) -> list[JobEntry] | None:
+    def _victims_for(
+        self, need: int, load: float, now: float, *, running: bool = False
+    ) -> list[JobEntry] | None:
         """The jobs to preempt, or None if that is not enough."""
         if (room := self.room) >= need:
             return []
         reserved, released, left = Counter(self.reserved), Counter[int](), Counter[Prefix]()
         victims: list[JobEntry] = []
-        for victim in self._preemption_order(reserved, PREEMPTION_MARGIN * load):
+        for victim in self._preemption_order(reserved, PREEMPTION_MARGIN * load, running):
             if self._is_protected(victim, now):
                 continue
             victims.append(victim)
@@ -203,8 +247,10 @@ class KVCacheManager(Resource):
                 return victims
         return None
 
-    def _preemption_order(self, reserved: Counter[Flow], least: float = 0) -> Iterator[JobEntry]:
-        """Idle jobs, starting with the newest of the flow that holds most for its weight.
+    def _preemption_order(
+        self, reserved: Counter[Flow], least: float = 0, running: bool = False
+    ) -> Iterator[JobEntry]:
+        """Idle jobs, or running ones too, from the newest of the flow that holds most by weight.
 
         `reserved` may fall between jobs. A flow is spared once it holds less than `least`.
         """
@@ -212,7 +258,7 @@ class KVCacheManager(Resource):
             f: [] for f in reserved if reserved[f] / f.weight >= least
         }
         for entry in sorted(self._allocations if idle else (), key=lambda entry: entry.job.arrival):
-            if entry.flow in idle and not entry.running:
+            if entry.flow in idle and (running or not entry.running):
                 idle[entry.flow].append(entry)
         while flows := [f for f in idle if idle[f] and reserved[f] / f.weight >= least]:
             flow = max(flows, key=lambda f: (reserved[f] / f.weight, idle[f][-1].job.arrival))

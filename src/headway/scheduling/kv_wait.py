@@ -150,7 +150,7 @@ class KVWaits:
         plan, rows = self._plan, len(held) + jobs
         context = sum([entry.job.tokens for entry in held]) + jobs * tokens
         steps = max(rows / plan.max_rows, 1)
-        return steps * plan.cost.fixed_ms + plan.cost.marginal_ms(rows, context)
+        return steps * plan.cost.fixed_ms + plan.cost.marginal_ms(rows, context, context)
 
     def _others_prefill_ms(self, held: Collection[JobEntry], flow: Flow) -> float:
         """For each step. A flow with waiting jobs starts a prompt whenever one of its jobs ends."""

@@ -42,11 +42,13 @@ class ModelPlan:
 
     def price_ms(self, tokens: int, context: int = 0) -> float:
         """What a job costs in a full batch: its own work and its part of the fixed cost."""
-        part = max(tokens / self.max_tokens, 1 / self.max_rows)
-        if not self.divisible:
-            part = min(part, 1)
-        own_ms = self.cost.marginal_ms(tokens, tokens * (context + tokens))
-        return own_ms + part * self.cost.fixed_ms
+        cost, part = self.cost, tokens / self.max_tokens
+        if part * self.max_rows < 1:
+            part = 1 / self.max_rows
+        elif part > 1 and not self.divisible:
+            part = 1
+        pair_ms = cost.context_ms if tokens == 1 and self.divisible else cost.pair_ms
+        return tokens * (cost.token_ms + pair_ms * (context + tokens)) + part * cost.fixed_ms
 
     def request_ms(self, lengths: Sequence[int]) -> float:
         """What a new request costs when it is batched with nothing else."""

@@ -43,6 +43,27 @@ class Ranking(Generic[T]):
         self._items.insert(at, item)
         self._key_of[item] = key
 
+    def put_new(self, items: list[T], keys: list[Key]) -> None:
+        """As `put` for items that are not here. It is quick if they all go to the end."""
+        ordered = sorted(keys)
+        if self._keys and ordered[0] < self._keys[-1]:
+            for item, key in zip(items, keys, strict=True):
+                self.put(item, key)
+            return
+        self._key_of.update(zip(items, keys, strict=True))
+        self._keys += ordered
+        self._items += items if ordered == keys else sorted(items, key=self._key_of.__getitem__)
+
+    def discard_all(self, items: list[T]) -> None:
+        """It is quick if they are the first items, in order."""
+        if items == self._items[: len(items)]:
+            del self._keys[: len(items)], self._items[: len(items)]
+            for item in items:
+                del self._key_of[item]
+        else:
+            for item in items:
+                self.discard(item)
+
     def discard(self, item: T) -> None:
         key = self._key_of.pop(item, None)
         if key is not None:

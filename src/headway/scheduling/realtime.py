@@ -7,7 +7,8 @@ from math import exp, inf
 
 from headway.scheduling.admission import wait_limit_ms
 from headway.scheduling.backlog import JobEntry
-from headway.scheduling.jobs import Batch, Job, Playback, Result
+from headway.scheduling.jobs import Batch, Job, Playback, Result, Slice
+from headway.scheduling.ranking import Ranking
 from headway.scheduling.resource import Resource
 
 MAX_LOAD = 0.85  # of the device; the rest lets streams build a lead, and others run
@@ -43,7 +44,11 @@ class RealtimeAdmission(Resource):
         self._reservations: dict[int, Reservation] = {}
         self._revoked: dict[int, Reservation] = {}
         self._waiting: list[JobEntry] = []
-        self._playing: set[JobEntry] = set()
+        self._playing: Ranking[JobEntry] = Ranking()  # earliest due first
+        # Totals of the reservations, so that a new stream does not have to walk them.
+        self._held: Counter[str] = Counter()  # by tenant
+        self._counts: Counter[bool] = Counter()  # by `in_reserve`
+        self._paces: defaultdict[tuple[bool, str], float] = defaultdict(float)  # and by model
         self._changed = False
         self._urgent: tuple[float, JobEntry | None] | None = None  # caches `_latest_start`
 
@@ -92,9 +97,11 @@ class RealtimeAdmission(Resource):
             self._changed = True
 
     def cancel(self, ids: Sequence[int]) -> None:
-        for reservations in (self._reservations, self._revoked):
-            for id_ in reservations.keys() & ids:
-                del reservations[id_]
+        for id_ in ids:
+            if id_ in self._reservations:
+                self._count(self._reservations.pop(id_), -1)
+                self._changed = True
+            elif self._revoked.pop(id_, None):
                 self._changed = True
 
     def settle(self, now: float) -> Iterator[tuple[JobEntry, bool]]:
@@ -102,15 +109,14 @@ class RealtimeAdmission(Resource):
         if not self._changed:
             return
         self._changed, blocked = False, False
-        held = Counter(reservation.tenant for reservation in self._reservations.values())
         left: dict[Reservation, JobEntry | None] = dict.fromkeys(self._revoked.values())
         left |= {_claim(entry.job): entry for entry in self._waiting}
         while left:
-            claim = min(left, key=lambda each: held[each.tenant] / each.weight)
+            claim = min(left, key=lambda each: self._held[each.tenant] / each.weight)
             in_reserve = self._place(claim.playback, blocked=blocked)
             for victim in self._victims(claim) if in_reserve is None else ():
                 self._revoked[victim.playback.id] = self._reservations.pop(victim.playback.id)
-                held[victim.tenant] -= 1
+                self._count(victim, -1)
                 in_reserve = False
                 yield from self._reset_deadlines(victim.playback, now)
             if in_reserve is None:
@@ -120,7 +126,7 @@ class RealtimeAdmission(Resource):
                 left = {each: entry for each, entry in left.items() if _is_short(each.playback)}
                 continue
             self._reservations[claim.playback.id] = replace(claim, in_reserve=in_reserve)
-            held[claim.tenant] += 1
+            self._count(self._reservations[claim.playback.id], 1)
             if entry := left.pop(claim):
                 self._waiting.remove(entry)
                 yield entry, True
@@ -139,17 +145,20 @@ class RealtimeAdmission(Resource):
         job.at_ms += plays_ms
         if job.at_ms and job.is_live:
             job.due_ms = inf if playback.id in self._revoked else playback.origin_ms + job.at_ms
-            self._playing.add(entry)
+            self._playing.put(entry, (job.due_ms, job.arrival))
             self._urgent = None
 
     def next_due_ms(self, job: Job, now: float) -> float:
         return job.due_ms  # `advance` has set it
 
-    def learn(self, job: Job, used_ms: float, result: Result) -> None:
-        if playback := job.playback:
-            kept = exp(-result.plays_ms * playback.pace / COST_MEMORY_MS)
-            self._costs[playback.model] *= kept
-            self._costs[playback.model] += used_ms / COST_MEMORY_MS
+    def learn(
+        self, slices: Sequence[Slice], used_ms: Sequence[float], results: Sequence[Result]
+    ) -> None:
+        for piece, ms, result in zip(slices, used_ms, results, strict=True):
+            if playback := piece.job.playback:
+                kept = exp(-result.plays_ms * playback.pace / COST_MEMORY_MS)
+                self._costs[playback.model] *= kept
+                self._costs[playback.model] += ms / COST_MEMORY_MS
 
     def on_dispatch(self, batch: Batch) -> float:
         self._urgent = None
@@ -158,15 +167,18 @@ class RealtimeAdmission(Resource):
     def urgent_job(self, now: float) -> JobEntry | None:
         """The stream that is due first, if running other work before it would cause an underrun."""
         if self._urgent is None:
-            self._urgent = self._latest_start()
+            self._urgent = self._latest_start(now)
         from_ms, entry = self._urgent
         return entry if now >= from_ms else None
 
-    def _latest_start(self) -> tuple[float, JobEntry | None]:
-        """The latest start that avoids an underrun, and its job. A stream adds load once due."""
+    def _latest_start(self, now: float) -> tuple[float, JobEntry | None]:
+        """The latest start that avoids an underrun, and its job. A stream adds load once due.
+
+        Any start that has already passed will do.
+        """
         start_ms, first, work_ms, load, at_ms = inf, None, 0.0, 0.0, 0.0
         counted = set()
-        for entry in sorted(self._playing, key=lambda t: (t.job.due_ms, t.job.arrival)):
+        for entry in self._playing:
             job, playback = entry.job, _playback(entry.job)
             if job.due_ms == inf or (first and job.due_ms > first.job.due_ms + HORIZON_MS):
                 break
@@ -182,6 +194,8 @@ class RealtimeAdmission(Resource):
             first = first if first or entry.running else entry
             if first:
                 start_ms = min(start_ms, at_ms - SAFETY_FACTOR * max(work_ms, own_ms))
+                if start_ms - GUARD_MS <= now:
+                    break
         return start_ms - GUARD_MS, first
 
     def _reset_deadlines(self, playback: Playback, now: float) -> Iterator[tuple[JobEntry, bool]]:
@@ -226,17 +240,29 @@ class RealtimeAdmission(Resource):
         However slow the device is, the reserve holds one short stream, and the rest one stream.
         """
         reserve = max(RESERVE, self._costs[playback.model] / self._lanes)
-        held = [each for each in self._reservations.values() if each not in without]
         for in_reserve, room in ((False, MAX_LOAD + RESERVE - reserve), (True, reserve)):
-            there = [each.playback for each in held if each.in_reserve == in_reserve]
+            leaving = [each.playback for each in without if each.in_reserve == in_reserve]
+            used = sum([cost * self._paces[in_reserve, name] for name, cost in self._costs.items()])
+            load = used / self._lanes + self._load(playback) - sum(map(self._load, leaving))
             is_open = _is_short(playback) if in_reserve else not blocked
-            if is_open and (sum(map(self._load, (*there, playback))) <= room or not there):
+            if is_open and (load <= room or self._counts[in_reserve] == len(leaving)):
                 return in_reserve
         return None
 
+    def _count(self, reservation: Reservation, sign: int) -> None:
+        playback, in_reserve = reservation.playback, reservation.in_reserve
+        self._counts[in_reserve] += sign
+        self._paces[in_reserve, playback.model] += sign * _pace(playback)
+        self._held[reservation.tenant] += sign
+        if not self._held[reservation.tenant]:
+            del self._held[reservation.tenant]
+
     def _load(self, playback: Playback) -> float:
-        pace = playback.pace * (SHORT_STREAM_COST if _is_short(playback) else 1)
-        return self._costs[playback.model] * pace / self._lanes
+        return self._costs[playback.model] * _pace(playback) / self._lanes
+
+
+def _pace(playback: Playback) -> float:
+    return playback.pace * (SHORT_STREAM_COST if _is_short(playback) else 1)
 
 
 def _playback(job: Job) -> Playback:

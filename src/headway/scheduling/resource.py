@@ -33,23 +33,41 @@ class Resource:
         """A job that must run next, whatever the fair order says."""
         return None
 
-    def skip_cached(self, entry: JobEntry) -> None:
-        """Called before each prefill chunk, to skip what other jobs have computed meanwhile."""
+    def skip_cached(self, entry: JobEntry) -> bool:
+        """Called before each prefill chunk, to skip what other jobs have computed meanwhile.
+
+        Returns whether the job should sit this step out, because a launched step computes more.
+        """
+        return False
 
     def block_tables(
         self, entries: Sequence[JobEntry], slices: Sequence[Slice]
-    ) -> tuple[tuple[int, ...], ...]:
+    ) -> Sequence[Sequence[int]]:
         return ()
+
+    def run_ahead(self, slices: Sequence[Slice], now: float) -> bool:
+        """Called when a step is launched. Returns whether its jobs may join the next one now."""
+        return True
 
     def on_dispatch(self, batch: Batch) -> float:
         """Called for a batch of any model. Returns a deadline that no pause may make it miss."""
         return inf
 
-    def learn(self, job: Job, used_ms: float, result: Result) -> None:
-        """Called with a job's part of a batch that ran while all lanes were busy."""
+    def learn(
+        self, slices: Sequence[Slice], used_ms: Sequence[float], results: Sequence[Result]
+    ) -> None:
+        """Called with each job's part of a batch that ran while all lanes were busy."""
+
+    def on_computed(
+        self, entries: Sequence[JobEntry], slices: Sequence[Slice], results: Sequence[Result]
+    ) -> None:
+        """Called when a batch's results are known."""
 
     def advance(self, entry: JobEntry, result: Result, now: float) -> None:
-        """Called after each of a job's slices has been computed."""
+        """Called when a job has moved past a slice, which may be before the slice is computed."""
+
+    def extend(self, entries: Sequence[JobEntry]) -> None:
+        """Takes the place of `advance` for streams that have each grown by one token."""
 
     def next_due_ms(self, job: Job, now: float) -> float:
         """The deadline of the next output of a job that has just given one."""

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, field
 from math import inf
+from typing import NamedTuple
 
 from headway.scheduling.backlog import JobEntry, JobQueue
 from headway.scheduling.jobs import Batch, Tier
 from headway.scheduling.realtime import GUARD_MS, SAFETY_FACTOR
-from headway.scheduling.shares import FairShares, Flow
+from headway.scheduling.shares import FairShares, Flow, SizeClass
 
 MUCH_SMALLER = 2  # size classes: how much smaller a request must be to pause a light batch
 NEARLY_DONE = 0.2  # of a batch
@@ -21,11 +22,21 @@ def longest_ms(shares: FairShares, flow: Flow, now: float) -> float:
     return LONGEST_PAUSED_MS if is_paused_often else inf
 
 
+class BatchPart(NamedTuple):
+    """Adjacent rows of a batch that came from one queue."""
+
+    flow: Flow
+    size_class: SizeClass
+    rows: range
+    charge_ms: float
+
+
 @dataclass(slots=True)
 class RunningBatch:
     batch: Batch
     entries: list[JobEntry]
     charges_ms: list[float]
+    parts: list[BatchPart]
     started_ms: float
     due_ms: float  # the earliest deadline among the batch's streams
     underrun_ms: float  # when the first of the batch's listeners has nothing left to play
@@ -36,6 +47,11 @@ class RunningBatch:
     paid_ms: float = 0
     paused_ms: float = 0
     pauses: list[tuple[float, int, float]] = field(default_factory=list)  # tier weight, size, ms
+    # The jobs that were advanced when the batch was launched, and whether each owes an output.
+    ahead: dict[JobEntry, bool] = field(default_factory=dict)
+
+    def flows(self) -> list[Flow]:
+        return [part.flow for part in self.parts]
 
     def ran_ms(self, now: float) -> float:
         return now - self.started_ms - self.paused_ms

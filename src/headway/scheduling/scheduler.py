@@ -1,23 +1,27 @@
 """The scheduler: admits jobs, batches them, pauses batches and completes them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from itertools import count
+from itertools import groupby
 from math import inf
+from operator import attrgetter
 
 from headway.scheduling.admission import Admission, Demand
 from headway.scheduling.backlog import LIGHT, Backlog, JobEntry, JobQueue
 from headway.scheduling.batch_builder import BatchBuilder
-from headway.scheduling.events import Cancelled, Event, Failed, Finished, Output, Rejected
+from headway.scheduling.events import Event, Rejected
+from headway.scheduling.job_table import JobTable
 from headway.scheduling.jobs import Batch, Job, Lead, Result, Tenant, Tier
 from headway.scheduling.kv_cache import KVCacheManager
 from headway.scheduling.kv_wait import KVWaits
 from headway.scheduling.plan import ModelPlan
 from headway.scheduling.realtime import RealtimeAdmission
 from headway.scheduling.resource import Resource
-from headway.scheduling.running_batch import RunningBatch, longest_ms
-from headway.scheduling.shares import FairShares, Flow, SizeClass
+from headway.scheduling.running_batch import BatchPart, RunningBatch, longest_ms
+from headway.scheduling.shares import FairShares, Flow
 from headway.scheduling.steps import StepBuilder
+
+Submission = tuple[Sequence[Job], Lead | None, int | None]  # the arguments of `submit`
 
 
 class Scheduler:
@@ -28,18 +32,14 @@ class Scheduler:
 
     def __init__(self, lanes: int = 1, advance_ms: float = inf) -> None:
         self.lanes, self._advance_ms = lanes, advance_ms
-        self._plans: dict[str, ModelPlan] = {}
         self._shares = FairShares(lanes)
         self._backlog = Backlog(self._shares)
-        self._entries: dict[int, JobEntry] = {}
-        self._arrivals = count()
+        self._jobs = jobs = JobTable(self._shares, self._backlog)
+        self._plans, self._entries, self._resource_of = jobs.plans, jobs.entries, jobs.resource_of
         self._runs: dict[Batch, RunningBatch] = {}
-        self._resource_of: dict[str, Resource] = {}  # by model
-        self._resources: list[Resource] = []  # those that can make a job wait
         self._kv_caches: dict[str, KVCacheManager] = {}
-        self._kv_waits: dict[str, KVWaits] = {}
         self._realtime = RealtimeAdmission(lanes)  # shared by all models
-        self._admission = Admission(self._shares, self._backlog, self._entries, self._kv_waits)
+        self._admission = Admission(self._shares, self._backlog, self._entries, jobs.kv_waits)
 
     def __len__(self) -> int:
         """The number of unfinished jobs."""
@@ -50,16 +50,14 @@ class Scheduler:
         return [*self._entries, *self._admission.tickets]
 
     def add_model(self, plan: ModelPlan) -> None:
-        self._plans[plan.name], self._resource_of[plan.name] = plan, Resource()
+        resource = Resource()
         if plan.blocks:
-            cache = KVCacheManager(plan.blocks, plan.state_blocks)
-            self._resource_of[plan.name] = self._kv_caches[plan.name] = cache
-            self._kv_waits[plan.name] = KVWaits(self._kv_caches[plan.name], plan)
+            resource = self._kv_caches[plan.name] = KVCacheManager(plan.blocks, plan.state_blocks)
+            self._jobs.kv_waits[plan.name] = KVWaits(resource, plan)
         elif plan.play_cost:
-            self._realtime.add_model(plan.name, plan.play_cost)
-            self._resource_of[plan.name] = self._realtime
-        distinct = dict.fromkeys(self._resource_of.values())
-        self._resources = [each for each in distinct if type(each) is not Resource]
+            resource = self._realtime
+            resource.add_model(plan.name, plan.play_cost)
+        self._jobs.add_model(plan, resource)
 
     def admit(
         self,
@@ -83,70 +81,35 @@ class Scheduler:
         self, jobs: Sequence[Job], now: float, lead: Lead | None = None, ticket: int | None = None
     ) -> list[Event]:
         """Queues one request's jobs. Without a ticket it may reject them all instead."""
-        head, tenant, tier = jobs[0], jobs[0].tenant, jobs[0].tier
-        plan, resource = self._plans[head.model], self._resource_of[head.model]
-        request = head.playback or head  # a playback's sentences come separately, as one request
-        groups: dict[str, str | int] = {"tenant": tenant.name, "request": request.id}
-        for job in jobs:
-            if tenant.isolation in groups:
-                job.group = (job.group, groups[tenant.isolation])
-            job.prompt_tokens = job.tokens
-        resource.count_cached(jobs)
-        if resource.is_underway(head):
-            return self._continue_stream(jobs, now)
-        flow, lengths = self._shares.flow(tenant, tier, now), [job.pending for job in jobs]
-        demand = Demand(flow, plan, lengths, head.max_new_tokens, head.done)
-        if ticket is None:
-            retry_ms = self._admission.retry_after_ms(demand, now) or resource.retry_after_ms(head)
-            if retry_ms is not None:
-                return [Rejected(job.id, retry_ms) for job in jobs]
-        cost_ms = plan.request_ms(lengths)
-        size_class = self._shares.classify(flow, plan, cost_ms, now)
-        if ticket is not None:
-            self._admission.redeem(ticket, demand, size_class.size, jobs[-1].id)
-        self._shares.begin(flow, len(jobs))
-        if lead:
-            self._shares.apply_lead(flow, lead)
-        for job in jobs:
-            job.due_ms = now + tier.first_output_ms
-            self._enqueue(job, flow, size_class, cost_ms, now, now + tier.window_ms)
-        self._settle([flow], now)
-        return []
+        return self.submit_all([(jobs, lead, ticket)], now)
+
+    def submit_all(self, requests: Iterable[Submission], now: float) -> list[Event]:
+        """As `submit` for each in turn, but ranks their flows once."""
+        rejected, changed = list[Event](), list[Flow]()
+        for jobs, lead, ticket in requests:
+            head = jobs[0]
+            flow = self._shares.flow(head.tenant, head.tier, now)
+            if (retry_ms := self._submit(jobs, flow, lead, ticket, now)) is not None:
+                rejected += [Rejected(job.id, retry_ms) for job in jobs]
+            elif self._resource_of[head.model] in self._jobs.resources:
+                self._jobs.settle([flow], now)  # or the next request would seem to wait behind it
+            else:
+                changed.append(flow)
+        if changed:
+            self._jobs.settle(changed, now)
+        return rejected
 
     def cancel(self, ids: Sequence[int], now: float) -> list[Event]:
         """Ends tickets, playbacks and waiting jobs at once, and running jobs with their batch."""
         for id_ in ids:
             self._admission.release(id_)
-        for resource in self._resources:
+        for resource in self._jobs.resources:
             resource.cancel(ids)
-        dropped = []
-        for entry in filter(None, map(self._entries.get, ids)):
-            entry.cancelled = True
-            if entry.queue is not None:
-                self._backlog.remove(entry)
-            if not entry.running:
-                self._end(entry, now)
-                dropped.append(entry)
-        self._settle([entry.flow for entry in dropped], now)
-        return [Cancelled(entry.job.id) for entry in dropped]
+        return self._jobs.cancel(ids, now)
 
     def resume(self, ids: Sequence[int], now: float, result: Result | None = None) -> list[Event]:
         """Queues parked jobs again, or ends them with `result`. It is harmless for other jobs."""
-        entries = list(filter(None, map(self._entries.get, ids)))
-        events: list[Event] = []
-        parked = [entry for entry in entries if entry.parked]
-        for entry in entries:
-            entry.parked, entry.resumed = False, entry.running
-        for entry in parked:
-            if result is not None:
-                events.append(self._finish(entry, result, now))
-            elif entry.has_asked:
-                self._backlog.add(entry, self._plans[entry.job.model])
-            else:
-                self._acquire(entry, now)
-        if parked:
-            self._settle([entry.flow for entry in parked], now)
-        return events
+        return self._jobs.resume(ids, now, result)
 
     def next_batch(self, now: float, instead_of: Batch | None = None) -> Batch | None:
         """The next batch for a free lane, or for a lane that has paused the batch `instead_of`."""
@@ -163,20 +126,15 @@ class Scheduler:
         """Requeues a batch that its back end rejected. Its jobs pay for the time that it took."""
         run = self._runs.pop(batch)
         self._charge(run, run.ran_ms(now))
-        for entry in run.entries:
-            entry.running = False
-            if entry.cancelled:
-                self._end(entry, now)
-            else:
-                self._backlog.add(entry, self._plans[batch.model])
-        self._settle([entry.flow for entry in run.entries], now)
+        self._jobs.put_back(run, now)
+        self._jobs.settle(run.flows(), now)
 
     def accrue(self, now: float) -> None:
         """Charges running batches for their time so far, where that is more than they have paid."""
         due = [run for run in self._runs.values() if run.ran_ms(now) > run.paid_ms]
         for run in due:
             self._charge(run, run.ran_ms(now))
-        self._backlog.rerank([entry.flow for run in due for entry in run.entries], now)
+        self._backlog.rerank([flow for run in due for flow in run.flows()], now)
 
     def wakeup_ms(self) -> float:
         """When `next_batch` will have something, if nothing arrives before."""
@@ -198,45 +156,101 @@ class Scheduler:
     def waiting(self) -> dict[str, int]:
         """Jobs that are in no batch, by tenant."""
         counts = self._shares.unfinished()
-        counts.subtract(t.flow.tenant.name for run in self._runs.values() for t in run.entries)
+        running = {entry for run in self._runs.values() for entry in run.entries}
+        counts.subtract(entry.flow.tenant.name for entry in running)
         return dict(+counts)
 
-    def import_blocks(self, model: str, digests: Sequence[bytes], first: int) -> dict[int, int]:
-        """Caches blocks from another worker. The caller must write them before its next call."""
-        return self._kv_caches[model].pool.import_blocks(digests, first)
+    def begin_import(self, model: str, digests: Sequence[bytes], first: int) -> dict[int, int]:
+        """Takes blocks for another worker's KV, by index. Write them, then call `end_import`."""
+        return self._kv_caches[model].begin_import(digests, first)
+
+    def end_import(
+        self, model: str, digests: Sequence[bytes], blocks: Mapping[int, int], now: float
+    ) -> None:
+        self._kv_caches[model].pool.end_import(digests, blocks)
+        self._jobs.settle([], now)
 
     def kv_use(self) -> dict[str, float]:
         """The fraction of each model's KV blocks that jobs hold."""
         pools = {model: cache.pool for model, cache in self._kv_caches.items()}
         return {model: 1 - pool.available / pool.size for model, pool in pools.items()}
 
+    def run_ahead(self, batch: Batch, continuing: Sequence[bool], now: float) -> bool:
+        """Lets the jobs of a launched step join the next one before its results are known.
+
+        `continuing` marks the slices whose jobs are expected to go on. Steps must be completed in
+        order. If it returns False, complete this step before asking for another batch.
+        """
+        run, resource = self._runs[batch], self._resource_of[batch.model]
+        # Another lane could complete the next step first.
+        if self.lanes > 1 or run.instead_of or not resource.run_ahead(batch.slices, now):
+            return False
+        self._jobs.run_ahead(run, continuing, now)
+        self._jobs.settle(run.flows(), now)
+        return True
+
     def complete(self, batch: Batch, results: Sequence[Result], now: float) -> list[Event]:
         """Takes one result for each slice, and corrects the charges and the cost model."""
-        was_full = self._is_full()
-        run, plan = self._runs.pop(batch), self._plans[batch.model]
+        assert len(results) == len(batch.slices)
+        if self._is_full():  # a lane is faster while the others are idle
+            resource = self._resource_of[self._runs[batch].entries[0].first_model]
+            resource.learn(batch.slices, self.charges_ms(batch, now), results)
+        run = self._runs.pop(batch)
         measured_ms = run.ran_ms(now)
         if run.instead_of:
             run.instead_of.paused_ms += measured_ms
             run.instead_of.pauses.append((run.tier_weight, run.size, measured_ms))
-        if all(result.error is None for result in results):
-            modeled = 1 - batch.sampling_ms / batch.predicted_ms
-            plan.cost.learn(batch.tokens, batch.attention, modeled * measured_ms)
+        if not [result for result in results if result.error is not None]:
+            modeled_ms = (1 - batch.sampling_ms / batch.predicted_ms) * measured_ms
+            cost = self._plans[batch.model].cost
+            cost.learn(batch.tokens, batch.attention, modeled_ms, batch.stream_context)
         self._charge(run, measured_ms)
-        scale = measured_ms / batch.predicted_ms
-        resource = self._resource_of[run.entries[0].first_model]
-        for entry, charge_ms, result in zip(run.entries, run.charges_ms, results, strict=True):
-            entry.running = False
-            if was_full:  # a lane is faster while the others are idle
-                resource.learn(entry.job, charge_ms * scale, result)
-        row = batch.tokens // len(batch.slices) if plan.padded else None
-        events = [
-            self._advance(entry, size, row or size, result, now)
-            for entry, (_, _, size), result in zip(run.entries, batch.slices, results, strict=True)
-        ]
-        self._settle([entry.flow for entry in run.entries], now)
-        return [event for event in events if event is not None]
+        events = self._jobs.complete(run, results, now)
+        self._jobs.settle(run.flows(), now)
+        return events
 
-    def _dispatch(self, leader: JobQueue, paused: RunningBatch | None, now: float) -> Batch:
+    def _submit(
+        self, jobs: Sequence[Job], flow: Flow, lead: Lead | None, ticket: int | None, now: float
+    ) -> float | None:
+        """Queues a request, or returns how long to wait before a retry."""
+        head, tenant, tier = jobs[0], flow.tenant, flow.tier
+        plan, resource = self._plans[head.model], self._resource_of[head.model]
+        for job in jobs:
+            if tenant.isolation == "tenant":
+                job.group = (job.group, tenant.name)
+            elif tenant.isolation == "request":  # a playback's sentences come separately
+                job.group = (job.group, (head.playback or head).id)
+            job.prompt_tokens, job.due_ms = job.tokens, now + tier.first_output_ms
+        resource.count_cached(jobs)
+        if resource.is_underway(head):
+            self._continue_stream(jobs, flow, now)
+            return None
+        lengths = [job.tokens - job.done for job in jobs]
+        demand = Demand(flow, plan, lengths, head.max_new_tokens, head.done)
+        if ticket is None:
+            retry_ms = self._admission.retry_after_ms(demand, now) or resource.retry_after_ms(head)
+            if retry_ms is not None:
+                return retry_ms
+        cost_ms = plan.request_ms(lengths)
+        size_class = self._shares.classify(flow, plan, cost_ms, now)
+        if ticket is not None:
+            self._admission.redeem(ticket, demand, size_class.size, jobs[-1].id)
+        self._shares.begin(flow, len(jobs))
+        if lead:
+            self._shares.apply_lead(flow, lead)
+        self._jobs.enqueue(jobs, flow, size_class, cost_ms, now, now + tier.window_ms)
+        return None
+
+    def _continue_stream(self, jobs: Sequence[Job], flow: Flow, now: float) -> None:
+        """Queues more jobs of a stream that has begun. They are never rejected."""
+        plan = self._plans[jobs[0].model]
+        size_class = self._shares.stream_class(flow, plan)
+        self._shares.begin(flow, len(jobs))
+        for job in jobs:
+            job.due_ms = inf  # unless its resource sets one
+            self._jobs.enqueue([job], flow, size_class, plan.request_ms([job.tokens]), now, now)
+
+    def _dispatch(self, leader: JobQueue, paused: RunningBatch | None, now: float) -> Batch | None:
         # An interruption cannot itself be interrupted, so it is kept as short as is efficient.
         limit_ms = 0 if paused else self._lane_share_ms(now)
         limit_ms = min(limit_ms, longest_ms(self._shares, leader.flow, now))
@@ -244,124 +258,43 @@ class Scheduler:
         kind = StepBuilder if plan.divisible else BatchBuilder
         builder = kind(plan, resource, limit_ms, now, interrupts=paused is not None)
         builder.fill(self._backlog, leader)
+        if not builder.entries:  # every prompt waits for blocks that a launched step computes
+            return None
         batch, entries = builder.build(), builder.entries
-        charges_ms = self._split_cost(batch)
-        due_ms, weight = builder.due_ms, max([entry.flow.tier.weight for entry in entries])
         size, light = leader.size_class.size, leader.rank[0] == LIGHT and leader.size_class.light
-        underrun_ms = min([each.on_dispatch(batch) for each in self._resources], default=inf)
-        self._runs[batch] = run = RunningBatch(
-            batch, entries, charges_ms, now, due_ms, underrun_ms, weight, size, light, paused
-        )
-        for entry in entries:
-            entry.running = True
-            self._backlog.remove(entry)
+        underrun_ms = min([each.on_dispatch(batch) for each in self._jobs.resources], default=inf)
+        charges_ms = self._split_cost(batch)
+        parts = self._take(entries, charges_ms)
+        weight = max([part.flow.tier.weight for part in parts])
+        limits = (builder.due_ms, underrun_ms, weight, size, light)
+        run = RunningBatch(batch, entries, charges_ms, parts, now, *limits, paused)
+        self._runs[batch] = run
         self._charge(run, min(batch.predicted_ms, self._advance_ms))
-        self._backlog.rerank([entry.flow for entry in entries], now)
+        self._backlog.rerank(run.flows(), now)
         return batch
 
+    def _take(self, entries: list[JobEntry], charges_ms: list[float]) -> list[BatchPart]:
+        """Takes a new batch's jobs out of the backlog, a queue at a time."""
+        parts, end = [], 0
+        for taken in [list(same) for _, same in groupby(entries, attrgetter("queue"))]:
+            start, end, head = end, end + len(taken), taken[0]
+            ms = sum(charges_ms[start:end])
+            parts.append(BatchPart(head.flow, head.size_class, range(start, end), ms))
+            self._backlog.remove(taken)
+            for entry in taken:
+                entry.running += 1
+        return parts
+
     def _charge(self, run: RunningBatch, total_ms: float) -> None:
-        part, run.paid_ms = (total_ms - run.paid_ms) / run.batch.predicted_ms, total_ms
-        for entry, charge_ms in zip(run.entries, run.charges_ms, strict=True):
-            self._shares.charge(entry.flow, entry.size_class, charge_ms * part)
-
-    def _advance(
-        self, entry: JobEntry, tokens: int, padded: int, result: Result, now: float
-    ) -> Event | None:
-        job, plan = entry.job, self._plans[entry.job.model]
-        if result.error is not None:  # its KV blocks may hold bad values, so they are not cached
-            return self._finish(entry, result, now)
-        job.done += tokens - result.parks
-        entry.padding += padded - tokens
-        caught_up = not job.pending
-        job.tokens += result.new_tokens if caught_up else 0
-        if result.stage:
-            job.model, job.tokens, job.done = result.stage, result.new_tokens, 0
-        job.sampling_ms = result.sampling_ms or job.sampling_ms
-        if result.digest:
-            job.digests = [*job.digests, result.digest]
-        resource = self._resource_of[entry.first_model]
-        resource.advance(entry, result, now)
-        if entry.cancelled or not job.pending:
-            return self._finish(entry, result, now)
-        entry.window_end_ms = now
-        entry.parked, entry.resumed = result.parks and not entry.resumed, False
-        if entry.parked:
-            return None
-        if caught_up:
-            job.due_ms = resource.next_due_ms(job, now)
-            self._reclassify(entry, now, streams=plan.divisible or resource.is_underway(job))
-        self._backlog.add(entry, self._plans[job.model])
-        return Output(job.id, result.output) if caught_up and not result.is_silent else None
-
-    def _finish(self, entry: JobEntry, result: Result, now: float) -> Event:
-        self._end(entry, now)
-        if entry.cancelled:
-            return Cancelled(entry.job.id)
-        if result.error is not None:
-            return Failed(entry.job.id, result.error)
-        return Finished(entry.job.id, result.output, entry.padding)
-
-    def _continue_stream(self, jobs: Sequence[Job], now: float) -> list[Event]:
-        """Queues more jobs of a stream that has begun. They are never rejected."""
-        plan = self._plans[jobs[0].model]
-        flow = self._shares.flow(jobs[0].tenant, jobs[0].tier, now)
-        size_class = self._shares.stream_class(flow, plan)
-        self._shares.begin(flow, len(jobs))
-        for job in jobs:
-            self._enqueue(job, flow, size_class, plan.request_ms([job.tokens]), now, now)
-        self._settle([flow], now)
-        return []
-
-    def _enqueue(
-        self, job: Job, flow: Flow, size_class: SizeClass, ms: float, now: float, until_ms: float
-    ) -> None:
-        job.arrival = next(self._arrivals)
-        entry = self._entries[job.id] = JobEntry(job, flow, size_class, ms, until_ms, job.model)
-        entry.parked = job.starts_parked
-        if not entry.parked:
-            self._acquire(entry, now)
-
-    def _acquire(self, entry: JobEntry, now: float) -> None:
-        entry.has_asked = True
-        if self._resource_of[entry.job.model].acquire(entry, now):
-            self._backlog.add(entry, self._plans[entry.job.model])
-
-    def _reclassify(self, entry: JobEntry, now: float, *, streams: bool) -> None:
-        """Classifies the work for a job's next output as if it were a new request."""
-        job, plan = entry.job, self._plans[entry.job.model]
-        entry.request_ms = plan.cost.fixed_ms + plan.price_ms(job.pending, job.done)
-        if streams:
-            entry.size_class = self._shares.stream_class(entry.flow, plan)
-        else:
-            entry.size_class = self._shares.classify(entry.flow, plan, entry.request_ms, now)
-
-    def _settle(self, changed: list[Flow], now: float) -> None:
-        """Updates the backlog for the jobs that gained or lost a resource, and reranks it."""
-        for resource in self._resources:
-            for entry, is_held in resource.settle(now):
-                changed.append(entry.flow)
-                entry.parked = False  # a preempted job has work to do before it needs to wait
-                if entry.queue is not None:
-                    self._backlog.remove(entry)
-                if is_held:
-                    if entry.size_class.streams:  # after preemption, a stream is a prompt again
-                        self._reclassify(entry, now, streams=False)
-                    self._backlog.add(entry, self._plans[entry.job.model])
-        self._backlog.rerank(changed, now)
-
-    def _end(self, entry: JobEntry, now: float) -> None:
-        del self._entries[entry.job.id]
-        if kv_waits := self._kv_waits.get(entry.first_model):
-            kv_waits.learn(entry)
-        if entry.has_asked:
-            self._resource_of[entry.first_model].release(entry)
-        self._shares.end(entry.flow, now)
+        scale, run.paid_ms = (total_ms - run.paid_ms) / run.batch.predicted_ms, total_ms
+        for part in run.parts:
+            self._shares.charge(part.flow, part.size_class, part.charge_ms * scale)
 
     def _is_full(self) -> bool:
         return sum(run.instead_of is None for run in self._runs.values()) >= self.lanes
 
     def _urgent_job(self, now: float) -> JobEntry | None:
-        for resource in self._resources:
+        for resource in self._jobs.resources:
             if entry := resource.urgent_job(now):
                 return entry
         return None
@@ -386,8 +319,13 @@ class Scheduler:
 
     def _split_cost(self, batch: Batch) -> list[float]:
         """Each slice pays for its own work, and in proportion for padding and the fixed cost."""
-        cost = self._plans[batch.model].cost
-        own_ms = [cost.marginal_ms(size, size * (start + size)) for _, start, size in batch.slices]
+        plan = self._plans[batch.model]
+        token_ms, pair_ms = plan.cost.token_ms, plan.cost.pair_ms
+        lone_ms = plan.cost.context_ms if plan.divisible else pair_ms
+        own_ms = [
+            size * (token_ms + (start + size) * (pair_ms if size > 1 else lone_ms))
+            for _, start, size in batch.slices
+        ]
         scale = (batch.predicted_ms - batch.sampling_ms) / sum(own_ms)
         pairs = zip(own_ms, batch.slices, strict=True)
         return [ms * scale + piece.job.sampling_ms for ms, piece in pairs]

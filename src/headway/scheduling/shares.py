@@ -135,18 +135,18 @@ class FairShares:
             self._idle_since[flow] = now
             self._reweigh(flow.tenant)
 
-    def enter(self, flow: Flow, size_class: SizeClass, cost_ms: float) -> None:
-        """A job starts to wait."""
+    def enter(self, flow: Flow, size_class: SizeClass, jobs: int, cost_ms: float) -> None:
+        """Jobs start to wait."""
         if not flow.waiting:
             flow.served = max(flow.served, self.clock - CREDIT_MS / flow.weight)
         if not size_class.waiting:
             size_class.served_ms = max(size_class.served_ms, flow.class_clock_ms)
             flow.waiting.append(size_class)
-        size_class.waiting += 1
+        size_class.waiting += jobs
         size_class.backlog_ms += cost_ms
 
-    def leave(self, flow: Flow, size_class: SizeClass, cost_ms: float) -> None:
-        size_class.waiting -= 1
+    def leave(self, flow: Flow, size_class: SizeClass, jobs: int, cost_ms: float) -> None:
+        size_class.waiting -= jobs
         size_class.backlog_ms -= cost_ms
         if not size_class.waiting:
             size_class.backlog_ms = 0

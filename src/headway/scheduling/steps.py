@@ -52,10 +52,12 @@ class StepBuilder(BatchBuilder):
 
     def _take_streams(self, streams: deque[JobEntry], part: float) -> None:
         while streams and self._ms < part * self._limit_ms:
-            rows = min(self._max_rows, self._plan.max_tokens, streams[0].job.tier.max_batch_size)
-            if part < 1 and len(self.entries) + 1 > part * rows:
+            if part < 1 and len(self.entries) + 1 > part * self._most_rows(streams[0]):
                 return
             self._take_one(streams.popleft())
+
+    def _most_rows(self, entry: JobEntry) -> int:
+        return min(self._max_rows, self._plan.max_tokens, entry.job.tier.max_batch_size)
 
     def _take_prompts(self, queues: list[JobQueue]) -> None:
         """Adds as much prefill as the streams' deadlines allow, but at least half their time."""
@@ -65,7 +67,8 @@ class StepBuilder(BatchBuilder):
         self._limit_ms = max(min(whole_ms, in_time_ms), least_ms)
         for queue in queues:
             for entry in queue.entries:
-                self._resource.skip_cached(entry)
+                if self._resource.skip_cached(entry):
+                    continue
                 if not self._take_one(entry):
                     break
         self._limit_ms = whole_ms
@@ -79,10 +82,11 @@ class StepBuilder(BatchBuilder):
         if not fits:
             return False
         self.entries.append(entry)
-        if entry.size_class.streams and tier.gap_ms < inf:
-            self._top_weight = max(self._top_weight, tier.weight)
-        if entry.size_class.streams and self._now + self._ms <= entry.job.due_ms:
-            self.due_ms = min(self.due_ms, entry.job.due_ms)
+        if entry.size_class.streams:
+            if tier.weight > self._top_weight and tier.gap_ms < inf:
+                self._top_weight = tier.weight
+            if self._now + self._ms <= entry.job.due_ms < self.due_ms:
+                self.due_ms = entry.job.due_ms
         return True
 
     def _apply_deadline(self, due_ms: float) -> None:

@@ -131,9 +131,8 @@ class WorkerLoad:
         return alone_ms + slowed_ms + self._overload_ms(request.model, tokens)
 
     def _step_ms(self, model: str, jobs: int, tokens: int) -> float:
-        return self.plans[model].cost.predict_ms(
-            self.streams[model] + jobs, self.kv_tokens[model] + tokens
-        )
+        context = self.kv_tokens[model] + tokens
+        return self.plans[model].cost.predict_ms(self.streams[model] + jobs, context, context)
 
     def _overload_ms(self, model: str, tokens: int) -> float:
         """The extra delay when the streams exceed the KV cache, or do not fit in one step."""

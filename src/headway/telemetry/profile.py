@@ -51,6 +51,7 @@ class ModelProfile(Struct, frozen=True, kw_only=True):
     front_token_ms: Ms
     batches: int  # how many batches `timing` was fitted to
     kv_token_bytes: Annotated[int, Meta(ge=0, le=2**31)] = 0
+    estimate_context_ms: Ms = 0  # the initial price of a stream's context, if it has its own
 
     @property
     def generates(self) -> bool:

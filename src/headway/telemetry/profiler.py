@@ -2,7 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from dataclasses import astuple, replace
+from dataclasses import replace
 from itertools import combinations
 from typing import NamedTuple
 
@@ -34,6 +34,7 @@ class Sample(NamedTuple):
     rows: int
     context: int
     ms: float
+    stream_context: int = 0
 
 
 class Profiler:
@@ -51,7 +52,10 @@ class Profiler:
         self._ended_ms[batch.lane] = batch.ended_ms
         ms = batch.ran_ms + gap_ms * (0 < gap_ms < TURNAROUND_MS + ROW_TURNAROUND_MS * rows)
         kind = (batch.model, batch.tokens.bit_length(), rows == batch.tokens)
-        self._batches[kind].append(Sample(batch.tokens, batch.attention, rows, batch.context, ms))
+        sample = Sample(
+            batch.tokens, batch.attention, rows, batch.context, ms, batch.stream_context
+        )
+        self._batches[kind].append(sample)
 
     def add_request(self, record: RequestRecord) -> None:
         if record.cause is None and record.lengths:
@@ -65,8 +69,10 @@ class Profiler:
         samples = [sample for kept in kinds for sample in kept.copy()]
         # The scheduler's running estimate favors recent batches. A fit weighs every size.
         if len({each.tokens.bit_length() for each in samples}) >= ENOUGH_SIZES:
-            learned = CostModel.fit([(each.tokens, each.attention, each.ms) for each in samples])
-            plan = replace(plan, cost=learned)
+            timed = [
+                (each.tokens, each.attention, each.ms, each.stream_context) for each in samples
+            ]
+            plan = replace(plan, cost=CostModel.fit(timed))
         front_ms, front_token_ms = _fit_front(self._requests.get(name, deque()).copy())
         return ModelProfile(
             source=source,
@@ -77,7 +83,8 @@ class Profiler:
             max_batch_size=plan.max_rows,
             padded=plan.padded,
             kv_blocks=plan.blocks,
-            estimate=astuple(plan.cost),
+            estimate=(plan.cost.fixed_ms, plan.cost.token_ms, plan.cost.pair_ms),
+            estimate_context_ms=plan.cost.context_ms,
             timing=fit(samples, _prior(plan, max_length)),
             front_ms=front_ms,
             front_token_ms=front_token_ms,

@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 SHORT, WARM_LENGTH, DEEP_CONTEXT = 16, 128, 4096  # tokens
+STREAMS = 16  # in the steps that price a stream's context
 LONG_ENOUGH_MS = 120  # calibration stops at the first batch size that takes this long
 REPEAT_WITHIN_MS = 400
 MAX_DRIFT = 1.5  # a stored cost is used while within this factor of a fresh measurement
@@ -40,10 +41,12 @@ def cost_of(runner: Runner, setting: str, state_dir: Path, *, divisible: bool = 
     stored = _read(path, setting)
     if stored.cost is not None and _is_still_accurate(stored.cost, runner):
         return stored.cost
-    samples = list(_samples(runner))
-    if divisible:  # a single token, and a chunk deep in a prompt, where attention costs most
+    samples = [(*each, 0) for each in _samples(runner)]
+    if divisible:  # a chunk deep in a prompt, where attention costs most, and steps of streams
         context = min(DEEP_CONTEXT, runner.max_length - SHORT)
-        samples += [_sample(runner, 1, 1), _sample(runner, 1, SHORT, context)]
+        samples.append((*_sample(runner, 1, SHORT, context), 0))
+        for rows, before in [(1, 0), (STREAMS, 0), (STREAMS, context)]:
+            samples.append((*_sample(runner, rows, 1, before), rows * (before + 1)))
     cost = CostModel.fit(samples)
     if stored.version == FORMAT_VERSION:
         _write(path, StoredCost(FORMAT_VERSION, setting, cost))

@@ -3,25 +3,35 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import groupby
 from math import inf
 from typing import Any
 
 from torch import AcceleratorError
 
 from headway.errors import one_line
-from headway.models.runner import BatchItem, BatchSteps, Launched, Runner, finish, pause_points
+from headway.models.runner import (
+    AfterPrevious,
+    BatchItem,
+    BatchSteps,
+    Launched,
+    Runner,
+    finish,
+    pause_points,
+)
 from headway.protocol import messages
-from headway.protocol.messages import Ack, BatchStats, FlowStats, Heartbeat, Report, Started, Work
-from headway.scheduling import Batch, Event, Job, ModelPlan, Output, Result, Scheduler
+from headway.protocol.messages import Ack, Heartbeat, JobCommand, Report, Started, Work
+from headway.scheduling import Batch, Event, ModelPlan, Output, Result, Scheduler
+from headway.worker.pacing import Pacer, PointCounts
+from headway.worker.stats import batch_stats
 from headway.worker.trials import Trials
 
 log = logging.getLogger(__name__)
 
 PAUSE_CHECK_MS = 1  # a decoder may reach a pause point several times in this
-URGENT_MS = 1000
 
 
 def now_ms() -> float:
@@ -34,6 +44,7 @@ class Lane:
     is_busy: bool = False
     stuck: int = 0  # pings since the lane last made progress
     pending: Callable[[], None] | None = None  # completes a batch that is fully launched on the GPU
+    pause_points: PointCounts = field(default_factory=dict)
 
     def finish_pending(self) -> None:
         pending, self.pending = self.pending, None
@@ -44,8 +55,8 @@ class Lane:
 class Worker:
     """One thread calls `handle`, and each lane's thread calls `run_lane`.
 
-    The lock guards the scheduler and the payloads. It is never held while a model runs or a report
-    is sent, so commands are handled at once however busy the device is.
+    The lock guards the scheduler and the payloads. It is never held while a model runs, KV blocks
+    are copied or a report is sent, so commands are handled at once however busy the device is.
     """
 
     def __init__(self, lanes: int, publish: Callable[[Sequence[Report]], None]) -> None:
@@ -68,17 +79,20 @@ class Worker:
         if self._is_stopped:
             runner.close()
 
-    def handle(self, command: Work) -> None:
-        jobs: Mapping[Job, object] = {}
-        if isinstance(command, messages.JobCommand):
-            jobs = self._runners[command.routing.model].make_jobs(command)
-        with self._lock:
-            reports = self._apply(command, jobs)
-            self._lock.notify()  # even a cancellation can free memory for a job that waits
+    def handle(self, *commands: Work) -> None:
+        """Applies commands in order. Those that arrive together cost less in one call."""
+        reports: list[Report] = []
+        for _, alike in groupby(commands, type):
+            together: list[Any] = list(alike)
+            if isinstance(together[0], JobCommand):
+                reports += self._submit(together)
+            elif isinstance(together[0], messages.ImportBlocks):
+                reports += map(self._import_blocks, together)
+            else:
+                with self._lock:
+                    reports += [report for each in together for report in self._apply(each)]
         if reports:
             self._publish(reports)
-        elif isinstance(command, messages.JobCommand):  # it is admitted
-            self._runners[command.routing.model].prepare(command, jobs, self._resume)
 
     def open_ids(self) -> list[int]:
         with self._lock:
@@ -110,36 +124,56 @@ class Worker:
         if events:
             self._publish(events)
 
-    def _apply(self, command: Work, jobs: Mapping[Job, object]) -> Sequence[Report]:
+    def _submit(self, commands: Sequence[JobCommand]) -> list[Event]:
+        made = [self._runners[each.routing.model].make_jobs(each) for each in commands]
+        payloads = {job.id: payload for jobs in made for job, payload in jobs.items()}
+        requests = [
+            (list(jobs), each.routing.lead, each.routing.ticket)
+            for each, jobs in zip(commands, made, strict=True)
+        ]
+        with self._lock:
+            self._payloads |= payloads
+            self._unstarted.update(payloads)
+            events = self._release(self._scheduler.submit_all(requests, now_ms()))
+            self._lock.notify()
+        rejected = {event.job for event in events}
+        for command, jobs in zip(commands, made, strict=True):
+            if not rejected or next(iter(jobs)).id not in rejected:
+                self._runners[command.routing.model].prepare(command, jobs, self._resume)
+        return events
+
+    def _import_blocks(self, command: messages.ImportBlocks) -> Ack:
+        """Blocks that do not fit, or are evicted before their request comes, are recomputed."""
+        model, sent = command.model, command.blocks
+        with self._lock:
+            blocks = self._scheduler.begin_import(model, sent.digests, sent.first)
+        if blocks:
+            self._runners[model].import_blocks(sent, blocks)
+            with self._lock:
+                self._scheduler.end_import(model, sent.digests, blocks, now_ms())
+                self._lock.notify()
+        return Ack(command.id, None)
+
+    def _apply(self, command: messages.Cancel | messages.Ping | messages.Admit) -> Sequence[Report]:
         if isinstance(command, messages.Cancel):
             for runner in self._runners.values():
                 runner.cancel(command.ids)
+            self._lock.notify()  # a cancellation can free memory for a job that waits
             return self._release(self._scheduler.cancel(command.ids, now_ms()))
         if isinstance(command, messages.Ping):
             for lane in self._lanes:
                 lane.stuck += lane.is_busy
             stuck = max(lane.stuck for lane in self._lanes)
             return [Heartbeat(stuck, self._scheduler.waiting(), self._scheduler.kv_use())]
-        if isinstance(command, messages.ImportBlocks):
-            # Blocks that do not fit, or are evicted before their request comes, are recomputed.
-            sent = command.blocks
-            if blocks := self._scheduler.import_blocks(command.model, sent.digests, sent.first):
-                self._runners[command.model].import_blocks(sent, blocks)
-            return [Ack(command.id, None)]
-        if isinstance(command, messages.Admit):
-            flow = (command.routing.tenant, command.routing.tier, command.routing.model)
-            asked = (command.lengths, now_ms(), command.max_new_tokens)
-            return [Ack(command.id, self._scheduler.admit(command.id, *flow, *asked))]
-        self._payloads.update({job.id: payload for job, payload in jobs.items()})
-        self._unstarted.update(job.id for job in jobs)
-        lead, ticket = command.routing.lead, command.routing.ticket
-        return self._release(self._scheduler.submit(list(jobs), now_ms(), lead, ticket))
+        flow = (command.routing.tenant, command.routing.tier, command.routing.model)
+        asked = (command.lengths, now_ms(), command.max_new_tokens)
+        return [Ack(command.id, self._scheduler.admit(command.id, *flow, *asked))]
 
     def _next_batch(self, *, may_wait: bool) -> Batch | None:
         with self._lock:
             while not self._is_stopped:
                 if batch := self._scheduler.next_batch(now_ms()):
-                    if self._scheduler.wakeup_ms() < inf:
+                    if len(self._lanes) > 1 and self._scheduler.wakeup_ms() < inf:
                         self._lock.notify()  # there is work left for another lane
                     return batch
                 if not may_wait:
@@ -149,25 +183,16 @@ class Worker:
             return None
 
     def _run(self, batch: Batch, lane: Lane, *, may_overlap: bool = False) -> None:
-        """Runs a batch. The previous one is completed only once this one has launched work."""
+        """Runs a batch. On a stream, it launches work before the previous one is completed."""
         runner = self._runners[batch.model]
-        if lane.pending and not runner.launches_async:
-            lane.finish_pending()  # or its results would wait for this batch's first pause point
+        items = self._start(batch)  # first, since completing the previous step may end their jobs
+        if lane.pending and not (may_overlap and runner.stream):
+            lane.finish_pending()
             with self._lock:
                 self._scheduler.retime(batch, 0, now_ms())
-        started_ms = now_ms()
-        with self._lock:
-            started = [job.id for job, _, _ in batch.slices if job.id in self._unstarted]
-            self._unstarted.difference_update(started)
-        if started:
-            self._publish([Started(started)])
-        tables = batch.tables or [()] * len(batch.slices)
-        items = [
-            BatchItem(self._payloads[job.id], start, size, table)
-            for (job, start, size), table in zip(batch.slices, tables, strict=True)
-        ]
-        steps, check_at = self._trials.guard(_run_or_bisect(runner, items), batch, lane.number), 0.0
-        end = partial(self._complete, batch, lane, items, started_ms)
+        end, check_at = partial(self._complete, batch, lane, items, now_ms()), 0.0
+        steps = self._trials.guard(_run_or_bisect(runner, items), batch, lane.number)
+        pacer = Pacer(runner.stream, batch, lane.pause_points)
         while True:
             try:
                 point = next(steps)
@@ -175,19 +200,38 @@ class Worker:
                 lane.finish_pending()
                 end(stop.value)
                 return
-            lane.finish_pending()
             if isinstance(point, Launched):
                 break
+            if isinstance(point, AfterPrevious):
+                lane.finish_pending()
+            elif event := pacer.at_pause_point():
+                lane.finish_pending()
+                event.synchronize()
             lane.stuck = 0
             if now_ms() >= check_at:
                 while urgent := self._interrupting_batch(batch):
                     self._run(urgent, lane)
                 check_at = now_ms() + PAUSE_CHECK_MS
+        pacer.on_launched()
+        lane.finish_pending()
         lane.pending = lambda: end(finish(steps), point.device_ms())
-        # An urgent result should not wait while the next batch is prepared.
-        due_ms = min([job.due_ms for job, _, _ in batch.slices])
-        if not may_overlap or due_ms < started_ms + URGENT_MS:
+        if may_overlap and point.continuing:
+            with self._lock:
+                may_overlap = self._scheduler.run_ahead(batch, point.continuing, now_ms())
+        if not may_overlap:
             lane.finish_pending()
+
+    def _start(self, batch: Batch) -> list[BatchItem[Any]]:
+        tables = batch.tables or [()] * len(batch.slices)
+        with self._lock:
+            started = [job.id for job, _, _ in batch.slices if job.id in self._unstarted]
+            self._unstarted.difference_update(started)
+        if started:
+            self._publish([Started(started)])
+        return [
+            BatchItem(self._payloads[job.id], start, size, table)
+            for (job, start, size), table in zip(batch.slices, tables, strict=True)
+        ]
 
     def _complete(
         self,
@@ -209,31 +253,11 @@ class Worker:
             events = self._release(self._scheduler.complete(batch, results, now))
             self._in_order.acquire()  # or another lane could send a job's next token first
         try:
-            self._publish([self._account(batch, lane, started_ms, now, charges_ms), *events])
+            plan, span_ms = self._plans[batch.model], (started_ms, now)
+            stats = batch_stats(batch, plan, lane.number, len(self._lanes), span_ms, charges_ms)
+            self._publish([stats, *events])
         finally:
             self._in_order.release()
-
-    def _account(
-        self, batch: Batch, lane: Lane, started_ms: float, now: float, charges_ms: list[float]
-    ) -> BatchStats:
-        shares: dict[tuple[str, str, str | None], FlowStats] = {}
-        for (job, _, tokens), ms in zip(batch.slices, charges_ms, strict=True):
-            flow = (job.tenant.name, job.tier.name, job.adapter)
-            if flow not in shares:
-                weight = job.tenant.weight * job.tier.weight
-                shares[flow] = FlowStats(*flow[:2], weight, adapter=job.adapter)
-            shares[flow].tokens += tokens
-            shares[flow].ms += ms / len(self._lanes)
-        plan, rows = self._plans[batch.model], len(batch.slices)
-        occupancy = min(max(batch.tokens / plan.max_tokens, rows / plan.max_rows), 1)
-        times = (started_ms, now, sum(charges_ms), batch.predicted_ms)
-        model = batch.model.partition(messages.STAGE_MARK)[0]
-        jobs = [job.id for job, _, _ in batch.slices]
-        job_ms = [ms / len(self._lanes) for ms in charges_ms]
-        flows, work = [*shares.values()], (batch.attention, batch.context)
-        return BatchStats(
-            model, lane.number, *times, jobs, batch.tokens, occupancy, flows, *work, job_ms
-        )
 
     def _interrupting_batch(self, batch: Batch) -> Batch | None:
         with self._lock:
@@ -262,6 +286,7 @@ def _run_or_bisect(runner: Runner, items: Sequence[BatchItem[Any]]) -> BatchStep
         if len(items) == 1:
             log.warning("the model raised %s on an input", type(error).__name__)
             return [Result(error=one_line(error))]
+    yield AfterPrevious()
     half = len(items) // 2  # a half is not overlapped with the next batch
     first = yield from pause_points(_run_or_bisect(runner, items[:half]))
     return first + (yield from pause_points(_run_or_bisect(runner, items[half:])))

@@ -75,8 +75,7 @@ class WorkerServer:
         try:
             for bundle in bundles:
                 work = [each for each in bundle if not isinstance(each, messages.Control)]
-                for each in work:
-                    worker.handle(each)
+                worker.handle(*work)
                 for command in bundle if len(work) < len(bundle) else ():
                     if isinstance(command, Load):
                         self._start_thread(device, self._load, command, device, setup, worker)

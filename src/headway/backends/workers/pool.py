@@ -169,7 +169,7 @@ class WorkerPool:
         if (plan := worker.load.plans.get(batch.model)) is None:
             return  # another front has heard of the model first
         if not plan.play_cost:  # a voice's stages report under one name
-            plan.cost.learn(batch.tokens, batch.attention, batch.ran_ms)
+            plan.cost.learn(batch.tokens, batch.attention, batch.ran_ms, batch.stream_context)
         # A decoder always fills its device, but more streams would share a step's fixed cost.
         self._busy_ms[worker] += max(batch.ran_ms - plan.divisible * plan.cost.fixed_ms, 0)
         if virtual_time := self.placement.virtual_time_of.get(worker.load):

@@ -16,7 +16,14 @@ from headway.kernels import KernelBackend, Linear, PagedAttention
 from headway.kernels.operands import Activation, Heads, Rows
 from headway.kernels.tiles import paged_tiles
 from headway.models.cuda_stream import upload
-from headway.models.decoder.model import Items, PagedDecoder, paged_batch, positions_of
+from headway.models.decoder.model import (
+    Ids,
+    Items,
+    PagedDecoder,
+    on_device,
+    paged_batch,
+    positions_of,
+)
 from headway.models.decoder.modules import ModuleBuilder, as_rows, as_tensor
 from headway.models.decoder.parts import DecoderParts
 from headway.models.decoder.patterns import CallForm, Patterns, RmsNormPattern
@@ -94,15 +101,16 @@ class GeneralDecoder(PagedDecoder):
         builder.finish()
         self._keeps_rows = "logits_to_keep" in inspect.signature(self._model.forward).parameters
 
-    def logits(self, ids: list[int], items: Items, wanted: list[int]) -> Steps[Rows]:
+    def logits(self, ids: Ids, items: Items, wanted: list[int]) -> Steps[Rows]:
         return self.backend.threaded(in_steps(partial(self._forward, ids, items, wanted)))
 
-    def _forward(self, ids: list[int], items: Items, wanted: list[int]) -> Rows:
+    def _forward(self, ids: Ids, items: Items, wanted: list[int]) -> Rows:
         _step.set(PagedStep(self.backend, zip(self.heads, self._attentions, strict=True), items))
         longs = partial(upload, device=self.backend.device, dtype="int64")
         rows = longs(wanted or [0])  # few models can run their head on no rows
         kept = {"logits_to_keep": rows} if self._keeps_rows else {}
-        inputs = {"input_ids": longs([ids]), "position_ids": longs(positions_of(items)[None])}
+        tokens = on_device(ids, self.backend.device)[None]
+        inputs = {"input_ids": tokens, "position_ids": longs(positions_of(items)[None])}
         logits = self._model(**inputs, **kept, use_cache=False).logits[0]
         return as_rows(self.backend, logits if kept else logits[rows])[: len(wanted)]
 

@@ -192,8 +192,9 @@ class GrammarPool:
 
     def _submit(self, grammar: Grammar, job: int, token: int) -> None:
         with self._lock:
-            grammar.tokens[job] = token
-            self._queue_turn(grammar)
+            if job in grammar.matchers:  # a job may end while the next step holds it
+                grammar.tokens[job] = token
+                self._queue_turn(grammar)
 
     def _queue_turn(self, grammar: Grammar) -> None:
         if not grammar.has_turn:

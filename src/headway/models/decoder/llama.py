@@ -13,7 +13,14 @@ from headway.kernels import KernelBackend, Linear
 from headway.kernels.embeddings import embedding_of
 from headway.kernels.operands import Activation, Heads, Projection, Rows
 from headway.models.decoder.lora import Adapters
-from headway.models.decoder.model import Items, PagedDecoder, paged_batch, positions_of
+from headway.models.decoder.model import (
+    Ids,
+    Items,
+    PagedDecoder,
+    on_device,
+    paged_batch,
+    positions_of,
+)
 from headway.models.runner import Steps
 from headway.models.weights import Weights
 
@@ -52,12 +59,12 @@ class Llama(PagedDecoder):
             queries, keys, _head_size(config), _window(config, layer), norms, _epsilon(config)
         )
 
-    def logits(self, ids: list[int], items: Items, wanted: list[int]) -> Steps[Rows]:
+    def logits(self, ids: Ids, items: Items, wanted: list[int]) -> Steps[Rows]:
         return self.backend.threaded(self._logits(ids, items, wanted))
 
-    def _logits(self, ids: list[int], items: Items, wanted: list[int]) -> Steps[Rows]:
+    def _logits(self, ids: Ids, items: Items, wanted: list[int]) -> Steps[Rows]:
         step = paged_batch(items, self._rotation(torch.from_numpy(positions_of(items))))
-        x = self._embedded(torch.tensor(ids, device=self.backend.device))
+        x = self._embedded(on_device(ids, self.backend.device))
         return self._head((yield from self._states(x, step, wanted)))
 
     def _embedded(self, ids: Tensor) -> Rows:

@@ -11,11 +11,13 @@ from torch import Tensor
 
 from headway.kernels import KernelBackend, PagedAttention
 from headway.kernels.operands import Heads, PagedBatch, Rows
+from headway.models.cuda_stream import upload
 from headway.models.decoder.lora import Adapters
 from headway.models.runner import BatchItem, Steps
 from headway.scheduling.blocks import BLOCK
 
 Items = Sequence[BatchItem[object]]
+Ids = list[int] | Tensor  # a tensor is on the device, which may still be sampling some of them
 
 
 class Decoder(ABC):
@@ -32,7 +34,7 @@ class Decoder(ABC):
         """Allocates the cache, once it is known how much memory the weights leave."""
 
     @abstractmethod
-    def logits(self, ids: list[int], items: Items, wanted: list[int]) -> Steps[Rows]:
+    def logits(self, ids: Ids, items: Items, wanted: list[int]) -> Steps[Rows]:
         """The logits of the `wanted` tokens. The pass may be paused after each layer."""
 
     @property
@@ -61,13 +63,22 @@ class PagedDecoder(Decoder):
         return torch.cat([each.read(blocks).flatten(1) for each in self._attentions], 1)
 
     def write_blocks(self, blocks: list[int], data: Tensor) -> None:
+        places = upload(blocks, self.backend.device, np.int64)
         layers = data.split_with_sizes([2 * BLOCK * h.keys * h.size for h in self.heads], 1)
         for attention, heads, own in zip(self._attentions, self.heads, layers, strict=True):
-            attention.write(blocks, own.reshape(len(blocks), heads.keys, 2, BLOCK, heads.size))
+            attention.write(places, own.reshape(len(blocks), heads.keys, 2, BLOCK, heads.size))
+
+
+def on_device(ids: Ids, device: torch.device) -> Tensor:
+    return ids if isinstance(ids, Tensor) else upload(ids, device, np.int64)
 
 
 def positions_of(items: Items) -> NDArray[np.int64]:
-    return np.array([at for _, start, size, _ in items for at in range(start, start + size)])
+    _, starts, sizes, _ = zip(*items, strict=True)
+    if (tokens := sum(sizes)) == len(items):
+        return np.array(starts)
+    positions: NDArray[np.int64] = np.repeat(np.add(starts, sizes) - np.cumsum(sizes), sizes)
+    return positions + np.arange(tokens)
 
 
 def paged_batch(items: Items, rotation: Rows | None) -> PagedBatch:

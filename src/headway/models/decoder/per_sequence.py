@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from headway.kernels.operands import Heads, Rows
-from headway.models.decoder.model import Decoder, Items
+from headway.models.decoder.model import Decoder, Ids, Items
 from headway.models.decoder.modules import ModuleBuilder, as_rows
 from headway.models.decoder.parts import DecoderParts
 from headway.models.pausing import in_steps, pause_point
@@ -59,8 +59,9 @@ class PerSequenceDecoder(Decoder):
     def allocate(self, blocks: int) -> None:
         """Each state grows as its sequence does."""
 
-    def logits(self, ids: list[int], items: Items, wanted: list[int]) -> Steps[Rows]:
-        return self.backend.threaded(in_steps(partial(self._forward, ids, items, wanted)))
+    def logits(self, ids: Ids, items: Items, wanted: list[int]) -> Steps[Rows]:
+        known = ids.tolist() if isinstance(ids, Tensor) else ids
+        return self.backend.threaded(in_steps(partial(self._forward, known, items, wanted)))
 
     def _forward(self, ids: list[int], items: Items, wanted: list[int]) -> Rows:
         parts, first = list[Tensor](), 0

@@ -3,6 +3,7 @@
 import logging
 import secrets
 import time
+from array import array
 from collections import abc
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -16,17 +17,29 @@ from msgspec import structs
 from headway.checkpoints.decoder import DecoderSpec
 from headway.config import ModelConfig
 from headway.kernels.operands import Rows
-from headway.models.cuda_stream import paced, upload
-from headway.models.decoder.batched_sampler import sample_batch
+from headway.models.cuda_stream import stream_of, upload
+from headway.models.decoder.batched_sampler import launch_sampling
 from headway.models.decoder.grammar_process import ForkServer
 from headway.models.decoder.grammars import GrammarPool
-from headway.models.decoder.model import PagedDecoder
+from headway.models.decoder.model import Ids, PagedDecoder
 from headway.models.decoder.parts import DecoderParts
 from headway.models.decoder.paths import choose_path
 from headway.models.decoder.sampler import SampledToken
 from headway.models.decoder.sequence import Sequence, SharedPrompt
 from headway.models.device import Device
-from headway.models.runner import BatchItem, LoadContext, LoadedModel, Resume, Runner, Steps, finish
+from headway.models.runner import (
+    AfterPrevious,
+    BatchItem,
+    BatchSteps,
+    LoadContext,
+    LoadedModel,
+    Resume,
+    Runner,
+    Steps,
+    Stream,
+    finish,
+    launched,
+)
 from headway.models.self_check import SelfCheck
 from headway.models.weights import memory_bytes
 from headway.protocol.generation import cache_owner
@@ -37,7 +50,9 @@ from headway.scheduling.blocks import BLOCK, blocks_for
 log = logging.getLogger(__name__)
 
 DUMMY_IDS = 20_000
-MAX_TRANSFER_BYTES = 8 * 2**20  # the scheduler waits while one message is copied in
+MAX_TRANSFER_BYTES = 8 * 2**20  # other commands wait while one message is copied in
+MASK_POLL_S = 0.0002
+NO_OUTPUT = Result()
 
 
 class DecoderRunner(Runner):
@@ -60,7 +75,8 @@ class DecoderRunner(Runner):
         self.dtype = config.quantization or parts.weights.quantization or stored
         held = (self.blocks - self.model.state_blocks) * BLOCK
         self.max_length = min(self.model.max_length, held)
-        self.spec = spec
+        self.spec, self.stream = spec, stream_of(self.backend.device)
+        self._sampled: torch.Tensor | None = None  # the last launched step's tokens, on the device
         [logits] = finish(self.dummy_run(1, 1, 0))
         self.spec = structs.replace(spec, max_length=self.max_length, vocabulary=len(logits))
         self._prefix_cache = config.prefix_cache
@@ -98,16 +114,49 @@ class DecoderRunner(Runner):
     def close(self) -> None:
         self._grammars.close()
 
-    def run(self, items: abc.Sequence[BatchItem[Sequence]]) -> Steps[list[Result]]:
-        return paced(self._run(items), self.backend.device)
+    def run(self, items: abc.Sequence[BatchItem[Sequence]]) -> BatchSteps[list[Result]]:
+        """On a stream, the forward pass is launched before the previous step's tokens are known.
+
+        Sampling is launched after they are, so penalties and grammars see every earlier token.
+        """
+        stream = self.stream
+        began = stream.record() if stream else None
+        ids, last_tokens = self._ids(items)
+        wanted = list(last_tokens.values())
+        adapters = [(item.payload.prompt.adapter, item.tokens) for item in items]
+        steps = self.model.logits(ids, items, wanted)
+        logits = yield from self.model.adapters.applied(steps, adapters, wanted)
+        sequences = [items[index].payload for index in last_tokens]
+        if stream and began:
+            yield AfterPrevious()
+            _wait_for_masks(sequences, stream)
+            known = [sequence.before_sampling() for sequence in sequences]
+            read = self._launch_sampling(sequences, known, torch.as_tensor(logits))
+            # Blocks are exported from a completed step, while its job still holds them.
+            continuing = [item.payload.exported is None for item in items]
+            for index, sequence, result in zip(last_tokens, sequences, known, strict=True):
+                continuing[index] &= result is None and sequence.may_run_ahead
+            yield from launched(stream, began, continuing)
+            next_token = iter(read()).__next__
+            pairs = zip(sequences, known, strict=True)
+            sampled = [result or _extend(sequence, next_token) for sequence, result in pairs]
+        else:
+            sampled = yield from _sample_in_turn(sequences, logits)
+        results = dict(zip(last_tokens, sampled, strict=True))
+        return [results.get(index, NO_OUTPUT) for index in range(len(items))]
 
     def dummy_run(self, rows: int, length: int, context: int) -> Steps[Rows]:
-        table = tuple(block % self.blocks for block in range(blocks_for(context + length)))
-        items = [BatchItem(None, context, length, table)] * rows
+        size = blocks_for(context + length)
+        # Rows that shared a context would read it from a GPU's cache, and seem cheap.
+        firsts = [row * size if self.stream else 0 for row in range(rows)]
+        tables = [
+            array("i", [(first + at) % self.blocks for at in range(size)]) for first in firsts
+        ]
+        items = [BatchItem(None, context, length, table) for table in tables]
         wanted = list(range(length - 1, rows * length, length))
         spread = max(min(self.spec.vocabulary, DUMMY_IDS) - 5, 1)
         ids = [5 + 31 * at % spread for at in range(rows * length)]  # varied, to reach many experts
-        return paced(self.model.logits(ids, items, wanted), self.backend.device)
+        return _waited(self.model.logits(ids, items, wanted), self.stream)
 
     def export_blocks(
         self, batch: Batch, items: abc.Sequence[BatchItem[Sequence]], results: abc.Sequence[Result]
@@ -131,35 +180,74 @@ class DecoderRunner(Runner):
     def import_blocks(self, sent: KVBlocks, blocks: Mapping[int, int]) -> None:
         assert isinstance(self.model, PagedDecoder)
         rows = np.frombuffer(sent.data, np.uint8).reshape(len(sent.digests) - sent.first, -1)
-        raw = torch.from_numpy(rows[[index - sent.first for index in blocks]])
-        self.model.write_blocks(list(blocks.values()), raw.view(getattr(torch, sent.dtype)))
+        device, chosen = self.backend.device, [index - sent.first for index in blocks]
+        shape, is_pinned = (len(chosen), rows.shape[1]), device.type == "cuda"
+        staged = torch.empty(shape, dtype=torch.uint8, pin_memory=is_pinned)
+        rows.take(chosen, 0, staged.numpy(), "clip")  # any other mode copies twice
+        data = staged.to(device, non_blocking=True).view(getattr(torch, sent.dtype))
+        self.model.write_blocks(list(blocks.values()), data)
 
-    def _run(self, items: abc.Sequence[BatchItem[Sequence]]) -> Steps[list[Result]]:
+    def _ids(self, items: abc.Sequence[BatchItem[Sequence]]) -> tuple[Ids, dict[int, int]]:
+        """A step's ids, and the place of the last one for each item that samples a token."""
         ids: list[int] = []
-        last_tokens: dict[int, int] = {}  # the last token of each item that samples one
+        last_tokens: dict[int, int] = {}
+        is_fed = False
         for index, (sequence, start, size, _) in enumerate(items):
-            sequence.cached = start if sequence.cached is None else sequence.cached
-            ids += sequence.ids(start, start + size)
-            if start + size == sequence.length:
+            if sequence.cached is None:
+                sequence.cached = start
+            if start < sequence.length:
+                ids += sequence.ids(start, start + size)
+            else:  # its token is still on the device, unless sampling has failed
+                ids.append(0 if sequence.has_ended else ~sequence.row)
+                is_fed = True
+            if start + size >= sequence.length:
                 last_tokens[index] = len(ids) - 1
-        wanted = list(last_tokens.values())
-        adapters = [(item.payload.prompt.adapter, item.tokens) for item in items]
-        steps = self.model.logits(ids, items, wanted)
-        logits = yield from self.model.adapters.applied(steps, adapters, wanted)
-        sequences = [items[index].payload for index in last_tokens]
-        if isinstance(logits, torch.Tensor) and logits.is_cuda:
-            sampled = _sample_together(sequences, logits)
-        else:
-            sampled = yield from _sample_in_turn(sequences, logits)
-        results = dict(zip(last_tokens, sampled, strict=True))
-        return [results.get(index, Result()) for index in range(len(items))]
+        return _fed(
+            ids, self._sampled
+        ) if is_fed and self._sampled is not None else ids, last_tokens
+
+    def _launch_sampling(
+        self, sequences: list[Sequence], known: list[Result | None], logits: torch.Tensor
+    ) -> Callable[[], list[SampledToken]]:
+        """Samples for the sequences whose result is not known. Returns the tokens' reader."""
+        rows = [row for row, result in enumerate(known) if result is None]
+        if not rows:
+            return list
+        if len(rows) < len(sequences):
+            logits = logits[upload(rows, logits.device)]
+        for place, row in enumerate(rows):
+            sequences[row].row = place
+        samplers = [sequences[row].sampler for row in rows]
+        self._sampled, read = launch_sampling(samplers, logits, self.backend.cutoff_weights)
+        return read
+
+
+def _fed(ids: list[int], sampled: torch.Tensor) -> torch.Tensor:
+    """The ids on the device, where an id of `~row` stands for that row's sampled token."""
+    given = upload(ids, sampled.device, np.int64)
+    return given.where(given >= 0, sampled[(~given).clamp_(min=0)])
+
+
+def _waited(steps: Steps[Rows], stream: Stream | None) -> Steps[Rows]:
+    logits = yield from steps
+    if stream:
+        stream.record().synchronize()
+    return logits
+
+
+def _wait_for_masks(sequences: list[Sequence], stream: Stream) -> None:
+    """A mask is not late while the device still works on the forward pass."""
+    matchers = [each.matcher for each in sequences if each.matcher and not each.has_ended]
+    computed = stream.record() if matchers else None
+    while computed and any(each.state is None for each in matchers) and not computed.query():
+        time.sleep(MASK_POLL_S)
 
 
 def _sample_in_turn(sequences: list[Sequence], logits: Rows) -> Steps[list[Result]]:
     results = []
     for sequence, row in zip(sequences, logits, strict=True):
         started, sample = time.thread_time(), partial(sequence.sampler.sample, np.asarray(row))
-        result = sequence.apply_grammar() or _extend(sequence, sample)
+        result = sequence.before_sampling() or _extend(sequence, sample)
         # A mask is computed on the cores that the step runs on, so it lengthens the step too.
         took_ms = 1000 * (time.thread_time() - started) + sequence.mask_ms
         results.append(result._replace(sampling_ms=took_ms))
@@ -167,22 +255,11 @@ def _sample_in_turn(sequences: list[Sequence], logits: Rows) -> Steps[list[Resul
     return results
 
 
-def _sample_together(sequences: list[Sequence], logits: torch.Tensor) -> list[Result]:
-    if logits.is_cuda and any(each.matcher and not each.matcher.state for each in sequences):
-        torch.cuda.current_stream().synchronize()  # a mask is not late while the device still works
-    results = [sequence.apply_grammar() for sequence in sequences]
-    rows = [row for row, result in enumerate(results) if result is None]
-    if len(rows) < len(sequences):
-        logits = logits[upload(rows, logits.device)]
-    tokens = iter(sample_batch([sequences[row].sampler for row in rows], logits))
-    pairs = zip(sequences, results, strict=True)
-    return [result or _extend(sequence, tokens.__next__) for sequence, result in pairs]
-
-
 def _extend(sequence: Sequence, sample: Callable[[], SampledToken]) -> Result:
     try:
         return sequence.extend(sample())
     except Exception as error:  # caught here, since the other rows have already sampled
+        sequence.has_ended = True
         return Result(error=str(error).partition("\n")[0])
 
 

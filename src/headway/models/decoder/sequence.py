@@ -50,20 +50,28 @@ class Sequence:
         self.exported = prompt.export_from  # the next KV block to export
         self.sampler = Sampler(sampling, shared.distinct, index)
         self.matcher = Matcher() if sampling.grammar else None
+        self.row = 0  # in the batch that samples its next token
+        self.has_ended = False  # though a step that was launched before may still hold it
         self.mask_ms = 0.0  # the time that the last mask took
         self._generated, self._max_tokens = array("i"), prompt.max_tokens
         self._chain = shared.chain and shared.chain.copy()
         self._unreported: Token | None = None
 
+    @property
+    def may_run_ahead(self) -> bool:
+        """Whether to expect another step after the token that is being sampled."""
+        return self.matcher is not None or len(self._generated) + 1 < self._max_tokens
+
     def ids(self, start: int, end: int) -> "array[int]":
         known = len(self.prompt.ids)
-        return (
-            self.prompt.ids[start:end]
-            + self._generated[max(start - known, 0) : max(end - known, 0)]
-        )
+        if start >= known:
+            return self._generated[start - known : end - known]
+        return self.prompt.ids[start:end] + self._generated[: max(end - known, 0)]
 
-    def apply_grammar(self) -> Result | None:
+    def before_sampling(self) -> Result | None:
         """Gives the sampler its mask. Returns a result instead if no token is to be sampled."""
+        if self.has_ended:
+            return Result()
         if self.matcher is None:
             return None
         if (state := self.matcher.state) is None:
@@ -88,6 +96,7 @@ class Sequence:
             finish = "length"
         token = Token(chosen, finish, self.cached or 0, logprob, others)
         if self.matcher is None:
+            self.has_ended = finish is not None
             return Result(encode_token(token), new_tokens=0 if finish else 1, digest=self._digest())
         self.matcher.advance(chosen)
         last, self._unreported = self._unreported, token

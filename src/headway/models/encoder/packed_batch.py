@@ -19,7 +19,7 @@ class PackedBatch:
         self.inputs = inputs
         self.device = device
         self.lengths = [item.tokens for item in inputs]
-        self.ids = np.concatenate([item.array() for item in inputs])
+        self.ids = np.frombuffer(bytearray().join([item.ids for item in inputs]), np.int32)
         self.bounds: NDArray[np.int64] = np.cumsum([0, *self.lengths])
 
     def tensor(self, array: Integers) -> Tensor:

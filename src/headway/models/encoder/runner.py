@@ -9,14 +9,14 @@ from torch import Tensor
 from headway.checkpoints.encoder import EncoderSpec
 from headway.config import ModelConfig
 from headway.kernels import cpu, selection
-from headway.models.cuda_stream import fetched
+from headway.models.cuda_stream import stream_of
 from headway.models.device import Device
 from headway.models.encoder.packed_batch import PackedBatch
 from headway.models.encoder.paths import EncoderPaths
 from headway.models.encoder.pooling import HiddenStates, Pooler, splade
 from headway.models.encoder.stage import EncoderStage
 from headway.models.encoder.unused import has_scoring_head
-from headway.models.runner import BatchSteps, LoadContext, LoadedModel, Steps
+from headway.models.runner import BatchSteps, LoadContext, LoadedModel, Steps, launched
 from headway.models.self_check import SelfCheck
 from headway.models.weights import count_parameters
 from headway.protocol.inputs import Floats, Input, pack_ids
@@ -30,7 +30,8 @@ class EncoderRunner(EncoderStage):
         device: Device,
         self_check: SelfCheck | None = None,
     ) -> None:
-        self.spec, self.max_length, self.launches_async = spec, spec.max_length, device.is_gpu
+        self.spec, self.max_length = spec, spec.max_length
+        self.stream = stream_of(device.torch_device)
         self._device, paths = device.torch_device, EncoderPaths(spec, config, device)
         self._chosen = chosen = paths.choose(self_check or SelfCheck(None))
         self.path, self.dtype_name, self.padded = chosen.name, chosen.dtype, chosen.model.padded
@@ -45,17 +46,25 @@ class EncoderRunner(EncoderStage):
 
     @torch.inference_mode()  # on a generator, the mode is left at every yield
     def encode(self, inputs: Sequence[Input]) -> BatchSteps[Sequence[Floats]]:
-        order = sorted(range(len(inputs)), key=lambda index: inputs[index].tokens)
+        order = sorted(range(len(inputs)), key=[item.tokens for item in inputs].__getitem__)
         batches = list(self._chosen.batches([inputs[index] for index in order], self._device))
         # On a GPU, an index out of range would also fail every later batch.
         if max(batch.ids.max() for batch in batches) >= (self.spec.vocabulary or np.inf):
             raise IndexError("the tokenizer gave a token that the model has no embedding for")
         steps = self._compute_all(batches)
         steps = cpu.without_openmp(steps) if self._on_cpu_kernels else steps
-        tensors = yield from fetched(steps, self._device)
+        if stream := self.stream:
+            began = stream.record()
+            tensors = [each.to("cpu", non_blocking=True) for each in (yield from steps)]
+            yield from launched(stream, began)
+        else:
+            tensors = yield from steps
+        places = np.argsort(order)
+        if len(tensors) == 1:
+            together: Sequence[Floats] = tensors[0].numpy()[places]  # type: ignore[assignment]
+            return together
         rows = [row for tensor in tensors for row in tensor.numpy()]
-        outputs = dict(zip(order, rows, strict=True))
-        return [outputs[index] for index in range(len(inputs))]
+        return [rows[place] for place in places]
 
     def sample(self, tokens: int) -> Input:
         return Input(tokens, pack_ids([5] * (tokens - 1) + [self._last_token]))

@@ -40,6 +40,8 @@ class EncoderStage(Runner):
 
     def run(self, items: Sequence[BatchItem[Input]]) -> BatchSteps[list[Result]]:
         outputs = yield from self.encode([item.payload for item in items])
+        if isinstance(outputs, np.ndarray) and len(outputs) == len(items) and _is_finite(outputs):
+            return [Result(output.tobytes()) for output in outputs]
         return [_result(output) for output, _ in zip(outputs, items, strict=True)]
 
     def dummy_run(self, rows: int, length: int, context: int) -> BatchSteps[object]:
@@ -49,14 +51,18 @@ class EncoderStage(Runner):
         spec, config, tokenizer = self.spec, context.config, self.tokenizer()
         [output] = finish(self.encode([self.sample(min(SAMPLE_TOKENS, spec.max_length))]))
         dtype = self.dtype_name or str(context.device.dtype(config.dtype)).removeprefix("torch.")
-        if not np.isfinite(output).all():
+        if not _is_finite(output):
             raise SetupError(f"the model gives NaN or infinity for a sample input, in {dtype}")
         traits = (spec.folder or config.source, config.runner or self.path, spec.task, dtype)
         plan = replace(context.calibrate(self, *traits), padded=self.padded)
         return LoadedModel(spec, [(plan, self)], dtype, tokenizer, output.size)
 
 
+def _is_finite(output: Floats) -> bool:
+    return bool(np.isfinite(output).all())
+
+
 def _result(output: Floats) -> Result:
-    if not np.isfinite(output).all():
+    if not _is_finite(output):
         return Result(error="the model's output holds NaN or infinity")
     return Result(output.tobytes())

@@ -181,7 +181,9 @@ class Fleet:
             self.events.at(arrives_ms, decode_prompt)
 
         def decode_prompt(_: None) -> None:
-            decoder.scheduler.import_blocks(decode.request.model, digests, decode.cached // BLOCK)
+            model, scheduler = decode.request.model, decoder.scheduler
+            taken = scheduler.begin_import(model, digests, decode.cached // BLOCK)
+            scheduler.end_import(model, digests, taken, decoder.events.now)
             state.submit(decoder, decode.request, digests, decode)
 
         blocks, decoder = prefill.request.lengths[0] // BLOCK, self._workers[decode.worker]

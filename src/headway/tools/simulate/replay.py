@@ -281,11 +281,11 @@ class SimulatedWorker:
             results.append(NEW_TOKEN if left > steps else NO_NEW_TOKEN)
             if left <= steps:
                 finished.append((job.id, finished_ms[left]))
-        known = (cost.fixed_ms, cost.token_ms, cost.pair_ms)
+        known = (cost.fixed_ms, cost.token_ms, cost.pair_ms, cost.context_ms)
         self.scheduler.complete(batch, results, self.events.now)
         if running.skipped:  # the scheduler mistook the skipped steps for one slow batch
-            cost.fixed_ms, cost.token_ms, cost.pair_ms = known
-            cost.learn(batch.tokens, batch.attention, running.ms)
+            cost.fixed_ms, cost.token_ms, cost.pair_ms, cost.context_ms = known
+            cost.learn(batch.tokens, batch.attention, running.ms, batch.stream_context)
         run.busy_ms += (running.ms + self.events.now - running.ends_ms) / self.scheduler.lanes
         run.batches, run.rows = run.batches + 1 + steps, run.rows + len(results)
         if self.plans[batch.model].padded:

@@ -74,7 +74,7 @@ class Scenario:
             blocks = own.kv_cache_tokens // BLOCK if own.kv_cache_tokens else model.kv_blocks
             plans[name] = ModelPlan(
                 name,
-                CostModel(*model.estimate),
+                CostModel(*model.estimate, model.estimate_context_ms),
                 own.max_batch_tokens or model.max_batch_tokens,
                 self.batch_cap or rows or model.max_batch_size,
                 padded=model.padded,

@@ -1,0 +1,30 @@
+"""The report of a batch that has ended."""
+
+from headway.protocol.messages import STAGE_MARK, BatchStats, FlowStats
+from headway.scheduling import Batch, ModelPlan
+
+
+def batch_stats(
+    batch: Batch,
+    plan: ModelPlan,
+    lane: int,
+    lanes: int,
+    span_ms: tuple[float, float],
+    charges_ms: list[float],
+) -> BatchStats:
+    shares: dict[tuple[str, str, str | None], FlowStats] = {}
+    job_ms, jobs, context = [ms / lanes for ms in charges_ms], [], 0
+    for (job, start, tokens), ms in zip(batch.slices, job_ms, strict=True):
+        flow = (job.tenant.name, job.tier.name, job.adapter)
+        if (share := shares.get(flow)) is None:
+            weight = job.tenant.weight * job.tier.weight
+            share = shares[flow] = FlowStats(*flow[:2], weight, adapter=job.adapter)
+        share.tokens += tokens
+        share.ms += ms
+        context += start + tokens
+        jobs.append(job.id)
+    occupancy = min(max(batch.tokens / plan.max_tokens, len(jobs) / plan.max_rows), 1)
+    times = (*span_ms, sum(charges_ms), batch.predicted_ms)
+    model = batch.model.partition(STAGE_MARK)[0]
+    work = (batch.attention, context, job_ms, batch.stream_context)
+    return BatchStats(model, lane, *times, jobs, batch.tokens, occupancy, [*shares.values()], *work)
