@@ -29,22 +29,31 @@ def states(server):
     return sorted(each["state"] for each in workers(server).values())
 
 
-def test_split_gives_the_same_text(tmp_path, llm, cluster):
+def test_two_servers_share_a_split_pool_and_one_takes_it_over(tmp_path, llm, cluster):
     config = f"""
+        cluster.name = "shared"
+        server.drain_delay_s = 0
         models.llm = {{ source = "{llm}", max_batch_tokens = 100 }}
         models.whole.source = "{llm}"
         workers.p = {{ role = "prefill", models = "llm", min_prompt_tokens = 64 }}
         workers.d.role = "decode"
     """
-    with run_front(tmp_path, cluster[0].config + config + TENANTS) as server:
+    config = cluster[0].config + config + TENANTS
+    with run_front(tmp_path / "a", config) as owner, run_front(tmp_path / "b", config) as server:
         bodies = [story(prompt(700, seed), logprobs=0) for seed in (0, 2, 3)]
         pool_checks.assert_split_is_unsplit(server, *bodies)
         layout = {"type": "json_schema", "json_schema": {"schema": {"const": "yes"}}}
         reply = pool_checks.complete(server, story(prompt(700, 1), response_format=layout))
         assert reply["choices"][0]["text"] == '"yes"'
         settled(server)
-        server.process.terminate()
-        assert server.process.wait(TIMEOUT_S) == 0
+        short = story(prompt(50, 4))
+        replies = [pool_checks.complete(each, short) for each in (server, owner)]
+        assert [r["usage"]["prompt_tokens_details"]["cached_tokens"] for r in replies] == [0, 48]
+        owner.process.terminate()
+        assert owner.process.wait(TIMEOUT_S) == 0
+        eventually(lambda: "this server owns shared" in server.output)
+        eventually(lambda: server.http.get("/health").is_success)
+        assert pool_checks.complete(server, short)["choices"] == replies[0]["choices"]
 
 
 def test_scaling_up_and_draining(tmp_path, llm, cluster, pool):
@@ -78,22 +87,3 @@ def test_losing_a_node_under_load(tmp_path, llm, cluster, pool):
         assert states(server) == ["ready", "starting"]
         running.append(nodes.add())
         settled(server)
-
-
-def test_servers_with_one_name_share_workers_and_outlive_their_owner(tmp_path, llm, cluster):
-    def text(server):
-        return pool_checks.complete(server, story(prompt(50)))["choices"][0]["text"]
-
-    config = f'{cluster[0].config}cluster.name = "shared"\nmodels.llm.source = "{llm}"\n{TENANTS}'
-    with run_front(tmp_path / "owner", config) as owner, run_front(tmp_path / "b", config) as other:
-        assert text(owner) == text(other)
-        reply = pool_checks.complete(other, story(prompt(50, 1)))
-        again = pool_checks.complete(owner, story(prompt(50, 1)))
-        cached = [
-            each["usage"]["prompt_tokens_details"]["cached_tokens"] for each in (reply, again)
-        ]
-        assert cached == [0, 48]  # so it was one worker
-        owner.process.kill()
-        eventually(lambda: "this server owns shared" in other.output)
-        eventually(lambda: other.http.get("/health").is_success)
-        assert pool_checks.complete(other, story(prompt(50, 1)))["choices"] == reply["choices"]

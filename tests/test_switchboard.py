@@ -62,7 +62,7 @@ def test_a_lost_fronts_work_is_cancelled_and_its_last_batch_is_still_counted():
     board = Board()
     speak = [messages.Speak(ONE + 9, None, Playback(ONE + n, "m", 1), None) for n in (1, 2)]
     board.take((board.one, [*speak, Cancel([ONE + 1])]))
-    assert board.take((board.one, None)) == [Cancel([ONE + 2]), CancelFront(1)]
+    assert board.take((board.one, None)) == [CancelFront(1, [ONE + 2])]
     board.publish([batch_of(ONE), Output(ONE, b"")])
     assert (board.one.reports, board.two.reports) == ([], [batch_of(ONE)])
 
@@ -70,7 +70,7 @@ def test_a_lost_fronts_work_is_cancelled_and_its_last_batch_is_still_counted():
 def test_a_front_that_links_again_does_not_lose_its_new_work():
     board, again = Board(), Recorded()
     commands = board.take((again, [Attach(1), Cancel([ONE])]), (board.one, None))
-    assert commands == [Cancel([]), CancelFront(1), Cancel([ONE])]
+    assert commands == [CancelFront(1), Cancel([ONE])]
     assert (board.one.is_closed, again.is_closed) == (True, False)
 
 

@@ -130,9 +130,10 @@ class Attach(_Message, frozen=True):
 
 
 class CancelFront(_Message, frozen=True):
-    """Cancels the jobs and tickets of a front that is gone."""
+    """Cancels the jobs and tickets of a front that is gone, and its playbacks."""
 
     front: int
+    playbacks: list[int] = []
 
 
 class ShareLoad(_Message, frozen=True):

@@ -81,7 +81,7 @@ class WorkerServer:
                         self._start_thread(device, self._load, command, device, setup, worker)
                     elif isinstance(command, messages.CancelFront):
                         ids = [i for i in worker.open_ids() if i >> FRONT_SHIFT == command.front]
-                        worker.handle(messages.Cancel(ids))
+                        worker.handle(messages.Cancel(ids + command.playbacks))
         finally:
             worker.stop()
 

@@ -135,7 +135,7 @@ class Switchboard:
         link.close()
         if front is not None:
             self._links = {each: other for each, other in self._links.items() if each != front}
-            yield [messages.Cancel([*link.playbacks]), messages.CancelFront(front)]
+            yield [messages.CancelFront(front, [*link.playbacks])]
 
 
 def _copies(batch: BatchStats, links: dict[int, FrontLink]) -> Iterator[tuple[int, BatchStats]]:

@@ -26,6 +26,7 @@ class AttachedClient(WorkerClient):
         if entry.address != self.link.address:
             self.link.address, self.has_tried = entry.address, False
             self.load.forget()
+            self.load.plans |= entry.plans
         self.load.plans = entry.plans | self.load.plans  # ours have learned since
         self.load.lanes = entry.lanes
         self.is_draining, self.restarts = entry.is_draining, entry.restarts

@@ -31,6 +31,8 @@ from headway.worker.actor import MAX_LINKS, Actor
 __all__ = ["RayError", "ray"]  # imported with the settings above
 
 log = logging.getLogger(__name__)
+# Ray would warn, in each front, that it has left that signal to us.
+logging.getLogger("ray._private.worker").addFilter(lambda line: "SIGTERM" not in str(line.msg))
 
 RETRY_S, WARN_AFTER_S = 0.5, 20
 NAMESPACE = "headway"  # of the actors that other processes find by name
