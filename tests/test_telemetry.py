@@ -257,7 +257,8 @@ def test_an_unrouted_request_names_no_span_and_is_not_in_tei_s_metrics(collector
     record = RequestRecord(time=time.time(), id=cause, route="/made/up", status=status, cause=cause)
     telemetry.add_request(record)
     asyncio.run(telemetry.close())
-    counted = {s.name for family in telemetry.collect() for s in family.samples if s.value}
+    families = telemetry.counters().families()
+    counted = {s.name for family in families for s in family.samples if s.value}
     assert "headway_refusals_total" in counted
     assert not [name for name in counted if name.startswith("te_")]
 

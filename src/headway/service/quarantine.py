@@ -12,12 +12,13 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from functools import partial
 from time import monotonic
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from msgspec import json
 
 from headway.backends.handle import Crash
 from headway.errors import Cause, RequestError, overloaded, quoted
+from headway.peers.group import Peers
 from headway.service.context import RequestContext
 from headway.service.request import ServiceRequest
 
@@ -58,6 +59,14 @@ class RecentCounts(Generic[K]):
         return count
 
 
+class Suspicion(NamedTuple):
+    """A request had started when its worker stopped."""
+
+    sender: Sender
+    digest: bytes
+    was_in_trial: bool
+
+
 class Quarantine:
     """Nothing is shared between tenants, so one cannot get another's request refused."""
 
@@ -72,6 +81,16 @@ class Quarantine:
         self._all_tried = RecentCounts[Sender](TRY_ALL_S, clock)
         self._caused = RecentCounts[Sender](MEMORY_S, clock)
         self._held = RecentCounts[Sender](HOLD_S, clock)
+        self._on_suspicion: Callable[[Suspicion], None] = lambda _: None
+
+    def share(self, peers: Peers) -> None:
+        """Or a request that is sent again could stop the worker from each front in turn."""
+
+        async def learn(suspicions: list[Suspicion]) -> None:
+            for each in suspicions:
+                self._count(each)
+
+        self._on_suspicion = peers.news("suspicions", learn, Suspicion)
 
     async def screen(
         self, request: ServiceRequest[Any, Any], context: RequestContext, model: str
@@ -109,29 +128,40 @@ class Quarantine:
         self, sender: Sender, id_: str, request: ServiceRequest[Any, Any], crash: Crash
     ) -> RequestError | None:
         """Returns the error that ends the request, if it must not be retried."""
-        key = (sender, _digest(request))
-        self._involved.add(sender)
+        suspicion = Suspicion(sender, _digest(request), crash.was_in_trial)
+        self._on_suspicion(suspicion)
+        is_held, is_refused = self._count(suspicion)
         if not crash.was_in_trial:
-            self._suspected.add(key)
             if sender not in crash.counted and self._unexplained.add(sender) >= TRY_ALL_AFTER:
                 self._all_tried.add(sender)
             crash.counted.add(sender)
-            return None
-        self._unexplained.entries.clear()
-        for other in self._all_tried.entries.keys() - {sender}:
-            del self._all_tried.entries[other]
         tenant, model = map(quoted, sender)
-        if self._caused.add(sender) >= HOLD_AFTER:
-            self._held.add(sender)
+        if is_held:
             self._on_blame(*sender, "tenant")
             log.error("%s keeps stopping the worker of %s: held for %d s", tenant, model, HOLD_S)
-        if self._suspected.add(key) == 1:  # it takes two stops: an operator may have caused one
-            self._all_tried.add(sender)
+        if not is_refused:
             return None
-        self._refused.add(key)
         self._on_blame(*sender, "request")
         log.error("request %s of %s stops the worker of %s: quarantined", id_, tenant, model)
         return _refusal(MEMORY_S)
+
+    def _count(self, suspicion: Suspicion) -> tuple[bool, bool]:
+        """Returns whether it gets the tenant held, and whether it gets the request refused."""
+        sender, key = suspicion.sender, (suspicion.sender, suspicion.digest)
+        self._involved.add(sender)
+        stops = self._suspected.add(key)
+        if not suspicion.was_in_trial:
+            return False, False
+        self._unexplained.entries.clear()
+        for other in self._all_tried.entries.keys() - {sender}:
+            del self._all_tried.entries[other]
+        if is_held := self._caused.add(sender) >= HOLD_AFTER:
+            self._held.add(sender)
+        if stops == 1:  # it takes two stops: an operator may have caused one
+            self._all_tried.add(sender)
+        else:
+            self._refused.add(key)
+        return is_held, stops > 1
 
 
 def _digest(request: ServiceRequest[Any, Any]) -> bytes:

@@ -11,6 +11,7 @@ from headway.backends.workers.pool import WorkerPool
 from headway.config import Config
 from headway.errors import RequestError
 from headway.front import Front
+from headway.peers.group import Peers
 from headway.protocol.inputs import Floats
 from headway.protocol.messages import BatchStats
 from headway.scheduling import Tier
@@ -24,7 +25,10 @@ from headway.service.quarantine import Quarantine
 from headway.service.request import HasVectors, ResultT, ServiceRequest, StreamRequest
 from headway.service.retry import with_retries
 from headway.service.stream_cache import cached_stream
+from headway.store.limits import Limits
+from headway.store.shared_limits import SharedLimits
 from headway.store.tenants import Caller, Tenants
+from headway.telemetry.exposition import Exposition
 from headway.telemetry.telemetry import Telemetry
 
 QUESTION_TIMEOUT_S = 1
@@ -43,16 +47,23 @@ class Service:
     ) -> None:
         """Workers are processes that `pool.supervise` restarts, unless `launch` starts them."""
         self.front = front or Front()
-        self.telemetry = Telemetry(config)
+        self.peers = peers = Peers(self.front)
+        self.telemetry = Telemetry(config, self.front)
         make_pool = make_pool or partial(WorkerPool, launch=launch or WorkerProcess.launch)
         self.pool = make_pool(config, self.telemetry.add_batch)
         self._loader = CatalogLoader(config, tasks, self.pool)
         self.catalog = self._loader.catalog
-        self._shared = SharedState(config.server, self.catalog, self.telemetry)
-        self.limits, self.open_requests = self._shared.limits, self._shared.open_requests
+        self.limits = SharedLimits(peers) if self.front.is_one_of_several else Limits()
+        self._shared = SharedState(config.server, self.catalog, self.telemetry, self.limits)
+        self.open_requests, upstreams = self._shared.open_requests, self.catalog.upstreams.values()
+        self.metrics = Exposition(self.telemetry, self.pool, upstreams, self.open_requests, peers)
         self._caches = {n: Cache(m.cache) for n, m in self.catalog.configs.items() if m.cache}
         self._owns_process = launch is None
         self.quarantine = Quarantine(self.telemetry.add_quarantine)
+        if self.front.is_one_of_several:
+            self.quarantine.share(peers)
+            for upstream in upstreams:
+                upstream.queue.share(peers)
         self.is_stopping = False
         self.reload_error: str | None = None
         self.reconfigure(config)
@@ -77,10 +88,12 @@ class Service:
         """Open requests keep the settings that they began with."""
         self.tenants, self.config = Tenants(config), config
         self.telemetry.configured = config.tenants
+        self.limits.configure(config.tenants)
         for upstream in self.catalog.upstreams.values():
             upstream.set_tiers(config.all_tiers)
 
     async def load(self) -> None:
+        await self.peers.join()
         await self.pool.start()
         await self._loader.load()
         router.check(self.catalog)
@@ -93,6 +106,7 @@ class Service:
         for upstream in self.catalog.upstreams.values():
             await upstream.close()
         self._shared.executor.close()
+        await self.peers.leave()
 
     def open(self, route: str, id_: str | None = None) -> RequestContext:
         return RequestContext(self._shared, route, id_)

@@ -1,10 +1,11 @@
 """Each tenant's rate, concurrency and memory limits. Their state outlasts a reload."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from time import monotonic
 from typing import NamedTuple
 
+from headway.config import TenantConfig
 from headway.errors import Cause, overloaded
 from headway.store.tenants import Caller
 
@@ -56,37 +57,44 @@ class Limits:
         self._slots: defaultdict[SlotLimit, Counter[str]] = defaultdict(Counter)
         self._buckets: dict[tuple[str, str], TokenBucket] = {}
 
+    def configure(self, tenants: Mapping[str, TenantConfig]) -> None:
+        """One front learns each limit from the request that it applies to."""
+
+    async def set_paused(self, tenant: str, is_paused: bool) -> None:
+        (self.paused.add if is_paused else self.paused.discard)(tenant)
+
     def buckets(self, caller: Caller) -> dict[str, TokenBucket]:
         """The tenant's buckets of requests and of tokens, where it has such a limit."""
-        config, found = caller.config, {}
-        rates = {"requests": config.requests_per_minute, "tokens": config.tokens_per_minute}
-        for kind, rate in rates.items():
-            if rate:
-                key = (caller.tenant.name, kind)
-                found[kind] = self._buckets[key] = self._buckets.get(key) or TokenBucket(rate)
-                found[kind].per_minute = rate
-        return found
+        config = caller.config
+        if config.requests_per_minute or config.tokens_per_minute:
+            return self._buckets_of(caller.tenant.name, config)
+        return {}
 
     def enter(self, caller: Caller) -> None:
-        name, most = caller.tenant.name, caller.config.max_concurrent_requests
+        name, config = caller.tenant.name, caller.config
         self.check(caller, "requests", "tokens")
-        if most and self._open[name] >= most:
+        if (most := config.max_concurrent_requests) and not self._has_room(name, most):
             reason = f"This tenant may have {most:,} requests open at once."
             raise overloaded(reason, BUSY_RETRY_MS, Cause.CONCURRENCY)
         self._open[name] += 1
-        self.spend(caller, "requests", 1)
+        if config.requests_per_minute:
+            self.spend(caller, "requests", 1)
 
     def leave(self, caller: Caller, held_bytes: int) -> None:
-        self.hold(caller, -held_bytes)
         name = caller.tenant.name
-        self._open[name] -= 1
-        if not self._open[name]:
-            del self._open[name], self._held[name]
+        self._all_held -= held_bytes
+        if self._open[name] > 1:
+            self._open[name] -= 1
+            self._held[name] -= held_bytes
+        else:
+            self._open.pop(name)
+            self._held.pop(name, None)
 
     def check(self, caller: Caller, *kinds: str) -> None:
         if caller.tenant.name in self.paused:
             raise overloaded("An operator has paused this tenant.", PAUSED_RETRY_MS, Cause.PAUSED)
-        own = self.buckets(caller)
+        if not (own := self.buckets(caller)):
+            return
         waits = [(own[kind].seconds_until(1), kind) for kind in kinds if kind in own]
         wait_s, kind = max(waits, default=(0, ""))
         if wait_s:
@@ -120,3 +128,20 @@ class Limits:
         is_full = self._all_held - own_bytes > MAX_BYTES and held > SMALL_BYTES
         if is_full or held - own_bytes > MAX_TENANT_BYTES:
             raise overloaded("Open requests and unread answers hold too much.", BUSY_RETRY_MS)
+
+    def _buckets_of(self, tenant: str, config: TenantConfig) -> dict[str, TokenBucket]:
+        rates = {"requests": config.requests_per_minute, "tokens": config.tokens_per_minute}
+        found = {}
+        for kind, rate in rates.items():
+            if rate:
+                bucket = self._buckets.get((tenant, kind)) or self._new_bucket(tenant, kind, rate)
+                found[kind] = self._buckets[tenant, kind] = bucket
+                bucket.per_minute = rate
+        return found
+
+    def _new_bucket(self, tenant: str, kind: str, per_minute: int) -> TokenBucket:
+        return TokenBucket(per_minute)
+
+    def _has_room(self, tenant: str, most: int) -> bool:
+        """If so, the caller opens a request."""
+        return self._open[tenant] < most

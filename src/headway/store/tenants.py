@@ -93,9 +93,12 @@ class Tenants:
         return name in self._named or not self._named or self._has_gateways
 
     def named(self, name: str) -> Caller:
+        if caller := self._named.get(name):
+            return caller
         like = self._unlisted
-        unlisted = Caller(Tenant(name), like.config, like.default_tier, like.allowed_tiers)
-        return self._named.get(name, unlisted)
+        if name == ANONYMOUS:
+            return like
+        return Caller(Tenant(name), like.config, like.default_tier, like.allowed_tiers)
 
     def quota(self, name: str) -> int:
         """The bytes of files that a tenant may store."""

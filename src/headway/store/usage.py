@@ -1,15 +1,17 @@
 """Each tenant's hourly usage, in SQLite."""
 
 import sqlite3
+import time
 from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from headway.errors import SetupError
 
 FILE, VERSION = "usage.sqlite3", 1
 HOUR_S = 3600
+WRITER_KEPT_S = 30 * 86_400  # after its last increment
 COUNTS = ("requests", "refused", "failed", "queued", "started")
 TOKENS = ("input_tokens", "output_tokens", "cached_tokens")
 SECONDS = ("audio_seconds", "device_seconds", "queue_seconds", "model_seconds")
@@ -23,6 +25,17 @@ SCHEMA = f"""
     ) WITHOUT ROWID;
     PRAGMA user_version = {VERSION};
 """
+# Version 0.1.0 made no such table, and ignores it.
+WRITERS = """
+    CREATE TABLE IF NOT EXISTS writers (
+        writer TEXT PRIMARY KEY, serial INTEGER NOT NULL, written_at INTEGER NOT NULL
+    )
+"""
+ADVANCE = """
+    INSERT INTO writers VALUES (?, ?, ?) ON CONFLICT (writer) DO UPDATE
+    SET serial = excluded.serial, written_at = excluded.written_at
+    WHERE writers.serial < excluded.serial
+"""
 UPSERT = f"""
     INSERT INTO usage VALUES (?, ?, ?, ?{", ?" * len(COLUMNS)})
     ON CONFLICT DO UPDATE SET {", ".join(f"{name} = {name} + excluded.{name}" for name in COLUMNS)}
@@ -35,15 +48,27 @@ TOTALS = f"""
 UsageKey = tuple[int, str, str, str]  # the hour's first second, tenant, model, tier
 
 
-def add_usage(state_dir: Path, rows: Mapping[UsageKey, Mapping[str, float]]) -> None:
-    """Adds the rows in one transaction. Several servers may share the file."""
+class UsageIncrement(NamedTuple):
+    writer: str  # unique to one run of one process
+    serial: int  # a writer repeats an increment until it is stored, and only then sends the next
+    rows: Mapping[UsageKey, Mapping[str, float]]
+
+
+def add_usage(state_dir: Path, increment: UsageIncrement) -> None:
+    """Adds an increment, unless it has been added. Several processes may share the file."""
     state_dir.mkdir(parents=True, exist_ok=True)
+    (writer, serial, rows), now = increment, int(time.time())
+    values = [(*key, *(row.get(name, 0) for name in COLUMNS)) for key, row in rows.items()]
     with closing(sqlite3.connect(state_dir / FILE)) as database:
         if not _version(database):
             database.executescript(SCHEMA)
         with database:
-            values = [(*key, *(row.get(name, 0) for name in COLUMNS)) for key, row in rows.items()]
-            database.executemany(UPSERT, values)
+            database.execute("BEGIN IMMEDIATE")
+            database.execute(WRITERS)
+            if database.execute(ADVANCE, (writer, serial, now)).rowcount:
+                database.executemany(UPSERT, values)
+            if serial == 1:
+                database.execute("DELETE FROM writers WHERE written_at < ?", (now - WRITER_KEPT_S,))
 
 
 def read_usage(state_dir: Path, since: float, until: float) -> list[dict[str, Any]]:

@@ -7,6 +7,7 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
+from operator import add
 
 from prometheus_client import Metric
 from prometheus_client.core import HistogramMetricFamily
@@ -15,6 +16,8 @@ from headway.protocol.messages import BatchStats
 from headway.telemetry.record import RequestRecord
 
 Labels = tuple[str, ...]
+SeriesDump = list[tuple[Labels, list[float]]]
+CounterDump = dict[str, SeriesDump]  # by the metric's name
 MODEL, FLOW, SERVER = ("model",), ("model", "tier", "tenant"), ("model", "server")
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 POWERS_OF_2 = tuple(2**power for power in range(15))
@@ -31,22 +34,29 @@ class Scalar:
     """A counter or a gauge, with one value for each set of labels."""
 
     def __init__(self, name: str, help: str, labels: Labels = (), kind: str = "counter") -> None:
-        self._name, self._help, self._labels, self._kind = name, help, labels, kind
+        self.name, self._help, self._labels, self._kind = name, help, labels, kind
         self.values: defaultdict[Labels, float] = defaultdict(float, {} if labels else {(): 0})
 
     def add(self, labels: Labels = (), amount: float = 1) -> None:
         self.values[labels] += amount
 
+    def dump(self) -> SeriesDump:
+        return [(labels, [value]) for labels, value in self.values.copy().items()]
+
+    def absorb(self, series: SeriesDump) -> None:
+        for labels, [value] in series:
+            self.values[labels] += value
+
     def family(self) -> Metric:
-        family = Metric(self._name.removesuffix("_total"), self._help, self._kind)
+        family = Metric(self.name.removesuffix("_total"), self._help, self._kind)
         for labels, value in self.values.copy().items():  # a copy, since this runs on a thread
-            family.add_sample(self._name, dict(zip(self._labels, labels, strict=True)), value)
+            family.add_sample(self.name, dict(zip(self._labels, labels, strict=True)), value)
         return family
 
 
 class Histogram:
     def __init__(self, name: str, help: str, labels: Labels, bounds: Sequence[float]) -> None:
-        self._name, self._help, self._labels, self._bounds = name, help, labels, bounds
+        self.name, self._help, self._labels, self._bounds = name, help, labels, bounds
         # For each series: a count for each bound, one for +Inf, and the sum.
         self._rows: defaultdict[Labels, list[float]] = defaultdict(lambda: [0] * (len(bounds) + 2))
 
@@ -55,8 +65,15 @@ class Histogram:
         row[bisect_left(self._bounds, value)] += weight
         row[-1] += value * weight
 
+    def dump(self) -> SeriesDump:
+        return [(labels, row.copy()) for labels, row in self._rows.copy().items()]
+
+    def absorb(self, series: SeriesDump) -> None:
+        for labels, row in series:
+            self._rows[labels][:] = map(add, self._rows[labels], row)
+
     def family(self) -> Metric:
-        family = HistogramMetricFamily(self._name, self._help, labels=self._labels)
+        family = HistogramMetricFamily(self.name, self._help, labels=self._labels)
         edges = [*(repr(float(bound)) for bound in self._bounds), "+Inf"]
         for labels, (*counts, total) in self._rows.copy().items():
             family.add_metric(labels, list(zip(edges, accumulate(counts), strict=True)), total)
@@ -64,9 +81,13 @@ class Histogram:
 
 
 def families(*owners: object) -> list[Metric]:
-    """Collects every metric that is an attribute of one of the owners."""
+    return [each.family() for each in _metrics_of(*owners)]
+
+
+def _metrics_of(*owners: object) -> list[Scalar | Histogram]:
+    """Every metric that is an attribute of one of the owners."""
     attributes = [each for owner in owners for each in vars(owner).values()]
-    return [each.family() for each in attributes if isinstance(each, Scalar | Histogram)]
+    return [each for each in attributes if isinstance(each, Scalar | Histogram)]
 
 
 def _counter(name: str, help: str, labels: Labels = FLOW) -> Scalar:
@@ -149,16 +170,7 @@ class DeviceMetrics:
         self.occupancy = _fraction("batch_occupancy", "Share of a batch's token budget in use.")
         self.padding = _fraction("batch_padding_fraction", "Share of a batch that is padding.")
         self.cost_error = _fraction("cost_model_error", "Relative error in predicted batch time.")
-        self.busy = _gauge("device_busy_share", "Share of the last 30 s that the device was busy.")
-        self.rate = _gauge("tokens_per_second", "Tokens computed, over the last 30 s.", MODEL)
-        self.kv_use = _gauge("kv_cache_use", "Share of the KV cache that jobs hold.", MODEL)
-        self.waiting = _gauge("waiting_jobs", "Inputs that wait for a batch.", ("tenant",))
-        self.open = _gauge("open_requests", "Requests that have not ended.")
-        self.up = _gauge("worker_up", "Workers that are ready and responsive.")
-        self.upstream_up = _gauge("upstream_up", "Whether the upstream is reachable.", SERVER)
-        self.in_flight = _gauge("upstream_in_flight", "Calls in flight to the upstream.", SERVER)
         self.upstream_calls = _counter("upstream_calls", "Calls that ended.", (*SERVER, "outcome"))
-        self.restarts = _counter("worker_restarts", "Workers that died or hung.", ())
 
     def add(self, batch: BatchStats, tenants: list[str]) -> None:
         model, tokens = (batch.model,), 0
@@ -202,7 +214,6 @@ class TeiMetrics:
         self.groups["request"] = TeiGroup("request", ("method",))
         self.failures = Scalar("te_request_failure", "Not answered.", ("err",), "unknown")
         self.lengths = Histogram("te_request_input_length", "Tokens in an input.", (), POWERS_OF_2)
-        self.queue_size = Scalar("te_queue_size", "Inputs that wait.", (), "gauge")
         self.batch_size = Histogram("te_batch_next_size", "Inputs in a batch.", (), POWERS_OF_2)
         self.batch_tokens = Histogram("te_batch_next_tokens", "Tokens in a batch.", (), POWERS_OF_2)
 
@@ -224,3 +235,38 @@ class TeiMetrics:
     def add_batch(self, batch: BatchStats) -> None:
         self.batch_size.add((), len(batch.jobs))
         self.batch_tokens.add((), sum(share.tokens for share in batch.shares))
+
+
+class Counters:
+    """Every metric that only grows, so that the parts of several fronts can be summed."""
+
+    def __init__(self) -> None:
+        self.requests, self.device, self.tei = RequestMetrics(), DeviceMetrics(), TeiMetrics()
+        self._all = _metrics_of(self.requests, self.device, self.tei, *self.tei.groups.values())
+
+    def dump(self) -> CounterDump:
+        return {each.name: each.dump() for each in self._all}
+
+    def absorb(self, dump: CounterDump) -> None:
+        for each in self._all:
+            each.absorb(dump.get(each.name, []))
+
+    def families(self) -> list[Metric]:
+        return [each.family() for each in self._all]
+
+
+class Gauges:
+    """The metrics that are set at each scrape."""
+
+    def __init__(self) -> None:
+        self.busy = _gauge("device_busy_share", "Share of the last 30 s that the device was busy.")
+        self.rate = _gauge("tokens_per_second", "Tokens computed, over the last 30 s.", MODEL)
+        self.kv_use = _gauge("kv_cache_use", "Share of the KV cache that jobs hold.", MODEL)
+        self.waiting = _gauge("waiting_jobs", "Inputs that wait for a batch.", ("tenant",))
+        self.open = _gauge("open_requests", "Requests that have not ended.")
+        self.up = _gauge("worker_up", "Workers that are ready and responsive.")
+        self.fronts = _gauge("front_up", "Fronts that answered for this scrape.")
+        self.upstream_up = _gauge("upstream_up", "Whether the upstream is reachable.", SERVER)
+        self.in_flight = _gauge("upstream_in_flight", "Calls in flight to the upstream.", SERVER)
+        self.restarts = _counter("worker_restarts", "Workers that died or hung.", ())
+        self.queue_size = Scalar("te_queue_size", "Inputs that wait.", (), "gauge")

@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
+import secrets
 import sqlite3
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
+from contextlib import nullcontext
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
@@ -13,6 +15,8 @@ from msgspec import json
 
 from headway.config.schema import ServerConfig
 from headway.errors import SetupError
+from headway.front import Front
+from headway.peers.locks import locked
 from headway.protocol.messages import FlowStats
 from headway.store import usage
 from headway.telemetry.record import RequestRecord
@@ -28,18 +32,22 @@ UsageRow = defaultdict[str, float]
 class RequestLog(RotatingFileHandler):
     terminator = ""
 
-    def __init__(self, path: Path, max_bytes: int) -> None:
+    def __init__(self, path: Path, max_bytes: int, front: Front) -> None:
+        self._turn = front.run_dir / "request-log.lock" if front.run_dir else None
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             super().__init__(path, maxBytes=max_bytes, backupCount=OLD_LOGS, encoding="utf-8")
         except OSError as error:
             raise SetupError(f"cannot write the request log {path}: {error.strerror}") from None
+        self.close()
 
     def write(self, records: list[RequestRecord]) -> None:
-        try:
-            self.emit(logging.makeLogRecord({"msg": json.Encoder().encode_lines(records).decode()}))
-        finally:
-            self.close()  # so that the file is created again if someone has moved it
+        lines = logging.makeLogRecord({"msg": json.Encoder().encode_lines(records).decode()})
+        with locked(self._turn) if self._turn else nullcontext():  # or two fronts might rotate it
+            try:
+                self.emit(lines)
+            finally:
+                self.close()  # so that the file is created again if someone has moved it
 
     def handleError(self, record: logging.LogRecord) -> None:
         raise
@@ -48,11 +56,14 @@ class RequestLog(RotatingFileHandler):
 class DiskWriter:
     """A write error is logged once, and fails no request. Unwritten usage is retried."""
 
-    def __init__(self, server: ServerConfig) -> None:
+    def __init__(self, server: ServerConfig, front: Front) -> None:
         self._state_dir = server.state_dir
-        self._log = server.request_log and RequestLog(server.request_log, server.request_log_bytes)
+        path = server.request_log
+        self._log = path and RequestLog(path, server.request_log_bytes, front)
         self._records: deque[RequestRecord] = deque(maxlen=MAX_UNWRITTEN if self._log else 0)
         self._usage = defaultdict[usage.UsageKey, UsageRow](lambda: defaultdict(int))
+        self._increment = usage.UsageIncrement(secrets.token_hex(16), 0, {})  # the latest
+        self._is_stored = True
         self._failing: set[str] = set()
         self._writing = asyncio.Lock()
 
@@ -80,15 +91,23 @@ class DiskWriter:
 
     async def write(self) -> None:
         async with self._writing:
-            records, rows = [*self._records], dict(self._usage)
-            self._usage.clear()
+            records = [*self._records]
             self._records.clear()
             if records and self._log:
                 await self._try_write("the request log", self._log.write, records)
-            if rows and not await self._try_write("usage", usage.add_usage, self._state_dir, rows):
-                for key, row in rows.items():
-                    for name, amount in row.items():
-                        self._usage[key][name] += amount
+            if not self._is_stored:
+                await self._store_increment()
+            if self._is_stored and self._usage:
+                writer, serial, _ = self._increment
+                self._increment = usage.UsageIncrement(writer, serial + 1, dict(self._usage))
+                self._usage.clear()
+                await self._store_increment()
+
+    async def _store_increment(self) -> None:
+        """A write that was reported as failed may have been stored, so it is repeated unchanged."""
+        self._is_stored = False
+        arguments = (self._state_dir, self._increment)
+        self._is_stored = await self._try_write("usage", usage.add_usage, *arguments)
 
     async def _try_write(self, what: str, write: Callable[..., None], *arguments: object) -> bool:
         try:

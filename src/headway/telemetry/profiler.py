@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import combinations
+from itertools import chain, combinations
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +37,13 @@ class Sample(NamedTuple):
     stream_context: int = 0
 
 
+class ModelSamples(NamedTuple):
+    """What one front has seen of a model."""
+
+    batches: list[Sample]
+    requests: list[tuple[int, float, float, float]]
+
+
 class Profiler:
     """Keeps the latest batches of each size, so that a rare size is not crowded out."""
 
@@ -63,34 +70,37 @@ class Profiler:
             times = (record.tokenize_ms, record.queue_ms, max(other_ms, 0))
             self._requests[record.model].append((sum(record.lengths), *times))
 
-    def profile(self, name: str, source: str, loaded: Loaded, max_length: int) -> ModelProfile:
-        plan = loaded.plan
-        kinds = [kept for kind, kept in self._batches.copy().items() if kind[0] == name]
-        samples = [sample for kept in kinds for sample in kept.copy()]
-        # The scheduler's running estimate favors recent batches. A fit weighs every size.
-        if len({each.tokens.bit_length() for each in samples}) >= ENOUGH_SIZES:
-            timed = [
-                (each.tokens, each.attention, each.ms, each.stream_context) for each in samples
-            ]
-            plan = replace(plan, cost=CostModel.fit(timed))
-        front_ms, front_token_ms = _fit_front(self._requests.get(name, deque()).copy())
-        return ModelProfile(
-            source=source,
-            task=loaded.spec.task,
-            dtype=loaded.dtype,
-            max_length=max_length,
-            max_batch_tokens=plan.max_tokens,
-            max_batch_size=plan.max_rows,
-            padded=plan.padded,
-            kv_blocks=plan.blocks,
-            estimate=(plan.cost.fixed_ms, plan.cost.token_ms, plan.cost.pair_ms),
-            estimate_context_ms=plan.cost.context_ms,
-            timing=fit(samples, _prior(plan, max_length)),
-            front_ms=front_ms,
-            front_token_ms=front_token_ms,
-            batches=len(samples),
-            kv_token_bytes=loaded.kv_token_bytes,
-        )
+    def samples(self, name: str) -> ModelSamples:
+        kinds = [kept for kind, kept in self._batches.items() if kind[0] == name]
+        return ModelSamples([*chain(*kinds)], [*self._requests.get(name, ())])
+
+
+def model_profile(
+    fronts: Sequence[ModelSamples], source: str, loaded: Loaded, max_length: int
+) -> ModelProfile:
+    plan, samples = loaded.plan, [sample for front in fronts for sample in front.batches]
+    # The scheduler's running estimate favors recent batches. A fit weighs every size.
+    if len({each.tokens.bit_length() for each in samples}) >= ENOUGH_SIZES:
+        timed = [(each.tokens, each.attention, each.ms, each.stream_context) for each in samples]
+        plan = replace(plan, cost=CostModel.fit(timed))
+    front_ms, front_token_ms = _fit_front([each for front in fronts for each in front.requests])
+    return ModelProfile(
+        source=source,
+        task=loaded.spec.task,
+        dtype=loaded.dtype,
+        max_length=max_length,
+        max_batch_tokens=plan.max_tokens,
+        max_batch_size=plan.max_rows,
+        padded=plan.padded,
+        kv_blocks=plan.blocks,
+        estimate=(plan.cost.fixed_ms, plan.cost.token_ms, plan.cost.pair_ms),
+        estimate_context_ms=plan.cost.context_ms,
+        timing=fit(samples, _prior(plan, max_length)),
+        front_ms=front_ms,
+        front_token_ms=front_token_ms,
+        batches=len(samples),
+        kv_token_bytes=loaded.kv_token_bytes,
+    )
 
 
 def fit(samples: Sequence[Sample], prior: Sequence[Sample]) -> Timing:

@@ -2,17 +2,13 @@
 
 import asyncio
 import os
-from collections import Counter, defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Container
 from typing import NoReturn
 
-from prometheus_client import PROCESS_COLLECTOR, Metric, generate_latest
-
-from headway.backends.upstream.backend import Upstream
-from headway.backends.workers.pool import WorkerPool
 from headway.config import Config
+from headway.front import Front
 from headway.protocol.messages import BatchStats
-from headway.telemetry.metrics import DeviceMetrics, RequestMetrics, TeiMetrics, families
+from headway.telemetry.metrics import Counters
 from headway.telemetry.persistence import DiskWriter
 from headway.telemetry.profiler import Profiler
 from headway.telemetry.recent import RecentActivity
@@ -25,11 +21,12 @@ OTLP_VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDP
 
 
 class Telemetry:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, front: Front | None = None) -> None:
         self.configured: Container[str] = config.tenants
         self.recent, self.profiler = RecentActivity(), Profiler()
-        self._requests, self._device, self._tei = RequestMetrics(), DeviceMetrics(), TeiMetrics()
-        self._writer = DiskWriter(config.server)
+        self._counters = counters = Counters()
+        self._requests, self._device, self._tei = counters.requests, counters.device, counters.tei
+        self._writer = DiskWriter(config.server, front or Front())
         self._named: dict[str, int] = {}  # in the order of their first requests
         self._tracer = None
         if config.server.otlp_endpoint or any(map(os.environ.get, OTLP_VARIABLES)):
@@ -38,9 +35,9 @@ class Telemetry:
             self._tracer = RequestTracer(config.server)
 
     def add_request(self, record: RequestRecord) -> None:
-        self._requests.add(record, self._label(record.tenant))
+        self._requests.add(record, self.label(record.tenant))
         self._tei.add(record)
-        self._writer.add(record, self._label(record.tenant, MAX_ACCOUNTED))
+        self._writer.add(record, self.label(record.tenant, MAX_ACCOUNTED))
         self.recent.add_request(record)
         self.profiler.add_request(record)
         if self._tracer:
@@ -49,53 +46,23 @@ class Telemetry:
     def add_tokens(
         self, record: RequestRecord, tokens: int, gap_ms: float | None, target_ms: float
     ) -> None:
-        flow = (record.model, record.tier, self._label(record.tenant))
+        flow = (record.model, record.tier, self.label(record.tenant))
         self._requests.add_tokens(flow, tokens, gap_ms, target_ms)
 
     def add_quarantine(self, tenant: str, model: str, scope: str) -> None:
-        self._requests.quarantines.add((model, self._label(tenant), scope))
+        self._requests.quarantines.add((model, self.label(tenant), scope))
 
     def add_batch(self, batch: BatchStats) -> None:
-        self._device.add(batch, [self._label(share.tenant) for share in batch.shares])
+        self._device.add(batch, [self.label(share.tenant) for share in batch.shares])
         self._tei.add_batch(batch)
         self.recent.add_batch(batch)
         self.profiler.add_batch(batch)
         for share in batch.shares:
-            tenant = self._label(share.tenant, MAX_ACCOUNTED)
+            tenant = self.label(share.tenant, MAX_ACCOUNTED)
             self._writer.add_device_time(share.adapter or batch.model, share, tenant)
 
-    async def exposition(
-        self, pool: WorkerPool, upstreams: Iterable[Upstream], open_requests: int
-    ) -> bytes:
-        device, heartbeat = self._device, pool.heartbeat
-        recent = await asyncio.to_thread(self.recent.device, len(pool.workers))
-        for gauge in (device.waiting, device.rate, device.kv_use):
-            gauge.values = defaultdict(float, dict.fromkeys(gauge.values, 0))
-        waiting = Counter(heartbeat.waiting)
-        for upstream in upstreams:
-            waiting.update(upstream.queue.waiting())
-            for server in upstream.servers:
-                labels = (upstream.name, server.url)
-                device.upstream_up.values[labels] = server.is_up
-                device.in_flight.values[labels] = server.in_flight
-                for outcome, calls in server.outcomes.items():
-                    device.upstream_calls.values[(*labels, outcome)] = calls
-        for tenant, jobs in waiting.items():
-            device.waiting.add((self._label(tenant),), jobs)
-        for model, use in heartbeat.kv_use.items():
-            device.kv_use.add((model,), use)
-        for each in recent["models"]:
-            device.rate.add((each["model"],), each["tokens_per_second"])
-        device.busy.values[()], device.open.values[()] = recent["busy"], open_requests
-        device.up.values[()] = sum(worker.state == "ready" for worker in pool.workers.values())
-        device.restarts.values[()] = pool.restarts
-        self._tei.queue_size.values[()] = sum(device.waiting.values.values())
-        return await asyncio.to_thread(generate_latest, self)
-
-    def collect(self) -> list[Metric]:
-        """prometheus_client's collector interface."""
-        ours = families(self._requests, self._device, self._tei, *self._tei.groups.values())
-        return [*ours, *PROCESS_COLLECTOR.collect()]
+    def counters(self) -> Counters:
+        return self._counters
 
     async def keep_writing(self) -> NoReturn:
         while True:
@@ -107,7 +74,7 @@ class Telemetry:
         if self._tracer:
             await asyncio.to_thread(self._tracer.close)
 
-    def _label(self, tenant: str, limit: int = MAX_LABELLED) -> str:
+    def label(self, tenant: str, limit: int = MAX_LABELLED) -> str:
         """Bounds cardinality: unconfigured tenants past the first `limit` share one name."""
         if not tenant or tenant in self.configured:
             return tenant

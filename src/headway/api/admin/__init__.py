@@ -1,28 +1,22 @@
 """The operator's endpoints: metrics, the dashboard, and `/admin`."""
 
-import asyncio
 import base64
 import re
 from contextlib import suppress
 from importlib.resources import files
 from ipaddress import ip_address
-from time import monotonic
 from urllib.parse import urlsplit
 
 from fastapi import APIRouter, Depends, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from headway.api.admin.views import Selection, Views
 from headway.api.http import credentials
 from headway.api.serialize import dumps
-from headway.backends.workers.client import WorkerClient
-from headway.checkpoints.voice import VoiceSpec
 from headway.config import Config
 from headway.errors import Cause, RequestError, quoted
-from headway.service.context import RequestContext
 from headway.service.service import Service
-from headway.telemetry.profile import Profile
 
-MAX_LISTED = 1000
 HIDDEN = "(hidden)"
 PAGE = files(__name__).joinpath("dashboard.html").read_bytes()
 PAGE_POLICY = (
@@ -35,9 +29,7 @@ def admin_endpoints(service: Service) -> APIRouter:
     async def guard(request: Request) -> None:
         _check_access(service, request)
 
-    def open_requests(tenant: str | None) -> list[RequestContext]:
-        return [each for each in service.open_requests if tenant in (None, each.record.tenant)]
-
+    views = Views(service)
     router = APIRouter(tags=["Operating"], dependencies=[Depends(guard)])
 
     @router.get("/metrics")
@@ -52,28 +44,20 @@ def admin_endpoints(service: Service) -> APIRouter:
 
     @router.get("/dashboard/state", include_in_schema=False)
     async def dashboard_state() -> Response:
-        recent, tiers = service.telemetry.recent, service.config.all_tiers
-        state = await asyncio.to_thread(recent.device, len(service.pool.workers))
-        state["flows"] = await asyncio.to_thread(recent.flows, tiers)
-        state["open"], state["healthy"] = len(service.open_requests), service.healthy
-        queues = [upstream.queue.waiting() for upstream in service.catalog.upstreams.values()]
-        state["waiting"] = sum(sum(q.values()) for q in [service.pool.heartbeat.waiting, *queues])
-        return json_response(state | {"lanes": service.pool.lanes})
+        return json_response(await views.dashboard())
 
     @router.get("/admin/queue")
     async def list_queue(tenant: str | None = None) -> Response:
         """Open requests, the oldest first."""
-        contexts = open_requests(tenant)
-        listed = [_described(context) for context in contexts[:MAX_LISTED]]
-        paused = sorted(service.limits.paused)
-        return json_response({"open": len(contexts), "requests": listed, "paused": paused})
+        return json_response(await views.queue(tenant))
 
     @router.delete("/admin/requests/{id:path}")
     async def cancel_request(id: str, tenant: str | None = None) -> Response:
         """Clients may choose their ids, so several may match. `tenant` narrows them."""
-        if not (cancelled := _cancel([c for c in open_requests(tenant) if c.record.id == id])):
+        done = await views.cancel(Selection(tenant, id))
+        if not done["cancelled"] and "missing_fronts" not in done:
             raise RequestError(Cause.NO_ROUTE, f"No open request has the id {quoted(id)}.")
-        return json_response({"cancelled": cancelled})
+        return json_response(done)
 
     @router.post("/admin/tenants/{name:path}/pause")
     async def pause_tenant(name: str, cancel: bool = False) -> Response:
@@ -81,21 +65,21 @@ def admin_endpoints(service: Service) -> APIRouter:
         config = service.config
         if config.tenants and not config.server.gateway_keys and name not in config.tenants:
             raise RequestError(Cause.NO_ROUTE, f"There is no tenant {quoted(name)}.")
-        service.limits.paused.add(name)
-        cancelled = _cancel(open_requests(name)) if cancel else 0
-        return json_response({"paused": sorted(service.limits.paused), "cancelled": cancelled})
+        await service.limits.set_paused(name, True)
+        done = await views.cancel(Selection(name)) if cancel else {"cancelled": 0}
+        return json_response({"paused": sorted(service.limits.paused)} | done)
 
     @router.post("/admin/tenants/{name:path}/resume")
     async def resume_tenant(name: str) -> Response:
         """Ends a pause, and any quarantine of the tenant or its requests."""
-        service.quarantine.release(name)
-        service.limits.paused.discard(name)
-        return json_response({"paused": sorted(service.limits.paused)})
+        done = await views.release(name)
+        await service.limits.set_paused(name, False)
+        return json_response({"paused": sorted(service.limits.paused)} | done)
 
     @router.get("/admin/workers")
     async def list_workers() -> Response:
         """Each worker's state and load."""
-        return json_response({"workers": [*map(_worker, service.pool.workers.values())]})
+        return json_response(await views.workers())
 
     @router.get("/admin/config")
     async def show_config() -> Response:
@@ -106,7 +90,7 @@ def admin_endpoints(service: Service) -> APIRouter:
     @router.get("/admin/profile")
     async def export_profile() -> Response:
         """What batches have cost here, for `headway simulate` and `headway advise`."""
-        profile = await asyncio.to_thread(_profile, service)
+        profile = await views.profile()
         return Response(profile.encoded(), media_type="application/json")
 
     return router
@@ -117,21 +101,8 @@ def json_response(content: object, status: int = 200) -> Response:
 
 
 async def metrics_response(service: Service) -> Response:
-    upstreams, requests = service.catalog.upstreams.values(), len(service.open_requests)
-    content = await service.telemetry.exposition(service.pool, upstreams, requests)
+    content = await service.metrics.text()
     return Response(content, headers={"content-type": CONTENT_TYPE_PLAIN_0_0_4})
-
-
-def _profile(service: Service) -> Profile:
-    fit, fitted = service.telemetry.profiler.profile, {}
-    for model in (models := service.catalog.local_models):
-        if not isinstance(spec := model.loaded.spec, VoiceSpec):
-            source = model.config.source or model.name
-            fitted[model.name] = fit(model.name, source, model.loaded, spec.max_length)
-    if not fitted:
-        raise RequestError(Cause.NOT_FOUND, "No encoder or text generator is ready.")
-    device = next(model.loaded.device for model in models if model.name in fitted)
-    return Profile(device=device, lanes=max(model.loaded.lanes for model in models), models=fitted)
 
 
 def _check_access(service: Service, request: Request) -> None:
@@ -157,39 +128,6 @@ def _is_local(request: Request) -> bool:
             is_own_page = not origin or urlsplit(origin).netloc == headers.get("host")
             return is_own_page and ip_address(request.client.host).is_loopback
     return False
-
-
-def _described(context: RequestContext) -> dict[str, object]:
-    record = context.record
-    return {
-        **{key: getattr(record, key) for key in ("id", "tenant", "tier", "model", "route")},
-        "state": context.state,
-        "age_ms": round(1000 * (monotonic() - context.timer.arrived)),
-        "inputs": len(record.lengths),
-        "input_tokens": sum(record.lengths),
-        "output_tokens": record.output_tokens,
-    }
-
-
-def _worker(worker: WorkerClient) -> dict[str, object]:
-    load = worker.load
-    return {
-        "name": worker.name,
-        "state": "draining" if worker.is_draining else worker.state,
-        "role": load.role,
-        "models": [*load.plans],
-        "requests": sum(flow.assignments for flow in load.flows.values()),
-        "wait_ms": round(load.wait_ms),
-        "computed_tokens": worker.computed_tokens,
-        "kv_cache_use": worker.heartbeat.kv_use,
-        "restarts": worker.restarts,
-    }
-
-
-def _cancel(contexts: list[RequestContext]) -> int:
-    for context in contexts:
-        context.abort(RequestError(Cause.CANCELLED, "An operator cancelled the request."))
-    return len(contexts)
 
 
 def _without_secrets(config: Config) -> dict[str, object]:

@@ -15,8 +15,10 @@ from headway.backends.upstream.canary import call_with_canary
 from headway.backends.upstream.errors import ErrorKind, FailedAlone, UpstreamError
 from headway.backends.upstream.request import UpstreamHandle, UpstreamJob, UpstreamWork
 from headway.backends.upstream.server import TRIAL_S, UpstreamServer, backoff_s
+from headway.backends.upstream.slots import CallSlots, SharedCallSlots
 from headway.config import ModelConfig
 from headway.errors import Cause, RequestError
+from headway.peers.group import Peers
 from headway.protocol.messages import Routing
 from headway.scheduling import Batch, Event, Job, ModelPlan, Rejected, Result, Scheduler, Tier
 from headway.scheduling.admission import wait_limit_ms
@@ -53,14 +55,18 @@ class UpstreamQueue:
         self.lanes = config.max_in_flight * len(servers)
         self.interactive_weight = inf  # tiers of this weight may use the reserved slots
         self._name, self._config, self._servers = name, config, servers
-        most, reserved = config.max_in_flight, config.reserved_in_flight
-        self._unreserved = most - (min(-(-most // 4), most - 1) if reserved is None else reserved)
+        self._slots = CallSlots(config, servers)
         self._scheduler = Scheduler(self.lanes, ADVANCE_MS)
         self._jobs: dict[int, UpstreamJob] = {}  # those that are not finished or cancelled
         self._calls: dict[int, UpstreamCall] = {}  # by job
-        self._unreserved_calls: Counter[UpstreamServer] = Counter()
         self._completed: Counter[str] = Counter()
         self._next_id, self._accrued_at = 0, 0.0
+
+    def share(self, peers: Peers) -> None:
+        """Makes `max_in_flight` hold for all fronts together."""
+        self._slots = SharedCallSlots(
+            self._name, self._config, self._servers, peers, self._dispatch
+        )
 
     def waiting(self) -> dict[str, int]:
         return self._scheduler.waiting()
@@ -80,6 +86,7 @@ class UpstreamQueue:
         self._next_id, handle = ids.stop, UpstreamHandle(ids, self._cancel, work, timeout_ms)
         if error := self._unavailable(handle):
             raise error
+        self._slots.expect(handle, tenant.weight * tier.weight, self._is_interactive(tier))
         jobs = []
         for index, (id_, (operation, payload)) in enumerate(zip(ids, work.jobs, strict=True)):
             self._jobs[id_] = UpstreamJob(handle, operation, index, payload)
@@ -125,17 +132,20 @@ class UpstreamQueue:
             self._scheduler.accrue(1000 * now)
             self._accrued_at = now
         while len(self._scheduler) > len(self._calls):
-            free = [server for server in self._servers if server.free_slots(now)]
-            free.sort(key=lambda server: server.in_flight)
-            open_to_all = [s for s in free if self._unreserved_calls[s] < self._unreserved]
+            free, open_to_all = self._slots.free(now)
             if open_to_all:
                 batch = self._scheduler.next_batch(1000 * now)
             elif free:
                 batch = self._scheduler.next_batch_among(self._is_interactive, 1000 * now)
             if not free or batch is None:
-                return
+                break
             is_interactive = self._is_interactive(batch.slices[0].job.tier)
-            self._send(batch, (free if is_interactive else open_to_all)[0], is_interactive)
+            server = (free if is_interactive else open_to_all)[0]
+            if not self._slots.take(server, is_interactive):
+                self._scheduler.put_back(batch, 1000 * now)
+                break
+            self._send(batch, server, is_interactive)
+        self._slots.rest(len(self._scheduler) > len(self._calls))
 
     def _is_interactive(self, tier: Tier) -> bool:
         return tier.weight >= self.interactive_weight
@@ -153,14 +163,12 @@ class UpstreamQueue:
         task = asyncio.create_task(call_with_canary(server, jobs, headers))
         call = UpstreamCall(batch, jobs, server, is_interactive, monotonic(), len(jobs), task)
         self._calls |= dict.fromkeys(ids, call)
-        server.in_flight, server.sent_at = server.in_flight + 1, call.began
-        self._unreserved_calls[server] += not is_interactive
+        server.sent_at = call.began
         task.add_done_callback(lambda _: self._on_call_done(call))
 
     def _on_call_done(self, call: UpstreamCall) -> None:
         batch, server, now = call.batch, call.server, monotonic()
-        server.in_flight -= 1
-        self._unreserved_calls[server] -= not call.is_interactive
+        self._slots.release(server, call.is_interactive)
         for job, _, _ in batch.slices:
             del self._calls[job.id]
         tenant = batch.slices[0].job.tenant.name
@@ -278,6 +286,7 @@ class UpstreamQueue:
     def _cancel(self, ids: Iterable[int]) -> None:
         if cancelled := {id_: job for id_ in ids if (job := self._jobs.pop(id_, None))}:
             self._scheduler.cancel([*cancelled], 1000 * monotonic())
+            self._slots.rest(len(self._scheduler) > len(self._calls))
         for call, count in Counter(filter(None, map(self._calls.get, cancelled))).items():
             self._add_time(call, {job.handle for job in cancelled.values()})
             call.wanted -= count
