@@ -70,7 +70,9 @@ async def run_front(
     _allow_many_files()
     sys.setswitchinterval(SWITCH_INTERVAL_S)
     server = service.config.server
-    batches = BatchService(server.state_dir / "batches", lambda name: service.tenants.quota(name))
+    batches = BatchService(
+        server.state_dir / "batches", lambda name: service.tenants.quota(name), service.front
+    )
     http = HttpServer(service, batches, next((s.getsockname()[1] for s in listeners[1:]), None))
     copies = [listeners[0].dup() for _ in range(ACCEPTS_PER_PASS - 1)]
     serving = asyncio.create_task(http.serve(listeners + copies))

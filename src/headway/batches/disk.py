@@ -7,7 +7,7 @@ import sqlite3
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import AbstractContextManager, asynccontextmanager
 from functools import partial
 from pathlib import Path
 from time import monotonic
@@ -15,10 +15,12 @@ from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from headway.errors import Cause, RequestError
+from headway.store.batches import over_quota
 from headway.store.records import FileRecord
 
 T = TypeVar("T")
 Steps = Generator[None, None, T]  # long work, which yields after each piece of it
+Fence = Callable[[], AbstractContextManager[None]]  # only a job's owner gets inside it
 
 DISK_ERRORS = (OSError, sqlite3.Error)
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -71,6 +73,10 @@ class DiskManager:
 
     def __init__(self, quota_of: Callable[[str], int]) -> None:
         self.used: Counter[str] = Counter()  # bytes: files, uploads under way, results so far
+        # With several fronts, the store has the sum of all but what is open in this one.
+        self.count_stored: Callable[[str], int] | None = None
+        self._open_bytes: Counter[str] = Counter()
+        self._counted_at: dict[str, float] = {}
         self._quota_of = quota_of
         self._store, self._files = _Threads(1, "store"), _Threads(1, "files")
         self._syncs = _Threads(8, "sync")
@@ -102,18 +108,33 @@ class DiskManager:
             return await self.run_steps(tenant, steps)
 
     def free_later(self, tenant: str, free: Callable[[], int | None]) -> None:
-        """Queues `free`, which returns how many of the tenant's bytes it has deleted, if any."""
+        """Queues `free`, which returns how many of the tenant's open bytes it has deleted."""
 
         def refund(call: asyncio.Task[int | None]) -> None:
             if not (call.cancelled() or call.exception()):
-                self.used[tenant] -= call.result() or 0
+                self.charge(tenant, -(call.result() or 0))
 
         self._start(self._syncs, tenant, free).add_done_callback(refund)
 
+    def charge(self, tenant: str, size: int) -> None:
+        """For open bytes: those of an upload or a job that has not ended."""
+        self.used[tenant] += size
+        self._open_bytes[tenant] += size
+
+    def note_stored(self, tenant: str, size: int) -> None:
+        """So many open bytes now belong to a stored file."""
+        self._open_bytes[tenant] -= size
+
+    async def recount(self, tenant: str, max_age_s: float = 0) -> None:
+        """Learns what the other fronts have stored and deleted."""
+        if self.count_stored and monotonic() >= self._counted_at.get(tenant, 0) + max_age_s:
+            stored = await self.query(tenant, self.count_stored, tenant)
+            self.used[tenant] = stored + self._open_bytes[tenant]
+            self._counted_at[tenant] = monotonic()
+
     def check_quota(self, tenant: str, more_bytes: int = 0) -> None:
         if self.used[tenant] + more_bytes > (quota := self._quota_of(tenant)):
-            message = f"This tenant's storage quota is {quota:,} bytes. Delete some files."
-            raise RequestError(Cause.QUOTA, message)
+            raise over_quota(quota)
 
     def note_removed(self, files: Iterable[FileRecord]) -> None:
         for file in files:

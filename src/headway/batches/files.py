@@ -1,5 +1,6 @@
 """OpenAI's Files API: uploading, listing and deleting a tenant's files."""
 
+import asyncio
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from io import FileIO
@@ -90,10 +91,15 @@ class Upload:
 
     def __init__(self, tenant: str, store: BatchStore, disk: DiskManager) -> None:
         self._tenant, self._store, self._disk = tenant, store, disk
-        self._path, self._size, self._is_kept = store.blobs / new_id("upload_"), 0, False
-        self._crc32 = 0
+        self._path, self._size = store.blobs / new_id(store.upload_prefix), 0
+        self._is_kept, self._crc32 = False, 0
 
-    def check_room(self, more_bytes: int) -> None:
+    async def expect(self, size: int) -> None:
+        """Refuses at once a file that will not fit."""
+        await self._disk.recount(self._tenant)
+        self._check_room(size)
+
+    def _check_room(self, more_bytes: int) -> None:
         if self._size + more_bytes > MAX_FILE_BYTES:
             raise RequestError(Cause.TOO_LARGE, f"The file is over {MAX_FILE_BYTES:,} bytes.")
         self._disk.check_quota(self._tenant, more_bytes)
@@ -103,9 +109,9 @@ class Upload:
         await self._disk.run_steps(self._tenant, steps)
 
     async def write(self, data: bytes) -> None:
-        self.check_room(len(data))
+        self._check_room(len(data))
         self._size += len(data)
-        self._disk.used[self._tenant] += len(data)
+        self._disk.charge(self._tenant, len(data))
         await self._disk.run(self._tenant, self._append, data)
 
     async def keep(self, filename: str, kept_s: int) -> FileRecord:
@@ -116,7 +122,7 @@ class Upload:
             raise RequestError(Cause.QUOTA, message)
         await self._disk.wait(self._tenant, sync, self._path)
         file = FileRecord.new(self._tenant, "batch", filename, self._size, kept_s, self._path.name)
-        await self._disk.query(self._tenant, self._save, file)
+        await self._disk.query(self._tenant, self._save, file, asyncio.get_running_loop())
         return file
 
     def close(self) -> None:
@@ -128,9 +134,11 @@ class Upload:
             file.write(data)
         self._crc32 = crc32(data, self._crc32)
 
-    def _save(self, file: FileRecord) -> None:
+    def _save(self, file: FileRecord, loop: asyncio.AbstractEventLoop) -> None:
+        """It finishes even if the client has disconnected."""
         self._store.add_upload(file, self._crc32)
         self._is_kept = True
+        loop.call_soon_threadsafe(self._disk.note_stored, self._tenant, file.bytes)
 
     def _discard_unless_kept(self) -> int:
         if self._is_kept:

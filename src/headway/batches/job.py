@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing, nullcontext, suppress
 from functools import partial
 from operator import attrgetter
 from typing import Any, Protocol
@@ -16,6 +16,7 @@ from headway.batches.disk import (
     ENDING_RESERVE,
     RESULT_RESERVE,
     DiskManager,
+    Fence,
     Steps,
     TenantSlots,
     pieces,
@@ -26,6 +27,7 @@ from headway.batches.index import IndexWriter
 from headway.batches.journal import LINE_FAILED, Journal, LineError, LineResult
 from headway.batches.lines import RequestLine
 from headway.errors import Cause, RequestError
+from headway.store.batch_leases import JobLease, JobProgress, LeaseLost
 from headway.store.batches import BatchStore, sync
 from headway.store.records import BatchCounts, BatchError, BatchRecord, FileRecord, Status, now
 
@@ -33,6 +35,7 @@ log = logging.getLogger(__name__)
 
 RETRY_S, MAX_RETRY_S = 1, 60
 RETRY_SCANS = 20  # a retry reads the index again, so it waits this many times as long as that takes
+RECOUNT_S = 0.5  # how late a running job may learn of what other fronts have stored
 MAX_BUGS = 3  # in a row, with no line finished between them
 ERROR_BYTES = 250  # of the error row for a line that never ran, without its custom_id
 CANCELLED = BatchError(
@@ -66,7 +69,16 @@ class LineExecutor(Protocol):
 class BatchJob:
     """After an error in any step, a job starts again from what is stored, as after a kill."""
 
-    def __init__(self, batch: BatchRecord, store: BatchStore, disk: DiskManager) -> None:
+    def __init__(
+        self,
+        batch: BatchRecord,
+        store: BatchStore,
+        disk: DiskManager,
+        lease: JobLease | None = None,  # where there are several fronts
+        on_progress: Callable[["BatchJob"], None] = lambda _: None,
+    ) -> None:
+        self.lease, self._on_progress = lease, on_progress
+        self._fence: Fence = lease.writing if lease else nullcontext
         self._batch, self._store, self._disk, self._tenant = batch, store, disk, batch.tenant
         self._input, self._index = store.blobs / batch.input_blob, store.blobs / batch.index_blob
         self._journal = self._empty_journal()
@@ -76,15 +88,18 @@ class BatchJob:
         self._blocked_by: RequestError | None = None  # why its lines cannot run for now
         self._deadline: asyncio.Timeout | None = None
         self._charged_bytes, self._reserved_bytes = 0, batch.reserved_bytes
+        self._handed_over_bytes = 0
         self._transition_lock, self._recovery_lock = asyncio.Lock(), asyncio.Lock()
 
     @property
     def batch(self) -> BatchRecord:
         """The current record, with live counts and the reason why the batch waits, if it does."""
-        batch, error = self._batch, self._disk_error or self._blocked_by
-        tally = structs.replace(self._journal.counts, total=batch.tally.total)
-        waits = [BatchError("waiting", f"{error.message} The batch waits.")] if error else []
-        return structs.replace(batch, tally=tally, problems=batch.problems + waits)
+        return self._batch.with_progress(self._journal.counts, self._waits)
+
+    @property
+    def progress(self) -> JobProgress | None:
+        shown = JobProgress(structs.replace(self._journal.counts), self._waits, self._charged_bytes)
+        return shown if self._is_recovered else None
 
     async def recover(self) -> None:
         """Reads the counts back from the result files, unless that has been done."""
@@ -97,8 +112,13 @@ class BatchJob:
 
     async def cancel(self) -> None:
         await self._transition("cancelling")
-        if self._deadline and not self._deadline.expired():
-            self._deadline.reschedule(0)
+        self._stop_lines()
+
+    def hear_of_cancel(self, stored: BatchRecord) -> None:
+        """With several fronts, a cancel is stored first, by whichever front was asked."""
+        if "cancelling" not in self._batch.reached:
+            self._batch = stored
+        self._stop_lines()
 
     async def run(self, executor: LineExecutor, slots: TenantSlots) -> None:
         """Returns when the batch has ended. If this task is cancelled, a restart resumes it."""
@@ -106,6 +126,8 @@ class BatchJob:
         while True:
             try:
                 return await self._resume(executor, slots, gives_up=bugs >= MAX_BUGS)
+            except LeaseLost:
+                raise
             except Exception as error:
                 if isinstance(error, RequestError) and error.cause is Cause.STORAGE:
                     await self._wait_for_disk(error)
@@ -117,8 +139,19 @@ class BatchJob:
 
     def charge_quota(self) -> None:
         size = self._journal.size + (0 if self._batch.has_ended else self._reserved_bytes)
-        self._disk.used[self._tenant] += size - self._charged_bytes
+        self._disk.charge(self._tenant, size - self._charged_bytes)
         self._charged_bytes = size
+        self._on_progress(self)
+
+    def hand_over_bytes(self) -> None:
+        """The job has ended or has another owner, so the store counts its bytes from now on."""
+        self._disk.note_stored(self._tenant, self._charged_bytes - self._handed_over_bytes)
+        self._handed_over_bytes = self._charged_bytes
+
+    @property
+    def _waits(self) -> list[BatchError]:
+        error = self._disk_error or self._blocked_by
+        return [BatchError("waiting", f"{error.message} The batch waits.")] if error else []
 
     @property
     def _may_run(self) -> bool:
@@ -130,9 +163,16 @@ class BatchJob:
         return len(self._journal.done) >= self._batch.tally.total
 
     def _empty_journal(self) -> Journal:
-        return Journal(*(self._store.blobs / blob for blob in self._batch.result_blobs))
+        output, errors = (self._store.blobs / blob for blob in self._batch.result_blobs)
+        return Journal(output, errors, self._fence)
+
+    def _stop_lines(self) -> None:
+        if self._deadline and not self._deadline.expired():
+            self._deadline.reschedule(0)
 
     async def _resume(self, executor: LineExecutor, slots: TenantSlots, *, gives_up: bool) -> None:
+        if self.lease and not self._batch.has_ended:
+            await self._disk.query(self._tenant, self.lease.take_files)
         await self.recover()
         if not (self._batch.has_ended or self._batch.tally.total or self._batch.problems):
             # An input that the disk cannot read must not keep the batch validating for ever.
@@ -148,6 +188,7 @@ class BatchJob:
             await self._fail_remaining_lines()
             await self._finish()
         self.charge_quota()
+        self.hand_over_bytes()
         with suppress(RequestError):  # then the next start removes it
             await self._disk.wait(self._tenant, self._index.unlink)
 
@@ -155,6 +196,7 @@ class BatchJob:
         resolve = partial(executor.resolve, self._tenant)
         report, crc32 = await self._write_index(executor.max_request_bytes, resolve)
         reserved_bytes = report.id_bytes + report.total * ERROR_BYTES
+        await self._disk.recount(self._tenant)
         try:
             self._disk.check_quota(self._tenant, reserved_bytes - self._reserved_bytes)
         except RequestError as error:
@@ -184,7 +226,8 @@ class BatchJob:
         """Returns what is wrong with the input, and the index's checksum."""
         batch = self._batch
         is_ending = batch.status not in ("validating", "in_progress") or now() >= batch.expires_at
-        writer = IndexWriter(self._index, ENDING_RESERVE if is_ending else RESULT_RESERVE)
+        reserve_bytes = ENDING_RESERVE if is_ending else RESULT_RESERVE
+        writer = IndexWriter(self._index, reserve_bytes, self._fence)
         steps = lines.validate(self._input, batch.endpoint, max_bytes, resolve, writer)
         report = await self._disk.scan(self._tenant, steps)
         await self._disk.wait(self._tenant, sync, self._index)
@@ -210,6 +253,7 @@ class BatchJob:
             problem = BatchError(QUOTA_EXCEEDED, error.message)
         finally:
             self._deadline = self._blocked_by = None
+            self._on_progress(self)
         await self._finalize(None if self._is_complete else problem)
 
     async def _run_lines(self, executor: LineExecutor, slots: TenantSlots) -> float:
@@ -222,9 +266,11 @@ class BatchJob:
             await self._disk.run_steps(self._tenant, steps)
             scan_s = time.monotonic() - began
             while feeder:
+                await self._disk.recount(self._tenant, RECOUNT_S)
                 self._disk.check_quota(self._tenant)
                 results = await feeder.next_results(slots.share(self._tenant))
                 self._blocked_by = feeder.blocked_by
+                self._on_progress(self)
                 for piece in pieces(results, attrgetter("size")):
                     await self._append(piece)
         wait_s = max(RETRY_SCANS * scan_s, RETRY_S * max(feeder.strikes, 1))
@@ -280,14 +326,21 @@ class BatchJob:
         self, status: Status, files: Sequence[FileRecord] = (), **changes: Any
     ) -> None:
         """Saves first, so clients see only what is stored. An illegal new status is ignored."""
+        save = self.lease.save if self.lease else self._store.save
         async with self._transition_lock:
-            batch = self._batch
-            if status in NEXT_STATUSES.get(batch.status, ()):
-                changes |= {"status": status, "reached": batch.reached | {status: now()}}
-            if changes:
-                batch = structs.replace(batch, **changes)
-                await self._disk.query(self._tenant, self._store.save, files, batch)
-                self._batch = batch
+            while True:
+                batch = structs.replace(self._batch, **changes)
+                if status in NEXT_STATUSES.get(batch.status, ()):
+                    reached = batch.reached | {status: now()}
+                    batch = structs.replace(batch, status=status, reached=reached)
+                elif not changes:
+                    return
+                if not (cancelled := await self._disk.query(self._tenant, save, files, batch)):
+                    self._batch = batch
+                    return
+                self.hear_of_cancel(cancelled)
+                if status == "finalizing":
+                    return  # the cancel is the reason for stopping
 
     async def _retry(self, write: Callable[[], Awaitable[None]]) -> None:
         """Retries a write for as long as the disk is full or failing."""
@@ -304,6 +357,7 @@ class BatchJob:
         if not self._disk_error:
             log.error("%s waits: %s", self._batch.id, error.message)
         self._disk_error = error
+        self._on_progress(self)
         await asyncio.sleep(RETRY_S)
 
 

@@ -42,6 +42,8 @@ LAST_ID = "~"  # sorts after every id
 
 
 class BatchStore:
+    upload_prefix = "upload_"
+
     def __init__(self, folder: Path) -> None:
         self.blobs, index = folder / "files", folder / "index.sqlite3"
         self._removing: set[str] = set()  # files whose content is being deleted
@@ -49,14 +51,14 @@ class BatchStore:
         with ExitStack() as opened:
             lock = os.open(folder / "format", os.O_RDWR | os.O_CREAT, 0o600)
             opened.callback(os.close, lock)
-            _lock_folder(lock)
+            self._lock(lock)
             self.blobs.mkdir(exist_ok=True)
             if any(self.blobs.iterdir()) and not (index.exists() and index.stat().st_size):
                 raise SetupError(f"its {index.name} is missing or empty")
             self._database = sqlite3.connect(index)
             opened.callback(self._database.close)
             self._database.executescript(SCHEMA)
-            self._remove_orphans()
+            self._recover()
             self.close = opened.pop_all().close
 
     def file(self, tenant: str, id_: str) -> FileRecord | None:
@@ -166,7 +168,10 @@ class BatchStore:
         self._removing |= {file.id for file in files}
         return files
 
-    def _remove_orphans(self) -> None:
+    def _lock(self, descriptor: int) -> None:
+        lock_folder(descriptor, fcntl.LOCK_EX)
+
+    def _recover(self) -> None:
         """Deletes the partial uploads and the indexes that a crash left behind."""
         known = {blob for (blob,) in self._database.execute("SELECT blob FROM files")}
         for batch in self.unfinished():
@@ -192,10 +197,15 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _lock_folder(descriptor: int) -> None:
+def over_quota(quota: int) -> RequestError:
+    message = f"This tenant's storage quota is {quota:,} bytes. Delete some files."
+    return RequestError(Cause.QUOTA, message)
+
+
+def lock_folder(descriptor: int, mode: int) -> None:
     """Locks the folder and checks its format. The lock is released when the process ends."""
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
     except BlockingIOError:
         raise SetupError("another server owns its jobs") from None
     version = os.read(descriptor, 20).strip()

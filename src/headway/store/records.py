@@ -4,7 +4,7 @@ import secrets
 import time
 from typing import Literal, Self, get_args
 
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
 
 KEPT_S = 30 * 86_400  # the default and longest retention of a file, and that of an ended batch
 
@@ -76,6 +76,11 @@ class BatchRecord(Struct, frozen=True, kw_only=True):
     @property
     def has_ended(self) -> bool:
         return self.status in get_args(EndStatus)
+
+    def with_progress(self, counts: BatchCounts, waits: list[BatchError]) -> Self:
+        """With live counts, and the reason why the batch waits, if it does."""
+        tally = structs.replace(counts, total=self.tally.total)
+        return structs.replace(self, tally=tally, problems=self.problems + waits)
 
     @property
     def result_blobs(self) -> tuple[str, str]:

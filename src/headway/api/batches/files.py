@@ -23,7 +23,7 @@ async def create_file(http: HttpContext) -> bytes:
     http.context.take_slot(TRANSFERS)
     with files.upload(http.tenant) as upload:
         form = Form(request.headers.get("content-type", ""), upload)
-        upload.check_room(max(http.declared_size - FORM_BYTES, 0))
+        await upload.expect(max(http.declared_size - FORM_BYTES, 0))
         await http.receive(form.take, MAX_FILE_BYTES + FORM_BYTES)
         fields = form.fields()
         if form.filename is None:
