@@ -32,7 +32,7 @@ from tests.batch_harness import (
 )
 from tests.batches import jsonl
 
-SEEDS = int(os.environ.get("FAULT_SEEDS", 200))
+SEEDS = int(os.environ.get("FAULT_SEEDS", 210))
 SHARES = {"kill": 0.2, "full disk": 0.2, "exception": 0.6}  # of the seeds
 TEXTS = ["" if n % 7 == 3 else "x" * (1 + n % 5) for n in range(20)]
 TRACED = tuple(str(Path(package.__file__).parent) for package in (batches, store))
