@@ -19,18 +19,13 @@ def fronts_of(server):
 
 
 class FrontConnection(HTTPConnection):
-    """A connection that the kernel has given to `self.front`."""
+    """A connection that some front has accepted."""
 
     def __init__(self, server):
         super().__init__("127.0.0.1", server.http.base_url.port, timeout=TIMEOUT_S)
         self.request("GET", "/health/live")
         self.getresponse().read()
-        ours = self.sock.getsockname()
-        [self.front] = [
-            front
-            for front in fronts_of(server)
-            if any(each.raddr == ours for each in front.net_connections("tcp4"))
-        ]
+        self.address = self.sock.getsockname()
 
     def send_json(self, tenant, body, path="/v1/embeddings"):
         self.request("POST", path, json.dumps(body), key_of(tenant))
@@ -48,9 +43,13 @@ class FrontConnection(HTTPConnection):
         return response.status, json.loads(response.read())
 
 
+def clients_of(front):
+    return {each.raddr for each in front.net_connections("tcp4")}
+
+
 def connect_to(server, front):
     for _ in range(500):
-        if (connection := FrontConnection(server)).front == front:
+        if (connection := FrontConnection(server)).address in clients_of(front):
             return connection
         connection.close()
     raise AssertionError("no connection reaches that front")

@@ -3,7 +3,6 @@
 import signal
 import sys
 import time
-from collections import Counter
 from contextlib import closing
 from itertools import count
 from pathlib import Path
@@ -12,13 +11,15 @@ import psutil
 import pytest
 
 from headway.backends.workers.shared_pool import SHARE_EVERY_S
+from headway.errors import SetupError
+from headway.supervisor.port import SharedPort
 from tests import pool_checks
 from tests.admin_client import run_admin_server
 from tests.checkpoints import save_decoder
 from tests.front_client import tenants
 from tests.pool_checks import prompt, story
-from tests.server_process import TIMEOUT_S, command, eventually
-from tests.several_fronts import FrontConnection, connect_to, fronts_of, is_gone, post_to_each
+from tests.server_process import TIMEOUT_S, eventually
+from tests.several_fronts import FrontConnection, clients_of, connect_to, fronts_of, is_gone, post_to_each
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="several fronts need Linux")
 
@@ -63,22 +64,23 @@ def kv_use(server):
 
 def test_connections_spread_over_fronts_that_all_serve(server):
     connections = [FrontConnection(server) for _ in range(120)]
+    addresses = {connection.address for connection in connections}
+    counts = [len(addresses & clients_of(front)) for front in fronts_of(server)]
     for size, connection in enumerate(connections, 1):
         connection.send_json("a", {"input": "x" * size})
     for size, connection in enumerate(connections, 1):
         assert connection.reply()[1]["data"][0]["embedding"] == [size, 1]
         connection.close()
-    counts = Counter(connection.front for connection in connections)
     assert len(counts) == 4
-    assert min(counts.values()) >= 8  # of 30 expected: fewer has a chance of 1 in a million
+    assert min(counts) >= 8  # of 30 expected: fewer has a chance of 1 in a million
     for line in ("ready at", "faulty is ready", "cannot serve absent"):
         assert server.output.count(line) == 1
     assert all("libtorch" not in str(front.memory_maps()) for front in fronts_of(server))
 
 
-def test_another_server_cannot_take_a_share_of_the_port(server, tiny):
-    done = command("serve", tiny, "--fronts", 2, "--port", server.http.base_url.port)
-    assert (done.returncode, "is in use" in done.stderr) == (1, True)
+def test_another_server_cannot_take_a_share_of_the_port(server):
+    with pytest.raises(SetupError, match="is in use"):
+        SharedPort("127.0.0.1", server.http.base_url.port, "--port")
 
 
 def test_shares_hold_between_tenants_that_use_different_fronts(server):
@@ -141,20 +143,21 @@ def test_a_killed_front_is_replaced_and_costs_only_its_own_streams(server):
     (lost, _), (kept, stream) = open_stream(doomed), open_stream(spared)
     server.http.close()  # its connections may be the doomed front's
     doomed.kill()
+    eventually(lambda: "ended with status -9" in server.output)
     server.wait_until_ready()
+    assert not any(b"error" in stream.readline() for _ in range(200))
+    assert len(server.queue()) == 1
+    stream.close()
+    kept.close()
+    eventually(lambda: kv_use(server) == 0)
+    assert pool_checks.workers(server)["d"]["computed_tokens"] < 50_000  # it did not just finish
+    lost.close()
     eventually(lambda: "is ready again" in server.output)
-    assert "ended with status -9" in server.output
     assert len(fronts_of(server)) == 4
     assert set(before) - set(fronts_of(server)) == {doomed}
     eventually(lambda: all(map(is_gone, helpers)))
     # The file is invalid by now, so the new front can only have the key from the supervisor.
     assert {status for status, _ in post_to_each(server, "c", {"input": "x"})} == {200}
-    assert not any(b"error" in stream.readline() for _ in range(100))
-    assert not stream.isclosed()
-    stream.close()
-    kept.close()
-    eventually(lambda: kv_use(server) == 0)  # while the lost stream's client is still connected
-    lost.close()
 
 
 def test_a_killed_worker_is_replaced_once_and_every_front_links_to_it(server):
