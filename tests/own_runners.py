@@ -84,6 +84,16 @@ class Steady(FaultInjector):
         return super().run(texts)
 
 
+class Clocked(FaultInjector):
+    """Also records when each batch starts."""
+
+    def run(self, texts):
+        with (self.folder / "starts").open("a") as starts:
+            starts.write(f"{time.monotonic()}\n")
+        time.sleep(0.005)
+        return super().run(texts)
+
+
 class Wide:
     def run(self, texts):
         return np.ones((len(texts), 4096))

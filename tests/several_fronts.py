@@ -50,6 +50,7 @@ def clients_of(front):
 def connect_to(server, front):
     for _ in range(500):
         if (connection := FrontConnection(server)).address in clients_of(front):
+            connection.front = front
             return connection
         connection.close()
     raise AssertionError("no connection reaches that front")

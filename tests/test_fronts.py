@@ -7,6 +7,7 @@ from contextlib import closing
 from itertools import count
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
@@ -19,11 +20,19 @@ from tests.checkpoints import save_decoder
 from tests.front_client import tenants
 from tests.pool_checks import prompt, story
 from tests.server_process import TIMEOUT_S, eventually
-from tests.several_fronts import FrontConnection, clients_of, connect_to, fronts_of, is_gone, post_to_each
+from tests.several_fronts import (
+    FrontConnection,
+    clients_of,
+    connect_to,
+    fronts_of,
+    is_gone,
+    post_to_each,
+)
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="several fronts need Linux")
 
 COMPLETIONS, WORKERS, QUEUE = "/v1/completions", "/admin/workers", "/admin/queue"
+BATCHES = "headway_batch_size_count"
 
 
 @pytest.fixture(scope="module")
@@ -32,12 +41,14 @@ def server(tmp_path_factory):
     llm = save_decoder(folder / "llm", max_position_embeddings=2**16)
     config = f"""
         server.drain_delay_s = 0
-        models.faulty.max_batch_size = 32
+        models.clocked.runner = "tests.own_runners:Clocked"
+        models.clocked.source = "{folder}"
+        models.clocked.max_batch_size = 16
         models.llm = {{ source = "{llm}", max_batch_tokens = 100 }}
         models.absent = {{ source = "/absent", required = false }}
         workers.p = {{ role = "prefill", models = "llm", min_prompt_tokens = 64 }}
         workers.d = {{ role = "decode", lanes = 1 }}
-        {tenants(a="weight = 3", b="")}
+        {tenants(a="weight = 3", b="", holder="")}
     """
     with run_admin_server(folder, config, "--fronts", 4) as server:
         yield server
@@ -84,21 +95,33 @@ def test_another_server_cannot_take_a_share_of_the_port(server):
 
 
 def test_shares_hold_between_tenants_that_use_different_fronts(server):
-    """The lighter tenant has three of the four fronts."""
-    senders = list(zip("abbb", fronts_of(server), (1800, 600, 600, 600), strict=True))
-    connections = [connect_to(server, front) for _, front, _ in senders]
-    before = len(server.batches())
-    with server.holding(), closing(FrontConnection(server)) as holder:
-        holder.send_json("a", {"input": "hold"})
-        eventually(lambda: len(server.batches()) > before)
-        for connection, (tenant, _, size) in zip(connections, senders, strict=True):
-            connection.send_json(tenant, {"input": [tenant] * size, "service_tier": "flex"})
-        eventually(lambda: server.admin("/dashboard/state").json()["waiting"] >= 3600)
+    """The lighter tenant has three of the four fronts. The text "wait" stops the clock."""
+
+    def used_s(tenant):
+        return server.metric("headway_device_seconds_total", tenant=tenant, model="clocked")
+
+    inputs = [["a"] * 1500 + ["wait"], *[["b"] * 400] * 3]
+    connections = [connect_to(server, front) for front in fronts_of(server)]
+    with closing(FrontConnection(server)) as holder:
+        with server.holding():
+            holder.send_json("holder", {"input": "hold"})
+            eventually(lambda: server.batches()[-1] == ["hold"])
+            (server.folder / "starts").unlink(missing_ok=True)
+            for connection, tenant, texts in zip(connections, "abbb", inputs, strict=True):
+                body = {"model": "clocked", "input": texts, "service_tier": "flex"}  # no deadlines
+                connection.send_json(tenant, body)
+            eventually(lambda: server.admin("/dashboard/state").json()["waiting"] == 2701)
+        eventually(lambda: "wait" in server.batches()[-1])
+    starts = np.loadtxt(server.folder / "starts")
+    longest_s = np.diff(starts).max()  # a tenant may be ahead by a batch, however long that stalled
+    try:
+        eventually(lambda: server.metric(BATCHES, model="clocked") == len(starts) - 1)
+        assert abs(used_s("a") / 3 - used_s("b")) <= 0.05 * used_s("b") + longest_s
+    finally:
+        (server.folder / "ready").touch()
     for connection in connections:
         assert connection.reply()[0] == 200
         connection.close()
-    texts = [text for batch in server.batches()[before + 1 :] for text in batch]
-    assert texts[:2000].count("a") / 2000 == pytest.approx(0.75, rel=0.05)
 
 
 def test_kv_blocks_move_between_workers_through_any_front(server):
