@@ -10,7 +10,7 @@ BENCHMARKS ?= embeddings flood shares capacity decisions lanes rerank generic ge
 	pools fleet quantized loading general_decoder adapters packed busy_host host \
 	everything soak
 
-.PHONY: serve demo test test-lowest install-lowest faults decoders encoder-sweep format-sweep lint bench
+.PHONY: serve demo test test-long test-lowest install-lowest faults decoders encoder-sweep format-sweep lint bench
 .PHONY: kernel-sweep gpu-check
 
 # make serve ARGS="--config headway.toml"
@@ -21,10 +21,15 @@ serve: $(VENV)/.serve$(EXTRAS)
 demo: $(VENV)/.servespeech
 	@exec $(BIN)/python -m examples.everything $(ARGS)
 
-# Two files at a time: each gets a thread, and no idle one may spin. Servers start from bytecode.
+# Three files at a time, since each often waits. Each gets a thread, and no idle one may spin.
+# Servers start from bytecode.
 test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE= \
-		$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+		$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+# The suite, with every seed of the simulations that it samples.
+test-long:
+	LONG_SWEEPS=1 $(MAKE) test
 
 # Serves with the lowest versions that pyproject.toml allows.
 test-lowest: $(VENV)/.dev $(LOWEST)/.headway

@@ -1,5 +1,8 @@
 """Small random checkpoints, saved by the libraries that serve as the reference."""
 
+import shutil
+import tempfile
+from functools import cache, partial
 from itertools import pairwise
 
 import torch
@@ -7,6 +10,7 @@ import transformers
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
+from tests.run_folder import RUN_FOLDER, made_once
 from tests.server_process import MINILM, SMOL
 
 SIZES = {
@@ -20,8 +24,8 @@ SIZES = {
 
 
 def save_transformer(folder, kind="bert", head=transformers.AutoModel, tokens=MINILM, **settings):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tokens, model_max_length=64)
-    settings = {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id} | settings
+    tokenizer_folder, vocabulary = _saved_tokenizer(tokens)
+    settings = vocabulary | settings
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **SIZES | settings)
     model = getattr(head, "from_config", head)(config)
@@ -30,8 +34,15 @@ def save_transformer(folder, kind="bert", head=transformers.AutoModel, tokens=MI
             if parameter.ndim == 1:  # biases start at zero and norms at one, which hides mistakes
                 parameter += 0.1 * torch.randn_like(parameter)
     model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
+    shutil.copytree(tokenizer_folder, folder, dirs_exist_ok=True)
     return folder
+
+
+@cache
+def _saved_tokenizer(source):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source, model_max_length=64)
+    tokenizer.save_pretrained(folder := tempfile.mkdtemp(dir=RUN_FOLDER))
+    return folder, {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id}
 
 
 def save_embedder(folder, after=None, prompts=None, default_prompt_name=None, **settings):
@@ -50,6 +61,13 @@ def save_decoder(folder, kind="llama", **settings):
     sizes = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 4096}
     head = transformers.AutoModelForCausalLM
     return save_transformer(folder, kind, head, SMOL, eos_token_id=2, **sizes | settings)
+
+
+def link_decoder(link, positions=4096):
+    """Links to a decoder that servers share, which spares each its self-check and calibration."""
+    save = partial(save_decoder, max_position_embeddings=positions)
+    link.symlink_to(made_once(f"decoder-{positions}", save))
+    return link
 
 
 def save_scripted_decoder(folder, pieces, template):

@@ -8,6 +8,7 @@ from importlib.metadata import distribution
 import pytest
 
 from headway.cli.shared import TEI_VARIABLES
+from tests.run_folder import made_once
 
 pytest.register_assert_rewrite(
     *(f"tests.scheduling.{name}" for name in ("promises", "generation", "speech")),
@@ -23,8 +24,16 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or the simulations spend their time walking torch and transformers
+def pytest_collection_modifyitems(items):
+    """The simulations are last: their files are short, so no process is left to finish alone."""
+    items.sort(key=lambda item: item.path.parent.name == "scheduling")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _freeze_what_outlives_a_file():
+    """Or every collection, and each model's load makes some, walks torch and transformers."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
@@ -34,11 +43,11 @@ def pool():
 
 
 @pytest.fixture(scope="session")
-def tiny(tmp_path_factory):
+def tiny():
     """A small random embedding model."""
     from tests.checkpoints import save_embedder
 
-    return save_embedder(tmp_path_factory.mktemp("models") / "tiny")
+    return made_once("tiny", save_embedder)
 
 
 @pytest.fixture(scope="session")

@@ -50,6 +50,7 @@ def collector():
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, collector):
     folder, port = tmp_path_factory.mktemp("lowest"), free_port()
+    (folder / "state").mkdir()  # or it would reuse the self-checks that other versions have made
     save_voice(folder / "voice.onnx")
     config = f"""
         server.otlp_endpoint = "http://127.0.0.1:{collector.server_port}"

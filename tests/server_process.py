@@ -6,7 +6,6 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 import tomllib
 from contextlib import contextmanager, suppress
@@ -17,11 +16,11 @@ import numpy as np
 import openai
 import psutil
 
+from tests.run_folder import made_once
+
 HEADWAY = str(Path(sys.executable).with_name("headway"))
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-COSTS = tempfile.TemporaryDirectory()  # servers share cost models, so each is measured only once
-CHECKS = tempfile.TemporaryDirectory()  # and the results of self-checks
 TIMEOUT_S = 300  # of any wait in a test: it catches a hang, and never a slow machine
 PATIENT_MS = 3_600_000  # a max_queue_ms that no test reaches
 
@@ -84,7 +83,7 @@ def with_patient_tiers(config):
 
 class Server:
     def __init__(self, process, log):
-        self.process, self._log = process, log
+        self.process, self._log, self._clients = process, log, {}
 
     @property
     def output(self):
@@ -112,7 +111,10 @@ class Server:
         return self.http.get("/admin/queue").json()["requests"]
 
     def openai(self, key="unused"):
-        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
+        if key not in self._clients:  # a new one takes 50 ms, to load the trusted certificates
+            options = {"base_url": f"{self.url}/v1", "api_key": key, "max_retries": 0}
+            self._clients[key] = openai.OpenAI(**options)
+        return self._clients[key]
 
     def embed(self, texts, model, **options):
         reply = self.openai().embeddings.create(model=model, input=texts, **options)
@@ -128,8 +130,8 @@ def run_server(folder, *arguments, config=None, env=None, wait=True, cwd=None, p
     """Runs `headway serve`. With `patient=False`, the tiers keep their default queue limits."""
     if not (folder / "state").exists():
         (folder / "state").mkdir(parents=True)
-        (folder / "state/costs").symlink_to(COSTS.name)
-        (folder / "state/checks").symlink_to(CHECKS.name)
+        for name in ("costs", "checks"):  # so that each model is measured and checked only once
+            (folder / "state" / name).symlink_to(made_once(name, Path.mkdir))
     arguments = [*map(str, arguments)]
     if patient and "--config" not in arguments:
         config = with_patient_tiers(config or "")

@@ -15,7 +15,7 @@ from sentence_transformers import SentenceTransformer
 from headway.batches.feeder import INITIAL_IN_FLIGHT
 from tests.admin_client import head, key_of, run_admin_server
 from tests.batches import jsonl, request, results, submit, until, upload
-from tests.checkpoints import save_decoder
+from tests.checkpoints import link_decoder
 from tests.server_process import cosines, eventually
 
 CONFIG = """
@@ -40,7 +40,7 @@ PARTLY_HELD = ["a"] * INITIAL_IN_FLIGHT + ["hold on"] * (400 - INITIAL_IN_FLIGHT
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, tiny):
     folder = tmp_path_factory.mktemp("server")
-    save_decoder(folder / "llm")
+    link_decoder(folder / "llm")
     with run_admin_server(folder, CONFIG.format(tiny=tiny)) as server:
         yield server
 

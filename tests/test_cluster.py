@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.ray_cluster import ray_cluster
 from tests import pool_checks
-from tests.checkpoints import save_decoder
+from tests.checkpoints import link_decoder
 from tests.front_client import run_front, tenants
 from tests.pool_checks import prompt, settled, story, workers
 from tests.server_process import TIMEOUT_S, eventually
@@ -16,7 +16,7 @@ TENANTS = tenants(a="", b="")
 
 @pytest.fixture(scope="module")
 def llm(tmp_path_factory):
-    return save_decoder(tmp_path_factory.mktemp("llm") / "llm", max_position_embeddings=2**16)
+    return link_decoder(tmp_path_factory.mktemp("llm") / "llm", positions=2**16)
 
 
 @pytest.fixture(scope="module")

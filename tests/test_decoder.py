@@ -16,6 +16,7 @@ from headway.scheduling.kv_cache import KVCacheManager
 from tests.checkpoints import save_decoder
 from tests.in_process import InProcessDecoder
 from tests.server_process import SMOL, command
+from tests.sweeps import sampled
 
 NEAR_TIE = 0.05  # between the reference's top two logits; the cache is float16
 LENGTH = 32
@@ -35,6 +36,9 @@ LLAMA_3 = {
 }
 SLIDING = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
 IDS = np.random.default_rng(0).integers(0, 40_000, 150).tolist()
+KERNELS = ["c", "plain"]
+# For tests of the scheduler's part, which is the same for both. Plain torch takes seconds for each.
+on_c_kernels = pytest.mark.parametrize("smol", sampled(KERNELS, 1), indirect=True)
 
 
 def load_reference(source):
@@ -86,7 +90,7 @@ def assert_greedy(answers, expected):
         assert [token.id for token in answer[: len(tokens)]] == tokens
 
 
-@pytest.fixture(scope="module", params=["c", "plain"])
+@pytest.fixture(scope="module", params=KERNELS)
 def smol(request):
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "plain":
@@ -97,6 +101,7 @@ def smol(request):
     return model
 
 
+@on_c_kernels
 def test_alone_and_then_cached(smol, prompts, expected):
     smol.restart()
     assert_greedy([smol.generate([ids], LENGTH)[0] for ids in prompts], expected)
@@ -119,6 +124,7 @@ def test_chunked(smol, prompts, expected):
     assert max(batch.tokens for batch in smol.batches) == 13
 
 
+@on_c_kernels
 @pytest.mark.parametrize("prefix_cache", ["tenant", "off"])
 def test_preempted(smol, prompts, expected, monkeypatch, prefix_cache):
     def preempt(cache, entry, now, real=KVCacheManager._preempt):
@@ -133,6 +139,7 @@ def test_preempted(smol, prompts, expected, monkeypatch, prefix_cache):
     assert any(preempted)
 
 
+@on_c_kernels
 def test_generated_tokens_are_cached_for_the_next_turn(smol, prompts):
     smol.restart()
     [answer] = smol.generate(prompts[:1], LENGTH)

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from tests.admin_client import key_of, run_admin_server
-from tests.checkpoints import save_decoder
+from tests.checkpoints import link_decoder
 from tests.server_process import eventually
 
 CONFIG = """
@@ -23,7 +23,7 @@ STORY = {"model": "llm", "prompt": [7] * 20, "temperature": 0, "ignore_eos": Tru
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
-    save_decoder(folder / "llm", max_position_embeddings=2**16)
+    link_decoder(folder / "llm", positions=2**16)
     with run_admin_server(folder, CONFIG) as server:
         yield server
 

@@ -16,7 +16,7 @@ from headway.errors import SetupError
 from headway.supervisor.port import SharedPort
 from tests import pool_checks
 from tests.admin_client import run_admin_server
-from tests.checkpoints import save_decoder
+from tests.checkpoints import link_decoder
 from tests.front_client import tenants
 from tests.pool_checks import prompt, story
 from tests.server_process import TIMEOUT_S, eventually
@@ -38,7 +38,7 @@ BATCHES = "headway_batch_size_count"
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fronts")
-    llm = save_decoder(folder / "llm", max_position_embeddings=2**16)
+    llm = link_decoder(folder / "llm", positions=2**16)
     config = f"""
         server.drain_delay_s = 0
         models.clocked.runner = "tests.own_runners:Clocked"

@@ -10,7 +10,7 @@ import openai
 import pytest
 
 from tests.admin_client import ADMIN, key_of, run_admin_server
-from tests.checkpoints import save_decoder
+from tests.checkpoints import link_decoder
 from tests.server_process import command, eventually
 
 CONFIG = """
@@ -41,7 +41,7 @@ ENDLESS = {"model": "llm", "prompt": [7] * 20, "max_tokens": 60_000, "ignore_eos
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
-    save_decoder(folder / "llm", max_position_embeddings=2**16)
+    link_decoder(folder / "llm", positions=2**16)
     (folder / "b.keys").write_text("# Team B\r\nb-secret  # since March\r\n\r\n", "utf-16")
     with run_admin_server(folder, CONFIG.replace("{folder}", str(folder))) as server:
         yield server

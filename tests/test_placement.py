@@ -17,6 +17,7 @@ from headway.tools.outcomes import OK, summarize
 from headway.tools.simulate.fleet import Fleet, simulate
 from headway.tools.simulate.scenario import Scenario
 from headway.tools.traces.requests import Request
+from tests.sweeps import sampled
 from tests.synthetic_traffic import merged, profile, scenario, traffic
 
 INTERACTIVE, STANDARD, BULK = BUILT_IN_TIERS.values()
@@ -107,7 +108,7 @@ def test_only_a_prompt_worth_moving_is_split():
     assert placement.place(chat(2000)).prefill is None
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", sampled(range(3), 1))
 def test_every_request_ends_and_nothing_stays_assigned(seed):
     tables = SPLIT | {"more": {"replicas": 2, "max_batch_size": 4}}
     rng, where = random.Random(seed), pooled(tables, kv_blocks=400, kv_token_bytes=10**5)

@@ -8,7 +8,7 @@ from headway.errors import SetupError
 from headway.models.device import Device
 from headway.worker.loader import check_weights_fit
 from tests import pool_checks
-from tests.checkpoints import save_decoder
+from tests.checkpoints import link_decoder
 from tests.front_client import rows, run_front, tenants
 from tests.pool_checks import complete, computed, prompt, settled, story
 from tests.server_process import MINILM, SMOL, count_queued, eventually, frozen
@@ -18,7 +18,7 @@ TENANTS = tenants(a="", b="", live='tier = "interactive"', capped="requests_per_
 
 @pytest.fixture(scope="module")
 def llm(tmp_path_factory):
-    return save_decoder(tmp_path_factory.mktemp("llm") / "llm", max_position_embeddings=2**16)
+    return link_decoder(tmp_path_factory.mktemp("llm") / "llm", positions=2**16)
 
 
 def processes(server):

@@ -13,7 +13,7 @@ from headway.api.app import create_app
 from headway.config import build_config
 from headway.service.service import Service
 from headway.tasks.registry import TASKS
-from tests.checkpoints import save_decoder, save_scripted_decoder, save_transformer
+from tests.checkpoints import link_decoder, save_scripted_decoder, save_transformer
 from tests.front_client import CHAT, SPEECH, chat_body, events, open_stream, run_front, tenants
 from tests.server_process import SMOL, eventually
 from tests.upstream_mock import Mock
@@ -138,7 +138,7 @@ def test_the_end_of_the_drain_ends_event_streams_with_an_error(tmp_path, mock):
             started.append(next(lines))
             return [line.removeprefix("data: ") for line in lines if line]
 
-    save_decoder(tmp_path / "llm")
+    link_decoder(tmp_path / "llm")
     save_voice(tmp_path / "voice.onnx")
     config = f"""
         server.drain_delay_s = 0

@@ -18,7 +18,7 @@ from headway.config import build_config
 from headway.telemetry.record import RequestRecord
 from headway.telemetry.telemetry import MAX_LABELLED, Telemetry
 from tests.admin_client import key_of, run_admin_server
-from tests.checkpoints import save_decoder
+from tests.checkpoints import link_decoder
 from tests.server_process import TIMEOUT_S, command, eventually, run_server
 from tests.voices import STORY, save_voice
 
@@ -64,7 +64,7 @@ def collector():
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, collector):
     folder = tmp_path_factory.mktemp("server")
-    save_decoder(folder / "llm")
+    link_decoder(folder / "llm")
     save_voice(folder / "voice.onnx")
     flags = ["--json-output", "--otlp-endpoint", f"http://127.0.0.1:{collector.server_port}"]
     env = {"A_KEY": "a-secret", "OTEL_BSP_SCHEDULE_DELAY": "200"}

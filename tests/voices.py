@@ -37,16 +37,30 @@ STORY = [
 
 def save_voice(file, speakers=(), language="en-us", widths=SMALL, **settings):
     """A random voice, built and exported by Piper's own training code."""
+    file.write_bytes(_exported(len(speakers), widths))
+    described = {
+        "audio": {"sample_rate": 16_000},
+        "espeak": {"voice": language},
+        "num_symbols": 256,
+        "num_speakers": max(len(speakers), 1),
+        "speaker_id_map": {name: id_ for id_, name in enumerate(speakers)},
+        "phoneme_id_map": DEFAULT_PHONEME_ID_MAP,
+    }
+    file.with_suffix(".onnx.json").write_text(json.dumps(described | settings))
+    return file
 
+
+@cache
+def _exported(speakers, widths):
     class Exported(SynthesizerTrn):
         def forward(self, ids, lengths, scales, sid=None):
             noise, length, noise_w = scales[0], scales[1], scales[2]
             return self.infer(ids, lengths, sid, noise, length, noise_w)[0].unsqueeze(1)
 
     torch.manual_seed(0)
-    text, vocoder = widths
+    (text, vocoder), file = widths, io.BytesIO()
     with warnings.catch_warnings(action="ignore"):
-        model = Exported(256, 8, 8, *text, *vocoder, max(len(speakers), 1), 8 * bool(speakers))
+        model = Exported(256, 8, 8, *text, *vocoder, max(speakers, 1), 8 * bool(speakers))
         model.eval().dec.remove_weight_norm()
         for coupling in model.flow.flows[::2]:  # they start as the identity
             torch.nn.init.normal_(coupling.post.weight, std=0.3)
@@ -62,16 +76,7 @@ def save_voice(file, speakers=(), language="en-us", widths=SMALL, **settings):
             dynamic_axes={"input": {0: "rows", 1: "ids"}, "input_lengths": {0: "rows"}},
             dynamo=False,
         )
-    described = {
-        "audio": {"sample_rate": 16_000},
-        "espeak": {"voice": language},
-        "num_symbols": 256,
-        "num_speakers": max(len(speakers), 1),
-        "speaker_id_map": {name: id_ for id_, name in enumerate(speakers)},
-        "phoneme_id_map": DEFAULT_PHONEME_ID_MAP,
-    }
-    file.with_suffix(".onnx.json").write_text(json.dumps(described | settings))
-    return file
+    return file.getvalue()
 
 
 def decoded(content, kind, rate=24_000):

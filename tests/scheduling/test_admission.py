@@ -4,9 +4,10 @@ import pytest
 
 from headway.scheduling import Rejected, Tenant, admission
 from tests.scheduling.simulation import BULK, INTERACTIVE, SMALL, STANDARD, Simulation, tenants
+from tests.sweeps import sampled
 
 STRICT = replace(STANDARD, max_queue_ms=2000)
-pytestmark = pytest.mark.parametrize("seed", range(4))
+pytestmark = pytest.mark.parametrize("seed", sampled(range(4), 2))
 
 
 def test_admitted_requests_start_within_a_set_limit(seed):

@@ -15,11 +15,12 @@ from tests.scheduling.simulation import (
     percentile,
     tenants,
 )
+from tests.sweeps import sampled
 
 ANYONE = Tenant("anyone")
 STRICT, PATIENT = (replace(STANDARD, max_queue_ms=ms) for ms in (8000, 1e9))
 PLAN = replace(LLM, blocks=128)
-pytestmark = pytest.mark.parametrize("seed", range(3))
+pytestmark = pytest.mark.parametrize("seed", sampled(range(3), 2))
 
 
 def answers(tokens, most=None):

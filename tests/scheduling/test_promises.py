@@ -18,6 +18,7 @@ from headway.scheduling import (
     steps,
 )
 from tests.scheduling import generation, promises, speech
+from tests.sweeps import sampled
 
 SEEDS = range(8)
 Scheduler, FairShares = scheduler.Scheduler, shares.FairShares
@@ -229,7 +230,7 @@ MUTATIONS = {
 }
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", sampled(SEEDS, 3))
 @pytest.mark.parametrize("promise", MUTATIONS)
 def test_promise_holds(promise, seed):
     promise(seed)

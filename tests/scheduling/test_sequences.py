@@ -18,6 +18,7 @@ from tests.scheduling.simulation import (
     percentile,
     tenants,
 )
+from tests.sweeps import sampled
 
 A, B = tenants(2)
 PATIENT = replace(BULK, window_ms=0, max_queue_ms=1e12)
@@ -65,7 +66,7 @@ def test_a_late_mask_delays_only_its_own_sequence():
     assert max(b - a for a, b in pairwise(fast.outputs)) < 15
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", sampled(range(8), 3))
 def test_parked_jobs_survive_preemption_and_cancelling(seed):
     plan = replace(LLM, blocks=48)
     sim = LateMasks(seed, plan, lambda _: sim.random.choice([0, 1, 30, 200]), failure_rate=0.001)

@@ -6,10 +6,11 @@ import pytest
 
 from headway.scheduling import Tenant, admission
 from tests.scheduling.simulation import BULK, LLM, SMALL, STANDARD, Simulation, generating, tenants
+from tests.sweeps import sampled
 
 ANYONE = Tenant("anyone")
 STRICT = replace(STANDARD, max_queue_ms=4000)
-pytestmark = pytest.mark.parametrize("seed", range(4))
+pytestmark = pytest.mark.parametrize("seed", sampled(range(4), 2))
 
 
 class Front:
