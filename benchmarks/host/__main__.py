@@ -10,6 +10,7 @@ PARTS = {
     "steps": steps.steps,
     "speech": speech.speech,
     "fronts": fronts.fronts,
+    "kill": fronts.kill,
 }
 
 
@@ -20,6 +21,7 @@ def main():
     parser.add_argument("--seconds", type=float, help="of each measurement")
     parser.add_argument("--clients", type=int, default=64, help="that send one-text requests")
     parser.add_argument("--streams", type=int, nargs="+", help="of chat or speech, at once")
+    parser.add_argument("--lines", type=int, default=20_000, help="of the batch job")
     parser.add_argument("--profile", choices=["front", "worker"], help="samples an extra round")
     options = parser.parse_args()
     if unknown := [name for name in options.parts if name not in PARTS]:

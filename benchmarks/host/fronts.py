@@ -11,13 +11,12 @@ import httpx
 import orjson
 import uvloop
 
-from benchmarks import workload
 from benchmarks.host import scenarios, server
 from benchmarks.host.clients import WAIT_S, Flood, connected, until
 from benchmarks.host.scenarios import ENCODER, PATIENT, embedding, flooded, one_text_requests
-from benchmarks.load import requests_of, spread
+from benchmarks.load import spread
 
-FRONTS, PER_MINUTE, BATCH_LINES = 4, 600, 20_000
+FRONTS, PER_MINUTE = 4, 600
 TENANTS = {
     "counted": "tier = 'interactive'",
     "spread": f"requests_per_minute = {PER_MINUTE}",
@@ -26,10 +25,17 @@ TENANTS = {
     "one": "weight = 1",
     "job": "",
 }
-CONFIG = ENCODER + PATIENT
+CONFIG = ENCODER + "token_ids = 'model'\n" + PATIENT
 CONFIG += "".join(f"[tenants.{name}]\nkeys = ['{name}']\n{own}\n" for name, own in TENANTS.items())
 BURST_S, SHARES_SETTLE_S, USAGE_WRITTEN_S = 5, 2, 3
 JOB_TIMEOUT_S = 180
+CLS, SEP = 101, 102
+
+
+def kill(options):
+    with server.headway(CONFIG, FRONTS) as several:
+        print(f"\n{FRONTS} fronts, killed in turn")
+        uvloop.run(_kill_during_a_job(several, options.lines))
 
 
 def fronts(options):
@@ -39,7 +45,6 @@ def fronts(options):
         uvloop.run(_limit(several, options.seconds or 60))
         sent |= uvloop.run(_shares(several, options.seconds or 15))
         _usage(several, sent)
-        uvloop.run(_kill_during_a_job(several))
 
 
 def _cost(several, options):
@@ -88,11 +93,10 @@ async def _limit(ours, seconds):
 
 
 async def _shares(ours, seconds):
-    """Both tenants send the same long texts, so that the device is the limit."""
-    asked = requests_of(16, workload.between(workload.LONG, 256))
-    texts = [[each.text for each in request] for request in asked]
-    floods = {key: Flood([embedding(each, key) for each in texts]) for key in ("three", "one")}
-    tokens = [sum(each.tokens for each in request) for request in asked]
+    """Both tenants send long inputs as token ids, so that the device is the limit."""
+    inputs = [[CLS, *range(2000, 2254), SEP]] * 16
+    floods = {key: Flood([embedding(inputs, key)]) for key in ("three", "one")}
+    tokens = [sum(map(len, inputs))]
     async with connected(ours, [*floods.values()] * 32):
         await asyncio.sleep(SHARES_SETTLE_S)
         before, earlier = ours.usage(), [_tokens(each, tokens) for each in floods.values()]
@@ -122,7 +126,7 @@ def _usage(ours, sent):
         print(f"  Usage of {key}: {stored[0]:,} requests and {stored[1]:,} tokens, {verdict}")
 
 
-async def _kill_during_a_job(ours):
+async def _kill_during_a_job(ours, lines):
     """Kills every front in turn, since nothing shows which of them runs the job."""
 
     async def job_when(check):
@@ -141,10 +145,10 @@ async def _kill_during_a_job(ours):
         base_url=f"{ours.url}/v1", headers=headers, limits=limits, timeout=WAIT_S
     )
     async with http:
-        created = await _create_job(http)
+        created = await _create_job(http, lines)
         for number, front in enumerate(ours.processes("front"), 1):
             async with connected(ours, [live] * 32):
-                job = await job_when(lambda n, at=number: n["completed"] > at * BATCH_LINES / 10)
+                job = await job_when(lambda n, at=number: n["completed"] > at * lines / 10)
                 kills += job["status"] == "in_progress"
                 front.kill()
                 await until(lambda dead=front: _is_replaced(ours, dead), every_s=0.5)
@@ -152,9 +156,9 @@ async def _kill_during_a_job(ours):
         output = (await http.get(f"/files/{job['output_file_id']}/content")).raise_for_status()
     rows = map(orjson.loads, output.content.splitlines())
     served = Counter(row["custom_id"] for row in rows if row["response"]["status_code"] == 200)
-    lost = sum(str(number) not in served for number in range(BATCH_LINES))
+    lost = sum(str(number) not in served for number in range(lines))
     print(
-        f"  {kills} fronts killed during a job of {BATCH_LINES:,} lines, which {job['status']}: "
+        f"  {kills} fronts killed during a job of {lines:,} lines, which {job['status']}: "
         f"{lost} lines lost, {served.total() - len(served)} repeated\n"
         f"      live requests meanwhile, by status: {dict(live.statuses)}"
     )
@@ -165,11 +169,11 @@ def _is_replaced(ours, dead):
     return dead not in running and len(running) == FRONTS
 
 
-async def _create_job(http):
+async def _create_job(http, count):
     texts, line = scenarios.short_texts(), {"method": "POST", "url": "/v1/embeddings"}
     bodies = [{"model": "embed", "input": each.text, "encoding_format": "base64"} for each in texts]
     lines = [
-        line | {"custom_id": str(n), "body": bodies[n % len(bodies)]} for n in range(BATCH_LINES)
+        line | {"custom_id": str(n), "body": bodies[n % len(bodies)]} for n in range(count)
     ]
     file = ("lines.jsonl", b"\n".join(map(orjson.dumps, lines)))
     uploaded = await http.post("/files", files={"file": file}, data={"purpose": "batch"})

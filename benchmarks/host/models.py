@@ -71,7 +71,6 @@ class StandInLlama(TimedPass, CudaLlama):
     def __init__(self, spec):
         self.max_length = max_length = spec.max_length
         self.heads = [Heads(queries=32, keys=8, size=128, window=max_length)] * DECODER_LAYERS
-        self.layers = [SimpleNamespace(heads=each) for each in self.heads]
         self.backend = SimpleNamespace(
             name="stand-in",
             device=DEVICE,

@@ -15,6 +15,7 @@ from benchmarks.host.meter import Meter
 
 ROOT = Path(__file__).parents[2]
 WORKER = "benchmarks.host.worker"
+FALLBACKS = ("runs on the CPU", "will be slower")  # as the log puts them
 PROGRAM = f"""
 from headway.backends.workers import link
 from headway.cli import main
@@ -62,7 +63,7 @@ class Measured:
         return Usage(time.monotonic(), spent, *(self._meter.read() if self._meter else ()))
 
     def _role(self, process):
-        """A front listens on the port and runs an event loop. A supervisor is among the others."""
+        """A front is a process that listens on the port. A supervisor is among the others."""
         if process.pid not in self._roles:
             with suppress(psutil.Error):
                 if WORKER in process.cmdline():
@@ -74,7 +75,8 @@ class Measured:
         return self._roles.get(process.pid, "other")
 
     def _listens(self, process):
-        return any(each.laddr.port == self.port for each in process.net_connections("tcp"))
+        sockets = process.net_connections("tcp")
+        return any(each.laddr.port == self.port and each.status == "LISTEN" for each in sockets)
 
 
 @contextmanager
@@ -83,15 +85,26 @@ def headway(config, fronts=1):
     with tempfile.TemporaryDirectory() as folder:
         _export(STAND_IN_METER=f"{folder}/meter")
         meter = Meter(f"{folder}/meter")
-        own = f"[server]\nstate_dir = 'state'\n{f'fronts = {fronts}' * (fronts > 1)}\n"
+        own = f"[server]\nstate_dir = 'state'\nfronts = {fronts}\n"
         Path(folder, "headway.toml").write_text(own + config)
         command = [sys.executable, "-c", PROGRAM, "serve", "--config", "headway.toml"]
         with servers.serve(command, folder, sleeps=False) as server:
+            log, ours = Path(folder, "log"), Measured(server, folder, meter)
+            _wait_until_ready(log)
             try:
-                yield Measured(server, folder, meter)
+                yield ours
             finally:
-                if "Traceback" in (log := Path(folder, "log").read_text()):
-                    print(log[-5000:], file=sys.stderr)
+                if "Traceback" in log.read_text():
+                    print(log.read_text()[-5000:], file=sys.stderr)
+
+
+def _wait_until_ready(log):
+    """One front may be healthy before the others are."""
+    deadline = time.monotonic() + servers.START_TIMEOUT_S
+    while "is ready at" not in (text := log.read_text()):
+        assert time.monotonic() < deadline, text
+        time.sleep(0.1)
+    assert not any(each in text for each in FALLBACKS), f"this is not the CUDA path:\n{text}"
 
 
 @contextmanager

@@ -22,8 +22,12 @@ class StandInSession(onnxruntime.InferenceSession):
 
     def run(self, names, inputs):
         rows, *_, width = next(each.shape for each in inputs.values() if each.ndim > 1)
+        if width == 1 and self._examples is None:  # too short to learn from
+            return super().run(names, inputs)
         if self._examples is None:
-            self._examples = self._probe(names, inputs, width)
+            self._examples = self._probe(
+                names, {n: _first_row(n, x) for n, x in inputs.items()}, width
+            )
         outputs = []
         for example, growth, example_width in self._examples:
             shape = example.shape + growth * (width - example_width)
@@ -40,6 +44,10 @@ class StandInSession(onnxruntime.InferenceSession):
             shorter["input_lengths"] = np.minimum(inputs["input_lengths"], width - 1)
         pairs = zip(super().run(names, inputs), super().run(names, shorter), strict=True)
         return [(whole, np.subtract(whole.shape, less.shape), width) for whole, less in pairs]
+
+
+def _first_row(name, x):
+    return x if name == "scales" else x[:1]
 
 
 def install():
