@@ -172,9 +172,7 @@ def _is_replaced(ours, dead):
 async def _create_job(http, count):
     texts, line = scenarios.short_texts(), {"method": "POST", "url": "/v1/embeddings"}
     bodies = [{"model": "embed", "input": each.text, "encoding_format": "base64"} for each in texts]
-    lines = [
-        line | {"custom_id": str(n), "body": bodies[n % len(bodies)]} for n in range(count)
-    ]
+    lines = [line | {"custom_id": str(n), "body": bodies[n % len(bodies)]} for n in range(count)]
     file = ("lines.jsonl", b"\n".join(map(orjson.dumps, lines)))
     uploaded = await http.post("/files", files={"file": file}, data={"purpose": "batch"})
     asked = {"endpoint": line["url"], "completion_window": "24h"}
