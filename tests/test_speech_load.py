@@ -10,7 +10,7 @@ import httpx
 import psutil
 import pytest
 
-from headway.api.admin import MAX_LISTED
+from headway.api.admin.views import MAX_LISTED
 from headway.tasks.speak.session import OPEN_SESSIONS
 from tests.server_process import TIMEOUT_S, command, count_queued, eventually, frozen, run_server
 from tests.voices import STORY, save_voice
