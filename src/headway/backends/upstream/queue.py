@@ -5,7 +5,7 @@ import logging
 import secrets
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from math import inf
 from time import monotonic
 
@@ -214,7 +214,8 @@ class UpstreamQueue:
         if (calls := self._completed[batch.model]) <= EARLY_CALLS:
             cost = self.plans[batch.model].cost
             ratio = max(measured_ms, 0.1) / cost.predict_ms(batch.tokens, batch.attention)
-            scaled = [term * ratio ** (1 / (calls + 1)) for term in astuple(cost)]
+            terms = (cost.fixed_ms, cost.token_ms, cost.pair_ms)
+            scaled = [term * ratio ** (1 / (calls + 1)) for term in terms]
             cost.fixed_ms, cost.token_ms, cost.pair_ms = scaled
 
     def _retry_or_fail(self, call: UpstreamCall, error: UpstreamError) -> None:
