@@ -1,5 +1,6 @@
 """The HTTP application: every dialect's endpoints, the probes and the OpenAPI description."""
 
+from collections.abc import Awaitable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -90,10 +91,10 @@ class _EndpointApp:
     service: Service
     batches: BatchService
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        endpoint, request = self.endpoint, Request(scope, receive)
-        http = HttpContext(request, self.service, self.batches, endpoint.path, endpoint.errors)
-        await endpoint.serve(http, send)
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        path, errors = self.endpoint.path, self.endpoint.errors
+        http = HttpContext(scope, receive, self.service, self.batches, path, errors)
+        return self.endpoint.serve(http, send)
 
 
 class _Router:
@@ -142,7 +143,8 @@ def _no_such_endpoint(
 ) -> Response:
     path = request.scope["path"]
     errors = next((each.errors for each in ENDPOINTS if each.path == path), openai_error)
-    http = HttpContext(request, service, batches, path[:MAX_LOGGED_PATH], errors)
+    logged_path = path[:MAX_LOGGED_PATH]
+    http = HttpContext(request.scope, request.receive, service, batches, logged_path, errors)
     with suppress(RequestError):
         http.context.identify(http.identify())
     cause = Cause.WRONG_METHOD if refusal.status_code == 405 else Cause.NO_ROUTE

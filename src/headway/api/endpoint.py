@@ -58,7 +58,7 @@ async def _send_whole(http: HttpContext, send: Send, status: int, body: bytes) -
     headers["content-length"], headers["content-type"] = str(len(body)), "application/json"
     if len(body) > PART_BYTES:
         return await _send_stream(http, send, status, _in_parts(body), is_abortable=True)
-    await send(_start(http, status))
+    await send(http.response_start(status))
     return await send({"type": "http.response.body", "body": body})
 
 
@@ -84,7 +84,10 @@ async def _send_stream(
 ) -> None:
     """A stream that is not abortable gets an abort from its model, so its error comes in order."""
 
-    async def put(message: Message) -> None:
+    def put(message: Message) -> Awaitable[None]:
+        return put_in_time(message) if http.connection.is_backed_up else send(message)
+
+    async def put_in_time(message: Message) -> None:
         try:
             async with asyncio.timeout(timeout_s + stream.grace_s()):
                 await send(message)
@@ -95,7 +98,7 @@ async def _send_stream(
     http.watch_for_disconnect()
     try:
         with context.guard(is_abortable=is_abortable):
-            await put(_start(http, status))
+            await put(http.response_start(status))
             async for chunk in stream.chunks:
                 if chunk:
                     await put({"type": "http.response.body", "body": chunk, "more_body": True})
@@ -109,7 +112,3 @@ async def _send_stream(
         with suppress(RequestError):
             await put({"type": "http.response.body", "body": stream.on_error(error)})
     return None
-
-
-def _start(http: HttpContext, status: int) -> Message:
-    return {"type": "http.response.start", "status": status, "headers": http.response_headers()}

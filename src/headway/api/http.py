@@ -6,11 +6,14 @@ import re
 from codecs import BOM_UTF8
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import cached_property, lru_cache
 from urllib.parse import quote
 
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
+from starlette.types import Message, Receive, Scope
 
 from headway.api.call import ApiCall, ErrorFormat
+from headway.api.connections import CONNECTION, Connection, NoConnection
 from headway.batches.service import BatchService
 from headway.errors import Cause, RequestError
 from headway.service.cache import CachePolicy
@@ -27,31 +30,37 @@ MIN_BYTES_PER_S = 16_384  # every so many bytes earn a client another second, to
 class HttpContext(ApiCall):
     def __init__(
         self,
-        request: Request,
+        scope: Scope,
+        receive: Receive,
         service: Service,
         batches: BatchService,
         path: str,
         errors: ErrorFormat,
     ) -> None:
-        self._given = dict(reversed(request.headers.items()))  # the first of repeated ones wins
-        id_, parent = self._given.get("x-request-id", ""), self._given.get("traceparent", "")
-        context = service.open(path, id_ if REQUEST_ID.fullmatch(id_) else None)
+        self._scope, self._receive, self.batches = scope, receive, batches
+        self._given: dict[bytes, bytes]
+        self._given = dict(reversed(scope["headers"]))  # the first of repeated ones wins
+        id_, parent = self._header(b"x-request-id"), self._header(b"traceparent")
+        context = service.open(path, id_ if id_ and REQUEST_ID.fullmatch(id_) else None)
         super().__init__(service, context, errors)
-        self.request, self.batches = request, batches
-        self.path_model = request.scope.get(PATH_MODEL)
+        self.connection: Connection | NoConnection = scope.get(CONNECTION, NoConnection)()
+        self.path_model = scope.get(PATH_MODEL)
         self.headers["x-request-id"] = context.record.id
-        if TRACEPARENT.fullmatch(parent):
+        if parent and TRACEPARENT.fullmatch(parent):
             context.record.traceparent = self.headers["traceparent"] = parent
         self._buckets: dict[str, TokenBucket] = {}
-        self._watcher: asyncio.Task[None] | None = None
+
+    @cached_property
+    def request(self) -> Request:
+        return Request(self._scope)
 
     @property
     def tenant(self) -> str:
         return self.context.record.tenant
 
     def identify(self) -> Caller:
-        key = credentials(self._given.get("authorization"), "bearer")
-        if name := self._given.get("x-headway-tenant", ""):
+        key = credentials(self._header(b"authorization"), "bearer")
+        if name := self._header(b"x-headway-tenant"):
             with suppress(UnicodeError):  # headers are read as Latin-1, but clients write UTF-8
                 name = name.encode("latin-1").decode()
         return self.service.tenants.identify(key, name)
@@ -60,11 +69,11 @@ class HttpContext(ApiCall):
         """Runs before the body is read, so that a refusal is quick. Only a POST is limited."""
         caller, context = self.identify(), self.context
         self._buckets = self.service.limits.buckets(caller)
-        if self.request.method != "POST":
+        if self._scope["method"] != "POST":
             return context.identify(caller)
-        tier = self._given.get("x-headway-tier")
+        tier = self._header(b"x-headway-tier")
         self.is_tier_fixed = bool(tier)
-        if control := self._given.get("cache-control", "").lower():
+        if control := self._header(b"cache-control").lower():
             writes = "no-store" not in control
             context.cache_policy = CachePolicy(writes and "no-cache" not in control, writes)
         return context.admit(caller, caller.tier(tier))
@@ -73,49 +82,50 @@ class HttpContext(ApiCall):
         """Reads JSON whatever the content type says, since curl's default is a form."""
 
         async def take(chunk: bytes) -> None:
-            data.extend(chunk)
+            parts.extend(chunk)
             self.context.hold(len(chunk), may_refuse=bool(chunk))
 
-        data = bytearray()
-        await self.receive(take, self.service.config.server.max_body_bytes)
+        data: bytes | bytearray
+        max_bytes = self.service.config.server.max_body_bytes
+        if self.connection.has_whole_body:  # so it needs no timer
+            data = _body_of(await self._receive())
+            _check_size(len(data), max_bytes)
+            self.context.hold(len(data), may_refuse=bool(data))
+        else:
+            data = parts = bytearray()
+            await self.receive(take, max_bytes)
         self.context.mark_received()
         await self.load(memoryview(data)[len(BOM_UTF8) if data.startswith(BOM_UTF8) else 0 :])
 
     @property
     def declared_size(self) -> int:
-        return int(self._given.get("content-length", 0))
+        return int(self._header(b"content-length") or 0)
 
     async def receive(self, take: Callable[[bytes], Awaitable[None]], max_bytes: int) -> None:
         _check_size(self.declared_size, max_bytes)
         loop, timeout_s = asyncio.get_running_loop(), self.service.config.server.receive_timeout_s
-        began, size = loop.time(), 0
+        began, size, has_more = loop.time(), 0, True
         try:
             async with asyncio.timeout(timeout_s) as deadline:
-                async for chunk in self.request.stream():
+                while has_more:
+                    chunk = _body_of(message := await self._receive())
                     _check_size(size := size + len(chunk), max_bytes)
                     await take(chunk)
+                    has_more = message["more_body"]
                     if size > MIN_BYTES_PER_S:
                         earned = min(began + size / MIN_BYTES_PER_S, loop.time())
                         deadline.reschedule(earned + timeout_s)
         except TimeoutError:
             raise RequestError(Cause.SLOW_CLIENT, "The body came too slowly.") from None
-        except ClientDisconnect:
-            raise _disconnected() from None
 
     def watch_for_disconnect(self) -> None:
-        """Call it only once nothing else will read the request."""
+        self.connection.watch(self._on_disconnect)
 
-        async def watch() -> None:
-            while (await self.request.receive())["type"] != "http.disconnect":
-                pass  # a GET's empty body comes first
-            self.context.interrupt(_disconnected())
-
-        self._watcher = self._watcher or asyncio.create_task(watch())
-
-    def response_headers(self) -> list[tuple[bytes, bytes]]:
+    def response_start(self, status: int) -> Message:
+        """The message that starts the response. It must be the next one sent."""
         headers, record = self.headers, self.context.record
         if record.model:
-            headers["x-headway-model"] = quote(record.model, safe="/@:")
+            headers["x-headway-model"] = _quoted_name(record.model)
         if record.model and record.tier:
             headers["x-headway-tier"] = record.tier
         if record.cache:
@@ -125,13 +135,18 @@ class HttpContext(ApiCall):
             headers[f"x-ratelimit-remaining-{kind}"] = str(max(int(bucket.left), 0))
             refill_s = bucket.seconds_until(bucket.per_minute)
             headers[f"x-ratelimit-reset-{kind}"] = _duration(refill_s)
-        return [(name.encode(), value.encode()) for name, value in headers.items()]
+        raw_headers = self.connection.prepare_head(headers)
+        return {"type": "http.response.start", "status": status, "headers": raw_headers}
 
     def close(self, status: int) -> None:
-        if self._watcher:
-            self._watcher.cancel()
-            self._watcher = None  # or the cycle through its frame would keep the body
-        self.context.close(status, is_recorded=self.request.method == "POST")
+        self.connection.watch(None)
+        self.context.close(status, is_recorded=self._scope["method"] == "POST")
+
+    def _header(self, name: bytes) -> str:
+        return self._given[name].decode("latin-1") if name in self._given else ""
+
+    def _on_disconnect(self) -> None:
+        self.context.interrupt(_disconnected())
 
 
 def credentials(authorization: str | None, scheme: str) -> str | None:
@@ -151,6 +166,18 @@ def error_headers(error: RequestError) -> dict[str, str]:
     if error.cause is Cause.SLOW_CLIENT:
         headers["connection"] = "close"
     return headers
+
+
+@lru_cache(1024)
+def _quoted_name(model: str) -> str:
+    return quote(model, safe="/@:")
+
+
+def _body_of(message: Message) -> bytes:
+    if message["type"] == "http.disconnect":
+        raise _disconnected()
+    body: bytes = message["body"]
+    return body
 
 
 def _check_size(size: int, limit: int) -> None:
