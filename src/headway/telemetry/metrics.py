@@ -5,9 +5,10 @@ Unlike prometheus_client's metric types, these take weights and any name, and us
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
-from operator import add
+from math import inf
+from operator import add, attrgetter
 
 from prometheus_client import Metric
 from prometheus_client.core import HistogramMetricFamily
@@ -28,6 +29,9 @@ TEI_GROUPS = {"embed": "embed", "sparse": "embed", "rerank": "predict", "classif
 TEI_ERRORS = {"wrong_model": "model_type", "model_failed": "inference", "hung_up": "dropped"}
 # A request that is refused before its model is chosen has no task, so its route decides.
 NON_TEI_ROUTES = ("/completions", "/speech", "/files", "/batches", "/cancel")
+
+# Records that agree in these fields, and in their tenant, are counted together.
+kind_of = attrgetter("model", "tier", "task", "route", "status", "cause", "cache", "started")
 
 
 class Scalar:
@@ -64,6 +68,14 @@ class Histogram:
         row = self._rows[labels]
         row[bisect_left(self._bounds, value)] += weight
         row[-1] += value * weight
+
+    def add_all_ms(self, labels: Labels, values_ms: Iterable[float], weight: float = 1) -> None:
+        """For a histogram of seconds."""
+        if values := [ms / 1000 for ms in values_ms]:
+            row, bounds = self._rows[labels], self._bounds
+            for value in values:
+                row[bisect_left(bounds, value)] += weight
+            row[-1] += sum(values) * weight
 
     def dump(self) -> SeriesDump:
         return [(labels, row.copy()) for labels, row in self._rows.copy().items()]
@@ -127,39 +139,48 @@ class RequestMetrics:
         self.underruns = _counter("underruns", "Times that audio came too late to play.")
         self.real_time = _fraction("real_time_factor", "Device time over the length of the audio.")
 
-    def add(self, record: RequestRecord, tenant: str) -> None:
-        flow, outcome = (record.model, record.tier, tenant), record.outcome
-        self.requests.add((*flow, outcome))
-        if record.cause and outcome != "hung_up":
-            (self.refusals if outcome == "refused" else self.failures).add((*flow, record.cause))
-        for model, cause in record.passed_over.items():
-            self.fallbacks.add((model, record.tier, tenant, cause))
-        if record.cache:
-            self.cache.add((*flow, record.cache))
-        if (met := record.met_target) is not None:
-            self.targets.add((*flow, "first_output", str(met).lower()))
-        if record.was_queued:
-            self.tokenize.add(flow, record.tokenize_ms / 1000)
-            self.queue.add(flow, record.queue_ms / 1000)
-        if not record.started:
-            return
-        self.model.add(flow, record.model_ms / 1000)
-        if record.first_output_ms is not None:
-            self.first_output.add(flow, record.first_output_ms / 1000)
-        self.tokens.add((*flow, "input"), record.input_tokens)
-        if record.task == "generate":
-            self.tokens.add((*flow, "cached"), record.cached_tokens)
-        if record.audio_ms:
-            self.audio.add(flow, record.audio_ms / 1000)
-            self.underruns.add(flow, record.underruns)
-            self.real_time.add((record.model,), record.device_ms / record.audio_ms)
+    def add(self, records: Sequence[RequestRecord], tenant: str) -> None:
+        """Counts records of one kind."""
+        kind, count = records[0], len(records)
+        flow, outcome = (kind.model, kind.tier, tenant), kind.outcome
+        self.requests.add((*flow, outcome), count)
+        if kind.cause and outcome != "hung_up":
+            ended = self.refusals if outcome == "refused" else self.failures
+            ended.add((*flow, kind.cause), count)
+        for model, cause in [each for record in records for each in record.passed_over.items()]:
+            self.fallbacks.add((model, kind.tier, tenant, cause))
+        if kind.cache:
+            self.cache.add((*flow, kind.cache), count)
+        for met, times in Counter([record.met_target for record in records]).items():
+            if met is not None:
+                self.targets.add((*flow, "first_output", "true" if met else "false"), times)
+        queued = records if kind.started else [each for each in records if each.was_queued]
+        self.tokenize.add_all_ms(flow, [record.tokenize_ms for record in queued])
+        self.queue.add_all_ms(flow, [record.queue_ms for record in queued])
+        if kind.started:
+            self._add_started(records, flow)
 
     def add_tokens(self, flow: Labels, tokens: int, gap_ms: float | None, target_ms: float) -> None:
-        self.tokens.add((*flow, "output"), tokens)
+        model, tier, tenant = flow
+        self.tokens.values[model, tier, tenant, "output"] += tokens
         if gap_ms is not None:
             self.gap.add(flow, gap_ms / 1000, tokens)
-            if target_ms < float("inf"):
-                self.targets.add((*flow, "gap", str(gap_ms <= target_ms).lower()), tokens)
+            if target_ms < inf:
+                met = "true" if gap_ms <= target_ms else "false"
+                self.targets.values[model, tier, tenant, "gap", met] += tokens
+
+    def _add_started(self, records: Sequence[RequestRecord], flow: Labels) -> None:
+        self.model.add_all_ms(flow, [record.model_ms for record in records])
+        firsts_ms = [each.first_output_ms for each in records if each.first_output_ms is not None]
+        self.first_output.add_all_ms(flow, firsts_ms)
+        self.tokens.add((*flow, "input"), sum([sum(record.lengths) for record in records]))
+        if records[0].task == "generate":
+            self.tokens.add((*flow, "cached"), sum([record.cached_tokens for record in records]))
+        for record in records:
+            if record.audio_ms:
+                self.audio.add(flow, record.audio_ms / 1000)
+                self.underruns.add(flow, record.underruns)
+                self.real_time.add((record.model,), record.device_ms / record.audio_ms)
 
 
 class DeviceMetrics:
@@ -198,14 +219,14 @@ class TeiGroup:
         self.total, self.tokenization = duration(""), duration("tokenization_")
         self.queue, self.inference = duration("queue_"), duration("inference_")
 
-    def add(self, record: RequestRecord, labels: Labels, weight: int) -> None:
-        self.count.add(labels, weight)
-        if record.cause is None:
-            self.success.add(labels, weight)
-            self.total.add((), record.total_ms / 1000, weight)
-            self.tokenization.add((), record.tokenize_ms / 1000, weight)
-            self.queue.add((), record.queue_ms / 1000, weight)
-            self.inference.add((), record.model_ms / 1000, weight)
+    def add(self, records: Sequence[RequestRecord], labels: Labels, weight: int) -> None:
+        self.count.add(labels, weight * len(records))
+        if records[0].cause is None:
+            self.success.add(labels, weight * len(records))
+            self.total.add_all_ms((), [record.total_ms for record in records], weight)
+            self.tokenization.add_all_ms((), [record.tokenize_ms for record in records], weight)
+            self.queue.add_all_ms((), [record.queue_ms for record in records], weight)
+            self.inference.add_all_ms((), [record.model_ms for record in records], weight)
 
 
 class TeiMetrics:
@@ -217,20 +238,25 @@ class TeiMetrics:
         self.batch_size = Histogram("te_batch_next_size", "Inputs in a batch.", (), POWERS_OF_2)
         self.batch_tokens = Histogram("te_batch_next_tokens", "Tokens in a batch.", (), POWERS_OF_2)
 
-    def add(self, record: RequestRecord) -> None:
-        is_other_task = record.task and record.task not in TEI_GROUPS
-        if is_other_task or record.route.endswith(NON_TEI_ROUTES) or not record.is_routed:
+    def add(self, records: Sequence[RequestRecord]) -> None:
+        """Counts records of one kind."""
+        kind = records[0]
+        is_other_task = kind.task and kind.task not in TEI_GROUPS
+        if is_other_task or kind.route.endswith(NON_TEI_ROUTES) or not kind.is_routed:
             return
-        if record.cause:
-            other = "overloaded" if record.status in (429, 503, 504) else "validation"
-            self.failures.add((TEI_ERRORS.get(record.cause, other),))
-        if record.lengths:
-            inputs = len(record.lengths)
-            method = "single" if inputs == 1 and record.task != "rerank" else "batch"
-            self.groups["request"].add(record, (method,), 1)
-            self.groups[TEI_GROUPS[record.task]].add(record, (), inputs)
-            for length, count in Counter(record.lengths).items():
-                self.lengths.add((), length, count)
+        if kind.cause:
+            other = "overloaded" if kind.status in (429, 503, 504) else "validation"
+            self.failures.add((TEI_ERRORS.get(kind.cause, other),), len(records))
+        by_inputs = defaultdict(list)
+        for record in records:
+            if record.lengths:
+                by_inputs[len(record.lengths)].append(record)
+        for inputs, alike in by_inputs.items():
+            method = "single" if inputs == 1 and kind.task != "rerank" else "batch"
+            self.groups["request"].add(alike, (method,), 1)
+            self.groups[TEI_GROUPS[kind.task]].add(alike, (), inputs)
+        for length, count in Counter([n for each in records for n in each.lengths]).items():
+            self.lengths.add((), length, count)
 
     def add_batch(self, batch: BatchStats) -> None:
         self.batch_size.add((), len(batch.jobs))

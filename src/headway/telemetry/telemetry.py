@@ -2,19 +2,21 @@
 
 import asyncio
 import os
+from collections import defaultdict
 from collections.abc import Container
 from typing import NoReturn
 
 from headway.config import Config
 from headway.front import Front
 from headway.protocol.messages import BatchStats
-from headway.telemetry.metrics import Counters
+from headway.telemetry.metrics import Counters, kind_of
 from headway.telemetry.persistence import DiskWriter
 from headway.telemetry.profiler import Profiler
 from headway.telemetry.recent import RecentActivity
 from headway.telemetry.record import RequestRecord
 
 WRITE_EVERY_S = 1
+COUNTED_AT_ONCE = 32  # records, which cost a fraction of what they would one by one
 OTHERS = "(others)"
 MAX_LABELLED, MAX_ACCOUNTED = 100, 100_000  # unconfigured tenants, named by a header
 OTLP_VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
@@ -28,6 +30,7 @@ class Telemetry:
         self._requests, self._device, self._tei = counters.requests, counters.device, counters.tei
         self._writer = DiskWriter(config.server, front or Front())
         self._named: dict[str, int] = {}  # in the order of their first requests
+        self._uncounted: list[RequestRecord] = []
         self._tracer = None
         if config.server.otlp_endpoint or any(map(os.environ.get, OTLP_VARIABLES)):
             from headway.telemetry.traces import RequestTracer
@@ -35,8 +38,9 @@ class Telemetry:
             self._tracer = RequestTracer(config.server)
 
     def add_request(self, record: RequestRecord) -> None:
-        self._requests.add(record, self.label(record.tenant))
-        self._tei.add(record)
+        self._uncounted.append(record)
+        if len(self._uncounted) >= COUNTED_AT_ONCE:
+            self._count_requests()
         self._writer.add(record, self.label(record.tenant, MAX_ACCOUNTED))
         self.recent.add_request(record)
         self.profiler.add_request(record)
@@ -62,6 +66,7 @@ class Telemetry:
             self._writer.add_device_time(share.adapter or batch.model, share, tenant)
 
     def counters(self) -> Counters:
+        self._count_requests()
         return self._counters
 
     async def keep_writing(self) -> NoReturn:
@@ -81,3 +86,12 @@ class Telemetry:
         if len(self._named) < MAX_ACCOUNTED:
             self._named.setdefault(tenant, len(self._named))
         return tenant if self._named.get(tenant, limit) < limit else OTHERS
+
+    def _count_requests(self) -> None:
+        by_kind = defaultdict(list)
+        for record in self._uncounted:
+            by_kind[record.tenant, kind_of(record)].append(record)
+        self._uncounted = []
+        for (tenant, _), records in by_kind.items():
+            self._requests.add(records, self.label(tenant))
+            self._tei.add(records)
