@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from headway.scheduling.blocks import BLOCK
 from headway.scheduling.jobs import Lead
-from headway.scheduling.virtual_time import VirtualTime
+from headway.scheduling.virtual_time import FlowKey, VirtualTime
 from headway.scheduling.worker_load import FlowLoad, PlacementRequest, WorkerLoad
 
 MAX_COMPARED = 12  # workers, in rotation; those that last had the request's prefix are added
@@ -24,6 +24,7 @@ class Assignment:
 
     worker: WorkerLoad
     request: PlacementRequest
+    flow: FlowKey
     first: int  # the index of this part's first job in the request
     left_ms: float
     lead: Lead
@@ -35,7 +36,8 @@ class Assignment:
 
     def start(self) -> None:
         if not self.has_started:
-            self.worker.remember(self.request)
+            if self.request.prefix_hashes:
+                self.worker.remember(self.request)
             self._stop_waiting()
 
     def count_output(self) -> None:
@@ -51,43 +53,44 @@ class Assignment:
     def release(self) -> None:
         if self.is_released:
             return
-        worker, request, self.is_released = self.worker, self.request, True
+        worker, self.is_released = self.worker, True
         if not self.has_started:
             self._stop_waiting()
         self._work(-self.left_ms)
-        self._streams(-1)
-        self.virtual_time.leave(request.flow)
-        flow_load = worker.flows[request.flow]
+        if self.request.max_new_tokens:
+            self._streams(-1)
+        self.virtual_time.leave(self.flow)
+        flow_load = worker.flows[self.flow]
         flow_load.assignments -= 1
         if not flow_load.assignments:
-            worker.weight -= worker.flows.pop(request.flow).weight
+            worker.weight -= worker.flows.pop(self.flow).weight
         if not worker.flows:
             worker.work_ms = worker.weight = 0  # resets accumulated rounding errors
 
     def add_load(self, cost_ms: float) -> None:
         worker, request = self.worker, self.request
-        if request.flow not in worker.flows:
-            worker.flows[request.flow] = FlowLoad(request.weight)
+        if self.flow not in worker.flows:
+            worker.flows[self.flow] = FlowLoad(request.weight)
             worker.weight += request.weight
-        worker.flows[request.flow].assignments += 1
+        worker.flows[self.flow].assignments += 1
         self._work(cost_ms)
-        self._streams(1)
+        if request.max_new_tokens:
+            self._streams(1)
 
     def _stop_waiting(self) -> None:
         self.has_started = True
-        self.virtual_time.start(self.request.flow)
+        self.virtual_time.start(self.flow)
 
     def _work(self, ms: float) -> None:
         self.left_ms += ms
         self.worker.work_ms += ms
-        self.worker.flows[self.request.flow].ms += ms
+        self.worker.flows[self.flow].ms += ms
 
     def _streams(self, sign: int) -> None:
         worker, request, jobs = self.worker, self.request, len(self.request.lengths)
-        if request.max_new_tokens:
-            worker.streams[request.model] += sign * jobs
-            worker.flows[request.flow].streams += sign * jobs
-            worker.kv_tokens[request.model] += sign * request.expected_tokens
+        worker.streams[request.model] += sign * jobs
+        worker.flows[self.flow].streams += sign * jobs
+        worker.kv_tokens[request.model] += sign * request.expected_tokens
 
 
 class PlacementResult(NamedTuple):
@@ -96,7 +99,7 @@ class PlacementResult(NamedTuple):
 
     @property
     def assignments(self) -> list[Assignment]:
-        return [*self.parts, *filter(None, [self.prefill])]
+        return [*self.parts, self.prefill] if self.prefill else self.parts
 
 
 class Placement:
@@ -141,6 +144,8 @@ class Placement:
             return PlacementResult([])
         if request.max_new_tokens:
             return self._place_generation(request, workers)
+        if len(workers) == 1:
+            return PlacementResult([self._assign(workers[0], request, 1)])
         parts: list[Assignment] = []
         for first, part in self._parts(request, workers):
             # One part for each worker, or its first part could make it reject the second.
@@ -217,14 +222,14 @@ class Placement:
         The delay is at most the request's cost times the number of other workers, so that no worker
         starves the flow. If the flow has streams here, the delay is also at most one token gap.
         """
-        cost_ms, cost = worker.cost_ms(request), worker.plans[request.model].cost
-        whole_ms = cost_ms + len(request.lengths) * request.expected_steps * cost.token_ms
-        most_ms, virtual_time = (among - 1) * whole_ms, self.virtual_time_of[worker]
-        if (flow_load := worker.flows.get(request.flow)) and flow_load.streams:
+        cost_ms, jobs, flow = worker.cost_ms(request), len(request.lengths), request.flow
+        token_ms = worker.plans[request.model].cost.token_ms
+        most_ms = (among - 1) * (cost_ms + jobs * request.expected_steps * token_ms)
+        if (flow_load := worker.flows.get(flow)) and flow_load.streams:
             most_ms = min(most_ms, request.tier.gap_ms)
-        lead = Lead(virtual_time.enter(request.flow, request.weight) * worker.lanes, most_ms)
-        cached, jobs = worker.cached(request), len(request.lengths)
-        assignment = Assignment(worker, request, first, 0, lead, cached, virtual_time, jobs)
+        virtual_time, cached = self.virtual_time_of[worker], worker.cached(request)
+        lead = Lead(virtual_time.enter(flow, request.weight) * worker.lanes, most_ms)
+        assignment = Assignment(worker, request, flow, first, 0, lead, cached, virtual_time, jobs)
         assignment.add_load(cost_ms)
         for prefix_hash in _sampled_hashes(request) if among > MAX_COMPARED else ():
             self._last_worker_of[prefix_hash] = worker

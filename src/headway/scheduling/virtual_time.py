@@ -36,12 +36,15 @@ class VirtualTime:
 
     def enter(self, key: FlowKey, weight: float) -> float:
         """Records a new assignment. Returns the flow's lead, in ms of its own device time."""
-        flow = self._flows.get(key) or FlowTime(key, next(self._serials))
-        self._flows[key], flow.weight = flow, weight
-        self._idle.discard(flow)
-        flow.served = max(flow.served, self._clock - bool(flow.open) * CREDIT_MS / weight)
-        flow.open, flow.unstarted = flow.open + 1, flow.unstarted + 1
-        self._waiting.put(flow, (flow.served, flow.serial))
+        if (flow := self._flows.get(key)) is None:
+            flow = self._flows[key] = FlowTime(key, next(self._serials))
+        elif not flow.open:
+            self._idle.discard(flow)
+        least = self._clock - bool(flow.open) * CREDIT_MS / weight
+        if least > flow.served or not flow.unstarted:
+            flow.served = max(flow.served, least)
+            self._waiting.put(flow, (flow.served, flow.serial))
+        flow.weight, flow.open, flow.unstarted = weight, flow.open + 1, flow.unstarted + 1
         return max(flow.served - self._clock, 0) * weight
 
     def start(self, key: FlowKey) -> None:

@@ -86,9 +86,10 @@ class WorkerLoad:
 
     def cached(self, request: PlacementRequest) -> int:
         """An estimate of the prompt's cached tokens. The worker does not report evictions."""
+        if not request.prefix_hashes:
+            return 0
         known = self._prefix_hashes[request.model].__contains__
-        hashes = request.prefix_hashes
-        return HASH_STRIDE * sum(1 for _ in takewhile(known, hashes)) if hashes else 0
+        return HASH_STRIDE * sum(1 for _ in takewhile(known, request.prefix_hashes))
 
     def remember(self, request: PlacementRequest) -> None:
         self.remember_prefixes(request.model, request.prefix_hashes)
@@ -109,8 +110,9 @@ class WorkerLoad:
         """The time to a request's first outputs, on an idle lane."""
         if request.work_ms is not None:
             return request.work_ms
-        plan, cached = self.plans[request.model], self.cached(request)
+        plan = self.plans[request.model]
         if plan.divisible:  # the jobs share one prompt, which is computed once
+            cached = self.cached(request)
             return plan.cost.fixed_ms + plan.price_ms(request.lengths[0] - cached, cached)
         return plan.request_ms(request.lengths)
 
