@@ -44,24 +44,24 @@ class ApiCall:
         split = partial(Body, data, self.service.config.server.max_inputs)
         self.body = await self.context.in_thread(split, len(data) > INLINE_BYTES)
 
-    async def parse(self, shape: type[StructT]) -> StructT:
-        return await self.read(partial(self.body.parse, shape))
+    def parse(self, shape: type[StructT]) -> Awaitable[StructT]:
+        return self.read(partial(self.body.parse, shape))
 
-    async def read(self, step: Callable[[], T]) -> T:
+    def read(self, step: Callable[[], T]) -> Awaitable[T]:
         """Runs a step whose time grows with the body's size."""
-        return await self.context.in_thread(step, self.body.size > INLINE_BYTES)
+        return self.context.in_thread(step, self.body.size > INLINE_BYTES)
 
-    async def write(self, content: object, size: int) -> bytes:
+    def write(self, content: object, size: int) -> Awaitable[bytes]:
         """Serializes a response of about `size` bytes."""
-        return await self.context.in_thread(partial(dumps, content), size > INLINE_BYTES)
+        return self.context.in_thread(partial(dumps, content), size > INLINE_BYTES)
 
-    async def run(self, request: ServiceRequest[Any, T]) -> T:
+    def run(self, request: ServiceRequest[Any, T]) -> Awaitable[T]:
         context, asked = self.context, self.body.get("service_tier")
         request.model = self.path_model or request.model
         request.original, request.size = request.original or self.body.fields, self.body.size
         if isinstance(asked, str) and asked in SERVICE_TIERS and not self.is_tier_fixed:
             context.set_tier(context.caller.tier(SERVICE_TIERS[asked]))
-        return await self.service.run(request, context)
+        return self.service.run(request, context)
 
     async def respond(
         self, handle: Callable[[], Awaitable[ResponseBody]]

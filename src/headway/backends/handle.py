@@ -41,7 +41,8 @@ class RequestHandle(Generic[T]):
         self._unfinished = len(jobs)
         self._outputs: list[tuple[int, T]] = []
         self._error: RequestError | None = None
-        self._ready = asyncio.Event()
+        self._loop, self._is_ready = asyncio.get_running_loop(), False
+        self._waiter: asyncio.Future[None] | None = None
 
     @property
     def is_finished(self) -> bool:
@@ -49,11 +50,12 @@ class RequestHandle(Generic[T]):
 
     async def take(self) -> list[tuple[int, T]]:
         """Waits for outputs, each with its job's index. Only a stream gives them before the end."""
-        await self._ready.wait()
+        if not self._is_ready:
+            self._waiter = self._loop.create_future()
+            await self._waiter
         if self._error:
             raise self._error
-        self._ready.clear()
-        outputs, self._outputs = self._outputs, []
+        outputs, self._outputs, self._is_ready = self._outputs, [], False
         return outputs
 
     def split_time(self) -> tuple[float, float]:
@@ -66,18 +68,22 @@ class RequestHandle(Generic[T]):
     def add_output(self, index: int, output: T) -> None:
         self._outputs.append((index, output))
         if self._streams:
+            self.last_output = monotonic()
             self._wake()
 
     def finish_job(self) -> None:
         self._unfinished -= 1
         if not self._unfinished:
+            self.last_output = monotonic()
             self._wake()
 
     def add_batch(self, ran_s: float, ended: float, device_ms: float) -> None:
         """Time is counted by batch, so that jobs which end early or are cancelled count too."""
+        self.device_ms += device_ms
+        if ended == self._ran_until:  # another job of the same batch
+            return
         self._ran_s += min(ran_s, ended - self._ran_until)  # batches that overlap count once
         self._ran_until = ended
-        self.device_ms += device_ms
         if self.started:  # a busy front hears of the start late
             self.started = min(self.started, monotonic() - self._ran_s)
 
@@ -89,23 +95,24 @@ class RequestHandle(Generic[T]):
 
     def must_start_within(self, timeout_ms: float) -> None:
         """The timer runs in the front, so that it fires on time whatever the device does."""
-        loop = asyncio.get_running_loop()
-        self._timer = loop.call_later(timeout_ms / 1000, self._expire, timeout_ms)
+        self._timer = self._loop.call_later(timeout_ms / 1000, self._expire, timeout_ms)
 
     def fail(self, error: RequestError) -> None:
         self._error = self._error or error
-        self._ready.set()
+        self._wake()
 
     def close(self) -> None:
         if self._timer:
             self._timer.cancel()
-        self.cancel(self.jobs)
+        if self._unfinished:
+            self.cancel(self.jobs)
         while self.on_close:
             self.on_close.pop()()
 
     def _wake(self) -> None:
-        self.last_output = monotonic()
-        self._ready.set()
+        self._is_ready = True
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
 
     def _expire(self, timeout_ms: float) -> None:
         if self.started is None:

@@ -1,5 +1,6 @@
 """An encoder's input, as the front sends it to a worker."""
 
+from array import array
 from collections.abc import Sequence
 
 import numpy as np
@@ -27,4 +28,4 @@ class Input(Struct, frozen=True, array_like=True, gc=False):
 
 
 def pack_ids(ids: Sequence[int]) -> bytes:
-    return np.array(ids, np.int32).tobytes()
+    return array("i", ids).tobytes()

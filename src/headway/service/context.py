@@ -2,9 +2,9 @@
 
 import asyncio
 import logging
-import secrets
+import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from math import inf
@@ -19,7 +19,7 @@ from headway.backends.workers.ticket import Ticket
 from headway.config.schema import ServerConfig
 from headway.errors import Cause, RequestError
 from headway.protocol.messages import Routing
-from headway.scheduling import Tier
+from headway.scheduling import Tenant, Tier
 from headway.service.cache import Cache, CachePolicy
 from headway.service.catalog import Catalog
 from headway.service.executor import FairExecutor
@@ -56,6 +56,7 @@ class RequestContext:
     caller: Caller
     catalog: Catalog  # as the caller sees it
     tier: Tier
+    _flow: FlowKey
     # Set by `use`, for each attempt.
     model: Model | None = None
     routing: Routing
@@ -89,14 +90,10 @@ class RequestContext:
             return "running"
         return "queued" if timer.queued else "preparing" if timer.received else "receiving"
 
-    @property
-    def _flow(self) -> FlowKey:
-        tenant, tier = self.caller.tenant, self.tier
-        return FlowKey(tenant.name, tier.name, tenant.weight * tier.weight)
-
     def identify(self, caller: Caller) -> None:
         self.caller, self.catalog = caller, self.shared.catalog.seen_by(caller)
         self.record.tenant, self.tier = caller.tenant.name, caller.default_tier
+        self._flow = _flow_key(caller.tenant, self.tier)
 
     def admit(self, caller: Caller, tier: Tier, *, is_limited: bool = True) -> None:
         """Raises if the request is past one of its tenant's limits."""
@@ -107,6 +104,8 @@ class RequestContext:
         self._is_limited, self.shared.open_requests[self] = is_limited, None
 
     def set_tier(self, tier: Tier) -> None:
+        if tier is not self.tier:
+            self._flow = _flow_key(self.caller.tenant, tier)
         self.tier, self.record.tier = tier, tier.name
         self.record.target_ms = tier.first_output_ms if tier.first_output_ms < inf else None
         self.cancel_deadline()
@@ -203,8 +202,12 @@ class RequestContext:
         """Has `cleanup` called when this attempt ends."""
         self._cleanups.append(cleanup)
 
-    async def take_turn(self) -> None:
-        await self.shared.executor.take_turn(self._flow)
+    def take_turn(self) -> Awaitable[None]:
+        return self.shared.executor.take_turn(self._flow)
+
+    def is_flow_busy(self) -> bool:
+        """Whether requests of this tenant and tier are in line for the event loop."""
+        return self.shared.executor.is_taking_turns(self._flow)
 
     async def in_thread(self, step: Callable[[], T], is_long: bool = True) -> T:
         """A step that is not long runs at once, since handing it over would cost more."""
@@ -254,7 +257,8 @@ class RequestContext:
         timer = self.timer
         if not timer.first_output:
             self.record.first_queue_ms = timer.queued_until(at, self._handles)
-        timer.first_output, timer.last_output = timer.first_output or at, at
+            timer.first_output = at
+        timer.last_output = at
 
     def count_tokens(self, tokens: int, sequences: int, at: float) -> None:
         """Counts and charges the tokens that `sequences` sequences have made since the last."""
@@ -319,7 +323,8 @@ class RequestContext:
             self._estimated_tokens = tokens
 
     def _end_attempt(self) -> None:
-        self._charge_estimate(0)
+        if self._estimated_tokens:
+            self._charge_estimate(0)
         self.on_crash, self._is_on_trial = None, False
         while self._handles:
             self.release(next(iter(self._handles)))
@@ -332,5 +337,9 @@ class RequestContext:
             self.shared.limits.spend(self.caller, "tokens", tokens)
 
 
+def _flow_key(tenant: Tenant, tier: Tier) -> FlowKey:
+    return FlowKey(tenant.name, tier.name, tenant.weight * tier.weight)
+
+
 def new_id() -> str:
-    return f"req_{secrets.token_hex(12)}"
+    return f"req_{os.urandom(12).hex()}"

@@ -17,7 +17,8 @@ BROKEN = {Cause.UNAVAILABLE, Cause.MODEL_FAILED, Cause.UPSTREAM_FAILED, Cause.TI
 
 async def with_fallback(context: RequestContext, models: list[str], run_on: RunOn[T]) -> T:
     """If every model fails, the request waits for one that was skipped only for being slow."""
-    record, errors, tried = context.record, dict[str, RequestError](), {}
+    errors: dict[str, RequestError] = {}
+    record, tried = context.record, {}
     for name in models:
         try:
             return await _attempt(context, name, run_on, has_fallback=name != models[-1])
@@ -40,11 +41,15 @@ async def with_fallback(context: RequestContext, models: list[str], run_on: RunO
     raise errors[reported]
 
 
-async def _attempt(context: RequestContext, name: str, run_on: RunOn[T], has_fallback: bool) -> T:
+def _attempt(
+    context: RequestContext, name: str, run_on: RunOn[T], has_fallback: bool
+) -> Awaitable[T]:
     context.has_fallback, context.record.cache = has_fallback, None
     after_ms = context.catalog.configs[name].fallback_after_ms if has_fallback else None
-    if after_ms is None:
-        return await run_on(name)
+    return run_on(name) if after_ms is None else _within(after_ms, name, run_on)
+
+
+async def _within(after_ms: float, name: str, run_on: RunOn[T]) -> T:
     try:
         async with asyncio.timeout(after_ms / 1000):
             return await run_on(name)

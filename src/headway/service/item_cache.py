@@ -13,16 +13,27 @@ T = TypeVar("T")
 Vector = tuple[bytes, int]  # a model's output for one input, and that input's tokens
 
 
-async def cached_items(
+def cached_items(
+    context: RequestContext,
+    items: Sequence[T],
+    options: object,
+    compute: Callable[[Sequence[T]], Awaitable[Sequence[Vector]]],
+    is_large: bool,
+) -> Awaitable[Sequence[Vector]]:
+    """Computes only the inputs that are neither cached nor in flight in the same tier."""
+    if (cache := context.cache) is None:
+        return compute(items)
+    return _look_up(cache, context, items, options, compute, is_large)
+
+
+async def _look_up(
+    cache: Cache,
     context: RequestContext,
     items: Sequence[T],
     options: object,
     compute: Callable[[Sequence[T]], Awaitable[Sequence[Vector]]],
     is_large: bool,
 ) -> Sequence[Vector]:
-    """Computes only the inputs that are neither cached nor in flight in the same tier."""
-    if (cache := context.cache) is None:
-        return await compute(items)
     policy, tenant, tier = context.cache_policy, context.record.tenant, context.record.tier
     salt = digest(options)
     keys = await context.in_thread(lambda: [digest(salt, item) for item in items], is_large)

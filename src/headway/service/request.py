@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
@@ -52,7 +52,7 @@ class ServiceRequest(ABC, Generic[ModelT, ResultT]):
         return {name: value for name, value in self.original.items() if name not in names}
 
     @abstractmethod
-    async def run(self, model: ModelT, context: RequestContext) -> ResultT:
+    def run(self, model: ModelT, context: RequestContext) -> Awaitable[ResultT]:
         """One attempt on one model. After a `RequestError`, it may be called again."""
 
 

@@ -1,7 +1,7 @@
 """The service: a request and its context go in, and a result or a stream comes out."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, cast
@@ -114,9 +114,9 @@ class Service:
     async def run(self, request: ServiceRequest[Any, ResultT], context: RequestContext) -> ResultT:
         """The pipeline, from the outside in: retry, routing, fallback, the cache, the task."""
 
-        async def attempt() -> ResultT:
+        def attempt() -> Awaitable[ResultT]:
             models = router.candidates(request, context.catalog, context.tier)
-            return await with_fallback(context, models, partial(self._run_on, request, context))
+            return with_fallback(context, models, partial(self._run_on, request, context))
 
         context.mark_received()
         await context.take_turn()

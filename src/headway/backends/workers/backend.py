@@ -34,6 +34,8 @@ class WorkerWork:
     streams: bool = False
     ticket: Ticket | None = None  # without one, the worker decides on admission now
     may_time_out: bool = True  # False for work that continues a stream
+    # Whether its flow has more requests in the front. Small work then waits for them.
+    expects_more: Callable[[], bool] | None = None
 
 
 class WorkerBackend:
@@ -72,7 +74,11 @@ class WorkerBackend:
             jobs = handle.jobs[span]
             message = work.message(jobs.start, _with_lead(routing, part), span)
             if placed.prefill is None:
-                self.pool.workers[part.worker].send(message, jobs, Submission(handle, part))
+                # Sent alone, small work would spend most of its time on a batch's fixed cost.
+                is_small = part.left_ms < 2 * part.worker.plans[routing.model].cost.fixed_ms
+                expects_more = work.expects_more if is_small else None
+                worker = self.pool.workers[part.worker]
+                worker.send(message, jobs, Submission(handle, part), expects_more)
             else:
                 steps = self._prefill_then_decode(handle, message, placed.prefill, part)
                 handle.on_close += [asyncio.create_task(steps).cancel, placed.prefill.release]
@@ -192,4 +198,5 @@ def _limit_wait(handle: RequestHandle[bytes], routing: Routing, work: WorkerWork
 
 def _with_lead(routing: Routing, assignment: Assignment) -> Routing:
     """Adds the flow's lead in virtual time, which keeps shares fair across workers."""
-    return structs.replace(routing, lead=assignment.lead if assignment.lead.most_ms else None)
+    lead = assignment.lead if assignment.lead.most_ms else None
+    return routing if lead is routing.lead else structs.replace(routing, lead=lead)

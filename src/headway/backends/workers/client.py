@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from time import monotonic
@@ -115,9 +114,18 @@ class WorkerClient:
         self.models.append(structs.replace(command, copies=1))
         return loaded
 
-    def send(self, command: Command, jobs: range, submission: Submission) -> None:
+    def send(
+        self,
+        command: Command,
+        jobs: range,
+        submission: Submission,
+        expects_more: Callable[[], bool] | None = None,
+    ) -> None:
         self.check()
-        self.link.send(command)
+        if expects_more:
+            self.link.gather(command, expects_more)
+        else:
+            self.link.send(command)
         self._submissions.update(dict.fromkeys(jobs, submission))
 
     def drop(self, jobs: Iterable[int]) -> None:
@@ -227,10 +235,13 @@ class WorkerClient:
             handle.fail(verdicts.get(handle) or WorkerLost())
 
     def _receive(self, report: Report) -> None:
-        if isinstance(report, Event):
+        if isinstance(report, Output):
             if submission := self._submissions.get(report.job):
-                self._on_event(submission, report)
-            elif not isinstance(report, Output):
+                self._on_output(submission, report)
+        elif isinstance(report, Event):
+            if submission := self._submissions.pop(report.job, None):
+                self._on_end(submission, report)
+            else:
                 self._cancelled.pop(report.job, None)
         elif isinstance(report, messages.OnTrial):
             self._on_trial = self._submissions.get(report.job) or self._cancelled.get(report.job)
@@ -252,23 +263,23 @@ class WorkerClient:
             submission.on_blocks(report)
 
     def _on_batch(self, batch: BatchStats) -> None:
-        device_ms: defaultdict[RequestHandle[bytes], float] = defaultdict(float)
+        ran_s, ended = batch.ran_ms / 1000, batch.ended_ms / 1000
         for job, ms in zip(batch.jobs, batch.job_ms, strict=True):
             if submission := self._submissions.get(job):
-                device_ms[submission.handle] += ms
-        for handle, ms in device_ms.items():
-            handle.add_batch(batch.ran_ms / 1000, batch.ended_ms / 1000, ms)
+                submission.handle.add_batch(ran_s, ended, ms)
         self.computed_tokens += 0 if batch.is_copy else batch.tokens
         self._listener.on_batch(self, batch)
 
-    def _on_event(self, submission: Submission, event: Event) -> None:
+    def _on_output(self, submission: Submission, event: Output) -> None:
+        handle, assignment = submission.handle, submission.assignment
+        if assignment and assignment.jobs:
+            assignment.count_output()
+        handle.add_output(event.job - handle.jobs.start, event.output)
+
+    def _on_end(self, submission: Submission, event: Event) -> None:
         handle, index = submission.handle, event.job - submission.handle.jobs.start
         if submission.assignment:
             submission.assignment.count_output()
-        if isinstance(event, Output):
-            handle.add_output(index, event.output)
-            return
-        del self._submissions[event.job]
         if isinstance(event, Finished):
             handle.padding += event.padding
             handle.add_output(index, event.output)

@@ -9,6 +9,7 @@ import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
+from time import monotonic
 from typing import Protocol, Self
 
 from headway.errors import WorkerLost
@@ -16,6 +17,7 @@ from headway.protocol.messages import HEADER, Attach, Command, Report, decode_re
 
 PROGRAM = ("-m", "headway.worker.process")
 EXIT_WAIT_S = 2
+MAX_GATHER_S = 0.015
 
 
 class WorkerHost(Protocol):
@@ -77,6 +79,10 @@ class Link(Protocol):
     def send(self, command: Command) -> None:
         """Never waits, so that a worker which has stopped reading holds up no timer."""
 
+    def gather(self, command: Command, expects_more: Callable[[], bool]) -> None:
+        """As `send`, but the command may be held briefly for others to join it."""
+        self.send(command)
+
     def reports(self) -> AsyncIterator[list[Report]]:
         """Yields the worker's messages until the worker is gone."""
 
@@ -94,7 +100,7 @@ class StreamLink(Link):
     async def _connect(self, ours: socket.socket) -> None:
         self._reader, self._writer = await asyncio.open_unix_connection(sock=ours, limit=1 << 20)
         self._frames: list[bytes] = []
-        self._frame_bytes = 0
+        self._frame_bytes, self._held_until = 0, 0.0
 
     @property
     def is_open(self) -> bool:
@@ -105,11 +111,12 @@ class StreamLink(Link):
         return self._frame_bytes + self._writer.transport.get_write_buffer_size()
 
     def send(self, command: Command) -> None:
-        data = frame(command)
-        if not self._frames:
-            asyncio.get_running_loop().call_soon(self._flush)
-        self._frames.append(data)
-        self._frame_bytes += len(data)
+        self._add(frame(command))
+        self._held_until = 0
+
+    def gather(self, command: Command, expects_more: Callable[[], bool]) -> None:
+        self._add(frame(command))
+        self._expects_more = expects_more
 
     async def reports(self) -> AsyncIterator[list[Report]]:
         try:
@@ -119,7 +126,17 @@ class StreamLink(Link):
         except (asyncio.IncompleteReadError, ConnectionError):
             self._writer.close()
 
+    def _add(self, data: bytes) -> None:
+        if not self._frames:
+            self._held_until = monotonic() + MAX_GATHER_S
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._frames.append(data)
+        self._frame_bytes += len(data)
+
     def _flush(self) -> None:
+        if monotonic() < self._held_until and self._expects_more():
+            asyncio.get_running_loop().call_soon(self._flush)
+            return
         frames, self._frames, self._frame_bytes = self._frames, [], 0
         if self.is_open:
             self._writer.write(b"".join(frames))

@@ -1,9 +1,10 @@
 """Turns texts, pairs and token ids into an encoder's inputs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from functools import partial
 
 import tiktoken
+from msgspec import Struct, structs
 
 from headway.checkpoints.encoder import EncoderSpec
 from headway.config import ModelConfig
@@ -20,8 +21,7 @@ Item = str | Pair | Ids
 TASKS = {"query": "query", "document": "document", "passage": "document", "corpus": "document"}
 
 
-@dataclass(frozen=True, slots=True)
-class EncodeOptions:
+class EncodeOptions(Struct, frozen=True):
     """How a request's items are tokenized and truncated."""
 
     truncate: bool | None = None  # None: as the model is configured
@@ -74,26 +74,23 @@ class InputProcessor(Resident):
         convert = self._as_ids if self.tokenizer else self._as_text
         convert = self._as_messages if self.template else convert
         if options.keep_end is None:
-            options = replace(options, keep_end=self._spec.preprocessing.keep_end)
+            options = structs.replace(options, keep_end=self._spec.preprocessing.keep_end)
         items = self._ids.read(items, options)
         return [convert(item, prompt, truncates, options) for item in items]
 
     def _as_ids(self, item: Item, prompt: str, truncates: bool, options: EncodeOptions) -> Input:
         assert self.tokenizer
         tokenizer, keep_end, limit = self.tokenizer, bool(options.keep_end), self._limit(options)
-
-        def read(text: str, whole: bool = not truncates) -> Ids:
-            return tokenizer.read(text, from_end=keep_end, whole=whole)
-
         if isinstance(item, str):
-            texts = [read(prompt + item)]
+            texts = [tokenizer.read(prompt + item, from_end=keep_end, whole=not truncates)]
         elif isinstance(item, tuple):
             # If neither text is short, an odd token goes to the one that is longer in full.
             whole = not truncates or min(map(len, item)) > limit
-            texts = [read(prompt + item[0], whole), read(item[1], whole)]
-            texts[1] = texts[1][: options.second_text_tokens]
+            read = partial(tokenizer.read, from_end=keep_end, whole=whole)
+            texts = [read(prompt + item[0]), read(item[1])[: options.second_text_tokens]]
         else:
-            texts = [read(prompt) + tokenizer.bare(item)]
+            opening = tokenizer.read(prompt, from_end=keep_end, whole=not truncates)
+            texts = [opening + tokenizer.bare(item)]
         template = tokenizer.pair if len(texts) == 2 else tokenizer.single
         given = template.size + sum(map(len, texts))
         if given > limit:

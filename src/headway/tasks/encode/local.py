@@ -1,6 +1,6 @@
 """An encoder that runs on local workers."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Iterator, Mapping, Sequence
 from functools import partial
 
 from headway.backends.workers.backend import WorkerBackend, WorkerWork, placement_request
@@ -67,10 +67,10 @@ class LocalEncoder(LocalModel):
         scores = raw if request.raw_scores else probabilities(raw, exclusive=False)
         return Relevance(scores[:, 0], raw[:, 0], encoded.usage)
 
-    async def encode(
+    def encode(
         self, context: RequestContext, items: Sequence[Item], options: EncodeOptions
-    ) -> EncoderOutputs:
-        return await encode_items(context, items, options, partial(self._compute, context, options))
+    ) -> Awaitable[EncoderOutputs]:
+        return encode_items(context, items, options, partial(self._compute, context, options))
 
     async def _compute(
         self, context: RequestContext, options: EncodeOptions, items: Sequence[Item]
@@ -92,5 +92,6 @@ class LocalEncoder(LocalModel):
             placement_request(routing, lengths),
             lambda first_job, routing, part: Submit(first_job, routing, inputs[part]),
             ticket=ticket,
+            expects_more=context.is_flow_busy,
         )
         return list(zip(await context.collect(context.submit(backend, work)), lengths, strict=True))

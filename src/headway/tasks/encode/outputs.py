@@ -1,19 +1,26 @@
 """The steps after an encoder that depend on the request: truncation, norms and activations."""
 
 from collections.abc import Sequence
+from math import sqrt
 
 import numpy as np
 
 from headway.protocol.inputs import Floats
 
+SMALLEST_NORM = 1e-12
+
 
 def vectors(outputs: Sequence[bytes], dimensions: int, *, normalize: bool) -> Floats:
     """Truncates before it normalizes, so that shortened vectors have unit length too."""
+    if normalize and len(outputs) == 1:  # the commonest request, in half as many calls
+        row = np.frombuffer(outputs[0], np.float32)[:dimensions].astype(np.float64)
+        row /= max(sqrt(row.dot(row)), SMALLEST_NORM)
+        return row.astype(np.float32)[None]
     rows = matrix(b"".join(outputs), len(outputs))[:, :dimensions]
     if normalize:
         # In float64, where the square of no float32 overflows.
         norms = np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))
-        rows = rows / np.maximum(norms, 1e-12)[:, None]
+        rows = rows / np.maximum(norms, SMALLEST_NORM)[:, None]
     return np.ascontiguousarray(rows, np.float32)
 
 

@@ -61,8 +61,8 @@ class Embed(ServiceRequest[Encoder, Embeddings]):
     dimensions: int | None = None
     normalize: bool | None = None  # None: as the model is configured
 
-    async def run(self, model: Encoder, context: RequestContext) -> Embeddings:
-        return await model.embed(self, context)
+    def run(self, model: Encoder, context: RequestContext) -> Awaitable[Embeddings]:
+        return model.embed(self, context)
 
 
 @dataclass

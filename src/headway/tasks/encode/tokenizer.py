@@ -38,7 +38,7 @@ class SpecialTokens:
     gaps: list[Ids]
     first_segment: int | None  # how many of them are in the first segment, if there are two
 
-    @property
+    @cached_property
     def size(self) -> int:
         return sum(map(len, self.gaps))
 
