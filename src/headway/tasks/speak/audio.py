@@ -95,7 +95,9 @@ class AudioEncoder:
 
     def _write(self, samples: Floats) -> None:
         if not self._codec:
-            self._written.extend((samples.clip(-1, 1) * 32767).round().astype("<i2").data)
+            scaled = samples.clip(-1, 1)
+            scaled *= 32767
+            self._written.extend(np.rint(scaled, out=scaled).astype("<i2").data)
         elif len(samples):
             self._file.mux(self._stream.encode(_frame(samples, RATE, self._samples_out)))
         self._samples_out += len(samples)

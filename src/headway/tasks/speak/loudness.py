@@ -28,13 +28,18 @@ class Loudness:
         self._energy = kept * self._energy + float(powers.sum())
         self._blocks = kept * self._blocks + len(powers)
         level = max(sqrt(self._energy / self._blocks), self._usual / MAX_CORRECTION)
-        ramp = np.linspace(self._gain, TARGET_LEVEL / level, len(samples), dtype=np.float32)
-        self._gain = TARGET_LEVEL / level
-        return _limited(samples * ramp)
+        began, self._gain = self._gain, TARGET_LEVEL / level
+        scaled = np.arange(len(samples), dtype=np.float32)  # in place: `linspace` is far slower
+        scaled *= (self._gain - began) / max(len(samples) - 1, 1)
+        scaled += began
+        scaled *= samples
+        return _limited(scaled)
 
 
 def _limited(samples: Floats) -> Floats:
     """A soft limiter, for the rare peak above the knee."""
+    if max(samples.max(initial=0), -samples.min(initial=0)) <= KNEE:
+        return samples
     loud = np.flatnonzero(np.abs(samples) > KNEE)
     peaks, room = samples[loud], CEILING - KNEE
     samples[loud] = np.copysign(KNEE + room * np.tanh((np.abs(peaks) - KNEE) / room), peaks)

@@ -19,7 +19,7 @@ from headway.scheduling import Playback
 from headway.service.context import RequestContext
 from headway.service.fair_queue import FlowKey
 from headway.store.limits import SlotLimit
-from headway.tasks.speak.audio import AudioEncoder
+from headway.tasks.speak.audio import CODECS, AudioEncoder
 from headway.tasks.speak.loudness import Loudness
 from headway.tasks.speak.phonemes import Phonemizer
 from headway.tasks.speak.request import AudioChunk, SpeechParams
@@ -32,6 +32,7 @@ IDS_PER_CHAR, CHARS_PER_DIGIT = 2, 6
 MIN_IDS = 160  # a sentence of about 80 characters is never divided
 SLACK_USED = 0.5  # of the time until a sentence is due, by the text encoder
 MAX_RESERVED_MS = 10_000  # of a session's work, which is spread over its playback
+INLINE_SAMPLES = 2**16  # with no codec and no change of tempo, these take about a millisecond
 
 RunningSentence = tuple[RequestHandle[bytes], list[AudioWindow]]  # with its unread windows
 
@@ -66,6 +67,10 @@ class SpeechSession:
     ) -> None:
         self._voice, self._context, self._speaker, self._params = voice, context, speaker, params
         backend, routing = voice.backend, context.routing
+        tenant, tier = context.caller.tenant, context.tier
+        # A flow of its own, or a stream would underrun behind its tenant's long prompt.
+        self._flow = FlowKey(tenant.name, f"{tier.name}: speech", tenant.weight * tier.weight)
+        self._is_raw = params.format not in CODECS and params.speed == 1
         chars = len(text) + CHARS_PER_DIGIT * sum(map(str.isdigit, text[:1000]))
         self._audio_ms = chars * IDS_PER_CHAR * voice.spec.ms_per_id  # an estimate, at speed 1
         request = placement_request(routing, [1])
@@ -96,7 +101,11 @@ class SpeechSession:
             samples = await self._next_samples()
             self._has_audio.set()
             self._has_ended = samples is None
-            encoded = await asyncio.to_thread(self._encode, samples)
+            if self._is_raw and (samples is None or len(samples) <= INLINE_SAMPLES):
+                await self._context.shared.executor.take_turn(self._flow)
+                encoded = self._encode(samples)
+            else:
+                encoded = await asyncio.to_thread(self._encode, samples)
         now, record = monotonic(), self._context.record
         # If the buffer was already empty when the client asked, the client was the late one.
         if record.target_ms and not self._has_ended and 0 < buffered_s < now - asked:
@@ -125,10 +134,7 @@ class SpeechSession:
             await self._sentences.put(None)
 
     async def _in_helper(self, step: Callable[[], T]) -> T:
-        """A flow of its own, or a stream would underrun behind its tenant's long prompt."""
-        tenant, tier = self._context.caller.tenant, self._context.tier
-        flow = FlowKey(tenant.name, f"{tier.name}: speech", tenant.weight * tier.weight)
-        return await self._context.shared.executor.in_helper(flow, step)
+        return await self._context.shared.executor.in_helper(self._flow, step)
 
     async def _submit(self, ids: list[int]) -> None:
         """Returns once the sentence's length is known, and with it the next one's deadline."""
