@@ -14,7 +14,7 @@ def dumps(content: object) -> bytes:
 
     So its items are never all in memory, and a thread that writes them lets others have the GIL.
     """
-    if isinstance(content, Iterator):
+    if not isinstance(content, dict) and isinstance(content, Iterator):  # the latter is slow
         return _array(content)
     # A float32 array comes out in the fewest digits that read back as the same float32.
     return orjson.dumps(content, _nested, orjson.OPT_SERIALIZE_NUMPY)

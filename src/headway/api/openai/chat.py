@@ -70,10 +70,12 @@ class _ChatChoices:
         if delta.index not in self._started:
             self._started.add(delta.index)
             chunks.append(_choice(delta, "delta", {"role": "assistant", "content": ""}))
-        calls = [{"index": call.index} | _call(call) for call in merge_calls(delta.calls)]
-        given: Json = {"content": delta.content, "reasoning_content": delta.reasoning}
-        given |= {"tool_calls": calls}
-        change: Json = {key: value for key, value in given.items() if value}
+        change: Json = {"content": delta.content} if delta.content else {}
+        if delta.reasoning:
+            change["reasoning_content"] = delta.reasoning
+        if delta.calls:
+            calls = merge_calls(delta.calls)
+            change["tool_calls"] = [{"index": call.index} | _call(call) for call in calls]
         if change or (delta.tokens and self._with_logprobs):
             chunks.append(_choice(delta, "delta", change, self._logprobs(delta, vocabulary)))
         if delta.finish:

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from headway.api.call import ApiCall, ResponseBody, StreamedBody
 from headway.api.openai.errors import openai_error
-from headway.api.serialize import EVENTS, event
+from headway.api.serialize import EVENTS, dumps, event
 from headway.errors import RequestError
 from headway.service.executor import TURN_S
 from headway.service.request import OutputStream, upstream_only_if_refused
@@ -19,6 +19,7 @@ from headway.tasks.generate.vocabulary import Vocabulary
 
 Json = dict[str, object]
 DONE = b"data: [DONE]\n\n"
+EVENT_END = b"]}\n\n"  # what follows the choice in a chunk
 
 
 class RelayedGeneration(Struct):
@@ -91,16 +92,18 @@ async def _events(
     else:
         head = _head(info, choices.id_prefix, choices.chunk_object)
         head |= {"usage": None} if with_usage else {}
+        opening = event(head | {"choices": []}).removesuffix(EVENT_END)
         async for output in outputs:
-            written, turn_ends = bytearray(), monotonic() + TURN_S
+            written: list[bytes] = []
+            turn_ends = monotonic() + TURN_S
             for delta in output.deltas:  # a client that read slowly may be thousands behind
-                for chunk in choices.chunks(delta, info.vocabulary):
-                    written += event(head | {"choices": [chunk]})
-                if monotonic() > turn_ends:
-                    yield bytes(written)
+                if written and monotonic() > turn_ends:
+                    yield b"".join(written)
                     await call.context.take_turn()
-                    written, turn_ends = bytearray(), monotonic() + TURN_S
-            yield bytes(written)
+                    written, turn_ends = [], monotonic() + TURN_S
+                for chunk in choices.chunks(delta, info.vocabulary):
+                    written += (opening, dumps(chunk), EVENT_END)
+            yield b"".join(written)
             if with_usage and output.usage:
                 yield event(head | {"choices": [], "usage": _usage(output.usage)})
     yield DONE

@@ -28,33 +28,36 @@ class OutputProcessor:
         self._index, self._vocabulary = index, vocabulary
         self._stops, self._parser = StopMatcher(stops), parser
         self._drops_space = opens_text and vocabulary.opens_with_space
-        # Bytes wait here until they make a character. Those that never do are left out.
-        self._characters = codecs.getincrementaldecoder("utf-8")("ignore")
+        self._partial = (
+            b""  # bytes wait here to make a character, and are left out if they never do
+        )
         self._written = 0
         self._held: list[tuple[int, Token]] = []
 
     def take(self, token: Token) -> Delta:
-        self.cached = token.cached
-        if token.id in self._parser.format.foreign:
+        self.cached, parser = token.cached, self._parser
+        if token.id in parser.format.foreign:
             message = (
                 f"The model wrote {self._vocabulary.name(token.id)}, which marks a tool call in a "
                 'format that Headway cannot read. Use tool_choice "required", or name a function.'
             )
             raise RequestError(Cause.UNSUPPORTED, message, param="tools")
         token_bytes = self._vocabulary.text(token.id)
-        text = self._characters.decode(token_bytes)
+        data = self._partial + token_bytes
+        text, used = codecs.utf_8_decode(data, "ignore", False)
+        self._partial = data[used:]
         if self._drops_space and text:
             text, self._drops_space = text.removeprefix(" "), False
-        text += self._parser.codes.by_id.get(token.id, "")
+        text += parser.codes.by_id.get(token.id, "")
         if token_bytes or token.finish != "stop":
             self._held.append((self._written, token))
         self._written += len(text)
-        delta = self._parser.feed(text, last=token.finish is not None)
+        delta = parser.feed(text, last=token.finish is not None)
         # Stop strings apply only to content, so that they cannot cut reasoning or a tool call.
-        ends = token.finish is not None or self._parser.is_done
-        delta.content = self._stops.feed(delta.content, last=ends)
+        is_done = parser.is_done
+        delta.content = self._stops.feed(delta.content, last=is_done or token.finish is not None)
         self.finish = "stop" if self._stops.hit else token.finish
-        if self._parser.is_done or (self.finish == "stop" and self._parser.has_whole_calls):
+        if is_done or (self.finish == "stop" and parser.has_whole_calls):
             self.finish = "tool_calls"
         delta.index, delta.tokens, delta.finish = self._index, self._release(), self.finish
         return delta
@@ -66,8 +69,10 @@ class OutputProcessor:
 
     def _release(self) -> list[tuple[int, Token]]:
         """Tokens are held back with their text, or logprobs would reveal a stop string."""
-        count = sum(offset < self._written - len(self._stops.held) for offset, _ in self._held)
-        if self.finish and not self._stops.hit:
-            count = len(self._held)
-        released, self._held = self._held[:count], self._held[count:]
-        return released
+        held, count = self._held, len(self._held)
+        if self._stops.hit or not self.finish:
+            sent = self._written - len(self._stops.held)
+            while count and held[count - 1][0] >= sent:
+                count -= 1
+        self._held = held[count:]
+        return held[:count]

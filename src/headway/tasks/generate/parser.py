@@ -26,6 +26,7 @@ class OutputParser:
         self.declared_calls = ""  # at the end, the text that is left for transformers to parse
         self._scanner, self._writer = Scanner(self.codes), DeltaWriter(self.codes)
         self._calls = CallReader(self._scanner, self._writer, tools) if tools else None
+        self._is_all_content = False  # from here on, so the text needs no scanning
         in_channels = self.format.thinking == Thinking.IN_CHANNELS
         self._steps = self._messages() if in_channels else self._answer()
 
@@ -38,6 +39,8 @@ class OutputParser:
         return self._writer.calls > 0 and not self._writer.in_call
 
     def feed(self, text: str, *, last: bool) -> Delta:
+        if self._is_all_content:
+            return Delta(0, self.codes.decode(text))
         self._scanner.add(text, last=last)
         self._writer.delta = delta = Delta()
         next(self._steps, None)
@@ -50,6 +53,7 @@ class OutputParser:
             yield from self._content_and_calls(self.tools, self._calls)
         if not self.is_done:
             writer.content(writer.take_space())
+            self._is_all_content = True
             yield from scanner.until((), writer.content)
 
     def _reasoning(self) -> Waiting[None]:

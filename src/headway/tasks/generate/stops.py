@@ -13,13 +13,15 @@ class StopMatcher:
         self.hit = False
 
     def feed(self, text: str, *, last: bool) -> str:
+        if not self._strings:
+            return text
         text = self.held + text
         found = [(at + len(s), at) for s in self._strings if (at := text.find(s)) >= 0]
         self.hit = bool(found)
         cut = len(text)
         if found:  # the first to be completed, so that it does not matter how text arrives
             cut = min(found)[1]
-        elif self._strings and not last:
+        elif not last:
             cut = safe_end(text, self._strings)
         self.held = text[cut:]
         return text[:cut]
