@@ -25,6 +25,7 @@ from headway.protocol.inputs import Integers
 from headway.scheduling.blocks import BLOCK
 
 ROWS, STEP = 64, 64  # the queries and the keys that attention takes at a time
+WIDE_HEAD = 128  # past it, those tiles would overflow shared memory and registers
 GATE_SPAN, CUTOFF_SPAN = 1024, 4096
 
 
@@ -160,7 +161,7 @@ def attention(
     reach = 0 if relative is None else relative.shape[1] // 2 + 1
     triton_kernels.attend_packed[(len(tiles) * heads,)](
         *(qkv, tiles, relative, reach, *window, out, heads, size, span(size)),
-        **_attention_tile(ROWS, size, 3),
+        **_attention_tile(ROWS, size, 3 if size <= WIDE_HEAD else 2),
     )
     return out
 
@@ -182,6 +183,6 @@ def _gated(wide: Tensor) -> Tensor:
 
 
 def _attention_tile(rows: int, size: int, stages: int) -> dict[str, int]:
-    """A wide head takes fewer keys at a time, or it would overflow shared memory."""
-    step = STEP if size <= 128 else STEP // 2
-    return {"ROWS": rows, "STEP": step, "num_stages": stages, "num_warps": 4}
+    step = max(STEP * WIDE_HEAD // max(span(size), WIDE_HEAD), 16)
+    warps = 4 if rows * span(size) <= ROWS * WIDE_HEAD else 8
+    return {"ROWS": rows, "STEP": step, "num_stages": stages, "num_warps": warps}
