@@ -68,6 +68,8 @@ def main():
         return 1
     card, has_failed = torch.cuda.get_device_properties(), False
     report = ["## Headway GPU check", "\n".join(f"- {line}" for line in machine(card))]
+    if card.major < 8:
+        report.append("The Triton kernels need sm_80, so the tests that expect them will fail.")
     for part in PARTS:
         if card.total_memory < part.needs_gib * 2**30:
             report.append(f"### {part.title}: NOT RUN, since it needs {part.needs_gib} GiB")

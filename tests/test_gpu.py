@@ -13,8 +13,11 @@ from sentence_transformers import CrossEncoder, SentenceTransformer, SparseEncod
 
 from benchmarks.gpu_models import WORDS, save_decoder, save_embedder, save_encoder, served
 from headway.kernels import selection
+from headway.models.decoder.batched_sampler import launch_sampling
+from headway.models.decoder.sampler import Sampler
 from headway.models.graphs import CudaGraphs
 from headway.models.runner import BatchItem, finish
+from headway.protocol.generation import SamplingParams
 from headway.protocol.inputs import Input, pack_ids
 from tests.in_process import InProcessDecoder, InProcessEncoder, needs_a_gpu
 
@@ -176,6 +179,33 @@ def test_batched_chunked_preempted_and_cached(llama, monkeypatch, kernels):
         for _ in range(2):
             for prompt, answer in zip(prompts, model.generate(prompts, 20), strict=True):
                 assert_greedy(reference, prompt, [token.id for token in answer])
+
+
+@pytest.mark.parametrize("prompt", [3, 600], ids=["graph", "launched"])
+def test_steps_are_launched_without_waiting_for_the_device(llama, prompt):
+    def launch():
+        params = SamplingParams(seed=1, top_p=0.9, repetition_penalty=1.1, logprobs=2)
+        sampler, ids, start = Sampler(params, IDS[:3], 0), IDS[:prompt], 0
+        for _ in range(4):
+            item = BatchItem(None, start, len(ids), tuple(range(40)))
+            logits = finish(runner.model.logits(ids, [item], [len(ids) - 1]))
+            start += len(ids)
+            ids, read = launch_sampling([sampler], logits, runner.backend.cutoff_weights)
+            yield read
+
+    runner = InProcessDecoder(llama[0], device="cuda").runner
+    expected = []
+    for read in launch():
+        torch.cuda.synchronize()
+        expected.append(read())
+    torch.cuda._sleep(10**9)  # so that all four steps are in flight at once
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        reads = list(launch())
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.cuda.synchronize()
+    assert [read() for read in reads] == expected
 
 
 def test_a_server(tmp_path, embedder, llama):

@@ -1,8 +1,11 @@
 """Every Triton kernel, compiled ahead of time for Ampere, Ada and Hopper. It needs no card."""
 
+from importlib import import_module
+
 import pytest
 
-targets = pytest.importorskip("tests.triton_targets", exc_type=ModuleNotFoundError)
+pytest.importorskip("triton")
+targets = import_module("tests.triton_targets")
 
 
 @pytest.fixture(scope="module", params=[80, 89, 90], ids="sm_{}".format)

@@ -161,7 +161,7 @@ def test_paged_attention(monkeypatch, heads, parts):
         starts += sizes
     full = tables[2, :8].tolist()
     assert_close(ours.read(full), theirs.read(full))
-    ours.write([0], theirs.read(full[:1]))
+    ours.write(upload([0], DEVICE), theirs.read(full[:1]))
     assert torch.equal(ours.read([0]), theirs.read(full[:1]))
 
 

@@ -130,7 +130,7 @@ def _paged_pairs(heads: Heads, random: Random) -> Pairs:
     where = (tables.size, cached.device, cached.dtype)
     ours, theirs = gpu.GpuPagedAttention(heads, *where), plain.TorchPagedAttention(heads, *where)
     for each in (ours, theirs):
-        each.write(tables[0, :blocks].tolist(), cached)
+        each.write(_indices(tables[0, :blocks], cached), cached)
     starts = np.array([blocks * BLOCK, 0])
     for sizes in ([3, 70], [1, 1]):
         qkv = random(sum(sizes), (heads.queries + 2 * heads.keys) * heads.size)

@@ -58,13 +58,6 @@ def launch_sampling(
     return LaunchedSamples(tokens, read)
 
 
-def sample_batch(samplers: Sequence[Sampler], logits: Tensor) -> list[SampledToken]:
-    launched = launch_sampling(samplers, logits)
-    if logits.is_cuda:
-        torch.cuda.current_stream().synchronize()
-    return launched.read()
-
-
 def _adjust(samplers: Sequence[Sampler], logits: Tensor) -> None:
     device = logits.device
     if any(map(len, repeated := [each.repeated() for each in samplers])):

@@ -6,7 +6,7 @@ from torch import Tensor
 from headway.kernels import gpu
 from headway.kernels.tiles import padded_shapes, paged_tiles
 from headway.models.decoder.llama import Llama
-from headway.models.decoder.model import Items, positions_of
+from headway.models.decoder.model import Ids, Items, positions_of
 from headway.models.graphs import CudaGraphs, Inputs
 from headway.models.runner import BatchItem, Steps
 
@@ -26,7 +26,7 @@ class CudaLlama(Llama):
         self._graphs = CudaGraphs(self._forward, self.backend.device)
         self._graphs.record(sizes, *samples)
 
-    def logits(self, ids: list[int] | Tensor, items: Items, wanted: list[int]) -> Steps[Tensor]:
+    def logits(self, ids: Ids, items: Items, wanted: list[int]) -> Steps[Tensor]:
         inputs = self._inputs(ids, items, wanted)
         if self.adapters.in_use:  # the graphs were recorded with the base alone
             x = yield from self._graphs.run_eagerly(*inputs)
@@ -35,7 +35,7 @@ class CudaLlama(Llama):
         logits: Tensor = self._head(x)
         return logits
 
-    def _inputs(self, ids: list[int] | Tensor, items: Items, wanted: list[int]) -> Inputs:
+    def _inputs(self, ids: Ids, items: Items, wanted: list[int]) -> Inputs:
         _, starts, sizes, tables = zip(*items, strict=True)
         tiled = paged_tiles(self.heads[0], starts, sizes, tables)
         given = ids if isinstance(ids, Tensor) else np.array(ids)

@@ -15,6 +15,7 @@ from headway.checkpoints.adapter import AdapterSpec
 from headway.kernels import KernelBackend, Linear
 from headway.kernels.low_rank import BASE, Factors, LayerUpdate, LowRank, RowAdapters
 from headway.kernels.operands import Activation, Projection, Quantized, Rows
+from headway.models.cuda_stream import upload
 from headway.models.decoder.lora_weights import AdapterWeights, ModuleUpdate, as_floats
 from headway.models.runner import Steps, T
 
@@ -90,7 +91,8 @@ class Adapters:
             ids, out = torch.as_tensor(ids, device=device), x.to(self._backend.dtype, copy=True)
             for number, rows in step.of(len(x)).rows.items():
                 if number in changes:
-                    out[rows] = changes[number](ids[rows], out[rows]).to(out.dtype)
+                    own = upload(rows, device)  # an index on the host would wait for a GPU
+                    out[own] = changes[number](ids[own], out[own]).to(out.dtype)
             return out
 
         return adapt
