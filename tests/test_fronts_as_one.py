@@ -184,13 +184,11 @@ def test_a_front_that_is_killed_loses_no_batch_line_count_or_pause(server, front
         for each in others:
             each.send_json("live", TEXT)
         seen = counters(owner)
-        client.close()  # its connections may be the owner's
         owner.front.kill()
     assert [each.reply()[0] for each in others] == [200] * 3
     turns = cycle(others)
     eventually(lambda: check(next(turns)))
     eventually(lambda: "is ready again" in server.output)
-    client = server.openai("bulk-secret")
     batch = batches.until(client, client.batches.retrieve(id_))
     assert (batch.status, len(batches.results(client, batch)[0])) == ("completed", total)
     assert "resuming 1 unfinished" in server.output
