@@ -1,6 +1,9 @@
 """How one worker serves several fronts, and how they learn of each other's load."""
 
+import asyncio
+import pickle
 import random
+import signal
 import socket
 from collections import deque
 
@@ -14,6 +17,8 @@ from headway.scheduling.cost import CostModel
 from headway.scheduling.peer_load import SharedWorkerLoad
 from headway.scheduling.placement import Placement
 from headway.scheduling.worker_load import PlacementRequest
+from headway.supervisor import front_process
+from headway.supervisor.channel import FrontAlive
 from headway.supervisor.sizing import default_fronts
 from headway.worker import sockets, switchboard
 from headway.worker.sockets import CommandReader, FrontSocket
@@ -112,6 +117,18 @@ def test_commands_are_read_whole_however_their_bytes_are_split():
             read += reader.read()
         theirs.close()
         assert (read, reader.read()) == (sent, None)
+
+
+def test_a_front_that_hangs_is_killed(monkeypatch):
+    async def watch():
+        front = await front_process.FrontProcess.launch([])
+        return await front.watch(on_ready=None), front.has_hung
+
+    alive = messages.HEADER.pack(len(body := pickle.dumps(FrontAlive()))) + body
+    program = f"import os, signal, sys; os.write(int(sys.argv[1]), {alive}); signal.pause()"
+    monkeypatch.setattr(front_process, "PROGRAM", ("-c", program))
+    monkeypatch.setattr(front_process, "HANG_TIMEOUT_S", 0)
+    assert asyncio.run(watch()) == (-signal.SIGKILL, True)
 
 
 class Placer:

@@ -149,7 +149,8 @@ class Supervisor:
             log.info("front %d is ready again", index)
         elif len(greetings) == self._count:
             self._was_ready = True
-            log.info("fronts: %d", self._count)
+            if self._count > 1:
+                log.info("%d fronts share the port", self._count)
             announce(self.config, [port.address[1] for port in self._ports], greetings[0])
 
 
