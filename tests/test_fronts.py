@@ -192,9 +192,7 @@ def test_a_killed_worker_is_replaced_once_and_every_front_links_to_it(server):
         eventually(lambda: len(server.batches()) > before)
         decode_worker(server).kill()
     for connection in connections:
-        status, _ = connection.reply()
-        assert status in (200, 503)  # 503 if it arrived while there was no worker
-        eventually(lambda c=connection: c.post("a", {"input": "x"})[0] == 200)
+        assert connection.reply()[0] == 200
         connection.close()
     assert server.output.count("the worker d ended with status -9") == 1
     assert len(server.workers) == 2
