@@ -14,7 +14,7 @@ PROMPT_TOKENS, MAX_ROUNDS = 512, 3
 
 def steps(options):
     def measure(streams):
-        return uvloop.run(decoding(ours, streams, PROMPT_TOKENS, options.seconds or 4))[0]
+        return uvloop.run(decoding(ours, streams, PROMPT_TOKENS, options.seconds or 3))[0]
 
     with server.headway(DECODER + PATIENT) as ours:
         print(f"\nThe device's busy share while decoding, after prompts of {PROMPT_TOKENS} tokens")
