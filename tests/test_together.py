@@ -49,7 +49,7 @@ def test_a_turn_is_shared_in_order_and_ends_on_time(monkeypatch, seed):
     assert all(sum(own[:-1]) <= 1.01 * TURN_S for own in by_pass.values())
 
 
-@pytest.mark.parametrize("reason", ["no more", "another command", "time"])
+@pytest.mark.parametrize("reason", ["no more", "another command", "a lone request", "time"])
 def test_gathered_commands_are_held_only_while_more_are_expected(monkeypatch, reason):
     async def written():
         for _ in range(3):
@@ -67,6 +67,10 @@ def test_gathered_commands_are_held_only_while_more_are_expected(monkeypatch, re
         if reason == "another command":
             commands.append(Cancel([3]))
             stream.send(commands[-1])
+        if reason == "a lone request":
+            commands.extend([Cancel([3]), Cancel([4])])
+            stream.gather(commands[-2], lambda: False)
+            stream.gather(commands[-1], lambda: True)
         front.expects_more = reason != "no more"
         front.now += link.MAX_GATHER_S * (reason == "time")
         assert await written() == b"".join(map(frame, commands))

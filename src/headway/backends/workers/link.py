@@ -101,6 +101,7 @@ class StreamLink(Link):
         self._reader, self._writer = await asyncio.open_unix_connection(sock=ours, limit=1 << 20)
         self._frames: list[bytes] = []
         self._frame_bytes, self._held_until = 0, 0.0
+        self._senders: list[Callable[[], bool]] = []  # whether each expects more
 
     @property
     def is_open(self) -> bool:
@@ -116,7 +117,7 @@ class StreamLink(Link):
 
     def gather(self, command: Command, expects_more: Callable[[], bool]) -> None:
         self._add(frame(command))
-        self._expects_more = expects_more
+        self._senders.append(expects_more)
 
     async def reports(self) -> AsyncIterator[list[Report]]:
         try:
@@ -134,10 +135,11 @@ class StreamLink(Link):
         self._frame_bytes += len(data)
 
     def _flush(self) -> None:
-        if monotonic() < self._held_until and self._expects_more():
+        # Every sender must agree, or a lone request would wait for another tenant's flood.
+        if monotonic() < self._held_until and all(expects() for expects in self._senders):
             asyncio.get_running_loop().call_soon(self._flush)
             return
-        frames, self._frames, self._frame_bytes = self._frames, [], 0
+        frames, self._frames, self._frame_bytes, self._senders = self._frames, [], 0, []
         if self.is_open:
             self._writer.write(b"".join(frames))
 
