@@ -119,8 +119,6 @@ class Admission:
         `joined` names other classes that the request may join, each with a request's cost there.
         """
         flow, plan, lengths, max_new_tokens, _ = demand
-        if not plan.blocks and self._is_surely_short(flow):
-            return None
         if self._is_over_job_limit(flow):
             return JOB_LIMIT_RETRY_MS
         cost_ms, decode_ms = plan.request_ms(lengths), plan.decode_ms(max_new_tokens)
@@ -130,6 +128,17 @@ class Admission:
             alone_ms = ms / self._shares.lanes + decode_ms
             excess_ms = max(excess_ms, self._excess_ms(flow, key, alone_ms, now))
         return excess_ms if excess_ms > 0 else None
+
+    def admits_all(self, flow: Flow, costs_ms: Sequence[float], jobs: int) -> bool:
+        """Whether new work in these classes is far below every limit, if it needs no KV blocks.
+
+        It bounds `_excess_ms` quickly, as if each class of the flow held all of the work.
+        """
+        if self._preparing or len(self._entries) + jobs >= MAX_JOBS:
+            return False
+        classes = len(flow.classes) + len(flow.streams) + len(costs_ms)
+        most_ms = (classes + 1) * (self._backlog.total_ms + sum(costs_ms)) / (1 - MAX_LIGHT_LOAD)
+        return most_ms < HARD_LIMIT_USED * wait_limit_ms(flow.tier, 0)
 
     def admit(self, id_: int, estimate: Demand, now: float) -> float | None:
         """As `retry_after_ms`, but an admitted request gets a ticket under this id."""
@@ -167,14 +176,6 @@ class Admission:
         known = estimates.setdefault(ticket.estimated_key, Estimates(ratio))
         known.ratio += ESTIMATE_LEARNING_RATE * (ratio - known.ratio)
         known.last_jobs[size, demand.plan.name] = last_job
-
-    def _is_surely_short(self, flow: Flow) -> bool:
-        """A quick bound on `_excess_ms`: as if each class of the flow held the whole backlog."""
-        if self._preparing or len(self._entries) >= MAX_JOBS:
-            return False
-        classes = len(flow.classes) + len(flow.streams)
-        most_ms = (classes + 1) * self._backlog.total_ms / (1 - MAX_LIGHT_LOAD)
-        return most_ms < HARD_LIMIT_USED * wait_limit_ms(flow.tier, 0)
 
     def _excess_ms(self, flow: Flow, key: ClassKey, alone_ms: float, now: float) -> float:
         """How far the wait in a class would exceed its limit, for queued or for forecast work."""

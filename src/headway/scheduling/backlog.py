@@ -203,7 +203,9 @@ class Backlog:
 
     def _track_urgency(self, flow: Flow, now: float) -> None:
         self._not_urgent.discard(flow)
-        queues = [q for pool in self._queues.get(flow, {}).values() for q in pool.values()]
+        if not flow.waiting:
+            return
+        queues = [q for pool in self._queues[flow].values() for q in pool.values()]
         coming = [ms for ms in map(_urgent_at_ms, queues) if now < ms < inf]
         if coming:
             self._not_urgent.put(flow, (min(coming), flow.serial))

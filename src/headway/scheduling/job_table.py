@@ -33,22 +33,23 @@ class JobTable:
 
     def enqueue(
         self,
-        jobs: Sequence[Job],
+        requests: Sequence[tuple[Sequence[Job], float]],
         flow: Flow,
         size_class: SizeClass,
-        request_ms: float,
         now: float,
         window_end_ms: float,
     ) -> None:
-        model, ready = jobs[0].model, []
+        """Takes requests to one model, each as its jobs and its cost."""
+        model, ready = requests[0][0][0].model, []
         resource = self.resource_of[model]
-        for job in jobs:
-            job.arrival = next(self._arrivals)
-            entry = JobEntry(job, flow, size_class, request_ms, window_end_ms, model)
-            self.entries[job.id] = entry
-            entry.parked, entry.has_asked = job.starts_parked, not job.starts_parked
-            if entry.has_asked and resource.acquire(entry, now):
-                ready.append(entry)
+        for jobs, request_ms in requests:
+            for job in jobs:
+                job.arrival = next(self._arrivals)
+                entry = JobEntry(job, flow, size_class, request_ms, window_end_ms, model)
+                self.entries[job.id] = entry
+                entry.parked, entry.has_asked = job.starts_parked, not job.starts_parked
+                if entry.has_asked and resource.acquire(entry, now):
+                    ready.append(entry)
         self._backlog.add(ready, self.plans[model])
 
     def cancel(self, ids: Sequence[int], now: float) -> list[Event]:

@@ -18,7 +18,7 @@ from headway.scheduling.plan import ModelPlan
 from headway.scheduling.realtime import RealtimeAdmission
 from headway.scheduling.resource import Resource
 from headway.scheduling.running_batch import BatchPart, RunningBatch, longest_ms
-from headway.scheduling.shares import FairShares, Flow
+from headway.scheduling.shares import FairShares, Flow, size_of
 from headway.scheduling.steps import StepBuilder
 
 Submission = tuple[Sequence[Job], Lead | None, int | None]  # the arguments of `submit`
@@ -84,19 +84,20 @@ class Scheduler:
         return self.submit_all([(jobs, lead, ticket)], now)
 
     def submit_all(self, requests: Iterable[Submission], now: float) -> list[Event]:
-        """As `submit` for each in turn, but ranks their flows once."""
+        """As `submit` for each in turn. Adjacent requests of one flow cost less together."""
         rejected, changed = list[Event](), list[Flow]()
-        for jobs, lead, ticket in requests:
-            head = jobs[0]
-            flow = self._shares.flow(head.tenant, head.tier, now)
-            if (retry_ms := self._submit(jobs, flow, lead, ticket, now)) is not None:
-                rejected += [Rejected(job.id, retry_ms) for job in jobs]
-            elif self._resource_of[head.model] in self._jobs.resources:
-                self._jobs.settle([flow], now)  # or the next request would seem to wait behind it
-            else:
-                changed.append(flow)
-        if changed:
-            self._jobs.settle(changed, now)
+        for (tenant, tier, model), same in groupby(requests, _route):
+            flow, alike = self._shares.flow(tenant, tier, now), list(same)
+            changed.append(flow)
+            may_wait = self._resource_of[model] in self._jobs.resources
+            if not may_wait and self._submit_together(alike, flow, now):
+                continue
+            for jobs, lead, ticket in alike:
+                if (retry_ms := self._submit(jobs, flow, lead, ticket, now)) is not None:
+                    rejected += [Rejected(job.id, retry_ms) for job in jobs]
+                elif may_wait:  # or the next request would seem to wait behind this one
+                    self._jobs.settle([], now)
+        self._jobs.settle(changed, now)
         return rejected
 
     def cancel(self, ids: Sequence[int], now: float) -> list[Event]:
@@ -209,18 +210,35 @@ class Scheduler:
         self._jobs.settle(run.flows(), now)
         return events
 
+    def _submit_together(self, requests: list[Submission], flow: Flow, now: float) -> bool:
+        """Queues requests that need no resource, unless admission has to look at any of them."""
+        plan, priced, job_count = self._plans[requests[0][0][0].model], [], 0
+        for jobs, _, ticket in requests:
+            if ticket is not None:
+                return False
+            job_count += len(jobs)
+            priced.append((jobs, plan.request_ms([job.tokens - job.done for job in jobs])))
+        classes = [list(same) for _, same in groupby(priced, lambda each: size_of(plan, each[1]))]
+        costs_ms = [sum([ms for _, ms in same]) for same in classes]
+        if not self._admission.admits_all(flow, costs_ms, job_count):
+            return False
+        self._shares.begin(flow, job_count)
+        for jobs, lead, _ in requests:
+            _stamp(jobs, now)
+            if lead:
+                self._shares.apply_lead(flow, lead)
+        for same, total_ms in zip(classes, costs_ms, strict=True):
+            size_class = self._shares.classify(flow, plan, same[0][1], now, total_ms)
+            self._jobs.enqueue(same, flow, size_class, now, now + flow.tier.window_ms)
+        return True
+
     def _submit(
         self, jobs: Sequence[Job], flow: Flow, lead: Lead | None, ticket: int | None, now: float
     ) -> float | None:
         """Queues a request, or returns how long to wait before a retry."""
-        head, tenant, tier = jobs[0], flow.tenant, flow.tier
+        head = jobs[0]
         plan, resource = self._plans[head.model], self._resource_of[head.model]
-        for job in jobs:
-            if tenant.isolation == "tenant":
-                job.group = (job.group, tenant.name)
-            elif tenant.isolation == "request":  # a playback's sentences come separately
-                job.group = (job.group, (head.playback or head).id)
-            job.prompt_tokens, job.due_ms = job.tokens, now + tier.first_output_ms
+        _stamp(jobs, now)
         resource.count_cached(jobs)
         if resource.is_underway(head):
             self._continue_stream(jobs, flow, now)
@@ -238,7 +256,7 @@ class Scheduler:
         self._shares.begin(flow, len(jobs))
         if lead:
             self._shares.apply_lead(flow, lead)
-        self._jobs.enqueue(jobs, flow, size_class, cost_ms, now, now + tier.window_ms)
+        self._jobs.enqueue([(jobs, cost_ms)], flow, size_class, now, now + flow.tier.window_ms)
         return None
 
     def _continue_stream(self, jobs: Sequence[Job], flow: Flow, now: float) -> None:
@@ -248,7 +266,8 @@ class Scheduler:
         self._shares.begin(flow, len(jobs))
         for job in jobs:
             job.due_ms = inf  # unless its resource sets one
-            self._jobs.enqueue([job], flow, size_class, plan.request_ms([job.tokens]), now, now)
+        priced = [([job], plan.request_ms([job.tokens])) for job in jobs]
+        self._jobs.enqueue(priced, flow, size_class, now, now)
 
     def _dispatch(self, leader: JobQueue, paused: RunningBatch | None, now: float) -> Batch | None:
         # An interruption cannot itself be interrupted, so it is kept as short as is efficient.
@@ -329,3 +348,19 @@ class Scheduler:
         scale = (batch.predicted_ms - batch.sampling_ms) / sum(own_ms)
         pairs = zip(own_ms, batch.slices, strict=True)
         return [ms * scale + piece.job.sampling_ms for ms, piece in pairs]
+
+
+def _route(request: Submission) -> tuple[Tenant, Tier, str]:
+    head = request[0][0]
+    return head.tenant, head.tier, head.model
+
+
+def _stamp(jobs: Sequence[Job], now: float) -> None:
+    """Sets what the scheduler keeps in a new request's jobs."""
+    head = jobs[0]
+    for job in jobs:
+        if job.tenant.isolation == "tenant":
+            job.group = (job.group, job.tenant.name)
+        elif job.tenant.isolation == "request":  # a playback's sentences come separately
+            job.group = (job.group, (head.playback or head).id)
+        job.prompt_tokens, job.due_ms = job.tokens, now + job.tier.first_output_ms

@@ -88,18 +88,20 @@ class FairShares:
         tenants = self._tenants.items()
         return Counter({name: sum(f.unfinished for f in own.values()) for name, own in tenants})
 
-    def classify(self, flow: Flow, plan: ModelPlan, cost_ms: float, now: float) -> SizeClass:
-        """Records the arrival of a request, and returns its size class."""
-        size = size_of(plan, cost_ms)
+    def classify(
+        self, flow: Flow, plan: ModelPlan, cost_ms: float, now: float, total_ms: float = 0
+    ) -> SizeClass:
+        """Records the arrival of a request, or of `total_ms` of its like. Returns its class."""
+        size, total_ms = size_of(plan, cost_ms), total_ms or cost_ms
         key = (size, plan.name)
         if key not in flow.classes:
             flow.classes[key] = SizeClass(size)
         kept, flow.load_at_ms = decay(flow.load_at_ms, now), now
         for other in flow.classes.values():
             other.load_ms *= kept
-        flow.classes[key].load_ms += cost_ms
+        flow.classes[key].load_ms += total_ms
         self._mark_light(flow)
-        light_ms = cost_ms * (flow.classes[key].light and flow.tier.first_output_ms < inf)
+        light_ms = total_ms * (flow.classes[key].light and flow.tier.first_output_ms < inf)
         flow.light_ms = kept * flow.light_ms + light_ms
         self._light_ms = decay(self._light_at_ms, now) * self._light_ms + light_ms
         self._light_at_ms = now

@@ -25,7 +25,7 @@ class HiddenStates:
 
     def __init__(self, states: Tensor, bounds: Integers, skipped: Integers) -> None:
         self._states, self._bounds, self._skipped = states, bounds, skipped
-        self._counts = np.diff(bounds) - skipped
+        self._counts = bounds[1:] - bounds[:-1] - skipped
 
     def through(self, module: Transform) -> "HiddenStates":
         return HiddenStates(module(self._states), self._bounds, self._skipped)
@@ -38,9 +38,10 @@ class HiddenStates:
 
     def reduce(self, mode: str, weights: ArrayLike | None = None) -> Tensor:
         """Reduces all texts in one call: a GPU launch for each would outlast the transformer."""
-        tokens = self._ranks() - 1 + np.repeat(self._bounds[:-1], self._counts)
-        offsets, device = self._counts.cumsum() - self._counts, self._states.device
-        bags = (upload(tokens, device), self._states, upload(offsets, device))
+        ends, device = self._counts.cumsum(), self._states.device
+        tokens = np.arange(ends[-1]) + (self._bounds[1:] - ends).repeat(self._counts)
+        both = upload(np.concatenate([tokens, ends - self._counts]), device)
+        bags = (both[: len(tokens)], self._states, both[len(tokens) :])
         scales = None if weights is None else upload(weights, device, np.float32)
         return functional.embedding_bag(*bags, mode=mode, per_sample_weights=scales)
 
@@ -77,7 +78,8 @@ class Pooler:
     def __call__(self, texts: HiddenStates) -> Tensor:
         for module in self._token_modules:
             texts = texts.through(module)
-        vectors = torch.cat([pool(texts) for pool in self._poolings], dim=1)
+        parts = [pool(texts) for pool in self._poolings]
+        vectors = torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
         for module in self._modules:
             vectors = module(vectors)
         return vectors

@@ -35,8 +35,9 @@ class EncoderStage(Runner):
         return None
 
     def make_jobs(self, command: Submit) -> dict[Job, Input]:
-        inputs = enumerate(command.inputs, command.first_job)
-        return {command.routing.job(id_, item.tokens): item for id_, item in inputs}
+        routing, inputs = command.routing, enumerate(command.inputs, command.first_job)
+        route = (routing.tenant, routing.tier, routing.model)
+        return {Job(id_, *route, item.tokens): item for id_, item in inputs}
 
     def run(self, items: Sequence[BatchItem[Input]]) -> BatchSteps[list[Result]]:
         outputs = yield from self.encode([item.payload for item in items])
