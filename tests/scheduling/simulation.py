@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from math import inf
 
+from msgspec import structs
+
 from headway.scheduling import (
     Batch,
     CostModel,
@@ -225,7 +227,8 @@ class Simulation:
             fills = (
                 self.plans[job.model].blocks and result.new_tokens and (job.tokens + 1) % BLOCK == 0
             )
-            return result._replace(digest=_digest(job, job.tokens // BLOCK, 0) if fills else None)
+            digest = _digest(job, job.tokens // BLOCK, 0) if fills else None
+            return structs.replace(result, digest=digest)
         return Result()
 
     def _publish(self, events):

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Literal, NamedTuple
 
+from msgspec import Struct
+
 Isolation = Literal["shared", "tenant", "request"]  # what a tenant's jobs may be batched with
 
 
@@ -111,7 +113,7 @@ class Batch:
         return sum([start + size for _, start, size in self.slices])
 
 
-class Result(NamedTuple):
+class Result(Struct, frozen=True, gc=False):
     """The result of computing one slice."""
 
     output: bytes = b""

@@ -6,7 +6,8 @@ from math import inf
 from headway.models.runner import DeviceEvent, Stream
 from headway.scheduling import Batch
 
-AHEAD_MS = 12  # of launched work: enough to complete one batch and prepare the next meanwhile
+# Of launched work: enough to complete one batch and prepare the next meanwhile.
+AHEAD_MS, ROW_AHEAD_MS = 10, 0.05
 MIN_POINTS_AHEAD = 2
 
 PointCounts = dict[tuple[str, int], int]  # the pause points in a batch, by model and size
@@ -19,8 +20,8 @@ class Pacer:
         self._stream, self._counts, self._points = stream, counts, 0
         self._key = (batch.model, batch.tokens.bit_length())
         self._launched = deque[DeviceEvent]()
-        ahead = counts.get(self._key, 0) * AHEAD_MS / batch.predicted_ms
-        self._most = inf if batch.predicted_ms <= AHEAD_MS else max(ahead, MIN_POINTS_AHEAD)
+        part = (AHEAD_MS + ROW_AHEAD_MS * len(batch.slices)) / batch.predicted_ms
+        self._most = inf if part >= 1 else max(part * counts.get(self._key, 0), MIN_POINTS_AHEAD)
 
     def at_pause_point(self) -> DeviceEvent | None:
         """What to wait for before launching more."""

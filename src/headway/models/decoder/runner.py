@@ -250,7 +250,7 @@ def _sample_in_turn(sequences: list[Sequence], logits: Rows) -> Steps[list[Resul
         result = sequence.before_sampling() or _extend(sequence, sample)
         # A mask is computed on the cores that the step runs on, so it lengthens the step too.
         took_ms = 1000 * (time.thread_time() - started) + sequence.mask_ms
-        results.append(result._replace(sampling_ms=took_ms))
+        results.append(structs.replace(result, sampling_ms=took_ms))
         yield  # with top_p or logprobs, a step's sampling can take as long as its layers
     return results
 

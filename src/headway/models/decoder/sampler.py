@@ -15,6 +15,8 @@ from headway.protocol.inputs import Floats, Integers
 GREEDY_BELOW = 1e-5  # of temperature
 CHUNK = 256  # a cumulative sum over the vocabulary is slow, so a draw picks a chunk first
 NO_TOKEN = -1  # sampled from logits that are not finite
+DRAWS_AHEAD = 16
+NO_IDS = np.empty(0, np.int32)
 
 
 class SampledToken(NamedTuple):
@@ -29,12 +31,15 @@ class Sampler:
     def __init__(self, sampling: SamplingParams, prompt: ArrayLike, index: int) -> None:
         self.params, self._index = sampling, index
         self.mask = b""  # from a grammar: a bit for each token that may come next
+        self.is_greedy = sampling.temperature < GREEDY_BELOW
         self._prompt = np.asarray(prompt, np.int32)
         self._counts: Counter[int] = Counter()
-
-    @property
-    def is_greedy(self) -> bool:
-        return self.params.temperature < GREEDY_BELOW
+        self._is_penalized = bool(
+            sampling.presence_penalty
+            or sampling.frequency_penalty
+            or sampling.repetition_penalty != 1
+        )
+        self._uniforms: list[float] = []  # drawn ahead, last first
 
     def sample(self, logits: Floats) -> SampledToken:
         reported = self.params.logprobs
@@ -52,16 +57,19 @@ class Sampler:
     def accept(self, token: int) -> None:
         if token == NO_TOKEN:
             raise ValueError("the model's output holds NaN or infinity")
-        self._counts[token] += 1
+        if self._is_penalized:
+            self._counts[token] += 1
 
     def uniforms(self) -> tuple[float, float]:
         """The next draw's uniform numbers: one picks a chunk, and one a token within it."""
-        return self._random.random(), self._random.random()
+        if not self._uniforms:
+            self._uniforms = self._random.random(2 * DRAWS_AHEAD)[::-1].tolist()
+        return self._uniforms.pop(), self._uniforms.pop()
 
     def repeated(self) -> Integers:
         """The tokens that get the repetition penalty. As in transformers, the prompt's do too."""
         if self.params.repetition_penalty == 1:
-            return self._prompt[:0]
+            return NO_IDS
         # A token that is listed twice is assigned the same value twice.
         return np.concatenate([self._prompt, np.fromiter(self._counts, np.int32)])
 
@@ -75,8 +83,9 @@ class Sampler:
 
     def allowed(self) -> NDArray[np.uint8] | None:
         """A mask that is zero for each token that the grammar rules out."""
-        bits = np.frombuffer(self.mask, np.uint8)
-        return np.unpackbits(bits, bitorder="little") if self.mask else None
+        if not self.mask:
+            return None
+        return np.unpackbits(np.frombuffer(self.mask, np.uint8), bitorder="little")
 
     @cached_property
     def _random(self) -> np.random.Generator:

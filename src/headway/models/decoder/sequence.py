@@ -95,17 +95,18 @@ class Sequence:
         elif len(self._generated) == self._max_tokens:
             finish = "length"
         token = Token(chosen, finish, self.cached or 0, logprob, others)
+        digest = None if self.length % BLOCK else self._digest()
         if self.matcher is None:
             self.has_ended = finish is not None
-            return Result(encode_token(token), new_tokens=0 if finish else 1, digest=self._digest())
+            return Result(encode_token(token), new_tokens=0 if finish else 1, digest=digest)
         self.matcher.advance(chosen)
         last, self._unreported = self._unreported, token
         output = encode_token(last) if last else b""
-        return Result(output, new_tokens=1, digest=self._digest(), is_silent=last is None)
+        return Result(output, new_tokens=1, digest=digest, is_silent=last is None)
 
     def _digest(self) -> bytes | None:
         """Of the block that the last token has filled."""
-        if self._chain is None or self.length % BLOCK:
+        if self._chain is None:
             return None
         self._chain.update(self.ids(self.length - BLOCK, self.length))
         return self._chain.digest()

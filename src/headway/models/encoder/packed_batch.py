@@ -28,7 +28,7 @@ class PackedBatch:
 
     def pooled_alone(self, spec: EncoderSpec) -> Integers | None:
         """Each input's one token that the output is made from, if there is only one."""
-        if any([item.per_token for item in self.inputs]):
+        if any(item.per_token for item in self.inputs):
             return None
         if spec.score_tokens or spec.pooling == ["lasttoken"]:
             return self.bounds[1:] - 1
@@ -48,7 +48,7 @@ class PackedBatch:
         return self.tensor(padded)
 
     def segments(self) -> Integers:
-        if not any([item.second_segment for item in self.inputs]):
+        if not any(item.second_segment for item in self.inputs):
             return np.zeros(len(self.ids), np.int64)
         runs = [(item.tokens - item.second_segment, item.second_segment) for item in self.inputs]
         return np.repeat(np.tile([0, 1], len(runs)), np.ravel(runs))

@@ -94,7 +94,7 @@ class EncoderRunner(EncoderStage):
         if kept is not None:
             bounds, skipped = np.arange(len(kept) + 1), np.zeros_like(skipped)
         vectors = self._pooler(HiddenStates(states, bounds, skipped))
-        if not any([item.per_token for item in batch.inputs]):
+        if not any(item.per_token for item in batch.inputs):
             return [vectors]
         rows = zip(batch.inputs, states.split_with_sizes(batch.lengths), vectors, strict=True)
         return [(tokens if item.per_token else vector)[None] for item, tokens, vector in rows]
