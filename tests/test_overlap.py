@@ -25,7 +25,7 @@ from headway.scheduling import (
 )
 from headway.worker.loop import Worker
 from headway.worker.pacing import AHEAD_MS, MIN_POINTS_AHEAD, Pacer
-from tests.checkpoints import save_decoder
+from tests.checkpoints import link_decoder
 from tests.in_process import InProcessDecoder, InstantStream
 
 SETTINGS = [
@@ -99,7 +99,7 @@ class Run:
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return save_decoder(tmp_path_factory.mktemp("decoder"))
+    return link_decoder(tmp_path_factory.mktemp("decoder") / "llm")
 
 
 @pytest.fixture(scope="module")
@@ -114,7 +114,7 @@ def requests(seed):
         common[: pick.choice([0, 40])] + pick.choices(range(5, 200), k=n) for n in range(1, 37, 3)
     ]
     return [
-        (pick.choice("ab"), ids, pick.choice([1, 2, 17, 40, 40]), SETTINGS[at % len(SETTINGS)])
+        (pick.choice("ab"), ids, pick.choice([1, 2, 17, 24, 24]), SETTINGS[at % len(SETTINGS)])
         for at, ids in enumerate(prompts)
     ]
 
