@@ -34,7 +34,7 @@ SETTINGS = [
     {"presence_penalty": 2, "frequency_penalty": 1, "top_k": 4},
     {"top_p": 0.8, "n": 3, "logprobs": 0},
     {"temperature": 0.7, "logit_bias": {7: 4.0}, "stop_ids": frozenset([7])},
-    {"stop_ids": frozenset(range(0, 4000, 9))},
+    {"stop_ids": frozenset(range(0, 50_000, 5))},
 ]
 
 
@@ -114,7 +114,7 @@ def requests(seed):
         common[: pick.choice([0, 40])] + pick.choices(range(5, 200), k=n) for n in range(1, 37, 3)
     ]
     return [
-        (pick.choice("ab"), ids, pick.choice([1, 2, 17, 24, 24]), SETTINGS[at % len(SETTINGS)])
+        (pick.choice("ab"), ids, [24, 1, 17, 2, 24, 24, 17][at % 7], SETTINGS[at % len(SETTINGS)])
         for at, ids in enumerate(prompts)
     ]
 

@@ -83,7 +83,7 @@ class JobQueue:
 
 
 class Backlog:
-    """After `add` or `remove`, call `rerank` on the affected flows before reading the order."""
+    """After `add` or `remove`, call `rerank` on the affected flows. Ranks hold after `refresh`."""
 
     def __init__(self, shares: FairShares) -> None:
         self.total_ms = 0.0
@@ -92,6 +92,7 @@ class Backlog:
         self._queues: dict[Flow, dict[JobPool, dict[SizeClass, JobQueue]]] = {}
         self._in_window: Ranking[Flow] = Ranking()  # flows in a long batching window, by its end
         self._not_urgent: Ranking[Flow] = Ranking()  # by when a flow's next job becomes urgent
+        self._stale: dict[Flow, None] = {}
 
     def add(self, entries: list[JobEntry], plan: ModelPlan) -> None:
         """Queues jobs of one flow and size class."""
@@ -118,20 +119,30 @@ class Backlog:
             self._close(queue)
 
     def rerank(self, flows: Iterable[Flow], now: float) -> None:
+        """Updates the shares' clock at once, and the flows' ranks when the order is next read."""
         changed = list(dict.fromkeys(flows))
         for flow in changed:
             if flow.tier.window_ms > LEAD_MS or flow in self._in_window:
                 self._track_window(flow, now)
-            if flow.streams or flow.tier.first_output_ms < inf:
-                self._track_urgency(flow, now)
-        for flow in changed + self._shares.update(changed, self._in_window):
+        self._stale.update(dict.fromkeys(changed + self._shares.update(changed, self._in_window)))
+        for flow in changed:
+            if not flow.waiting:
+                del self._stale[flow]
+                self._not_urgent.discard(flow)
+
+    def refresh(self, now: float) -> None:
+        """Ranks the flows that have changed."""
+        for flow in self._stale:
             if not flow.waiting:
                 continue
+            if flow.streams or flow.tier.first_output_ms < inf:
+                self._track_urgency(flow, now)
             excess_ms = self._shares.excess_ms(flow)
             for pool, queues in self._queues[flow].items():
                 for queue in queues.values():
                     queue.rank = rank(queue, excess_ms, now)
                 pool.flows.put(flow, min([queue.rank for queue in queues.values()]))
+        self._stale.clear()
 
     def ready_ms(self) -> float:
         return min((pool.ready_ms() for pool in self._pools.values()), default=inf)
@@ -140,9 +151,11 @@ class Backlog:
         self, now: float, accept: Callable[[JobQueue], bool] | None = None
     ) -> JobQueue | None:
         """The best queue whose pool is ready; with `accept`, the best light queue that passes."""
+        self.refresh(now)
         for timers in (self._in_window, self._not_urgent):
             while timers and timers.first_key()[0] <= now:
                 self.rerank([timers.first()], now)
+                self.refresh(now)
         found: list[JobQueue] = []
         for pool in self._pools.values():
             if (accept and pool.flows.first_key()[0] != LIGHT) or not pool.is_ready(now):
@@ -156,6 +169,7 @@ class Backlog:
 
     def leader_among(self, tiers: Callable[[Tier], bool], now: float) -> JobQueue | None:
         """As `leader`, but only among the flows in these tiers."""
+        self.refresh(now)
         found: list[JobQueue] = []
         for pool in self._pools.values():
             if pool.is_ready(now):
@@ -203,8 +217,6 @@ class Backlog:
 
     def _track_urgency(self, flow: Flow, now: float) -> None:
         self._not_urgent.discard(flow)
-        if not flow.waiting:
-            return
         queues = [q for pool in self._queues[flow].values() for q in pool.values()]
         coming = [ms for ms in map(_urgent_at_ms, queues) if now < ms < inf]
         if coming:
@@ -217,6 +229,7 @@ class Backlog:
             if first.entries.first().job.due_ms >= now:
                 return
             self.rerank([first.flow], now)
+            self.refresh(now)
 
     def _close(self, queue: JobQueue) -> None:
         pool, flow = queue.pool, queue.flow

@@ -45,6 +45,7 @@ class RealtimeAdmission(Resource):
         self._revoked: dict[int, Reservation] = {}
         self._waiting: list[JobEntry] = []
         self._playing: Ranking[JobEntry] = Ranking()  # earliest due first
+        self._pace_of: dict[JobEntry, float] = {}  # of those
         # Totals of the reservations, so that a new stream does not have to walk them.
         self._held: Counter[str] = Counter()  # by tenant
         self._counts: Counter[bool] = Counter()  # by `in_reserve`
@@ -91,6 +92,7 @@ class RealtimeAdmission(Resource):
 
     def release(self, entry: JobEntry) -> None:
         self._playing.discard(entry)
+        self._pace_of.pop(entry, None)
         self._urgent = None
         if not entry.job.at_ms and entry in self._waiting:
             self._waiting.remove(entry)
@@ -146,6 +148,7 @@ class RealtimeAdmission(Resource):
         if job.at_ms and job.is_live:
             job.due_ms = inf if playback.id in self._revoked else playback.origin_ms + job.at_ms
             self._playing.put(entry, (job.due_ms, job.arrival))
+            self._pace_of[entry] = _pace(playback)
             self._urgent = None
 
     def next_due_ms(self, job: Job, now: float) -> float:
@@ -177,23 +180,25 @@ class RealtimeAdmission(Resource):
         Any start that has already passed will do.
         """
         start_ms, first, work_ms, load, at_ms = inf, None, 0.0, 0.0, 0.0
-        counted = set()
-        for entry in self._playing:
-            job, playback = entry.job, _playback(entry.job)
-            if job.due_ms == inf or (first and job.due_ms > first.job.due_ms + HORIZON_MS):
+        counted, lanes, horizon_ms = set(), self._lanes, inf
+        for entry in self._playing:  # there may be thousands, so this loop is kept cheap
+            job, playback = entry.job, entry.job.playback
+            if job.due_ms == inf or job.due_ms > horizon_ms or playback is None:
                 break
             work_ms += load * (job.due_ms - at_ms)
-            at_ms = job.due_ms
+            at_ms, own_load = job.due_ms, self._costs[playback.model] * self._pace_of[entry] / lanes
             if playback not in counted:
                 counted.add(playback)
-                load += self._load(playback)
+                load += own_load
             own_ms = 0 if entry.running else entry.request_ms
             if job.model == playback.model:  # the first stage gives nothing to play
-                own_ms += self._lanes * self._load(playback) * URGENT_OUTPUT_MS
-            work_ms += own_ms / self._lanes
-            first = first if first or entry.running else entry
-            if first:
-                start_ms = min(start_ms, at_ms - SAFETY_FACTOR * max(work_ms, own_ms))
+                own_ms += lanes * own_load * URGENT_OUTPUT_MS
+            work_ms += own_ms / lanes
+            if first is None and not entry.running:
+                first, horizon_ms = entry, at_ms + HORIZON_MS
+            latest_ms = at_ms - SAFETY_FACTOR * (work_ms if work_ms > own_ms else own_ms)
+            if first and latest_ms < start_ms:
+                start_ms = latest_ms
                 if start_ms - GUARD_MS <= now:
                     break
         return start_ms - GUARD_MS, first
@@ -211,7 +216,7 @@ class RealtimeAdmission(Resource):
 
         A tenant that loses one must keep as much, for its weight, as the claimant will have.
         """
-        if _is_short(claim.playback):
+        if _is_short(claim.playback) or self._held.keys() <= {claim.tenant}:
             return []
         long = [each for each in self._reservations.values() if not _is_short(each.playback)]
         booked: defaultdict[str, float] = defaultdict(float)

@@ -270,6 +270,7 @@ class Scheduler:
         self._jobs.enqueue(priced, flow, size_class, now, now)
 
     def _dispatch(self, leader: JobQueue, paused: RunningBatch | None, now: float) -> Batch | None:
+        self._backlog.refresh(now)
         # An interruption cannot itself be interrupted, so it is kept as short as is efficient.
         limit_ms = 0 if paused else self._lane_share_ms(now)
         limit_ms = min(limit_ms, longest_ms(self._shares, leader.flow, now))
