@@ -165,8 +165,9 @@ class KVCacheManager(Resource):
 
     def extend(self, entries: Sequence[JobEntry]) -> None:
         for entry in entries:
-            if entry.job.tokens % BLOCK == 1:
-                self._reserve(entry, 1)
+            reserved = self._allocations[entry].reserved
+            if entry.job.tokens > (reserved - self._state_blocks) * BLOCK:
+                self._reserve(entry, self._need(entry.job.tokens) - reserved)
 
     def begin_import(self, digests: Sequence[bytes], first: int) -> dict[int, int]:
         """Jobs may run while the blocks are written, so it takes none that they have reserved."""

@@ -67,7 +67,7 @@ class Resource:
         """Called when a job has moved past a slice, which may be before the slice is computed."""
 
     def extend(self, entries: Sequence[JobEntry]) -> None:
-        """Takes the place of `advance` for streams that have each grown by one token."""
+        """Takes the place of `advance` for streams that have grown."""
 
     def next_due_ms(self, job: Job, now: float) -> float:
         """The deadline of the next output of a job that has just given one."""
