@@ -9,7 +9,10 @@ from collections import deque
 
 import pytest
 
-from headway.config import build_config
+from headway.backends.workers import client
+from headway.backends.workers.attached import AttachedClient
+from headway.backends.workers.shared_pool import RosterEntry
+from headway.config import WorkerConfig, build_config
 from headway.protocol import messages
 from headway.protocol.messages import FRONT_SHIFT, Attach, Cancel, CancelFront, Heartbeat, Ping
 from headway.scheduling import Finished, ModelPlan, Output, Playback, Tenant, Tier
@@ -22,6 +25,7 @@ from headway.supervisor.channel import FrontAlive
 from headway.supervisor.sizing import default_fronts
 from headway.worker import sockets, switchboard
 from headway.worker.sockets import CommandReader, FrontSocket
+from tests.test_quarantine import ScriptedLink
 
 ONE, TWO = 1 << FRONT_SHIFT, 2 << FRONT_SHIFT
 TIER = Tier("bulk")
@@ -89,6 +93,30 @@ def test_only_the_owners_pings_count_and_a_silent_front_is_dropped(monkeypatch):
     monkeypatch.setattr(switchboard, "MIN_PING_GAP_S", 0)
     commands = board.take(*[(board.owner, [Ping()]), (board.one, [Ping()])] * pings)
     assert [each for each in commands if isinstance(each, CancelFront)] == [CancelFront(2)]
+
+
+def test_a_front_doubts_a_stuck_worker_and_leaves_ending_it_to_the_supervisor(monkeypatch):
+    class Answering(ScriptedLink):
+        address, stuck, pings = None, 0, 0
+
+        def send(self, command):
+            self.pings += 1
+            self.inbox.put_nowait([Heartbeat(stuck=self.stuck)])
+
+    async def states():
+        link, seen = Answering(), []
+        worker = AttachedClient("w", WorkerConfig(hang_timeout_s=60), link, link)
+        worker.update(RosterEntry("w", "address", 1, {}, False, 0))
+        supervising = asyncio.create_task(worker.supervise())
+        for seconds in (14, 16, 61, 0):
+            link.stuck, pings = 1000 * seconds, link.pings
+            while link.pings < pings + 3 and not supervising.done():
+                await asyncio.sleep(0)
+            seen.append(worker.state)
+        return seen
+
+    monkeypatch.setattr(client, "PING_S", 0.001)
+    assert asyncio.run(states()) == ["ready", "doubtful", "doubtful", "ready"]
 
 
 def test_a_front_that_stops_reading_never_blocks_the_worker(monkeypatch):

@@ -1,7 +1,6 @@
 """A front's view of a supervisor's pool. It links to the workers, and never starts or stops one."""
 
 import asyncio
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
@@ -40,7 +39,7 @@ class AttachedClient(WorkerClient):
                 await self.link.open()
                 self._listening = asyncio.create_task(self._listen())
                 self.has_tried = True
-                await self._watch(max_pings=sys.maxsize)  # the supervisor ends a worker that hangs
+                await self._watch(ends_hangs=False)  # the supervisor does
                 await self.stop()
             self.has_tried = True
             self._listener.on_change()

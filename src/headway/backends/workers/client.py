@@ -94,7 +94,7 @@ class WorkerClient:
         """Restarts the worker whenever it dies or hangs."""
         hang_timeout_s = self.config.hang_timeout_s
         while True:
-            hung = await self._watch(hang_timeout_s // PING_S)
+            hung = await self._watch(ends_hangs=True)
             self._set_state("starting")
             status = await self.link.stop(0 if hung else 1)
             await self._listening
@@ -176,10 +176,11 @@ class WorkerClient:
             self.state, self.load.is_unresponsive = state, state == "doubtful"
             self._listener.on_change()
 
-    async def _watch(self, max_pings: int) -> bool:
+    async def _watch(self, *, ends_hangs: bool) -> bool:
         """Returns whether the worker hung. Pings are counted, not timed: the front may stall."""
+        max_pings = self.config.hang_timeout_s // PING_S
         while not self._listening.done() and not self.link.has_exited:
-            if max(self._missed_pings, self.heartbeat.stuck) > max_pings:
+            if ends_hangs and max(self._missed_pings, self.heartbeat.stuck) > max_pings:
                 return True
             is_stuck = self.heartbeat.stuck > max(MAX_MISSED_PINGS, STUCK_FRACTION * max_pings)
             is_unresponsive = is_stuck or self._missed_pings >= MAX_MISSED_PINGS
