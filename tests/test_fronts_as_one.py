@@ -22,6 +22,7 @@ TENANTS = {
     **dict.fromkeys(["spread", "focused"], "requests_per_minute = 600"),
     **dict.fromkeys(["counted", "paused", "relayed", "bulk", "live", "reloaded"], ""),
     "few": "max_concurrent_requests = 2",
+    "single": "max_concurrent_requests = 1",
 }
 TEXT = {"input": "Hello"}
 
@@ -137,6 +138,10 @@ def test_open_requests_are_limited_listed_and_cancelled_across_fronts(server, fr
     assert [each.post("few", TEXT)[0] for each in fronts] == [429] * 4
     assert ask(first, "POST", "/admin/tenants/few/resume") == {"paused": []}
     assert [each.post("few", TEXT)[0] for each in fronts] == [200] * 4
+
+
+def test_a_request_that_is_answered_is_no_longer_open_in_any_front(fronts):
+    assert Counter(each.post("single", TEXT)[0] for each in fronts * 50) == {200: 200}
 
 
 def test_an_upstreams_max_in_flight_holds_for_all_fronts(server, fronts, mock):

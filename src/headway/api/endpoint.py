@@ -12,6 +12,7 @@ from starlette.types import Message, Send
 from headway.api.call import ErrorFormat, ResponseBody, StreamedBody
 from headway.api.http import MIN_BYTES_PER_S, HttpContext, error_headers
 from headway.errors import Cause, RequestError, server_stopping
+from headway.service.context import RequestContext
 
 PART_BYTES = 256 * 1024
 STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}  # or nginx buffers it
@@ -57,12 +58,13 @@ async def _send_whole(http: HttpContext, send: Send, status: int, body: bytes) -
     headers["x-total-time"] = headers["x-compute-time"] = total_ms
     headers["content-length"], headers["content-type"] = str(len(body)), "application/json"
     if len(body) > PART_BYTES:
-        return await _send_stream(http, send, status, _in_parts(body), is_abortable=True)
+        return await _send_stream(http, send, status, _in_parts(body, context), is_abortable=True)
     await send(http.response_start(status))
+    context.finish_response()
     return await send({"type": "http.response.body", "body": body})
 
 
-def _in_parts(body: bytes) -> StreamedBody:
+def _in_parts(body: bytes, context: RequestContext) -> StreamedBody:
     """A large response is sent as its client reads, so that a slow reader can be dropped."""
 
     began, sent = monotonic(), 0
@@ -71,6 +73,8 @@ def _in_parts(body: bytes) -> StreamedBody:
         nonlocal sent
         while sent < len(body):
             sent += PART_BYTES
+            if sent >= len(body):
+                context.finish_response()
             yield body[sent - PART_BYTES : sent]
 
     def grace_s() -> float:
@@ -102,6 +106,7 @@ async def _send_stream(
             async for chunk in stream.chunks:
                 if chunk:
                     await put({"type": "http.response.body", "body": chunk, "more_body": True})
+            context.finish_response()
             return await put({"type": "http.response.body"})
     except RequestError:
         pass  # the guard has kept it

@@ -293,6 +293,11 @@ class RequestContext:
             self.timer.write(self.record)
         return self.record
 
+    def finish_response(self) -> None:
+        """Call it just before the bytes from which the client learns that the response is whole."""
+        if self._is_limited:
+            self.shared.limits.finish(self.caller)
+
     def close(self, status: int, *, is_recorded: bool = True) -> None:
         if on_close := self.on_close:
             self.on_close = None

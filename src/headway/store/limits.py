@@ -80,6 +80,9 @@ class Limits:
         if config.requests_per_minute:
             self.spend(caller, "requests", 1)
 
+    def finish(self, caller: Caller) -> None:
+        """A request is about to send its last bytes. One front reads no other before it leaves."""
+
     def leave(self, caller: Caller, held_bytes: int) -> None:
         name = caller.tenant.name
         self._all_held -= held_bytes

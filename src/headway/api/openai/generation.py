@@ -106,6 +106,7 @@ async def _events(
             yield b"".join(written)
             if with_usage and output.usage:
                 yield event(head | {"choices": [], "usage": _usage(output.usage)})
+    call.context.finish_response()
     yield DONE
 
 
