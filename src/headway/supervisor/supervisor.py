@@ -2,9 +2,7 @@
 
 import asyncio
 import logging
-import os
 import signal
-import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from itertools import count
@@ -20,12 +18,12 @@ from headway.service.reloader import Reloader
 from headway.supervisor.channel import Reconfigure, StartFront, StopFront
 from headway.supervisor.front_process import HANG_TIMEOUT_S, FrontProcess
 from headway.supervisor.port import SharedPort
+from headway.supervisor.run_dir import new_run_dir
 from headway.supervisor.workers import run_workers
 
 log = logging.getLogger(__name__)
 
 MAX_BACKOFF_S = 30
-MAX_RUN_DIR_BYTES = 80  # a Unix socket's whole path may have about 100
 
 
 async def supervise(
@@ -34,10 +32,8 @@ async def supervise(
     """As `serve`, with this many fronts."""
     check_exposure(config)
     ports = [SharedPort(config.server.host, *each) for each in ports_of(config)]
-    with tempfile.TemporaryDirectory(prefix="headway-", ignore_cleanup_errors=True) as folder:
-        if len(os.fsencode(folder)) > MAX_RUN_DIR_BYTES:
-            raise SetupError(f"{folder} is too long a path for sockets; set TMPDIR to a short one")
-        supervisor = Supervisor(config, fronts, ports, Path(folder))
+    with new_run_dir() as run_dir:
+        supervisor = Supervisor(config, fronts, ports, run_dir)
         await supervisor.run(Reloader(supervisor, file, reread))
 
 
