@@ -15,6 +15,7 @@ from headway.front import Front
 from headway.protocol.messages import MAX_FRONT_NUMBER
 from headway.server import announce, check_exposure, ports_of
 from headway.service.reloader import Reloader
+from headway.store.shared_limits import MAX_LIMITED_TENANTS
 from headway.supervisor.channel import Reconfigure, StartFront, StopFront
 from headway.supervisor.front_process import HANG_TIMEOUT_S, FrontProcess
 from headway.supervisor.port import SharedPort
@@ -41,6 +42,8 @@ class Supervisor:
     def __init__(self, config: Config, fronts: int, ports: list[SharedPort], run_dir: Path) -> None:
         self.config = config  # the one in force
         self._count, self._ports, self._run_dir = fronts, ports, run_dir
+        self._limited: set[str] = set()  # every tenant that has had a limit
+        self._count_limited(config)
         self._fronts: dict[int, FrontProcess] = {}  # by index
         self._numbers = count()
         self._roster = Roster({}, {})
@@ -59,6 +62,7 @@ class Supervisor:
             front.control.send(Reconfigure(None, error))
 
     def reconfigure(self, config: Config) -> None:
+        self._count_limited(config)
         self.config = config
         for front in self._fronts.values():
             front.control.send(Reconfigure(config, None))
@@ -86,6 +90,20 @@ class Supervisor:
             await pool.stop()
         if error := next(filter(None, errors), None):
             raise error
+
+    def _count_limited(self, config: Config) -> None:
+        """A configuration that no front can apply would end them all, and their replacements."""
+        limited = self._limited | {
+            name
+            for name, each in config.tenants.items()
+            if each.requests_per_minute or each.tokens_per_minute or each.max_concurrent_requests
+        }
+        if self._count > 1 and len(limited) > MAX_LIMITED_TENANTS:
+            raise SetupError(
+                f"with several fronts, at most {MAX_LIMITED_TENANTS:,} tenants may have had limits"
+                " since the server started; restart it with fewer, or with fronts = 1"
+            )
+        self._limited = limited
 
     def _stop(self, number: signal.Signals) -> None:
         self._stopping.set()
