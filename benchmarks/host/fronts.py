@@ -27,7 +27,7 @@ TENANTS = {
 }
 CONFIG = ENCODER + "token_ids = 'model'\n" + PATIENT
 CONFIG += "".join(f"[tenants.{name}]\nkeys = ['{name}']\n{own}\n" for name, own in TENANTS.items())
-BURST_S, SHARES_SETTLE_S, USAGE_WRITTEN_S = 5, 2, 3
+BURST_S, SHARES_SETTLE_S, USAGE_WRITTEN_S = 5, 6, 3
 JOB_TIMEOUT_S = 180
 CLS, SEP = 101, 102
 
@@ -43,7 +43,7 @@ def fronts(options):
         print(f"\n{FRONTS} fronts")
         sent = {"counted": _cost(several, options)}
         uvloop.run(_limit(several, options.seconds or 60))
-        sent |= uvloop.run(_shares(several, options.seconds or 15))
+        sent |= uvloop.run(_shares(several, options.seconds or 40))
         _usage(several, sent)
 
 
