@@ -17,6 +17,9 @@ FRAMING_HEADERS = ("content-length", "connection")  # the ones that uvicorn acts
 
 RawHeaders = list[tuple[bytes, bytes]]
 
+if not hasattr(HttpToolsProtocol, "_start_asgi_task"):  # or hang-ups would go unnoticed
+    raise ImportError("Headway does not support this version of uvicorn; install 0.58")
+
 
 class ResponseTransport:
     """Adds lines to a response's head, and can hold the head back to send it with the body.

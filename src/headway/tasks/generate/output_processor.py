@@ -28,9 +28,8 @@ class OutputProcessor:
         self._index, self._vocabulary = index, vocabulary
         self._stops, self._parser = StopMatcher(stops), parser
         self._drops_space = opens_text and vocabulary.opens_with_space
-        self._partial = (
-            b""  # bytes wait here to make a character, and are left out if they never do
-        )
+        # Bytes wait here until they make a character. Those that never do are left out.
+        self._partial = b""
         self._written = 0
         self._held: list[tuple[int, Token]] = []
 
