@@ -144,10 +144,11 @@ def test_a_front_knows_what_another_has_had_cached(server):
         eventually(is_known)
 
 
-def test_sighup_reloads_every_front(server):
+def test_sighup_reloads_and_a_change_reaches_every_front(server):
+    server.process.send_signal(signal.SIGHUP)  # first, since a change would reload without it
+    eventually(lambda: "are reloaded" in server.output)
     file = server.folder / "headway.toml"
     file.write_text(f"{file.read_text()}\n{tenants(c='')}\n")
-    server.process.send_signal(signal.SIGHUP)
     eventually(lambda: {s for s, _ in post_to_each(server, "c", {"input": "x"})} == {200})
     file.write_text(f"{file.read_text()}\nwieght = 1")
     eventually(lambda: server.admin("/admin/config").json()["reload_error"])
