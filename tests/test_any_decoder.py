@@ -237,6 +237,14 @@ def test_unused_and_missing_weights_are_named(tmp_path, caplog, runner):
         InProcessDecoder(tmp_path, runner=runner)
 
 
+def test_weights_that_transformers_skips_are_named(tmp_path, caplog):
+    save_random(tmp_path, "gpt2")  # its pattern for old masks also matches `c_attn.bias`
+    edit_weights(tmp_path, {"transformer.h.0.attn.bias": torch.ones(1, 1, 8, 8)})
+    with caplog.at_level(logging.INFO):
+        InProcessDecoder(tmp_path)
+    assert "transformers skips: transformer.h.0.attn.bias\n" in caplog.text
+
+
 def test_a_checkpoint_with_its_own_code(tmp_path, monkeypatch):
     folder, scope = tmp_path / "model", {"__name__": __name__}
     monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path))

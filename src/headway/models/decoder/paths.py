@@ -68,6 +68,8 @@ def choose_path(parts: DecoderParts, check: SelfCheck, room: Callable[[], float]
         gc.collect()
         chosen = build("tuned")
     _report_unused(chosen.model, parts)
+    if chosen.name != "tuned" and (skipped := parts.pretrained.skipped):
+        log.info("%s has weights that transformers skips: %s", parts.folder, listed(skipped))
     return chosen
 
 

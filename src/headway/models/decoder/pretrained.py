@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -46,7 +47,9 @@ class PretrainedDecoder:
         if kind in DECODERS and "lm_head.weight" not in weights:
             config.tie_word_embeddings = True  # as the tuned path takes it
         self.max_length = self._max_length(context)
-        self.unused: Collection[str] = ()  # known once a model has been built
+        # Both are known once a model has been built.
+        self.unused: Collection[str] = ()
+        self.skipped: Collection[str] = ()  # unused, as the model's class expects
 
     def model(self, attention: str, dtype: torch.dtype = torch.float32) -> Any:
         """A new model on the CPU, in which every matrix is `Deferred`."""
@@ -70,6 +73,7 @@ class PretrainedDecoder:
         ]
         zeros = {_ending(name) for name in biases if not self._weights.stored(name).any()}
         self.unused = [name for name in found["unexpected_keys"] if _ending(name) not in zeros]
+        self.skipped = _skipped(model, self._weights.entries)
         if self._runs_code:
             _restore_buffers(model)
         return model.eval().requires_grad_(False)
@@ -117,6 +121,18 @@ class PretrainedDecoder:
 
 def _ending(name: str) -> str:
     return ".".join(name.split(".")[-4:])
+
+
+def _skipped(model: Any, names: Collection[str]) -> list[str]:
+    """transformers leaves these out of its report. Its patterns may match loaded weights too."""
+    patterns = model._keys_to_ignore_on_load_unexpected or ()
+    loaded = {key.removeprefix(f"{model.base_model_prefix}.") for key in model.state_dict()}
+    return [
+        name
+        for name in names
+        if any(re.search(pattern, name) for pattern in patterns)
+        and name.removeprefix(f"{model.base_model_prefix}.") not in loaded
+    ]
 
 
 def _rope_settings(config: Any) -> list[dict[str, Any]]:
