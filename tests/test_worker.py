@@ -4,6 +4,7 @@ import json
 import queue
 import threading
 from dataclasses import astuple, replace
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -14,7 +15,18 @@ from headway.config import BUILT_IN_TIERS
 from headway.models.encoder.stage import EncoderStage
 from headway.models.runner import Launched
 from headway.protocol.inputs import Input, pack_ids
-from headway.protocol.messages import BatchStats, Cancel, Routing, Started, Submit
+from headway.protocol.messages import (
+    Ack,
+    BatchStats,
+    Cancel,
+    Heartbeat,
+    ImportBlocks,
+    KVBlocks,
+    Ping,
+    Routing,
+    Started,
+    Submit,
+)
 from headway.scheduling import Cancelled, CostModel, Failed, Finished, ModelPlan, Tenant
 from headway.worker import calibration
 from headway.worker.loop import Worker
@@ -124,6 +136,22 @@ def test_the_next_batch_is_begun_before_a_launched_one_is_waited_for(tier):
     assert charged == pytest.approx([100, 200, 300])
 
 
+def test_kv_blocks_are_copied_in_while_the_scheduler_is_free():
+    def import_blocks(_, blocks):
+        other = threading.Thread(target=worker.handle, args=[Ping()])
+        other.start()
+        other.join(60)
+        seen.extend([list(blocks), pool.find(digests)])
+
+    seen, digests, runner = [], [b"a", b"b"], Echo()
+    worker, runner.import_blocks = Worker(1, seen.extend), import_blocks
+    worker.add_model(ModelPlan("m", CostModel(1, 1, 1), 64, divisible=True, blocks=8), runner)
+    pool = worker._scheduler._kv_caches["m"].pool
+    worker.handle(ImportBlocks(9, "m", KVBlocks(0, digests, 0, "float16", b"")))
+    assert seen == [Heartbeat(0, {}, {"m": 0.25}), [0, 1], [], Ack(9, None)]
+    assert (len(pool.find(digests)), pool.available) == (2, 8)
+
+
 def test_a_query_interrupts_a_batch_and_cancelled_work_never_runs():
     harness = Harness()
     harness.submit(0, [HELD] * 4, tokens=256)
@@ -182,6 +210,21 @@ def test_the_stored_format(tmp_path, device):
     path.write_text("{damaged")
     calibration.cost_of(ECHO, "setting", tmp_path)
     assert json.loads(path.read_text())["version"] == 1
+
+
+def test_a_decoders_stored_cost_gains_the_price_of_a_streams_context(tmp_path, monkeypatch):
+    def time_ms(_, rows, length, context):
+        pairs = rows * length * (context + length)
+        return true.predict_ms(rows * length, pairs, pairs if length == 1 else 0)
+
+    true, old = CostModel(4, 0.25, 1e-4, 3e-3), {"fixed_ms": 4.5, "token_ms": 0.26, "pair_ms": 2e-4}
+    monkeypatch.setattr(calibration, "_time_ms", time_ms)
+    cost_of = partial(calibration.cost_of, ECHO, "setting", tmp_path, divisible=True)
+    assert astuple(cost_of()) == pytest.approx(astuple(true))
+    [path] = tmp_path.glob("costs/*")
+    path.write_text(json.dumps({"version": 1, "setting": "setting", "cost": old}))
+    assert astuple(cost_of()) == pytest.approx((*old.values(), 3e-3))
+    assert json.loads(path.read_text())["cost"] == pytest.approx(old | {"context_ms": 3e-3})
 
 
 def test_a_state_folder_that_cannot_be_written_is_no_obstacle(tmp_path, device, caplog):

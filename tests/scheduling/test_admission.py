@@ -1,8 +1,9 @@
+import random
 from dataclasses import replace
 
 import pytest
 
-from headway.scheduling import Rejected, Tenant, admission
+from headway.scheduling import Job, Rejected, Scheduler, Tenant, admission
 from tests.scheduling.simulation import BULK, INTERACTIVE, SMALL, STANDARD, Simulation, tenants
 from tests.sweeps import sampled
 
@@ -79,3 +80,21 @@ def test_under_lasting_overload_what_is_admitted_starts_in_time(seed):
     waits_ms = [e.started - e.arrived for e in large if e.served and e.arrived > 3000]
     assert len(waits_ms) < len(large) / 2
     assert 0.5 * tier.max_queue_ms < max(waits_ms) < 1.25 * tier.max_queue_ms
+
+
+@pytest.mark.parametrize("count", [5, 2000])
+def test_requests_that_arrive_together_are_treated_as_if_in_turn(count, seed):
+    def outcome(submit):
+        scheduler, pick = Scheduler(), random.Random(seed).choice
+        scheduler.add_model(replace(SMALL, cost=replace(SMALL.cost)))
+        jobs = [Job(n, Tenant("t"), INTERACTIVE, "small", pick([9, 9, 200])) for n in range(count)]
+        rejected = [event.job for event in submit(scheduler, [([j], None, None) for j in jobs])]
+        batches = []
+        while batch := scheduler.next_batch(0):
+            batches.append([piece.job.id for piece in batch.slices])
+        return rejected, batches
+
+    together = outcome(lambda scheduler, requests: scheduler.submit_all(requests, 0))
+    in_turn = outcome(lambda s, requests: [e for r in requests for e in s.submit(r[0], 0)])
+    assert together == in_turn
+    assert bool(together[0]) == (count > 5)

@@ -5,6 +5,7 @@ import logging
 import os
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
@@ -39,8 +40,9 @@ def cost_of(runner: Runner, setting: str, state_dir: Path, *, divisible: bool = 
     name = hashlib.sha256(setting.encode()).hexdigest()[:16]
     path = state_dir / "costs" / f"{name}.json"
     stored = _read(path, setting)
-    if stored.cost is not None and _is_still_accurate(stored.cost, runner):
-        return stored.cost
+    known = stored.cost if stored.cost and _is_still_accurate(stored.cost, runner) else None
+    if known and not (divisible and known.context_ms == known.pair_ms):
+        return known
     samples = [(*each, 0) for each in _samples(runner)]
     if divisible:  # a chunk deep in a prompt, where attention costs most, and steps of streams
         context = min(DEEP_CONTEXT, runner.max_length - SHORT)
@@ -48,6 +50,8 @@ def cost_of(runner: Runner, setting: str, state_dir: Path, *, divisible: bool = 
         for rows, before in [(1, 0), (STREAMS, 0), (STREAMS, context)]:
             samples.append((*_sample(runner, rows, 1, before), rows * (before + 1)))
     cost = CostModel.fit(samples)
+    if known:  # it was stored before a stream's context had its own price
+        cost = replace(known, context_ms=cost.context_ms)
     if stored.version == FORMAT_VERSION:
         _write(path, StoredCost(FORMAT_VERSION, setting, cost))
     return cost

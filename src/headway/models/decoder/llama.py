@@ -75,7 +75,7 @@ class Llama(PagedDecoder):
         return self.backend.rows(torch.cat([angles.cos(), angles.sin()], dim=1))
 
     def _states(self, x: Rows, step: object, wanted: list[int] | Tensor) -> Steps[Rows]:
-        runs_ahead = self.backend.on_triton  # by two pause points, so keep those close together
+        runs_ahead = self.backend.on_triton  # by at least two pause points, so keep those close
         for layer, attend in zip(self.layers, self._attentions, strict=True):
             attended = attend(layer.qkv(x), step)
             if layer is self.layers[-1]:  # the other tokens are needed only in the KV cache

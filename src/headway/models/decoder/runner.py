@@ -202,9 +202,9 @@ class DecoderRunner(Runner):
                 is_fed = True
             if start + size >= sequence.length:
                 last_tokens[index] = len(ids) - 1
-        return _fed(
-            ids, self._sampled
-        ) if is_fed and self._sampled is not None else ids, last_tokens
+        if is_fed and self._sampled is not None:
+            return _fed(ids, self._sampled), last_tokens
+        return ids, last_tokens
 
     def _launch_sampling(
         self, sequences: list[Sequence], known: list[Result | None], logits: torch.Tensor
