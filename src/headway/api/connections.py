@@ -91,6 +91,13 @@ class Connection(HttpToolsProtocol):
         self._serving.transport = cast(asyncio.Transport, transport)
         return framing
 
+    def try_chunk(self, data: bytes) -> bool:
+        """Writes part of a chunked body without ASGI's layers, unless it would have to wait."""
+        if self.flow.write_paused or self._is_lost or not self._serving.chunked_encoding:
+            return False
+        self.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        return True
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         if len(self.connections) > MAX_CONNECTIONS:
@@ -165,6 +172,9 @@ class NoConnection:
 
     def prepare_head(self, headers: dict[str, str]) -> RawHeaders:
         return [(name.encode(), value.encode()) for name, value in headers.items()]
+
+    def try_chunk(self, data: bytes) -> bool:
+        return False
 
 
 async def sweep(connections: Iterable[object], receive_timeout_s: int) -> NoReturn:

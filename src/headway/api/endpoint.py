@@ -99,12 +99,13 @@ async def _send_stream(
             raise RequestError(Cause.SLOW_CLIENT, "The client stopped reading.") from None
 
     context, timeout_s = http.context, http.service.config.server.send_timeout_s
+    try_chunk = http.connection.try_chunk
     http.watch_for_disconnect()
     try:
         with context.guard(is_abortable=is_abortable):
             await put(http.response_start(status))
             async for chunk in stream.chunks:
-                if chunk:
+                if chunk and not try_chunk(chunk):
                     await put({"type": "http.response.body", "body": chunk, "more_body": True})
             context.finish_response()
             return await put({"type": "http.response.body"})

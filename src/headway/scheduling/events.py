@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 
-class _Event(Struct, frozen=True, tag=True, array_like=True):
+class _Event(Struct, frozen=True, tag=True, array_like=True, gc=False):
     job: int
 
 

@@ -9,7 +9,7 @@ from headway.service.context import RequestContext
 from headway.tasks.generate.declared import add_declared_calls
 from headway.tasks.generate.outputs import Delta
 from headway.tasks.generate.parser import OutputParser
-from headway.tasks.generate.stops import StopMatcher
+from headway.tasks.generate.stops import NO_STOPS, StopMatcher
 from headway.tasks.generate.vocabulary import Vocabulary
 
 
@@ -26,7 +26,7 @@ class OutputProcessor:
         self.cached = 0  # prompt tokens
         self.finish: str | None = None
         self._index, self._vocabulary = index, vocabulary
-        self._stops, self._parser = StopMatcher(stops), parser
+        self._stops, self._parser = StopMatcher(stops) if stops else NO_STOPS, parser
         self._drops_space = opens_text and vocabulary.opens_with_space
         # Bytes wait here until they make a character. Those that never do are left out.
         self._partial = b""

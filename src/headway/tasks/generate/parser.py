@@ -52,9 +52,8 @@ class OutputParser:
         if self.tools and self._calls:
             yield from self._content_and_calls(self.tools, self._calls)
         if not self.is_done:
-            writer.content(writer.take_space())
+            writer.content(writer.take_space() + scanner.rest())
             self._is_all_content = True
-            yield from scanner.until((), writer.content)
 
     def _reasoning(self) -> Waiting[None]:
         scanner, writer, (opening, closing) = self._scanner, self._writer, self.format.reasoning

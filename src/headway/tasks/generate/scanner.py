@@ -52,6 +52,12 @@ class Scanner:
         text, self._recorded = "".join(self._recorded or ()), None
         return text
 
+    def rest(self) -> str:
+        """Reads all that has arrived."""
+        text = self._read(len(self._text))
+        self.add("", last=self._ended)
+        return text
+
     def peek(self) -> Waiting[str]:
         """The next character, or nothing at the end."""
         while self._at == len(self._text) and not self._ended:

@@ -27,6 +27,10 @@ class StopMatcher:
         return text[:cut]
 
 
+# It never changes, so streams share it. An object of its own costs each token a cache miss.
+NO_STOPS = StopMatcher(())
+
+
 def safe_end(text: str, markers: Sequence[str]) -> int:
     """The start of the longest suffix of `text` that begins one of the sorted `markers`."""
     for at in range(max(len(text) - max(map(len, markers)), 0), len(text)):
