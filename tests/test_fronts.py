@@ -3,10 +3,11 @@
 import signal
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import count
 from pathlib import Path
 
+import httpx
 import numpy as np
 import psutil
 import pytest
@@ -19,7 +20,7 @@ from tests.admin_client import run_admin_server
 from tests.checkpoints import link_decoder
 from tests.front_client import tenants
 from tests.pool_checks import prompt, story
-from tests.server_process import TIMEOUT_S, eventually
+from tests.server_process import TIMEOUT_S, eventually, free_port, frozen, run_server
 from tests.several_fronts import (
     FrontConnection,
     clients_of,
@@ -87,6 +88,22 @@ def test_connections_spread_over_fronts_that_all_serve(server):
     for line in ("ready at", "faulty is ready", "cannot serve absent"):
         assert server.output.count(line) == 1
     assert all("libtorch" not in str(front.memory_maps()) for front in fronts_of(server))
+
+
+def test_health_fails_until_every_front_is_ready(tmp_path):
+    def health_once_loaded():
+        with suppress(httpx.TimeoutException):  # it reached the frozen front
+            reply = httpx.get(f"http://127.0.0.1:{port}/health", timeout=0.3)
+            return reply.json()["models"] == {"m": "ready"} and reply.status_code
+
+    port = free_port()
+    config = f'models.m = {{ runner = "tests.own_runners:Recorder", source = "{tmp_path}" }}'
+    with run_server(tmp_path, "--fronts", 2, "--port", port, config=config, wait=False) as server:
+        eventually(lambda: len(fronts_of(server)) == 2)
+        with frozen(fronts_of(server)[1]):
+            assert eventually(health_once_loaded) == 503
+        server.wait_until_ready()
+        eventually(lambda: health_once_loaded() == 200)
 
 
 def test_another_server_cannot_take_a_share_of_the_port(server):

@@ -64,7 +64,7 @@ class Service:
             self.quarantine.share(peers)
             for upstream in upstreams:
                 upstream.queue.share(peers)
-        self.is_stopping = False
+        self.is_stopping = self.awaits_other_fronts = False
         self.reload_error: str | None = None
         self.reconfigure(config)
 
@@ -73,7 +73,8 @@ class Service:
         states, configs = self.states, self.catalog.configs
         is_any_ready = "ready" in states.values() or bool(self.catalog.upstreams)
         has_required = all(states[name] == "ready" for name in configs if configs[name].required)
-        return self.catalog.is_loaded and is_any_ready and has_required and not self.is_stopping
+        has_started = self.catalog.is_loaded and not self.awaits_other_fronts
+        return has_started and is_any_ready and has_required and not self.is_stopping
 
     @property
     def states(self) -> dict[str, str]:

@@ -28,6 +28,10 @@ class Reconfigure(NamedTuple):
     error: str | None
 
 
+class AllFrontsReady(NamedTuple):
+    """Until then `/health` fails, since the next connection may reach a front that is loading."""
+
+
 class StopFront(NamedTuple):
     signal: int
 
@@ -44,7 +48,7 @@ class FrontFailed(NamedTuple):
     lines: tuple[str, ...]
 
 
-ToFront = StartFront | Roster | Reconfigure | StopFront
+ToFront = StartFront | Roster | Reconfigure | AllFrontsReady | StopFront
 FromFront = FrontAlive | FrontReady | FrontFailed
 
 

@@ -46,6 +46,7 @@ async def _serve(end: socket.socket) -> None:
     try:
         attach = partial(AttachedPool, number=start.number)
         service = Service(start.config, TASKS, front=start.front, make_pool=attach)
+        service.awaits_other_fronts = True
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(each) for each in (_obey(messages, service), _beat(control))]
             if start.is_replacement:  # until it listens, the other fronts get all connections
@@ -67,6 +68,8 @@ async def _obey(messages: AsyncIterator[object], service: Service) -> NoReturn:
             service.reload_error = message.error
             if message.config:
                 service.reconfigure(message.config)
+        elif isinstance(message, channel.AllFrontsReady):
+            service.awaits_other_fronts = False
         elif isinstance(message, channel.StopFront):
             signal.raise_signal(message.signal)
     if service.front.run_dir:  # the supervisor was killed, and its workers are gone with it

@@ -14,6 +14,7 @@ from headway.supervisor.channel import ControlChannel, FrontFailed, FrontReady
 
 PROGRAM = ("-m", "headway.supervisor.front_main")
 HANG_TIMEOUT_S = 60
+IMPORT_TIMEOUT_S = 300  # until its first message, since many fronts may share a cold disk
 
 
 class FrontProcess:
@@ -22,7 +23,7 @@ class FrontProcess:
         self.greeting: str | None = None  # once it is ready
         self.failure: tuple[str, ...] = ()  # why it could not start
         self.has_hung = False
-        self._silent_s: int | None = None  # None while it imports
+        self._silent_s = HANG_TIMEOUT_S - IMPORT_TIMEOUT_S
         self._known_models: set[str] = set()
 
     @classmethod
@@ -49,9 +50,8 @@ class FrontProcess:
         try:
             while not reading.done() and self._process.returncode is None and not self.has_hung:
                 await asyncio.wait([reading], timeout=1)
-                if self._silent_s is not None:
-                    self._silent_s += 1
-                    self.has_hung = self._silent_s > HANG_TIMEOUT_S
+                self._silent_s += 1
+                self.has_hung = self._silent_s > HANG_TIMEOUT_S
             with suppress(TimeoutError):  # or its status could be our signal's
                 await asyncio.wait_for(self._process.wait(), 1)
         finally:

@@ -16,7 +16,7 @@ from headway.protocol.messages import MAX_FRONT_NUMBER
 from headway.server import announce, check_exposure, ports_of
 from headway.service.reloader import Reloader
 from headway.store.shared_limits import MAX_LIMITED_TENANTS
-from headway.supervisor.channel import Reconfigure, StartFront, StopFront
+from headway.supervisor.channel import AllFrontsReady, Reconfigure, StartFront, StopFront
 from headway.supervisor.front_process import HANG_TIMEOUT_S, FrontProcess
 from headway.supervisor.port import SharedPort
 from headway.supervisor.run_dir import new_run_dir
@@ -153,6 +153,8 @@ class Supervisor:
         front.control.send(StartFront(place, number, self.config, descriptors, is_replacement))
         front.control.send(Reconfigure(None, self._reload_error))
         front.send_roster(self._roster)
+        if self._was_ready:
+            front.control.send(AllFrontsReady())
         if self._stopping.is_set():
             front.control.send(StopFront(self._stop_signal))
         return front
@@ -163,6 +165,8 @@ class Supervisor:
             log.info("front %d is ready again", index)
         elif len(greetings) == self._count:
             self._was_ready = True
+            for front in self._fronts.values():
+                front.control.send(AllFrontsReady())
             if self._count > 1:
                 log.info("%d fronts share the port", self._count)
             announce(self.config, [port.address[1] for port in self._ports], greetings[0])
