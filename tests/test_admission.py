@@ -54,6 +54,8 @@ class Front:
         finally:
             (self._folder / "go").touch()
             await held
+            # A cancelled request ends before its batch, which must see the file before it goes.
+            await self.post(EMBED, {"model": "recorder", "input": "after"})
 
     async def cancel_all(self):
         for task in self._sent:
