@@ -60,6 +60,7 @@ def front(tmp_path_factory, mocks):
     config += tenants(
         a="",
         b="",
+        holder="",
         live='tier = "interactive"',
         bulk='tier = "bulk"',
         heavy="weight = 3",
@@ -81,7 +82,7 @@ def queued(front, count):
 def behind_a_call(front, mock, pool, calls):
     """Queues the calls behind a held one, so that they can be merged. Returns their replies."""
     with mock.holding():
-        held = pool.submit(embed, front, "a", "hold")
+        held = pool.submit(embed, front, "holder", "hold")  # so that no caller pays for it
         eventually(lambda: mock.open)
         replies = [pool.submit(embed, front, tenant, text, **more) for tenant, text, more in calls]
         queued(front, len(calls))
@@ -209,7 +210,7 @@ def test_small_calls_are_merged_by_length_and_within_limits(front, mock, pool):
 
 def test_only_calls_with_the_same_options_are_merged(front, mock, pool):
     calls = [("a", "a1", {"task": "query"}), ("b", "b1", {"task": "query", "user": "u"})]
-    calls += [("a", "a2", {}), ("apart", "c1", {}), ("apart", "c2", {})]
+    calls += [("heavy", "a2", {}), ("apart", "c1", {}), ("apart", "c2", {})]
     assert all(each.is_success for each in behind_a_call(front, mock, pool, calls))
     sent = {(call.body.get("task"), *sorted(call.body["input"])) for call in mock.seen[1:]}
     assert sent == {("query", "a1", "b1"), (None, "a2"), (None, "c1", "c2")}
