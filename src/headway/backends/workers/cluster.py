@@ -184,9 +184,12 @@ class RayLink(RaySession):
 
     async def _wait_for_resources(self, answer: Any) -> Any:
         waiting = asyncio.ensure_future(answer)
-        if not (await asyncio.wait([waiting], timeout=WARN_AFTER_S))[0]:
-            log.warning("waiting for Ray to find %d CPUs and %d GPUs", self._cpus, self._gpus)
-        return await waiting
+        try:
+            if not (await asyncio.wait([waiting], timeout=WARN_AFTER_S))[0]:
+                log.warning("waiting for Ray to find %d CPUs and %d GPUs", self._cpus, self._gpus)
+            return await waiting
+        finally:
+            waiting.cancel()  # or stopping the server now would log the actor's death as a bug
 
 
 class AttachedRayLink(RaySession):
